@@ -1,0 +1,25 @@
+"""Errors that a user can act on. The command line prints their message and exits with status 2."""
+
+
+class DemurError(Exception):
+    """Base of every error that demur raises on purpose."""
+
+
+class InputError(DemurError):
+    """A file, an option or a recipe is wrong or ambiguous."""
+
+
+class LimitError(InputError):
+    """An input is past one of the stated size limits."""
+
+
+class WeightsError(DemurError):
+    """A backbone's pretrained weights could not be had."""
+
+
+class ModelError(DemurError):
+    """A model folder is damaged, too new, or no longer gives the answers it was saved with."""
+
+
+class FitError(DemurError):
+    """A calibration or a network did not converge."""

@@ -1,0 +1,1 @@
+"""Recipes, benchmark suites and the model folder's format."""

@@ -1,0 +1,78 @@
+"""What a policy is asked to achieve, and the thresholds and evidence that it ends up with."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from demur.schema.base import Share, Strict
+
+PolicyKind = Literal["certified", "empirical", "paper"]
+Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
+Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "empirical"]
+ClosedBecause = Literal["too_few", "errors", "risk", "one_class"]
+
+_Confidence = Annotated[float, Field(ge=0.5, lt=1)]
+_Retention = Annotated[float, Field(gt=0, le=1)]
+
+
+class RuleOut(Strict):
+    metric: Literal["sensitivity", "npv"] = "sensitivity"
+    target: Share = 0.99
+    confidence: _Confidence = 0.95
+    ceiling: Share = 0.10
+
+
+class RuleIn(Strict):
+    metric: Literal["ppv", "specificity"] = "ppv"
+    target: Share = 0.95
+    confidence: _Confidence = 0.95
+
+
+class PaperRule(Strict):
+    retention: _Retention = 0.5
+    grid: list[_Retention] = Field(default=[0.5, 0.7, 0.8, 0.9, 0.95], min_length=1)
+    npv: Share = 0.98
+    ppv: Share = 0.95
+    capture: Share = 0.95
+
+
+class PolicySettings(Strict):
+    kind: PolicyKind = "certified"
+    rule_out: RuleOut = RuleOut()
+    rule_in: RuleIn = RuleIn()
+    paper: PaperRule = PaperRule()
+    familiarity_gate: bool = True
+    familiar_share: Share = 0.99
+
+
+class Tier(Strict):
+    """One side of a policy. `in_tier` and `errors` count the units that set its threshold."""
+
+    threshold: float | None
+    metric: Metric
+    target: float
+    confidence: float | None = None
+    closed_because: ClosedBecause | None = None
+    in_tier: int = 0
+    errors: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.threshold is not None
+
+
+class Policy(Strict):
+    """Rule out below one threshold, rule in from the other, and review the rest."""
+
+    kind: PolicyKind
+    evidence: Evidence
+    unit: str
+    units: int
+    positives: int
+    max_mutual_information: float | None
+    rule_out: Tier
+    rule_in: Tier
+
+    @property
+    def tiers(self) -> dict[str, Tier]:
+        return {"rule_out": self.rule_out, "rule_in": self.rule_in}
