@@ -1,0 +1,1 @@
+"""Calibration, uncertainty, policies and metrics, on plain arrays."""

@@ -1,0 +1,33 @@
+"""Names for the arrays that the statistics pass around, and the logit."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
+Bools = NDArray[np.bool_]
+
+_EPSILON = 1e-15
+
+
+def logit(probability: Floats) -> Floats:
+    """Log odds. Probabilities of exactly 0 and 1 give about -34.5 and 34.5, not infinity."""
+    clipped = np.clip(np.asarray(probability, dtype=float), _EPSILON, 1 - _EPSILON)
+    odds: Floats = np.log(clipped) - np.log1p(-clipped)
+    return odds
+
+
+def divide(top: Any, bottom: Any) -> Floats:
+    """`top / bottom`, and NaN where `bottom` is 0."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(np.asarray(bottom) != 0, np.divide(top, bottom), np.nan)
+
+
+def one_per_patient(patient: Ints, seed: int) -> Bools:
+    """Mark one case of each patient, drawn with `seed` and without looking at labels or scores."""
+    order = np.random.default_rng(seed).permutation(len(patient))
+    chosen = np.zeros(len(patient), dtype=bool)
+    chosen[order[np.unique(patient[order], return_index=True)[1]]] = True
+    return chosen

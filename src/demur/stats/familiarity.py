@@ -1,0 +1,65 @@
+"""How far a case lies from the training cases, in the trunk's embedding."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.stats.arrays import Floats
+
+SITE_CAP = 1.5
+"""A site may raise the cut-off to this multiple of the one set in development, and no further."""
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """A Mahalanobis distance whose covariance is shrunk toward a multiple of the identity."""
+
+    mean: Floats
+    whitening: Floats
+
+    @classmethod
+    def fit(cls, embeddings: Floats) -> "Familiarity":
+        """Fit to `(cases, dimensions)`, with the oracle-approximating shrinkage of Chen et al. (2010)."""
+        cases, width = embeddings.shape
+        mean = embeddings.mean(axis=0, dtype=float)
+        covariance = np.zeros((width, width))
+        for start in range(0, cases, 4096):
+            centred = embeddings[start : start + 4096] - mean
+            covariance += centred.T @ centred / cases
+        level, square = max(float(np.trace(covariance)) / width, 1e-12), float(np.mean(covariance**2))
+        room = (cases + 1) * (square - level**2 / width)
+        shrinkage = min(max((square + level**2) / room, 1e-4), 1.0) if room > 0 else 1.0
+        shrunk = (1 - shrinkage) * covariance + shrinkage * level * np.eye(width)
+        whitening = np.linalg.inv(np.linalg.cholesky(shrunk)).T / math.sqrt(width)
+        return cls(mean.astype(np.float32), np.ascontiguousarray(whitening, dtype=np.float32))
+
+    def distance(self, embeddings: Floats) -> Floats:
+        """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""
+        whitened = (embeddings.astype(np.float32) - self.mean) @ self.whitening
+        return np.sqrt(np.square(whitened, dtype=float).sum(axis=1))
+
+
+def cutoff(held_out: Floats, keep: float) -> float:
+    """The distance that at least `keep` of new, like cases stay within; the largest seen if there are few.
+
+    The distances must be of cases that the gate was not fitted on, or the cut-off is too low.
+    """
+    rank = min(math.ceil((len(held_out) + 1) * keep), len(held_out))
+    return float(np.sort(held_out)[rank - 1])
+
+
+def site_cutoff(distances: Floats, keep: float, development: float) -> float:
+    """The cut-off for a site. Distances past the cap are ignored, so junk images can't raise it."""
+    plausible = distances[distances <= SITE_CAP * development]
+    return max(development, cutoff(plausible, keep)) if len(plausible) else development
+
+
+def nearest_neighbour_distance(embeddings: Floats, training: Floats) -> Floats:
+    """Cosine distance to the nearest training case."""
+    queries, keys = (
+        e / np.maximum(np.linalg.norm(e, axis=1, keepdims=True), 1e-12) for e in (embeddings, training)
+    )
+    return np.concatenate(
+        [1 - (queries[at : at + 512] @ keys.T).max(axis=1) for at in range(0, len(queries), 512)]
+    )

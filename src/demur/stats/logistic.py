@@ -1,0 +1,55 @@
+"""Unpenalised logistic recalibration: `P(positive) = expit(slope * score + intercept)`."""
+
+import numpy as np
+from scipy.special import expit
+
+from demur.stats.arrays import Bools, Floats
+
+_STEPS = 200
+_TOLERANCE = 1e-10
+
+
+def fit_intercept(label: Bools, score: Floats, start: float = 0.0) -> float:
+    """The intercept with the slope fixed at 1. NaN if there is one class."""
+    positives = label.sum()
+    if positives in (0, len(label)):
+        return float("nan")
+    # The expected count rises with the intercept, so Newton's steps can be kept inside a bracket.
+    base = float(np.log(positives / (len(label) - positives)))
+    low, high = base - float(score.max()), base - float(score.min())
+    intercept = min(max(start, low), high)
+    for _ in range(_STEPS):
+        fitted = expit(score + intercept)
+        excess = fitted.sum() - positives
+        low, high = (low, intercept) if excess > 0 else (intercept, high)
+        step = float(excess / max((fitted * (1 - fitted)).sum(), 1e-300))
+        if step**2 < _TOLERANCE:
+            return intercept - step
+        intercept = intercept - step if low < intercept - step < high else (low + high) / 2
+    return intercept
+
+
+def fit_line(label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0)) -> tuple[float, float]:
+    """Slope and intercept. NaN if there is one class or the score separates them: no fit exists then."""
+    positive, negative = score[label], score[~label]
+    if not (len(positive) and len(negative)):
+        return np.nan, np.nan
+    if positive.min() >= negative.max() or negative.min() >= positive.max():
+        return np.nan, np.nan
+    line, step, best = np.array(start), np.zeros(2), -np.inf
+    for _ in range(_STEPS):
+        fitted = expit(line[0] * score + line[1])
+        residual = label - fitted
+        likelihood = np.log(np.maximum(1 - np.abs(residual), 1e-300)).sum()
+        if likelihood < best - 1e-6:
+            step /= 2
+            line = line - step
+            continue
+        best, weight = likelihood, fitted * (1 - fitted)
+        moment = weight * score
+        hessian = np.array([[(moment * score).sum(), moment.sum()], [moment.sum(), weight.sum()]])
+        step = np.linalg.lstsq(hessian, np.array([(residual * score).sum(), residual.sum()]))[0]
+        line = line + step
+        if step @ step < _TOLERANCE:
+            return float(line[0]), float(line[1])
+    return np.nan, np.nan

@@ -1,0 +1,47 @@
+"""How many labelled patients would open a tier? A simulation, so a forecast and never a bound."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.schema.policy import PolicySettings
+from demur.stats.arrays import Bools, Floats
+from demur.stats.policy import Scored, fit_policy, triage
+
+_SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000, 5000, 10000)
+_REPEATS = 40
+LIKELY = 0.8
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For each number of labelled patients: the mean share decided, and how often each tier opens."""
+
+    patients: list[int]
+    decided: list[float]
+    opens: dict[str, list[float]]
+
+    def needed(self, tier: str, have: int) -> int | None:
+        """The smallest cohort larger than `have` at which `tier` opens four times in five."""
+        sizes = zip(self.patients, self.opens[tier], strict=True)
+        return next((size for size, chance in sizes if size > have and chance >= LIKELY), None)
+
+
+def forecast(probability: Floats, unfamiliar: Bools, settings: PolicySettings, seed: int) -> Forecast:
+    """Draw cohorts like this one, with labels drawn from the locally calibrated `probability`.
+
+    Reusing the observed labels would be too hopeful: a stretch with no error in 30 cases would
+    still have none in 3,000.
+    """
+    rng = np.random.default_rng(seed)
+    outcomes = np.empty((len(_SIZES), _REPEATS, 3))
+    for row, size in enumerate(_SIZES):
+        for repeat in range(_REPEATS):
+            drawn = rng.integers(len(probability), size=size)
+            risk = probability[drawn]
+            cases = Scored(rng.random(size) < risk, risk, np.zeros(size), unfamiliar[drawn], np.arange(size))
+            policy = fit_policy(cases, settings, "exact", seed)
+            decided = np.mean(triage(policy, cases)[0] != "review")
+            outcomes[row, repeat] = decided, policy.rule_out.is_open, policy.rule_in.is_open
+    decided, out, into = outcomes.mean(axis=1).T.tolist()
+    return Forecast(list(_SIZES), decided, {"rule_out": out, "rule_in": into})

@@ -1,0 +1,99 @@
+"""Set a three-tier policy from scored cases, and apply one."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.schema.policy import Evidence, Policy, PolicySettings, Tier
+from demur.stats.arrays import Bools, Floats, Ints, one_per_patient
+from demur.stats.certify import choose_tier
+from demur.stats.paper_rule import paper_tiers, retention_limit
+
+Words = NDArray[np.object_]
+
+TIERS = ("rule_out", "review", "rule_in")
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Labelled cases as a policy sees them, one value per case in each array."""
+
+    label: Bools
+    probability: Floats
+    mutual_information: Floats
+    unfamiliar: Bools
+    patient: Ints
+
+    def __len__(self) -> int:
+        return len(self.label)
+
+    def __getitem__(self, rows: Any) -> "Scored":
+        return Scored(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def units(self, seed: int) -> "Scored":
+        """One seeded case per patient: the independent trials that exact bounds need."""
+        return self[one_per_patient(self.patient, seed)]
+
+
+def _counted(tier: Tier, threshold: float | None, cases: Scored, rule_out: bool) -> Tier:
+    if threshold is None:
+        return tier
+    inside = (cases.probability < threshold) == rule_out
+    errors = int(np.sum(cases.label[inside] == rule_out))
+    return tier.model_copy(update={"threshold": threshold, "in_tier": int(inside.sum()), "errors": errors})
+
+
+def fit_policy(
+    cases: Scored, settings: PolicySettings, evidence: Evidence, seed: int, even_odds: float = 0.5
+) -> Policy:
+    """Choose both thresholds. `evidence` says how independent of the model these cases are."""
+    limit = None
+    if settings.kind == "paper":
+        limit = retention_limit(cases.mutual_information[~cases.unfamiliar], settings.paper.retention)
+        basis = cases[~cases.unfamiliar & (cases.mutual_information <= limit)]
+        out, into = paper_tiers(basis.label, basis.probability, settings.paper)
+    else:
+        basis = cases.units(seed)
+        basis = basis[~basis.unfamiliar]
+        out = choose_tier(basis.label, basis.probability, settings.rule_out, settings.kind, even_odds)
+        into = choose_tier(basis.label, basis.probability, settings.rule_in, settings.kind, even_odds)
+    low, high = out.threshold, into.threshold
+    if low is not None and high is not None and low > high:
+        # Cases between crossed thresholds qualify for both tiers. Swapping sends them to review.
+        low, high = high, low
+    return Policy(
+        kind=settings.kind,
+        evidence=evidence if settings.kind == "certified" else "empirical",
+        unit="case" if settings.kind == "paper" else "one seeded case per patient",
+        units=len(basis),
+        positives=int(basis.label.sum()),
+        max_mutual_information=limit,
+        rule_out=_counted(out, low, basis, rule_out=True),
+        rule_in=_counted(into, high, basis, rule_out=False),
+    )
+
+
+def assign(
+    policy: Policy, probability: Floats, mutual_information: Floats, unfamiliar: Bools
+) -> tuple[Words, Words]:
+    """Each case's tier, and the reason for each `review` (empty otherwise)."""
+    low, high, limit = policy.rule_out.threshold, policy.rule_in.threshold, policy.max_mutual_information
+    tier = np.full(len(probability), "review", dtype=object)
+    reason = np.full(len(probability), "gray_zone", dtype=object)
+    reason[np.where(probability < 0.5, low is None, high is None)] = "tier_closed"
+    if low is not None:
+        tier[probability < low] = "rule_out"
+    if high is not None:
+        tier[probability >= high] = "rule_in"
+    reason[tier != "review"] = ""
+    if limit is not None:
+        disputed = mutual_information > limit
+        tier[disputed], reason[disputed] = "review", "disagreement"
+    tier[unfamiliar], reason[unfamiliar] = "review", "unfamiliar"
+    return tier, reason
+
+
+def triage(policy: Policy, cases: Scored) -> tuple[Words, Words]:
+    return assign(policy, cases.probability, cases.mutual_information, cases.unfamiliar)

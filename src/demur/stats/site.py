@@ -1,0 +1,33 @@
+"""Site adaptation: one increasing map of the ensemble's logit, so that ranks are kept."""
+
+import numpy as np
+from scipy.special import expit
+
+from demur.schema.model import SiteMap
+from demur.stats.arrays import Bools, Floats, logit
+from demur.stats.logistic import fit_intercept, fit_line
+
+CASES_FOR_INTERCEPT = 3
+CASES_FOR_SLOPE = 15
+_SLOPE_LIMITS = (0.05, 10.0)
+
+
+def fit_site_map(label: Bools, probability: Floats) -> SiteMap | None:
+    """An intercept from 3 cases of the rarer class, a slope too from 15, and None from fewer."""
+    rarer, score = min(label.sum(), (~label).sum()), logit(probability)
+    if rarer < CASES_FOR_INTERCEPT:
+        return None
+    slope = fit_line(label, score)[0] if rarer >= CASES_FOR_SLOPE else np.nan
+    slope = 1.0 if np.isnan(slope) else float(np.clip(slope, *_SLOPE_LIMITS))
+    return SiteMap(slope=slope, intercept=fit_intercept(label, slope * score))
+
+
+def apply_site_map(site: SiteMap | None, probability: Floats) -> Floats:
+    return (
+        probability if site is None else np.asarray(expit(site.slope * logit(probability) + site.intercept))
+    )
+
+
+def even_odds(site: SiteMap | None) -> float:
+    """The probability that the map takes to one half."""
+    return 0.5 if site is None else float(expit(-site.intercept / site.slope))
