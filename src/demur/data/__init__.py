@@ -1,0 +1,1 @@
+"""Cohorts, image decoding, crops and splits."""

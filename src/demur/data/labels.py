@@ -1,0 +1,63 @@
+"""Class names: one spelling for each, and which of them are positive."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from demur.errors import InputError
+
+_SAME = {"benign": "0", "malignant": "1"}
+
+
+def _plain(label: str) -> str:
+    label = " ".join(unicodedata.normalize("NFC", label).split())
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+
+
+def class_key(label: str) -> str:
+    """What two spellings of one class have in common. Benign is 0 and malignant is 1."""
+    folded = _plain(label).casefold()
+    return _SAME.get(folded, folded)
+
+
+def unify(labels: Sequence[str], label_map: Mapping[str, str] | None = None) -> list[str]:
+    """Rename by `label_map`, then give each class its commonest spelling."""
+    renames = {class_key(old): new for old, new in (label_map or {}).items()}
+    counts = Counter(labels)
+    renamed = {label: _plain(renames.get(class_key(label), label)) for label in counts}
+    spelling: dict[str, str] = {}
+    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+        name = renamed[label]
+        spelling.setdefault(class_key(name), name.lower() if name.lower() in _SAME else name)
+    final = {label: spelling[class_key(name)] for label, name in renamed.items()}
+    return [final[label] for label in labels]
+
+
+def class_names(labels: Iterable[str]) -> list[str]:
+    return sorted(set(labels) - {""}, key=class_key)
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name) for name in names[:12]) + (", ..." if len(names) > 12 else "")
+
+
+def positive_classes(classes: Sequence[str], named: Sequence[str]) -> list[str]:
+    """The positive ones among `classes`: those `named`, else 1 or malignant. Nothing else is guessed."""
+    keys = {class_key(name) for name in classes}
+    wanted = {class_key(name) for name in named}
+    if unknown := [name for name in named if class_key(name) not in keys]:
+        raise InputError(f"--positive {unknown[0]} is not one of the classes: {listed(classes)}.")
+    if not wanted and not keys <= {"0", "1"}:
+        raise InputError(
+            f"Which class is positive? The classes are {listed(classes)}. Name it with --positive NAME."
+        )
+    return [name for name in classes if class_key(name) in (wanted or {"1"})]
+
+
+def outcomes(
+    classes: Sequence[str], model_classes: Sequence[str], positive: Sequence[str]
+) -> dict[str, bool]:
+    """Whether each of `classes` that a model knows is positive. Those it does not know are left out."""
+    known = {class_key(name): name in positive for name in model_classes}
+    return {name: known[class_key(name)] for name in classes if class_key(name) in known}

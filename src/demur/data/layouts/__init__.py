@@ -1,0 +1,1 @@
+"""One reader for each way that a cohort can be laid out on disk."""
