@@ -1,0 +1,1 @@
+"""The one predict path: views, logits, pooling, probability, tier."""

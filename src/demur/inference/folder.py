@@ -1,0 +1,107 @@
+"""Write and read a model folder."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from PIL import Image
+from pydantic import ValidationError
+
+from demur.data.boxes import Box
+from demur.data.crops import cut, log_aspect
+from demur.errors import ModelError
+from demur.files import file_digest
+from demur.nets.network import Network
+from demur.schema.model import FORMAT, ModelCard
+from demur.stats.arrays import Floats
+from demur.stats.familiarity import Familiarity
+
+CARD_FILE = "model.json"
+GATE_FILE = "gate.safetensors"
+
+
+def trunk_file(index: int) -> str:
+    return f"trunk-{index + 1}.safetensors"
+
+
+def head_file(index: int) -> str:
+    return f"head-{index + 1}.safetensors"
+
+
+def _files(card: ModelCard) -> list[str]:
+    return [GATE_FILE, *map(trunk_file, range(len(card.trunks))), *map(head_file, range(len(card.members)))]
+
+
+def probe_logits(network: Network) -> Floats:
+    """The logits of a picture made by integer arithmetic. It is part of the format, and must never change."""
+    y, x = np.mgrid[:203, :277]
+    rings = ((x - 131) ** 2 + 2 * (y - 97) ** 2) // 61 % 128
+    planes = [40 + rings + (x * (3 + band) + y * y // (7 + band)) % 64 for band in range(3)]
+    image, box = Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
+    return np.asarray(
+        network.run([{crop: cut(image, box, crop) for crop in network.crops}], [log_aspect(box)])[0][0]
+    )
+
+
+def write_folder(
+    folder: Path, card: ModelCard, weights: Mapping[str, Path], familiarity: Familiarity
+) -> None:
+    """Fill a new `folder`. The caller moves it into place, which is what makes the write atomic."""
+    folder.mkdir(parents=True)
+    for name, source in weights.items():
+        shutil.copyfile(source, folder / name)
+    gate = safetensors.numpy.save({"mean": familiarity.mean, "whitening": familiarity.whitening})
+    (folder / GATE_FILE).write_bytes(gate)
+    checksums = {name: file_digest(folder / name) for name in _files(card)}
+    (folder / CARD_FILE).write_text(
+        card.model_copy(update={"checksums": checksums}).model_dump_json(indent=1), "utf-8"
+    )
+
+
+def read_card(folder: Path) -> ModelCard:
+    if not (folder / CARD_FILE).is_file():
+        hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / CARD_FILE).is_file() else ""
+        raise ModelError(f"{folder} is not a model folder: it has no {CARD_FILE}.{hint}")
+    try:
+        values = json.loads((folder / CARD_FILE).read_bytes())
+        if values["format"] > FORMAT:
+            raise ModelError(
+                f"{folder} has model format {values['format']}; this demur reads up to {FORMAT}. Upgrade it."
+            )
+        return ModelCard.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(
+            f"{folder / CARD_FILE} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        ) from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{folder / CARD_FILE} is damaged: {error!r}.") from None
+
+
+def read_weights(folder: Path, card: ModelCard) -> tuple[Network, Familiarity]:
+    """The plain fp32 network and the gate, once their checksums and the probe have been checked."""
+    for name in _files(card):
+        if not (folder / name).is_file() or file_digest(folder / name) != card.checksums.get(name):
+            raise ModelError(
+                f"{folder / name} is missing or fails its checksum. Copy the whole model folder again."
+            )
+    made_with = ", ".join(f"{name} {version}" for name, version in card.provenance.versions.items())
+    trunks = [folder / trunk_file(index) for index in range(len(card.trunks))]
+    try:
+        network = Network(
+            card.trunks, trunks, card.members, [folder / head_file(i) for i in range(len(card.members))]
+        )
+    except RuntimeError as error:
+        raise ModelError(
+            f"{folder} does not fit the installed timm ({str(error)[:200]}). It was made with {made_with}."
+        ) from None
+    drift = float(np.abs(probe_logits(network) - card.probe.logits).max())
+    if not drift <= card.probe.tolerance:
+        raise ModelError(
+            f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g}. "
+            f"Either {CARD_FILE} was edited or a library changed. It was made with {made_with}."
+        )
+    return network, Familiarity(**safetensors.numpy.load_file(folder / GATE_FILE))

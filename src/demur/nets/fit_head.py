@@ -1,0 +1,72 @@
+"""Train one light head on cached tokens."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from demur.nets.examples import Examples, Trained
+from demur.nets.heads import Head, new_head
+from demur.nets.runtime import Runtime
+from demur.nets.tokens import restore_tokens
+from demur.schema.model import HeadSpec
+from demur.schema.recipe import Heads
+from demur.stats.arrays import Floats
+
+_WARM_UP = 0.3
+_SCORING_BATCH = 32
+
+
+def _one_cycle(progress: float) -> float:
+    """The learning rate's share of its peak: a cosine up from a 25th, then a cosine down to nothing."""
+    if progress < _WARM_UP:
+        return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
+    return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+
+
+def _score(head: Head, examples: Examples, views: int, runtime: Runtime) -> Floats:
+    logits = [torch.zeros(0, max(head.spec.passes, 1), head.spec.classes)]
+    for start in range(0, len(examples.score), _SCORING_BATCH):
+        rows = examples.score[start : start + _SCORING_BATCH]
+        tokens = restore_tokens(examples.inputs[rows, :views], runtime).flatten(0, 1)
+        aspect = torch.from_numpy(examples.aspect[rows]).to(runtime.device).repeat_interleave(views)
+        with torch.no_grad(), runtime.autocast():
+            logits.append(head(tokens, aspect).unflatten(0, (-1, views)).mean(dim=1).cpu())
+    return torch.cat(logits).numpy()
+
+
+def epochs_for(settings: Heads, examples: int) -> int:
+    """Small cohorts get more epochs, so that they still take `min_steps` steps."""
+    return max(settings.epochs, math.ceil(settings.min_steps / math.ceil(examples / settings.batch)))
+
+
+def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, runtime: Runtime) -> Trained:
+    """Each epoch shows every image once, and moves on to the next of its cached views."""
+    rng, count, views = np.random.default_rng(seed), len(examples.train), examples.inputs.shape[1]
+    head = new_head(spec, seed).to(runtime.device).train()
+    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
+    epochs, steps = epochs_for(settings, count), math.ceil(count / settings.batch)
+    first_view, history = rng.integers(views, size=count), []
+    classes, aspect = (
+        torch.from_numpy(a).to(runtime.device)
+        for a in (examples.train_classes, examples.aspect[examples.train])
+    )
+    for epoch in range(epochs):
+        total = torch.zeros((), device=runtime.device)
+        for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle(
+                (epoch + step / steps) / epochs
+            )
+            tokens = restore_tokens(
+                examples.inputs[examples.train[batch], (first_view[batch] + epoch) % views], runtime
+            )
+            with runtime.autocast():
+                logits = head(tokens, aspect[batch])[:, 0]
+            loss = functional.cross_entropy(logits, classes[batch], label_smoothing=settings.label_smoothing)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss.detach()
+        history.append({"epoch": epoch + 1.0, "loss": float(total) / steps})
+    return Trained(head.eval().state_dict(), _score(head, examples, views, runtime), history)

@@ -1,0 +1,86 @@
+"""The whole calibrated ensemble as one ONNX graph."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from demur.nets.network import Network
+from demur.schema.model import ModelCard
+from demur.stats.familiarity import Familiarity
+
+OUTPUTS = ("member_probabilities", "probability", "mutual_information", "unfamiliarity")
+_TINY = 1e-15
+
+
+def input_names(network: Network) -> list[str]:
+    return ["crop", *(f"crop_{number + 1}" for number in range(1, len(network.crops))), "log_aspect"]
+
+
+def _entropy(probability: Tensor) -> Tensor:
+    return -sum(p * p.clamp(min=_TINY).log() for p in (probability, 1 - probability))  # type: ignore[return-value]
+
+
+class _Calibrated(nn.Module):
+    """`demur.stats` in tensor form. `export` checks the two against each other."""
+
+    def __init__(self, network: Network, card: ModelCard, familiarity: Familiarity) -> None:
+        super().__init__()
+        self.network, self.site = network, card.site_map
+        passes = [max(member.head.passes, 1) for member in card.members]
+        constants = {
+            "scale": np.repeat([member.calibration.scale for member in card.members], passes, axis=0),
+            "bias": np.repeat([member.calibration.bias for member in card.members], passes, axis=0),
+            "positive": np.isin(card.classes, card.positive),
+            "mean": familiarity.mean,
+            "whitening": familiarity.whitening,
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        constant = self.get_buffer
+        logits, embedding = self.network([crop.float() for crop in inputs[:-1]], inputs[-1])
+        classes = (logits * constant("scale") + constant("bias")).softmax(dim=2)
+        members = (classes * constant("positive")).sum(dim=2).clamp(max=1)
+        probability = members.mean(dim=1)
+        information = (_entropy(probability) - _entropy(members).mean(dim=1)).clamp(min=0)
+        if self.site:
+            # The negatives' own sum keeps the digits that 1 - probability loses in float32.
+            negative = (classes * (1 - constant("positive"))).sum(dim=2).mean(dim=1)
+            odds = probability.clamp(min=_TINY).log() - negative.clamp(min=_TINY).log()
+            probability = torch.sigmoid(self.site.slope * odds + self.site.intercept)
+        unfamiliarity = ((embedding - constant("mean")) @ constant("whitening")).square().sum(dim=1).sqrt()
+        return members, probability, information, unfamiliarity
+
+
+def write_onnx(
+    network: Network, card: ModelCard, familiarity: Familiarity, metadata: Mapping[str, str], path: Path
+) -> None:
+    """`network` must still be plain fp32. The batch size is free."""
+    import onnx
+
+    example = (*(torch.zeros(2, *crop.shape, dtype=torch.uint8) for crop in network.crops), torch.zeros(2))
+    batch = torch.export.Dim("batch")
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Calibrated(network, card, familiarity).eval(),
+            example,
+            dynamo=True,
+            verbose=False,
+            input_names=input_names(network),
+            output_names=list(OUTPUTS),
+            dynamic_shapes=(tuple({0: batch} for _ in example),),
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # Stack traces, with this machine's paths in them.
+    onnx.helper.set_model_props(model, dict(metadata))
+    path.write_bytes(model.SerializeToString())

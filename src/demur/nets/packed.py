@@ -1,0 +1,81 @@
+"""DINOv2's blocks and the heads' first layer on oneDNN's packed matrix products, for CPU inference.
+
+Weights are laid out once, LayerScale is folded into them, and GELU and the residual sum are fused
+into the products. The tests hold this to timm's own forward pass.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ONEDNN = torch.ops.mkldnn
+_USUAL_ROWS = 164
+
+
+def available() -> bool:
+    has_operators = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
+    return has_operators and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def suits(architecture: str) -> bool:
+    return available() and bool(re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", architecture))
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype, scale: Tensor | None = None) -> None:
+        super().__init__()
+        scale = torch.ones_like(linear.bias) if scale is None else scale
+        self._weight = _ONEDNN._reorder_linear_weight((linear.weight * scale[:, None]).to(dtype), _USUAL_ROWS)
+        self._bias = (linear.bias * scale).to(dtype)
+
+    def forward(self, x: Tensor, activation: str = "none") -> Tensor:
+        result: Tensor = _ONEDNN._linear_pointwise(x, self._weight, self._bias, activation, [], "none")
+        return result
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        result: Tensor = _ONEDNN._linear_pointwise.binary(x, residual, self._weight, self._bias, "add")
+        return result
+
+
+class _Block:
+    def __init__(self, block: Any, dtype: torch.dtype) -> None:
+        attention = block.attn
+        self._norms, self._heads = (block.norm1, block.norm2), attention.num_heads
+        query_scale = torch.ones(3, attention.qkv.in_features)
+        query_scale[0] = attention.scale
+        self._qkv = PackedLinear(attention.qkv, dtype, query_scale.flatten())
+        self._project = PackedLinear(attention.proj, dtype, block.ls1.gamma)
+        self._expand = PackedLinear(block.mlp.fc1, dtype)
+        self._contract = PackedLinear(block.mlp.fc2, dtype, block.ls2.gamma)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        query, key, value = (
+            self._qkv(self._norms[0](x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
+        )
+        # At under a hundred tokens, two plain products beat the fused attention kernel.
+        mixed = (query @ key.transpose(2, 3)).softmax(3) @ value
+        x = self._project.added_to(x, mixed.transpose(1, 2).flatten(2))
+        return self._contract.added_to(x, self._expand(self._norms[1](x), "gelu"))
+
+
+class PackedTransformer:
+    """Gives the channels-last patch tokens after each of `layers`."""
+
+    def __init__(self, backbone: Any, layers: Sequence[int], dtype: torch.dtype) -> None:
+        self._backbone, self._layers = backbone, layers
+        self._blocks = [_Block(block, dtype) for block in backbone.blocks[: max(layers)]]
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        backbone = self._backbone
+        patches = backbone.patch_embed(images)
+        x = torch.cat([backbone.cls_token.expand(len(images), -1, -1), patches], dim=1) + backbone.pos_embed
+        maps = []
+        for layer, block in enumerate(self._blocks, 1):
+            x = block(x)
+            if layer in self._layers:
+                maps.append(x[:, 1:].unflatten(1, (math.isqrt(patches.shape[1]), -1)))
+        return maps

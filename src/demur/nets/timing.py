@@ -1,0 +1,54 @@
+"""Seconds per image for each kind of work, measured on blank input."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from demur.nets.heads import new_head
+from demur.nets.runtime import Runtime
+from demur.nets.tokens import compute_tokens, restore_tokens
+from demur.nets.trunk import Trunk
+from demur.schema.model import HeadSpec
+from demur.schema.recipe import Recipe
+
+_OVERHEAD = 1.25
+"""What the timed step leaves out: fetching rows, augmentation, the optimiser and validation."""
+
+
+def _per_image(step: Callable[[], object], images: int) -> float:
+    step()
+    start = perf_counter()
+    step()
+    return _OVERHEAD * (perf_counter() - start) / images
+
+
+def token_seconds(trunk: Trunk, recipe: Recipe, runtime: Runtime) -> float:
+    crops = [np.zeros(trunk.spec.crop.shape, np.uint8)]
+    trunk.freeze(runtime)
+    return _per_image(lambda: compute_tokens(trunk, crops, recipe.heads.mirror, runtime), runtime.batch)
+
+
+def _backward(forward: Callable[[], torch.Tensor], runtime: Runtime) -> float:
+    with runtime.autocast():
+        loss = forward().float().mean()
+    loss.backward()
+    return loss.item()  # Waits for an accelerator to finish.
+
+
+def head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
+    head, steps = (
+        new_head(spec).to(runtime.device).train(),
+        np.zeros((32, spec.grid, spec.grid, spec.channels), np.int8),
+    )
+    aspect = torch.zeros(len(steps), device=runtime.device)
+    return _per_image(
+        lambda: _backward(lambda: head(restore_tokens(steps, runtime), aspect), runtime), len(steps)
+    )
+
+
+def tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:
+    trunk.to(runtime.device).train().backbone.to(memory_format=torch.channels_last)
+    crops = torch.zeros(8 if runtime.on_cpu else 32, *trunk.spec.crop.shape, device=runtime.device)
+    return _per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))
