@@ -1,0 +1,1 @@
+"""Folds, member jobs, the cache, resume and clusters."""
