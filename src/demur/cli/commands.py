@@ -1,0 +1,276 @@
+"""The commands. Each passes its options to the Python function of the same name."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import demur
+from demur.cli import options as o
+
+ALARM = 3
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _run(name: str, given: dict[str, Any]) -> None:
+    values = o.keywords(given)
+    leading = [values.pop("model"), *values.pop("inputs")] if "inputs" in values else []
+    result = getattr(demur, name)(*leading, **values)
+    typer.echo("\n".join(result.summary))
+    if result.alarm:
+        raise typer.Exit(ALARM)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"demur {demur.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def overview(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Turn labelled medical images into a calibrated classifier that knows when to hand a case to a person."""
+
+
+@app.command()
+def demo(
+    out: o.OutFolder,
+    overrides: o.Set = None,
+    cache: o.Cache = None,
+    force: o.Force = False,
+) -> None:
+    """Tell the whole story on synthetic phantoms."""
+    _run("demo", locals())
+
+
+@app.command()
+def audit(
+    cohort: o.Cohort,
+    out: o.OutFolder,
+    against: Annotated[
+        Path | None, Option(metavar="COHORT", help="Look for images shared with this cohort.")
+    ] = None,
+    recipe: o.Recipe = "fast",
+    overrides: o.Set = None,
+    positive: o.Positive = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Find what is wrong with a cohort before training on it."""
+    _run("audit", locals())
+
+
+@app.command()
+def train(
+    cohort: o.Cohort,
+    out: o.OutFolder,
+    recipe: o.Recipe = "fast",
+    overrides: o.Set = None,
+    positive: o.Positive = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
+    cluster: o.Cluster = None,
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Cross-validate, calibrate, set the policy and freeze a model."""
+    _run("train", locals())
+
+
+@app.command()
+def predict(
+    model: o.Model,
+    inputs: Annotated[list[Path], Argument(help="Cohorts, folders, images or slides.")],
+    out: o.OutFile,
+    box: Annotated[
+        str | None, Option(metavar="XMIN,YMIN,XMAX,YMAX", help="The box of a single image, in pixels.")
+    ] = None,
+    explain: Annotated[Path | None, Option(metavar="DIR", help="Write Grad-CAM pictures here.")] = None,
+    explain_with: Annotated[
+        str | None, Option(metavar="WHO", help="member or ensemble. Default: the recipe's.")
+    ] = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    skip_bad: o.SkipBad = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    force: o.Force = False,
+) -> None:
+    """Triage cohorts, folders or single images."""
+    _run("predict", locals())
+
+
+@app.command()
+def evaluate(
+    model: o.Model,
+    cohort: o.Cohort,
+    out: o.OutFolder,
+    positive: o.Positive = None,
+    by: o.By = None,
+    compare: o.Compare = None,
+    resize: Annotated[
+        str | None, Option(metavar="MODE", help="stretch or letterbox, in place of the model's own.")
+    ] = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    skip_bad: o.SkipBad = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Test a frozen model on a labelled cohort from elsewhere."""
+    _run("evaluate", locals())
+
+
+@app.command()
+def adapt(
+    model: o.Model,
+    cohort: o.Cohort,
+    out: o.OutFolder,
+    overrides: o.Set = None,
+    positive: o.Positive = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    skip_bad: o.SkipBad = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Recalibrate and re-certify a model for one site."""
+    _run("adapt", locals())
+
+
+@app.command()
+def monitor(
+    model: o.Model,
+    cohort: o.Cohort,
+    out: o.OutFolder,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    skip_bad: o.SkipBad = False,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Check a batch for drift, without labels. Exits with 3 on an alarm."""
+    _run("monitor", locals())
+
+
+@app.command()
+def assess(
+    scores: Annotated[Path, Argument(help="A table with label, and probability or member_1, member_2...")],
+    out: o.OutFolder,
+    logits: Annotated[bool, Option("--logits", help="The scores are log odds.")] = False,
+    independent: Annotated[
+        bool, Option("--independent", help="These cases played no part in making the model.")
+    ] = False,
+    overrides: o.Set = None,
+    positive: o.Positive = None,
+    by: o.By = None,
+    compare: o.Compare = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    skip_bad: o.SkipBad = False,
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Run the statistics on any model's scores."""
+    _run("assess", locals())
+
+
+@app.command()
+def screen(
+    cohort: o.Cohort,
+    out: o.OutFolder,
+    backbone: Annotated[
+        o.Texts, Option(metavar="NAME...", help="timm backbones. Default: the thyroid paper's five.")
+    ] = None,
+    recipe: o.Recipe = "fast",
+    overrides: o.Set = None,
+    positive: o.Positive = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
+    cluster: o.Cluster = None,
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Compare backbones under one recipe."""
+    _run("screen", locals())
+
+
+@app.command()
+def benchmark(
+    suite: Annotated[Path, Argument(help="A suite file in TOML.")],
+    out: o.OutFolder,
+    overrides: o.Set = None,
+    skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
+    cluster: o.Cluster = None,
+    no_images: o.NoImages = False,
+    force: o.Force = False,
+) -> None:
+    """Compare uncertainty methods under dataset shift."""
+    _run("benchmark", locals())
+
+
+@app.command()
+def export(
+    model: o.Model,
+    out: o.OutFile,
+    force: o.Force = False,
+) -> None:
+    """Write the calibrated ensemble as one ONNX file."""
+    _run("export", locals())
+
+
+@app.command()
+def serve(
+    model: o.Model,
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Any but loopback needs a token.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, Option(envvar="DEMUR_TOKEN", metavar="TEXT", help="A secret that clients must send.")
+    ] = None,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+) -> None:
+    """Serve the web workbench and the HTTP API."""
+    demur.serve(**locals())

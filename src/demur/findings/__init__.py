@@ -1,0 +1,1 @@
+"""The analyses behind each report, as plain data for metrics.json."""

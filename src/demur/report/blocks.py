@@ -1,0 +1,85 @@
+"""What a report is made of. All text here is plain text, and the template escapes it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from matplotlib.figure import Figure
+from PIL import Image
+
+from demur.schema.recipe import Wording
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`status` is `holds`, `fails`, `too_few`, `closed` or `info`. The text says it too, so colour never must."""
+
+    status: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns are figures, set to the right, except for the first `text_columns`. Cells from `--` on are code."""
+
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    marked: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`name` is its file name in `figures/`. One with `patient_pixels` is left out by `--no-images`."""
+
+    name: str
+    caption: str
+    draw: Callable[[], Figure]
+    patient_pixels: bool = False
+
+
+@dataclass(frozen=True)
+class Gallery:
+    caption: str
+    pictures: Sequence[tuple[Image.Image, str]]
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+Block = str | Verdict | Table | Chart | Gallery | Bullets
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    subject: str
+    verdicts: Sequence[Verdict]
+    sections: Sequence[Section]
+    notices: Sequence[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The words for the tiers, and a sentence that says which class is positive."""
+
+    wording: Wording
+    classes: Sequence[str]
+    positive: Sequence[str]
+
+    def tier(self, name: str) -> str:
+        return str(getattr(self.wording, name))
+
+    @property
+    def positive_class(self) -> str:
+        names = ", ".join(self.positive) or "none in this cohort"
+        # The recipe's word only glosses the usual coding. With --positive 0 it would be a lie.
+        return f"{names} ({self.wording.positive})" if self.wording.positive and names == "1" else names

@@ -1,0 +1,208 @@
+"""Figures of labelled predictions."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from demur.findings.cases import Finding, Judged
+from demur.findings.performance import uncertainty_scores
+from demur.report.style import BLUE, DASHES, GREY, ORANGE, SERIES, TIER_COLOURS, panels, thinned
+from demur.report.text import LABELS, estimate
+from demur.schema.policy import Policy
+from demur.stats.arrays import Bools, Floats
+from demur.stats.binomial import exact_interval
+from demur.stats.discrimination import Curve, net_benefit
+from demur.stats.reliability import Reliability
+from demur.stats.selective import RiskCoverage
+
+
+def roc_and_precision(cases: Judged, metrics: Finding) -> Figure:
+    figure, (roc, precision) = panels(2)
+    curve = Curve.of(cases.label, cases.probability)
+    false, found, precise = thinned(curve.false_positive_rate, curve.sensitivity, curve.precision)
+    roc.plot([0, *false], [0, *found], color=BLUE, label=f"AUROC {estimate(metrics['auroc'])}")
+    roc.plot([0, 1], [0, 1], ":", color=GREY, label="Chance")
+    roc.set(xlabel="1 - specificity", ylabel="Sensitivity", title="ROC curve")
+    label = f"Average precision {estimate(metrics['average_precision'])}"
+    precision.step([0, *found], [precise[0], *precise], where="pre", color=BLUE, label=label)
+    precision.axhline(cases.label.mean(), linestyle=":", color=GREY, label="Prevalence")
+    precision.set(
+        xlabel="Sensitivity (recall)",
+        ylabel="PPV (precision)",
+        title="Precision-recall curve",
+        ylim=(0, 1.03),
+    )
+    roc.legend(loc="lower right")
+    precision.legend(loc="lower left")
+    return figure
+
+
+def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> Figure:
+    figure, axes = panels(len(probabilities))
+    for axis, (title, probability) in zip(axes, probabilities.items(), strict=True):
+        bins = Reliability.of(label, probability)
+        filled = bins.cases > 0
+        cases, positives, predicted = bins.cases[filled], bins.positives[filled], bins.predicted[filled]
+        limits = np.array([exact_interval(int(k), int(n)) for k, n in zip(positives, cases, strict=True)]).T
+        axis.plot([0, 1], [0, 1], ":", color=GREY)
+        axis.errorbar(
+            predicted,
+            positives / cases,
+            np.abs(limits - positives / cases),
+            fmt="o-",
+            color=BLUE,
+            ms=4,
+            elinewidth=0.8,
+        )
+        for x, count in zip(predicted, cases, strict=True):
+            axis.text(x, 1.04, str(count), ha="center", fontsize=6.5, color=GREY)
+        axis.set(
+            xlabel="Predicted probability",
+            ylabel="Share of cases that are positive",
+            title=title,
+            xlim=(-0.03, 1.03),
+            ylim=(-0.03, 1.1),
+        )
+    return figure
+
+
+def risk_distribution(cases: Judged, policy: Policy) -> Figure:
+    figure, (axis,) = panels(1, 3, width=8)
+    edges = np.linspace(0, 1, 51).tolist()
+    axis.hist(
+        cases.probability[~cases.label],
+        edges,
+        color=BLUE,
+        alpha=0.55,
+        label="Negative by the reference standard",
+    )
+    axis.hist(
+        cases.probability[cases.label], edges, color=ORANGE, histtype="step", linewidth=1.6, label="Positive"
+    )
+    for (name, tier), dashes in zip(policy.tiers.items(), ("--", "-."), strict=True):
+        if tier.threshold is not None:
+            axis.axvline(
+                tier.threshold,
+                linestyle=dashes,
+                color="black",
+                linewidth=1,
+                label=f"{name.replace('_', '-').capitalize()} threshold",
+            )
+    axis.set(xlabel="Predicted probability", ylabel="Cases", xlim=(0, 1))
+    figure.legend(loc="outside upper center", ncols=4)
+    return figure
+
+
+def risk_coverage(cases: Judged) -> Figure:
+    figure, (selective, generalised) = panels(2)
+    # With two classes, entropy ranks cases exactly as MSP does.
+    scores = {name: score for name, score in uncertainty_scores(cases).items() if name != "entropy"}
+    for (name, score), colour, dashes in zip(scores.items(), SERIES, DASHES, strict=False):
+        curve = RiskCoverage.of(cases.wrong, score)
+        coverage, risk = thinned(curve.coverage, curve.risk)
+        look = (
+            {"color": GREY, "linestyle": ":"} if name == "random" else {"color": colour, "linestyle": dashes}
+        )
+        selective.plot(coverage, risk, label=LABELS[name], **look)  # type: ignore[arg-type]
+        generalised.plot(coverage, risk * coverage, label=LABELS[name], **look)  # type: ignore[arg-type]
+    selective.set(
+        xlabel="Coverage: share of cases kept",
+        ylabel="Error rate among the kept cases",
+        title="Selective risk (AURC)",
+    )
+    generalised.set(
+        xlabel="Coverage: share of cases kept",
+        ylabel="Kept and wrong, as a share of all",
+        title="Generalised risk (AUGRC)",
+    )
+    generalised.legend()
+    return figure
+
+
+def decision_curve(cases: Judged) -> Figure:
+    figure, (axis,) = panels(1, 3, width=7)
+    thresholds = np.linspace(0.01, 0.95, 95)
+    model, everyone = net_benefit(cases.label, cases.probability, thresholds)
+    axis.plot(thresholds, model, color=BLUE, label="Act on the model")
+    axis.plot(thresholds, everyone, "--", color=ORANGE, label="Act on every case")
+    axis.axhline(0, linestyle=":", color=GREY, label="Act on none")
+    top = cases.label.mean()
+    axis.set(xlabel="Risk at which you would act", ylabel="Net benefit", ylim=(-0.15 * top, 1.1 * top))
+    axis.legend(loc="lower left", bbox_to_anchor=(0, 0.13))
+    return figure
+
+
+def flow(steps: Sequence[tuple[str, str, int, int]]) -> Figure:
+    """A falling staircase: each step, as (tier, text, positives, negatives), takes cases from those left."""
+    figure, (axis,) = panels(1, 0.9 + 0.38 * len(steps), width=8.5)
+    left = total = sum(positives + negatives for _, _, positives, negatives in steps)
+    for row, (tier, _, positives, negatives) in enumerate(steps):
+        taken = positives + negatives
+        axis.barh(row, left - taken, color="#e8ecf1")
+        axis.barh(row, taken, left=left - taken, color=TIER_COLOURS[tier])
+        axis.text(left + 0.01 * total, row, f"{taken} ({positives} positive)", va="center", fontsize=8)
+        left -= taken
+    axis.set_yticks(range(len(steps)), [text for _, text, _, _ in steps])
+    axis.set(xlabel="Cases", xlim=(0, 1.28 * total), ylim=(len(steps) - 0.4, -0.6))
+    return figure
+
+
+def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], monitor: str) -> Figure:
+    shown = {
+        "loss": "Training loss",
+        "stop_loss": "Validation loss",
+        "monitored": f"Validation {monitor.replace('_', ' ')}",
+    }
+    shown = {name: title for name, title in shown.items() if name in histories[0][0]}
+    figure, axes = panels(len(shown), 2.8)
+    for axis, (name, title) in zip(axes, shown.items(), strict=True):
+        for history in histories:
+            axis.plot(
+                [line["epoch"] for line in history],
+                [line[name] for line in history],
+                ".-",
+                color=BLUE,
+                alpha=0.5,
+                linewidth=1,
+            )
+        axis.set(xlabel="Epoch", ylabel=title)
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return figure
+
+
+def labelling_forecast(forecast: Finding) -> Figure:
+    figure, (decided, opens) = panels(2, 3.1)
+    decided.plot(forecast["patients"], forecast["decided"], "o-", color=BLUE, ms=3)
+    for (name, chances), marks in zip(forecast["opens"].items(), ("o-", "s--"), strict=True):
+        opens.plot(
+            forecast["patients"],
+            chances,
+            marks,
+            color=TIER_COLOURS[name],
+            ms=3,
+            label=name.replace("_", "-").capitalize(),
+        )
+    for axis, title in ((decided, "Cases decided without review"), (opens, "Chance that the tier opens")):
+        axis.axvline(forecast["have"], linestyle=":", color=GREY, label="Labelled so far")
+        axis.set(xscale="log", xlabel="Patients labelled", ylabel=title, ylim=(-0.03, 1.03))
+        axis.xaxis.set_major_formatter("{x:,.0f}")
+        axis.xaxis.set_minor_formatter("")
+        axis.yaxis.set_major_formatter(PercentFormatter(1))
+        axis.legend()
+    return figure
+
+
+def picture_panel(columns: Sequence[tuple[str, Sequence[object]]]) -> Figure:
+    """Pictures in titled columns."""
+    rows = len(columns[0][1])
+    figure = Figure(figsize=(2.2 * len(columns), 2.2 * rows + 0.4), layout="constrained")
+    for axes, (title, pictures) in zip(
+        figure.subplots(rows, len(columns), squeeze=False).T, columns, strict=True
+    ):
+        axes[0].set_title(title, fontsize=8.5)
+        for axis, picture in zip(axes, pictures, strict=True):
+            axis.imshow(picture)
+            axis.set_axis_off()
+    return figure

@@ -1,0 +1,134 @@
+"""The end of a report: the cohort, the model card, and what is left for the authors to report."""
+
+from collections.abc import Sequence
+
+from demur.data.cohort import Problem
+from demur.findings.cases import Finding
+from demur.findings.targets import METRIC_NAMES, percent
+from demur.report.blocks import Block, Bullets, Section, Table, Terms
+from demur.report.text import share, threshold
+from demur.schema.model import ModelCard
+
+_MAX_LISTED = 500
+_COVERED = (
+    "Participants: the numbers of cases, patients and outcomes, and which cases were left out",
+    "Sample size: what these numbers of patients can certify",
+    "Model output: probabilities, tiers, and how the thresholds were chosen",
+    "Performance: discrimination, calibration and net benefit, with intervals",
+    "Model updating: recalibration, shown apart from the frozen result (adapt and assess)",
+    "Fairness: results in the subgroups named with --by (evaluate and assess)",
+)
+_COVERED_WITH_MODEL = (
+    "Predictors and model specification: the preprocessing, the networks and the internal validation",
+)
+_FOR_AUTHORS = (
+    "The clinical context, the intended users and the place in the care pathway",
+    "Sources and dates of the data, the setting, eligibility, and treatments received",
+    "The reference standard: how it was set, by whom, and whether they were blinded",
+    "How images were acquired and who drew the boxes",
+    "Demographics, health inequalities, and why any data are missing",
+    "Ethical approval, consent, funding, conflicts of interest, protocol and registration",
+    "Sharing of data and code, and patient and public involvement",
+    "Interpretation, limitations, and the oversight needed in use",
+)
+
+
+def terms_of(card: ModelCard) -> Terms:
+    return Terms(card.wording, card.classes, card.positive)
+
+
+def problem_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
+    if len(problems) > _MAX_LISTED:
+        caption += f" The first {_MAX_LISTED} of {len(problems)}; metrics.json has them all."
+    return [Table(caption, ["Case", "Problem", "Detail"], problems[:_MAX_LISTED], 3)] if problems else []
+
+
+def cohort_section(
+    found: Finding, terms: Terms, left_out: Sequence[Problem], more: Sequence[Block] = ()
+) -> Section:
+    rows = [
+        [
+            row["class"],
+            "positive" if row["class"] in terms.positive else "negative",
+            str(row["cases"]),
+            str(row["patients"]),
+            share(row["cases"] / found["cases"]),
+        ]
+        for row in found["classes"]
+    ]
+    rows.append(["All", "", str(found["cases"]), str(found["patients"]), share(1)])
+    caption = "The cases by reference standard. Cases that share a patient or an identical image count as one patient."
+    table = Table(caption, ["Class", "Counts as", "Cases", "Patients", "Share"], rows, 2)
+    return Section(
+        "Cohort", [table, *more, *problem_table("Cases left out, or sent to review unscored.", left_out)]
+    )
+
+
+def card_rows(card: ModelCard) -> list[tuple[str, str]]:
+    """The model in plain words, for reports and for the web page."""
+    source, recipe, gate = card.provenance, card.provenance.recipe, card.gate
+    trunks = dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks)
+    crops = dict.fromkeys(
+        f"{crop.size} px, {'square, ' * crop.square}{percent(crop.margin)} margin, {crop.resize}{', grey' * crop.grayscale}{', autocontrast' * crop.autocontrast}"
+        for crop in (trunk.crop for trunk in card.trunks)
+    )
+    frozen, passes = card.members[0].head.kind == "tokens", card.members[0].head.passes
+    tiers = (
+        f"{terms_of(card).tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold {threshold(tier.threshold)}"
+        for name, tier in card.policy.tiers.items()
+    )
+    rows = [
+        (
+            "Task",
+            f"Triage among the classes {', '.join(card.classes)}. Positive: {terms_of(card).positive_class}.",
+        ),
+        (
+            "Input",
+            f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {'; '.join(crops)}.",
+        ),
+        (
+            "Networks",
+            f"{len(card.members)} {'heads on frozen' if frozen else 'fine-tuned'} {', '.join(trunks)}{f', with {passes} dropout passes each' * bool(passes)}.",
+        ),
+        (
+            "Trained on",
+            f"{source.cases} cases of {source.patients} patients ({', '.join(f'{name}: {count}' for name, count in source.class_counts.items())}).",
+        ),
+        (
+            "Method",
+            f"Recipe {recipe['name']}: {recipe['protocol']}, {recipe['folds']} folds, calibration: {recipe['calibration']}, seed {card.seed}.",
+        ),
+        ("Policy", f"{card.policy.kind.capitalize()}, evidence: {card.policy.evidence}. {'. '.join(tiers)}."),
+        (
+            "Familiarity gate",
+            f"Cases with unfamiliarity above {gate.cutoff:.3g} go to review." if gate.enabled else "Off.",
+        ),
+    ]
+    if source.parent:
+        site = card.site_map
+        mapped = f"slope {site.slope:.3g} and intercept {site.intercept:.3g}" if site else "no recalibration"
+        rows.append(
+            (
+                "Adapted",
+                f"From model {source.parent}, on {source.site_patients} local patients, with {mapped}.",
+            )
+        )
+    limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
+    limits += (
+        " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
+        * frozen
+    )
+    made = f"{source.created[:10]}, with {', '.join(f'{name} {version}' for name, version in source.versions.items())}."
+    return [*rows, ("Limits", limits), ("Made", made)]
+
+
+def closing_sections(rows: Sequence[tuple[str, str]], own_model: bool = True) -> list[Section]:
+    covered = (*_COVERED, *_COVERED_WITH_MODEL * own_model)
+    left = (*_COVERED_WITH_MODEL * (not own_model), *_FOR_AUTHORS)
+    return [
+        Section("Model card", [Table("", ["Item", "This model"], rows, 2)]),
+        Section(
+            "TRIPOD+AI",
+            ["demur's reports supply:", Bullets(covered), "Only the authors can supply:", Bullets(left)],
+        ),
+    ]

@@ -1,0 +1,86 @@
+"""Numbers and terms as a report shows them."""
+
+from demur.findings.cases import Finding
+
+NONE = "–"
+LABELS = {
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
+    "ece": "ECE",
+    "brier": "Brier score",
+    "calibration_slope": "Calibration slope",
+    "calibration_intercept": "Calibration intercept",
+    "observed_expected": "Observed : expected",
+    "youden_threshold": "Youden threshold",
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "mcc": "MCC",
+    "msp": "MSP",
+    "entropy": "Entropy",
+    "variance": "Variance",
+    "mutual_information": "Mutual information",
+    "random": "Random order",
+}
+REASONS = {
+    "unreadable": "could not be read",
+    "blank": "blank",
+    "unfamiliar": "unlike the training images",
+    "disagreement": "the members disagree",
+    "tier_closed": "its tier is closed",
+    "gray_zone": "between the thresholds",
+}
+EVIDENCE = {
+    "exact": "Exact: these cases played no part in training or selecting the model.",
+    "cross-validated": "Cross-validated: out-of-fold cases stand in for the final model, so the bound is approximate.",
+    "held-out": "Held out: these cases were not trained on, but they helped to choose checkpoints or to set the "
+    "gate, so the bound is approximate.",
+    "unverified": "Unverified: the bound holds only if these cases played no part in training or selecting the "
+    "model. If you know that to be so, add --independent.",
+    "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
+}
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return NONE if value is None else f"{round(value, digits) + 0:.{digits}f}"
+
+
+def share(value: float | None, digits: int = 1) -> str:
+    """A percentage that never rounds to 0 or 100 unless it is that."""
+    if value is None:
+        return NONE
+    step = 10.0**-digits
+    if 0 < 100 * value < step / 2:
+        return f"<{step:.{digits}f}%"
+    return (
+        f">{100 - step:.{digits}f}%" if 100 - step / 2 <= 100 * value < 100 else f"{100 * value:.{digits}f}%"
+    )
+
+
+def estimate(found: Finding, digits: int = 3) -> str:
+    interval = (
+        ""
+        if found["low"] is None
+        else f" ({number(found['low'], digits)} to {number(found['high'], digits)})"
+    )
+    return number(found["value"], digits) + interval
+
+
+def rate(found: Finding) -> str:
+    """A proportion with its interval, if it has one."""
+    return share(found["value"]) + (
+        "" if found["low"] is None else f" ({share(found['low'])} to {share(found['high'])})"
+    )
+
+
+def counted(found: Finding) -> str:
+    return f"{rate(found)}, {found['count']}/{found['of']}" if found["of"] else NONE
+
+
+def threshold(value: float | None) -> str:
+    """Enough digits to tell a threshold from 0 and from 1."""
+    if value is None:
+        return "closed"
+    return f"{value:.4g}" if value < 0.999 else f"{value:.8g}"
