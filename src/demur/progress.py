@@ -46,8 +46,12 @@ def track(items: Iterable[T], what: str, total: int) -> Iterator[T]:
 class Notices(list[str]):
     """Things that the user is told at once, and again in the report."""
 
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+
     def add(self, *texts: str) -> None:
         for text in texts:
             if text not in self:
                 self.append(text)
-                say(f"Note: {text}")
+                if not self._quiet:
+                    say(f"Note: {text}")

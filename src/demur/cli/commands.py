@@ -39,12 +39,7 @@ def overview(
 
 
 @app.command()
-def demo(
-    out: o.OutFolder,
-    overrides: o.Set = None,
-    cache: o.Cache = None,
-    force: o.Force = False,
-) -> None:
+def demo(out: o.OutFolder, overrides: o.Set = None, cache: o.Cache = None, force: o.Force = False) -> None:
     """Tell the whole story on synthetic phantoms."""
     _run("demo", locals())
 
@@ -53,9 +48,7 @@ def demo(
 def audit(
     cohort: o.Cohort,
     out: o.OutFolder,
-    against: Annotated[
-        Path | None, Option(metavar="COHORT", help="Look for images shared with this cohort.")
-    ] = None,
+    against: Annotated[Path | None, Option(metavar="COHORT", help="Look for images shared with this cohort.")] = None,
     recipe: o.Recipe = "fast",
     overrides: o.Set = None,
     positive: o.Positive = None,
@@ -252,11 +245,7 @@ def benchmark(
 
 
 @app.command()
-def export(
-    model: o.Model,
-    out: o.OutFile,
-    force: o.Force = False,
-) -> None:
+def export(model: o.Model, out: o.OutFile, force: o.Force = False) -> None:
     """Write the calibrated ensemble as one ONNX file."""
     _run("export", locals())
 

@@ -23,27 +23,19 @@ Model = Annotated[Path, Argument(help="A model folder, such as run/model.")]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="The folder for the results.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
 Recipe = Annotated[
-    str,
-    Option(
-        metavar="NAME|FILE", help="fast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file."
-    ),
+    str, Option(metavar="NAME|FILE", help="fast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file.")
 ]
 Set = Annotated[Texts, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable.")]
 Positive = Annotated[
-    Texts,
-    Option(metavar="NAME", help="A positive class. Repeatable. Not needed for 0/1 or benign/malignant."),
+    Texts, Option(metavar="NAME", help="A positive class. Repeatable. Not needed for 0/1 or benign/malignant.")
 ]
 By = Annotated[Texts, Option(metavar="COLUMN", help="Also report each subgroup of this column. Repeatable.")]
-Compare = Annotated[
-    Texts, Option(metavar="COLUMN", help="Compare with the score in this column. Repeatable.")
-]
+Compare = Annotated[Texts, Option(metavar="COLUMN", help="Compare with the score in this column. Repeatable.")]
 Force = Annotated[bool, Option("--force", help="Replace finished results.")]
 NoImages = Annotated[bool, Option("--no-images", help="Keep patient pixels out of the report.")]
 
 Split = Annotated[str | None, _reading(metavar="NAME", help="Keep only this split.")]
-Column = Annotated[
-    Texts, _reading(metavar="ROLE=NAME", help="Give a column of another name a role. Repeatable.")
-]
+Column = Annotated[Texts, _reading(metavar="ROLE=NAME", help="Give a column of another name a role. Repeatable.")]
 LabelMap = Annotated[Texts, _reading(metavar="OLD=NEW", help="Rename a class. Repeatable.")]
 Encoding = Annotated[str, _reading(metavar="NAME", help="The encoding of text files.")]
 Mpp = Annotated[
@@ -53,9 +45,7 @@ SkipBad = Annotated[bool, _reading("--skip-bad", help="Go on past bad cases, and
 
 Cache = Annotated[
     Path | None,
-    _running(
-        metavar="DIR", help="For crops, features and members. Default: DEMUR_CACHE, or your cache folder."
-    ),
+    _running(metavar="DIR", help="For crops, features and members. Default: DEMUR_CACHE, or your cache folder."),
 ]
 Cluster = Annotated[str | None, _running(metavar="ADDRESS", help="A Dask scheduler to train on, or local.")]
 Device = Annotated[str, _running(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]
@@ -67,9 +57,7 @@ def _pairs(flag: str, texts: Texts) -> dict[str, str]:
     for text in texts or ():
         left, _, right = (part.strip() for part in text.partition("="))
         if not (left and right) or pairs.setdefault(left, right) != right:
-            raise InputError(
-                f"{flag} takes two names joined by =, and each first name once. It got {text!r}."
-            )
+            raise InputError(f"{flag} takes two names joined by =, and each first name once. It got {text!r}.")
     return pairs
 
 

@@ -55,9 +55,7 @@ def checked_box(where: str, xmin: float, ymin: float, xmax: float, ymax: float) 
     if ymax < ymin:
         raise InputError(f"{where}: ymax {ymax:g} is above ymin {ymin:g}. {hint}")
     if box.width <= 1 or box.height <= 1:
-        raise InputError(
-            f"{where}: the box {box} is one pixel across or less. Boxes are in pixels, not fractions."
-        )
+        raise InputError(f"{where}: the box {box} is one pixel across or less. Boxes are in pixels, not fractions.")
     return box
 
 

@@ -1,11 +1,13 @@
 """Rows of text from CSV, TSV and XLSX files, and CSV that a spreadsheet opens as text."""
 
 import csv
+import io
 import re
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import pandas as pd
 
@@ -19,10 +21,25 @@ _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
-def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+@dataclass(frozen=True)
+class Upload:
+    """A file that exists only in memory, with as much of `Path` as reading a table takes."""
+
+    name: str
+    content: bytes
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.name).suffix
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        return io.BytesIO(self.content)
+
+
+def read_text(path: Path | Upload, encoding: str = "utf-8") -> Iterator[str]:
     """The lines of a text file, without a byte-order mark."""
     try:
-        with path.open(encoding=encoding, newline="") as file:
+        with io.TextIOWrapper(path.open("rb"), encoding, newline="") as file:
             for line in file:
                 if "\0" in line:
                     raise UnicodeError
@@ -36,7 +53,7 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
         raise InputError(f"--encoding {encoding} is not a known text encoding.") from None
 
 
-def text_rows(path: Path, delimiter: str, encoding: str, strict: bool = True) -> Iterator[NumberedRow]:
+def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool = True) -> Iterator[NumberedRow]:
     """Each row with its line number. `strict` refuses a quote that never closes and would swallow rows."""
     lines = (
         re.sub(rf'" +(?=[{delimiter}\r\n]|$)', '"', line) if '" ' in line else line
@@ -59,15 +76,15 @@ def _cell_text(cell: Any) -> str:
     return "" if value is None else str(value)
 
 
-def workbook_sheets(path: Path) -> dict[str, list[NumberedRow]]:
+def workbook_sheets(path: Path | Upload) -> dict[str, list[NumberedRow]]:
     """The visible sheets of an XLSX file. A cell merged down a column fills each of its rows."""
     import openpyxl
 
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())
-        limits.check(unpacked, limits.WORKBOOK_BYTES, "bytes when unpacked", path.name)
-        book = openpyxl.load_workbook(path, data_only=True)
+            limits.check(unpacked, limits.WORKBOOK_BYTES, "bytes when unpacked", path.name)
+            book = openpyxl.load_workbook(file, data_only=True)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise InputError(f"{path.name} is not a readable XLSX workbook ({error}).") from None
     sheets = {}
@@ -94,9 +111,7 @@ def tidy(cell: str) -> str:
 
 
 def write_csv(table: pd.DataFrame, path: Path, append: bool = False) -> None:
-    text = {
-        name: table[name].map(as_text) for name in table if not pd.api.types.is_numeric_dtype(table[name])
-    }
+    text = {name: table[name].map(as_text) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
     table.assign(**text).rename(columns=as_text).to_csv(
         path, index=False, mode="a" if append else "w", header=not append, errors="backslashreplace"
     )

@@ -65,9 +65,7 @@ class Cohort:
 
     @property
     def name(self) -> str:
-        return ", ".join(source.resolve().name for source in self.sources[:3]) + ", ..." * (
-            len(self.sources) > 3
-        )
+        return ", ".join(source.resolve().name for source in self.sources[:3]) + ", ..." * (len(self.sources) > 3)
 
     @property
     def boxed(self) -> int:
@@ -129,9 +127,7 @@ def assemble(sources: Sequence[Path], rows: Sequence[Row], notices: Notices) -> 
     firsts = [group[0] for group in groups]
     records, all_views = [], []
     for name, group in zip(_unique_ids(firsts, notices), groups, strict=True):
-        views = [
-            View(row.path, row.frame, row.box, row.stated_size, row.mpp, fault=row.fault) for row in group
-        ]
+        views = [View(row.path, row.frame, row.box, row.stated_size, row.mpp, fault=row.fault) for row in group]
         agreed = []
         for column in ("label", "split"):
             values = sorted({getattr(row, column) for row in group} - {""})

@@ -30,14 +30,13 @@ def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
     if crop.autocontrast:
         part = ImageOps.autocontrast(part, _AUTOCONTRAST_PERCENT)
     if crop.resize == "stretch":
-        return np.atleast_3d(part.resize((crop.size, crop.size), Image.Resampling.LANCZOS))
+        return np.asarray(part.resize((crop.size, crop.size), Image.Resampling.LANCZOS)).reshape(crop.shape)
     width, height = (max(1, round(side * crop.size / max(part.size))) for side in part.size)
     canvas = Image.new(part.mode, (crop.size, crop.size))
     canvas.paste(
-        part.resize((width, height), Image.Resampling.BILINEAR),
-        ((crop.size - width) // 2, (crop.size - height) // 2),
+        part.resize((width, height), Image.Resampling.BILINEAR), ((crop.size - width) // 2, (crop.size - height) // 2)
     )
-    return np.atleast_3d(canvas)
+    return np.asarray(canvas).reshape(crop.shape)
 
 
 def is_blank(image: Image.Image, box: Box, crop: Crop) -> bool:

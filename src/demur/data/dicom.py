@@ -20,15 +20,7 @@ from demur.data.pixels import Decoded, Pixels, choose_frame, to_8_bits, value_ra
 from demur.errors import InputError
 
 _FAULTS = (
-    *(
-        InvalidDicomError,
-        BytesLengthException,
-        struct.error,
-        zlib.error,
-        AttributeError,
-        EOFError,
-        LookupError,
-    ),
+    *(InvalidDicomError, BytesLengthException, struct.error, zlib.error, AttributeError, EOFError, LookupError),
     *(OSError, RuntimeError, StopIteration, TypeError, ValueError),
 )
 
@@ -87,7 +79,7 @@ def _colour(stored: NDArray[Any], dataset: pydicom.Dataset) -> Pixels:
 
 def decode_dicom(file: IO[bytes], name: str, frame: int | None) -> Decoded:
     with _faults_named(name):
-        dataset = pydicom.dcmread(file, stop_before_pixels=True)  # type: ignore[arg-type]
+        dataset = pydicom.dcmread(file, stop_before_pixels=True)
         if "Rows" not in dataset:
             raise ValueError("it holds no picture")
         frames = int(dataset.get("NumberOfFrames") or 1)
@@ -96,7 +88,7 @@ def decode_dicom(file: IO[bytes], name: str, frame: int | None) -> Decoded:
         index = choose_frame(frame, frames, name)
         file.seek(0)
         deflated = dataset.file_meta.TransferSyntaxUID.is_deflated
-        source: Any = pydicom.dcmread(file) if deflated else file  # type: ignore[arg-type]
+        source: Any = pydicom.dcmread(file) if deflated else file
         stored = pixels.pixel_array(source, index=index)
         _lift_frame_settings(dataset, index)
         convert = _grey if dataset.PhotometricInterpretation.startswith("MONOCHROME") else _colour

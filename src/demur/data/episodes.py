@@ -20,12 +20,7 @@ class Episode(NamedTuple):
 
 
 def _attempt(
-    classes: Numbers,
-    groups: Numbers,
-    chosen: Numbers,
-    shots: int,
-    queries: int | None,
-    rng: np.random.Generator,
+    classes: Numbers, groups: Numbers, chosen: Numbers, shots: int, queries: int | None, rng: np.random.Generator
 ) -> Episode | None:
     # Taking whole patients in turn uses up as few of them as it can, which leaves more to query.
     patient = np.unique(groups, return_inverse=True)[1]
@@ -45,9 +40,7 @@ def draw_episode(
     """Up to `queries` queries for each class; None takes all. Support and query never share a patient."""
     present = np.unique(classes)
     for _ in range(_ATTEMPTS if len(present) >= ways else 0):
-        if episode := _attempt(
-            classes, groups, np.sort(rng.choice(present, ways, replace=False)), shots, queries, rng
-        ):
+        if episode := _attempt(classes, groups, np.sort(rng.choice(present, ways, replace=False)), shots, queries, rng):
             return episode
     raise InputError(
         f"A {ways}-way {shots}-shot task needs {ways} classes, each with {shots} cases and one more from another "

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from demur.data import limits
 from demur.data.pixels import Decoded, choose_frame, to_8_bits, value_range
@@ -46,10 +46,8 @@ def opened_picture(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]
             yield image
     except Image.DecompressionBombError:
         raise LimitError(f"{name} has too many pixels; the limit is {limits.PIXELS:,}.") from None
-    except Image.UnidentifiedImageError:
-        raise InputError(
-            f"{name} is not a PNG, JPEG, TIFF, BMP, WebP or DICOM image, or is damaged."
-        ) from None
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not a PNG, JPEG, TIFF, BMP, WebP or DICOM image, or is damaged.") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
         raise InputError(f"{name} could not be read: {getattr(error, 'strerror', None) or error}.") from None
 

@@ -49,15 +49,11 @@ def positive_classes(classes: Sequence[str], named: Sequence[str]) -> list[str]:
     if unknown := [name for name in named if class_key(name) not in keys]:
         raise InputError(f"--positive {unknown[0]} is not one of the classes: {listed(classes)}.")
     if not wanted and not keys <= {"0", "1"}:
-        raise InputError(
-            f"Which class is positive? The classes are {listed(classes)}. Name it with --positive NAME."
-        )
+        raise InputError(f"Which class is positive? The classes are {listed(classes)}. Name it with --positive NAME.")
     return [name for name in classes if class_key(name) in (wanted or {"1"})]
 
 
-def outcomes(
-    classes: Sequence[str], model_classes: Sequence[str], positive: Sequence[str]
-) -> dict[str, bool]:
+def outcomes(classes: Sequence[str], model_classes: Sequence[str], positive: Sequence[str]) -> dict[str, bool]:
     """Whether each of `classes` that a model knows is positive. Those it does not know are left out."""
     known = {class_key(name): name in positive for name in model_classes}
     return {name: known[class_key(name)] for name in classes if class_key(name) in known}

@@ -20,9 +20,7 @@ def _foreground(path: Path) -> NDArray[np.bool_]:
     with opened_picture(path, f"The mask {path.name}") as image:
         lossy = image.format == "JPEG"
         ImageOps.exif_transpose(image, in_place=True)
-        values = (
-            np.asarray(image) if image.mode[0] in "IF" else np.asarray(flatten(image, "black")).max(axis=2)
-        )
+        values = np.asarray(image) if image.mode[0] in "IF" else np.asarray(flatten(image, "black")).max(axis=2)
     peak = float(values.max())
     floor = peak / 2 if lossy or values.dtype.kind == "f" else peak / 4 if peak >= 128 else 0
     return np.asarray(values > floor)

@@ -29,7 +29,8 @@ def summarise(problems: Iterable[Problem]) -> list[str]:
     for problem in problems:
         by_kind[problem.problem].append(problem)
     return [
-        f"{kind.replace('_', ' ').capitalize()}, in {len(found)} {'case:' if len(found) == 1 else 'cases, such as:'} {found[0].detail}"
+        f"{kind.replace('_', ' ').capitalize()}, in {len(found)} {'case:' if len(found) == 1 else 'cases, such as:'} "
+        f"{found[0].detail}"
         for kind, found in by_kind.items()
     ]
 
@@ -47,9 +48,7 @@ def missing_labels(cohort: Cohort) -> list[Problem]:
 def file_problems(cohort: Cohort, facts: Sequence[Sequence[Facts]]) -> list[Problem]:
     """`facts` has a list for each case, with an entry for each of its views."""
     named = zip(cohort.cases.id, facts, strict=True)
-    found = (
-        Problem(name, *item) for name, views in named for view in views for item in view.problems.items()
-    )
+    found = (Problem(name, *item) for name, views in named for view in views for item in view.problems.items())
     return list(dict.fromkeys(found))
 
 
@@ -60,7 +59,7 @@ def label_conflicts(cohort: Cohort, facts: Sequence[Sequence[Facts]]) -> list[Pr
         for view in views:
             if view.usable and view.digest and view.box and labels[case]:
                 by_image[view.digest].append((case, view.box))
-    found = {}
+    found: dict[int, Problem] = {}
     for copies in (copies for copies in by_image.values() if len({labels[case] for case, _ in copies}) > 1):
         for (one, box), (other, other_box) in combinations(copies, 2):
             if labels[one] != labels[other] and box.overlap(other_box) >= _SAME_BOX:

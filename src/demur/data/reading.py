@@ -48,9 +48,7 @@ def _keep_split(rows: list[Row], split: str) -> list[Row]:
     kept = [row for row in rows if row.split.casefold() == split.casefold()]
     if not kept:
         names = sorted({row.split for row in rows} - {""})
-        raise InputError(
-            f"There is no split {split!r}. " + (f"Found: {listed(names)}." if names else "None is named.")
-        )
+        raise InputError(f"There is no split {split!r}. " + (f"Found: {listed(names)}." if names else "None is named."))
     return kept
 
 
@@ -67,9 +65,7 @@ def _group_by_dicom_patient(rows: list[Row], notices: Notices) -> None:
             if found := patient_id(row.path):
                 row.patient = names.setdefault(found, f"dicom-patient-{len(names) + 1}")
     if names:
-        notices.add(
-            f"Cases with no patient are grouped by DICOM's patient id: {len(names)} patients, renamed here."
-        )
+        notices.add(f"Cases with no patient are grouped by DICOM's patient id: {len(names)} patients, renamed here.")
 
 
 def _boxes_from_mask(row: Row, components: bool) -> list[Row]:

@@ -56,9 +56,7 @@ def read_scores(path: Path, options: ReadOptions, logits: bool, keep: Sequence[s
     if not path.is_file():
         raise InputError(f"{path} is not a file.")
     table = read_table(path, _ROLES, options.columns, options.encoding, keep)
-    names = sorted(
-        (role for role in table.roles if role.startswith("member_")), key=lambda role: int(role[7:])
-    )
+    names = sorted((role for role in table.roles if role.startswith("member_")), key=lambda role: int(role[7:]))
     if "label" not in table.roles:
         raise table.lacks("label")
     if "probability" not in table.roles and not names:
@@ -70,9 +68,7 @@ def read_scores(path: Path, options: ReadOptions, logits: bool, keep: Sequence[s
         probability = members.mean(axis=1)
     else:
         probability = _column(table, "probability", logits)
-    cases = pd.DataFrame(
-        {role: table.text(role) for role in ("patient", "fold", "reason", "split")}, dtype=object
-    )
+    cases = pd.DataFrame({role: table.text(role) for role in ("patient", "fold", "reason", "split")}, dtype=object)
     if "patient" not in table.roles:
         cases["patient"] = table.text("group")
     cases["id"] = [name or f"row {number}" for name, number in zip(table.text("id"), table.rows, strict=True)]
@@ -81,9 +77,7 @@ def read_scores(path: Path, options: ReadOptions, logits: bool, keep: Sequence[s
     if options.split is not None:
         kept = (cases.split.str.casefold() == options.split.casefold()).to_numpy()
         if not kept.any():
-            raise InputError(
-                f"There is no split {options.split!r}. Found: {listed(sorted(set(cases.split)))}."
-            )
+            raise InputError(f"There is no split {options.split!r}. Found: {listed(sorted(set(cases.split)))}.")
     faults = {
         ("missing_label", "the label is empty"): cases.label == "",
         ("missing_score", "a score is empty"): np.isnan(probability) & ~cases.reason.isin(_UNSCORED),
@@ -99,10 +93,5 @@ def read_scores(path: Path, options: ReadOptions, logits: bool, keep: Sequence[s
     extra = pd.DataFrame(table.others | grouping, index=cases.index, dtype=object)
     cases, extra = (frame[kept].reset_index(drop=True) for frame in (cases, extra))
     return Scores(
-        cases,
-        extra,
-        probability[kept],
-        None if members is None else members[kept],
-        "fold" in table.roles,
-        problems,
+        cases, extra, probability[kept], None if members is None else members[kept], "fold" in table.roles, problems
     )

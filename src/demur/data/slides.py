@@ -61,9 +61,7 @@ def _opened(path: Path) -> Iterator["OpenSlide"]:
     try:
         from openslide import OpenSlideError
     except ImportError:
-        raise SlideSetupError(
-            f'{path.name} is a whole slide. Install the extra: pip install ".[slides]"'
-        ) from None
+        raise SlideSetupError(f'{path.name} is a whole slide. Install the extra: pip install ".[slides]"') from None
     try:
         yield _handle(path, path.stat().st_mtime_ns)
     except OpenSlideError as error:

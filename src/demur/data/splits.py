@@ -48,9 +48,7 @@ def deal(classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int) 
     return part[group]
 
 
-def check_split(
-    part: Numbers, parts: int, classes: Numbers, groups: Numbers, names: Sequence[str], what: str
-) -> None:
+def check_split(part: Numbers, parts: int, classes: Numbers, groups: Numbers, names: Sequence[str], what: str) -> None:
     """No group may be on two sides, and no class missing from one."""
     if len(np.unique(np.stack([groups, part]), axis=1).T) != len(np.unique(groups)):
         raise AssertionError(f"A patient is in two of the {what}.")

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from demur.data import limits
-from demur.data.cells import DELIMITERS, NumberedRow, text_rows, tidy, workbook_sheets
+from demur.data.cells import DELIMITERS, NumberedRow, Upload, text_rows, tidy, workbook_sheets
 from demur.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
@@ -108,7 +108,7 @@ def _best_header(rows: Iterable[NumberedRow], role_of: Callable[[str], str | Non
 
 
 def _locate(
-    path: Path, role_of: Callable[[str], str | None], encoding: str
+    path: Path | Upload, role_of: Callable[[str], str | None], encoding: str
 ) -> tuple[Iterable[NumberedRow], int, str | None]:
     """The file's rows, the number of its header row, and its delimiter."""
     if path.suffix.lower() == ".xls":
@@ -117,23 +117,16 @@ def _locate(
         sheets = workbook_sheets(path)
         scores = {title: _best_header(rows, role_of) for title, rows in sheets.items()}
         best = max(scores, key=scores.__getitem__)
-        if (
-            len(rivals := [title for title, score in scores.items() if score[0] >= max(scores[best][0], 1)])
-            > 1
-        ):
-            raise InputError(
-                f"{path.name}: the sheets {', '.join(rivals)} could each be the table. Keep one."
-            )
+        if len(rivals := [title for title, score in scores.items() if score[0] >= max(scores[best][0], 1)]) > 1:
+            raise InputError(f"{path.name}: the sheets {', '.join(rivals)} could each be the table. Keep one.")
         return sheets[best], -scores[best][2], None
-    scores = {
-        mark: _best_header(text_rows(path, mark, encoding, strict=False), role_of) for mark in DELIMITERS
-    }
+    scores = {mark: _best_header(text_rows(path, mark, encoding, strict=False), role_of) for mark in DELIMITERS}
     best = max(scores, key=scores.__getitem__)
     return text_rows(path, best, encoding), -scores[best][2], best
 
 
 def read_table(
-    path: Path,
+    path: Path | Upload,
     roles: Sequence[str],
     columns: Mapping[str, str],
     encoding: str = "utf-8",
@@ -156,9 +149,7 @@ def read_table(
             held.append((position, (table.roles if role else table.others).setdefault(name, [])))
     for role, header in columns.items():
         if role not in table.roles:
-            raise InputError(
-                f"{path.name} has no column {header!r}. Its columns are: {', '.join(table.headers)}."
-            )
+            raise InputError(f"{path.name} has no column {header!r}. Its columns are: {', '.join(table.headers)}.")
     width = max((position + 1 for position, header in enumerate(headers) if header), default=0)
     for number, row in below:
         if not "".join(row).strip():

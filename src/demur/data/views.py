@@ -12,10 +12,10 @@ from demur.data.cohort import View
 from demur.data.crops import cut, is_blank, log_aspect
 from demur.data.images import decode, pixel_digest, read_image
 from demur.data.pixels import Decoded, Pixels
-from demur.errors import InputError
+from demur.errors import InputError, LimitError
 from demur.schema.crop import Crop
 
-UNUSABLE = ("missing_file", "unreadable", "bad_annotation", "box_outside", "blank")
+UNUSABLE = ("missing_file", "unreadable", "too_large", "bad_annotation", "box_outside", "blank")
 
 
 @dataclass
@@ -45,7 +45,9 @@ def picture(view: View) -> Decoded:
 def _place_box(view: View, facts: Facts) -> None:
     name, size, stated = view.path.name, facts.size, view.stated_size
     if stated and stated != size:
-        detail = f"The annotation of {name} is for {stated[0]} x {stated[1]} pixels; the image is {size[0]} x {size[1]}."
+        detail = (
+            f"The annotation of {name} is for {stated[0]} x {stated[1]} pixels; the image is {size[0]} x {size[1]}."
+        )
         if stated[::-1] == size:
             facts.problems["bad_annotation"] = f"{detail} Was it drawn before the EXIF rotation was applied?"
             return
@@ -56,9 +58,7 @@ def _place_box(view: View, facts: Facts) -> None:
         facts.problems["box_outside"] = f"{name}: {error}"
         return
     if view.box and view.box != facts.box:
-        facts.problems["box_clipped"] = (
-            f"{name}: the box {view.box} overhangs the {size[0]} x {size[1]} image."
-        )
+        facts.problems["box_clipped"] = f"{name}: the box {view.box} overhangs the {size[0]} x {size[1]} image."
     facts.aspect = log_aspect(facts.box)
 
 
@@ -71,15 +71,13 @@ def examine(view: View, crop: Crop, digest: bool = False) -> tuple[Facts, Image.
             return Facts({"missing_file": f"There is no file {view.path}."}), None
         decoded = picture(view)
     except (InputError, OSError) as error:
-        return Facts({"unreadable": str(error)}), None
+        return Facts({"too_large" if isinstance(error, LimitError) else "unreadable": str(error)}), None
     image = decoded.image
     facts = Facts(size=image.size, middle_frame=view.frame is None and decoded.frames > 1)
     facts.digest = pixel_digest(image) if digest else ""
     _place_box(view, facts)
     if facts.box and not view.tile and is_blank(image, facts.box, crop):
-        facts.problems["blank"] = f"{view.path.name} is blank" + (
-            f" in the box {view.box}." if view.box else "."
-        )
+        facts.problems["blank"] = f"{view.path.name} is blank" + (f" in the box {view.box}." if view.box else ".")
     return facts, image
 
 

@@ -29,9 +29,7 @@ class Judged:
 
     @classmethod
     def of(cls, table: pd.DataFrame, patient: Ints) -> "Judged":
-        scores = (
-            table[name].to_numpy(dtype=float) for name in ("probability", "mutual_information", "variance")
-        )
+        scores = (table[name].to_numpy(dtype=float) for name in ("probability", "mutual_information", "variance"))
         words = (table[name].to_numpy(dtype=object) for name in ("tier", "reason"))
         columns: list[Any] = [table.label.to_numpy(dtype=bool), patient, *scores, *words]
         return cls(*columns)

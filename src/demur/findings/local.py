@@ -10,7 +10,7 @@ from demur.findings.targets import Trial, closed_tiers, target_table
 from demur.schema.model import SiteMap
 from demur.schema.policy import Evidence, Policy, PolicySettings
 from demur.stats.arrays import Floats, Ints
-from demur.stats.planning import forecast
+from demur.stats.planning import forecast, smoothed_risk
 from demur.stats.policy import fit_policy, triage
 from demur.stats.site import apply_site_map, even_odds, fit_site_map
 
@@ -51,25 +51,21 @@ def localise(cases: Judged, settings: PolicySettings, evidence: Evidence, seed: 
             fit_policy(trial.basis, settings, evidence, seed, trial.even_odds), trial.test
         )
         trials.append(trial)
-    reason = np.where(np.isfinite(probability), reason, cases.reason)
     final = Trial(scored, scored, even_odds(site_map))
     policy = fit_policy(scored, settings, evidence, seed, final.even_odds)
+    for name in (name for name, own in policy.tiers.items() if not own.is_open):
+        # A tier that opened by luck in one fold is closed in the policy that will be used.
+        reason[tier == name], tier[tier == name] = "tier_closed", "review"
+    reason = np.where(np.isfinite(probability), reason, cases.reason)
     return Local(
-        site_map,
-        policy,
-        replace(cases, probability=probability, tier=tier, reason=reason),
-        fold + 1,
-        final,
-        trials,
+        site_map, policy, replace(cases, probability=probability, tier=tier, reason=reason), fold + 1, final, trials
     )
 
 
 def on_mapped_scale(policy: Policy, site_map: SiteMap | None) -> Policy:
     """The same tiers, for probabilities that have been through `site_map`."""
     moved = {
-        name: tier.model_copy(
-            update={"threshold": float(apply_site_map(site_map, np.array([tier.threshold]))[0])}
-        )
+        name: tier.model_copy(update={"threshold": float(apply_site_map(site_map, np.array([tier.threshold]))[0])})
         for name, tier in policy.tiers.items()
         if tier.is_open
     }
@@ -83,12 +79,9 @@ def options(local: Local, settings: PolicySettings, seed: int) -> Finding:
     found: Finding = {"targets": table, "closed": closed, "forecast": None}
     if local.site_map is None or settings.kind != "certified":
         return found
-    risk = np.nan_to_num(apply_site_map(local.site_map, units.probability))
+    risk = smoothed_risk(units.label, np.nan_to_num(apply_site_map(local.site_map, units.probability)))
     outlook = forecast(risk, units.unfamiliar, settings, seed)
-    more = {
-        name: None if (size := outlook.needed(name, len(units))) is None else size - len(units)
-        for name in closed
-    }
+    more = {name: None if (size := outlook.needed(name, len(units))) is None else size - len(units) for name in closed}
     for name, count in more.items():
         number = f"about {count} more" if count else f"even {outlook.patients[-1]:,}"
         closed[name].insert(

@@ -52,9 +52,7 @@ def _why_undefined(cases: Judged, estimates: Mapping[str, Estimate]) -> list[str
             f"Every case is {side}. AUROC, average precision and the calibration slope and intercept need both classes."
         )
     elif np.isnan(estimates["calibration_slope"].value):
-        reasons.append(
-            "The classes' probabilities do not overlap, or do not vary, so no calibration slope exists."
-        )
+        reasons.append("The classes' probabilities do not overlap, or do not vary, so no calibration slope exists.")
     if any(np.isfinite(value) and np.isnan(low) for value, low, _ in estimates.values()):
         reasons.append(
             "An interval is left out where there are under ten patients, or too few of one class to resample."
@@ -87,9 +85,7 @@ def headline(cases: Judged) -> Finding:
 def at_half(cases: Judged, seed: int) -> Finding:
     """The confusion matrix at 0.5: for every case, and with exact intervals for one case per patient."""
     cases, units = cases.scored, cases.scored.units(seed)
-    tp, fn, tn, fp = (
-        confusion(units.label, units.probability >= 0.5)[cell] for cell in ("tp", "fn", "tn", "fp")
-    )
+    tp, fn, tn, fp = (confusion(units.label, units.probability >= 0.5)[cell] for cell in ("tp", "fn", "tn", "fp"))
     counts = {
         "accuracy": (tp + tn, len(units)),
         "sensitivity": (tp, tp + fn),

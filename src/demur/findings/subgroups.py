@@ -51,12 +51,8 @@ def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
         if names:
             return pd.Categorical([names.get(q, _MISSING) for q in quarter], [*names.values(), _MISSING])
     if len(set(cells)) > _MAX_LEVELS:
-        raise InputError(
-            f"--by {name}: it has {len(set(cells))} different values, and the limit is {_MAX_LEVELS}."
-        )
-    return pd.Categorical(
-        [cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING]
-    )
+        raise InputError(f"--by {name}: it has {len(set(cells))} different values, and the limit is {_MAX_LEVELS}.")
+    return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
 
 
 def subgroups(cases: Judged, groups: pd.Categorical, seed: int) -> list[Finding]:
@@ -64,12 +60,7 @@ def subgroups(cases: Judged, groups: pd.Categorical, seed: int) -> list[Finding]
     for level in groups.remove_unused_categories().categories:
         part = cases[np.asarray(groups == level)]
         units = part.units(seed)
-        rows.append(
-            {"level": level}
-            | counts(part)
-            | headline(part)
-            | {"triage": rates(units.label, units.tier, True)}
-        )
+        rows.append({"level": level} | counts(part) | headline(part) | {"triage": rates(units.label, units.tier, True)})
     return rows
 
 

@@ -70,19 +70,13 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
 
 def tried(trials: Sequence[Trial], settings: PolicySettings, seed: int) -> list[tuple[Scored, np.ndarray]]:
     """Each trial's test cases, with the tiers that thresholds from its basis give them."""
-    policies = (
-        fit_policy(trial.basis, settings, "cross-validated", seed, trial.even_odds) for trial in trials
-    )
-    return [
-        (trial.test, triage(policy, trial.test)[0]) for trial, policy in zip(trials, policies, strict=True)
-    ]
+    policies = (fit_policy(trial.basis, settings, "cross-validated", seed, trial.even_odds) for trial in trials)
+    return [(trial.test, triage(policy, trial.test)[0]) for trial, policy in zip(trials, policies, strict=True)]
 
 
 def pooled_rates(trials: Sequence[Trial], settings: PolicySettings, seed: int) -> dict[str, Finding]:
     results = tried(trials, settings, seed)
-    return rates(
-        np.concatenate([test.label for test, _ in results]), np.concatenate([tier for _, tier in results])
-    )
+    return rates(np.concatenate([test.label for test, _ in results]), np.concatenate([tier for _, tier in results]))
 
 
 def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings, seed: int) -> list[Finding]:
@@ -145,9 +139,7 @@ def closed_tiers(policy: Policy, settings: PolicySettings, table: Sequence[Findi
         else:
             text = "These cases support none of the customary targets for it."
             have = _available(tier.metric, policy.positives, policy.units)
-            if tier.closed_because == "too_few" and (
-                best_by_count := best_target(have, tier.confidence or 0.95)
-            ):
+            if tier.closed_because == "too_few" and (best_by_count := best_target(have, tier.confidence or 0.95)):
                 goal = getattr(settings, name).model_copy(update={"target": best_by_count})
                 text += f" Their number would allow {set_flags(name, goal, settings)}, but the model's errors do not."
         advice[name] = [f"{TIER_NAMES[name]} is closed: {_why_closed(name, policy, settings)}.", text]

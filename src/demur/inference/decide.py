@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from demur.schema.model import ModelCard, Scaling, SiteMap
 from demur.schema.policy import Policy
@@ -38,9 +40,9 @@ class Decider:
         scale = np.where(is_positive, divide(after, before)[:, None], divide(1 - after, 1 - before)[:, None])
         return np.asarray(calibrated.mean(axis=1) * np.nan_to_num(scale, nan=1.0))
 
-    def answers(
+    def columns(
         self, logits: Floats, unfamiliarity: Floats, unscored: Sequence[str] | None = None
-    ) -> pd.DataFrame:
+    ) -> dict[str, NDArray[Any]]:
         """`unscored` gives `blank` or `unreadable` for cases whose logits are NaN, and is empty for the rest."""
         calibrated = calibrate(logits, self.scalings)
         members = positive_share(calibrated, [self.classes.index(name) for name in self.positive])
@@ -50,13 +52,9 @@ class Decider:
         tier, reason = assign(self.policy, probability, ensemble.mutual_information, unfamiliar)
         by_class = self._class_probabilities(calibrated, ensemble.probability, probability)
         predicted = np.array(self.classes, dtype=object)[by_class.argmax(axis=1)]
-        for row in np.flatnonzero(~np.isfinite(probability + unfamiliarity)):
-            tier[row], reason[row], predicted[row] = (
-                "review",
-                (unscored and unscored[row]) or "unreadable",
-                "",
-            )
-        columns = {
+        for row in np.flatnonzero(~np.isfinite(probability + unfamiliarity)).tolist():
+            tier[row], reason[row], predicted[row] = ("review", (unscored and unscored[row]) or "unreadable", "")
+        columns: dict[str, NDArray[Any]] = {
             "probability": probability,
             "predicted_class": predicted,
             "mutual_information": ensemble.mutual_information,
@@ -68,10 +66,11 @@ class Decider:
         }
         columns |= {f"member_{number}": column for number, column in enumerate(members.T, 1)}
         if len(self.classes) > 2:
-            columns |= {
-                f"probability_{name}": column for name, column in zip(self.classes, by_class.T, strict=True)
-            }
-        return pd.DataFrame(columns)
+            columns |= {f"probability_{name}": column for name, column in zip(self.classes, by_class.T, strict=True)}
+        return columns
+
+    def answers(self, logits: Floats, unfamiliarity: Floats) -> pd.DataFrame:
+        return pd.DataFrame(self.columns(logits, unfamiliarity))
 
 
 def prediction_table(
@@ -79,9 +78,7 @@ def prediction_table(
 ) -> pd.DataFrame:
     """Put each case's id, image, label, patient and any fold before its answers. Unknown labels are empty."""
     cases = cases.reset_index(drop=True)
-    front = cases[["id", "image"]].assign(
-        label=cases.label.map(outcome).astype("Int64"), patient=cases.patient
-    )
+    front = cases[["id", "image"]].assign(label=cases.label.map(outcome).astype("Int64"), patient=cases.patient)
     if "fold" in cases:
         front["fold"] = cases.fold
     table = pd.concat([front, answers.reset_index(drop=True)], axis=1)

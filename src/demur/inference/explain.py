@@ -25,7 +25,7 @@ class Explanation(NamedTuple):
 
     @property
     def side_by_side(self) -> Image.Image:
-        return Image.fromarray(np.hstack([self.crop, self.overlay]))
+        return Image.fromarray(np.hstack([np.asarray(self.crop), np.asarray(self.overlay)]))
 
 
 def explain(network: Network, view: View, towards: Sequence[int], whole_ensemble: bool) -> Explanation | None:
@@ -35,9 +35,7 @@ def explain(network: Network, view: View, towards: Sequence[int], whole_ensemble
         return None
     first = network.crops[0]
     # Maps of other crops cover other ground, so the mean is over the members that see the first.
-    members = [
-        at for at, member in enumerate(network.members) if network.trunks[member.trunk].spec.crop == first
-    ]
+    members = [at for at, member in enumerate(network.members) if network.trunks[member.trunk].spec.crop == first]
     heat = gradcam(network, crops[first], towards, members if whole_ensemble else members[:1])
     crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
     coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])

@@ -41,14 +41,10 @@ def probe_logits(network: Network) -> Floats:
     rings = ((x - 131) ** 2 + 2 * (y - 97) ** 2) // 61 % 128
     planes = [40 + rings + (x * (3 + band) + y * y // (7 + band)) % 64 for band in range(3)]
     image, box = Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
-    return np.asarray(
-        network.run([{crop: cut(image, box, crop) for crop in network.crops}], [log_aspect(box)])[0][0]
-    )
+    return np.asarray(network.run([{crop: cut(image, box, crop) for crop in network.crops}], [log_aspect(box)])[0][0])
 
 
-def write_folder(
-    folder: Path, card: ModelCard, weights: Mapping[str, Path], familiarity: Familiarity
-) -> None:
+def write_folder(folder: Path, card: ModelCard, weights: Mapping[str, Path], familiarity: Familiarity) -> None:
     """Fill a new `folder`. The caller moves it into place, which is what makes the write atomic."""
     folder.mkdir(parents=True)
     for name, source in weights.items():
@@ -56,9 +52,7 @@ def write_folder(
     gate = safetensors.numpy.save({"mean": familiarity.mean, "whitening": familiarity.whitening})
     (folder / GATE_FILE).write_bytes(gate)
     checksums = {name: file_digest(folder / name) for name in _files(card)}
-    (folder / CARD_FILE).write_text(
-        card.model_copy(update={"checksums": checksums}).model_dump_json(indent=1), "utf-8"
-    )
+    (folder / CARD_FILE).write_text(card.model_copy(update={"checksums": checksums}).model_dump_json(indent=1), "utf-8")
 
 
 def read_card(folder: Path) -> ModelCard:
@@ -85,15 +79,11 @@ def read_weights(folder: Path, card: ModelCard) -> tuple[Network, Familiarity]:
     """The plain fp32 network and the gate, once their checksums and the probe have been checked."""
     for name in _files(card):
         if not (folder / name).is_file() or file_digest(folder / name) != card.checksums.get(name):
-            raise ModelError(
-                f"{folder / name} is missing or fails its checksum. Copy the whole model folder again."
-            )
+            raise ModelError(f"{folder / name} is missing or fails its checksum. Copy the whole model folder again.")
     made_with = ", ".join(f"{name} {version}" for name, version in card.provenance.versions.items())
     trunks = [folder / trunk_file(index) for index in range(len(card.trunks))]
     try:
-        network = Network(
-            card.trunks, trunks, card.members, [folder / head_file(i) for i in range(len(card.members))]
-        )
+        network = Network(card.trunks, trunks, card.members, [folder / head_file(i) for i in range(len(card.members))])
     except RuntimeError as error:
         raise ModelError(
             f"{folder} does not fit the installed timm ({str(error)[:200]}). It was made with {made_with}."

@@ -23,9 +23,7 @@ from demur.nets.runtime import Runtime
 from demur.progress import Notices, track
 
 _CHUNK = 256
-NO_BOX = (
-    "This model was trained on boxes, and {} none, so the whole image is taken as the region of interest."
-)
+NO_BOX = "This model was trained on boxes, and {} none, so the whole image is taken as the region of interest."
 RANDOM_WEIGHTS = "This model's trunk started from random weights, not pretrained ones. It is for tests only."
 
 
@@ -65,9 +63,7 @@ class Model:
         and goes to review.
         """
         notices, predictor = Notices(), Predictor(self)
-        cohort = predictor.read(
-            inputs, ReadOptions(split, columns or {}, encoding, mpp=mpp), notices, box, skip_bad
-        )
+        cohort = predictor.read(inputs, ReadOptions(split, columns or {}, encoding, mpp=mpp), notices, box, skip_bad)
         return predictor.run(cohort, predictor.known_outcomes(cohort, notices), notices).table
 
 
@@ -106,12 +102,7 @@ class Predictor:
         components = self.card.inputs.mask_cases == "components"
         cohort = read_cohort([Path(source) for source in inputs], options, notices, components, checked)
         named = zip(cohort.cases.id, cohort.views, strict=True)
-        faults = [
-            Problem(name, "bad_annotation", view.fault)
-            for name, views in named
-            for view in views
-            if view.fault
-        ]
+        faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
         if not skip_bad:
             refuse(faults, "send them to review")
         if self.card.random_weights:
@@ -119,9 +110,7 @@ class Predictor:
         if self.card.inputs.trained_on_boxes and cohort.boxed < len(cohort):
             notices.add(NO_BOX.format(f"{len(cohort) - cohort.boxed} of {len(cohort)} cases have"))
         if cohort.boxed and not self.card.inputs.trained_on_boxes:
-            notices.add(
-                f"This model was trained on whole images, and {cohort.boxed} cases are cropped to a box."
-            )
+            notices.add(f"This model was trained on whole images, and {cohort.boxed} cases are cropped to a box.")
         return cohort
 
     def known_outcomes(self, cohort: Cohort, notices: Notices) -> dict[str, bool]:
@@ -131,10 +120,10 @@ class Predictor:
             notices.add(f"The model has no class {listed(unknown)}, so those cases are left without a label.")
         return known
 
-    def answers(self, scores: Sequence[CaseScore]) -> pd.DataFrame:
+    def columns(self, scores: Sequence[CaseScore]) -> dict[str, np.ndarray]:
         unfamiliarity = self.familiarity.distance(np.stack([score.embedding for score in scores]))
         logits = np.stack([score.logits for score in scores])
-        return self.decider.answers(logits, unfamiliarity, [score.unscored for score in scores])
+        return self.decider.columns(logits, unfamiliarity, [score.unscored for score in scores])
 
     def towards(self, predicted_class: str) -> list[int]:
         return [self.card.classes.index(predicted_class)]
@@ -157,15 +146,13 @@ class Predictor:
             readable |= any(score.unscored != "unreadable" for score in chunk)
             if any(score.middle_frame for score in chunk):
                 notices.add(MIDDLE_FRAME)
-            table = prediction_table(cases, outcome, self.answers(chunk), len(self.card.classes) > 2)
+            table = prediction_table(cases, outcome, pd.DataFrame(self.columns(chunk)), len(self.card.classes) > 2)
             yield Predictions(table, found, [score.digests for score in chunk]), chunk, cohort.views[rows]
         if not readable:
             raise InputError(f"No case could be read. {problems[0].detail if problems else ''}")
         notices.add(*summarise(problems))
 
-    def run(
-        self, cohort: Cohort, outcome: dict[str, bool], notices: Notices, digests: bool = False
-    ) -> Predictions:
+    def run(self, cohort: Cohort, outcome: dict[str, bool], notices: Notices, digests: bool = False) -> Predictions:
         parts = [part for part, _, _ in self.stream(cohort, outcome, notices, digests)]
         return Predictions(
             pd.concat([part.table for part in parts], ignore_index=True),

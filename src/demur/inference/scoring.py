@@ -57,9 +57,7 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 def pieces(cases: Iterable[Sequence[View]], tiling: Tiling) -> Iterator[Piece]:
-    return (
-        (case, piece) for case, views in enumerate(cases) for view in views for piece in expand(view, tiling)
-    )
+    return ((case, piece) for case, views in enumerate(cases) for view in views for piece in expand(view, tiling))
 
 
 def score_views(network: Network, batch: Sequence[Piece], digests: bool) -> list[ViewScore]:
@@ -81,9 +79,7 @@ def score_views(network: Network, batch: Sequence[Piece], digests: bool) -> list
 
 def pool(network: Network, views: Iterable[ViewScore]) -> CaseScore:
     columns = sum(max(member.head.passes, 1) for member in network.members)
-    case = CaseScore(
-        np.zeros((columns, network.members[0].head.classes)), np.zeros(network.trunks[0].spec.channels)
-    )
+    case = CaseScore(np.zeros((columns, network.members[0].head.classes)), np.zeros(network.trunks[0].spec.channels))
     count = 0
     for score in views:
         count += 1
@@ -105,9 +101,7 @@ def score_cases(
     """One result for each case, in order. Memory does not grow with the number of cases."""
     batches = batched(pieces(cases, tiling), network.runtime.batch)
     scores = (
-        score
-        for batch in parallel_map(lambda batch: score_views(network, batch, digests), batches)
-        for score in batch
+        score for batch in parallel_map(lambda batch: score_views(network, batch, digests), batches) for score in batch
     )
     for _, views in groupby(scores, key=lambda score: score.case):
         yield pool(network, views)

@@ -16,23 +16,14 @@ def _geometry(settings: Augment, draws: Tensor) -> Tensor:
     across = torch.where((draws[3] < 0) & settings.mirror, -zoom, zoom)
     down = torch.where((draws[4] < 0) & settings.upside_down, -zoom, zoom)
     cos, sin, shift = angle.cos(), angle.sin(), draws[5:7] * 2 * settings.translation
-    entries = [
-        across * cos,
-        across * (cos * shear - sin),
-        shift[0],
-        down * sin,
-        down * (sin * shear + cos),
-        shift[1],
-    ]
+    entries = [across * cos, across * (cos * shear - sin), shift[0], down * sin, down * (sin * shear + cos), shift[1]]
     return torch.stack(entries, dim=1).view(-1, 2, 3)
 
 
 def _blurred(images: Tensor, sigma: Tensor) -> Tensor:
     """A separable Gaussian with its own width for each image."""
     offsets = torch.arange(-_BLUR_REACH, _BLUR_REACH + 1, device=images.device)
-    kernel = torch.softmax(-((offsets / sigma[:, None]) ** 2) / 2, dim=1).repeat_interleave(
-        images.shape[1], dim=0
-    )
+    kernel = torch.softmax(-((offsets / sigma[:, None]) ** 2) / 2, dim=1).repeat_interleave(images.shape[1], dim=0)
     planes = functional.pad(images.flatten(0, 1)[None], [_BLUR_REACH] * 4, mode="replicate")
     for shape in ((-1, 1), (1, -1)):
         planes = functional.conv2d(planes, kernel.view(len(kernel), 1, *shape), groups=len(kernel))
@@ -55,7 +46,5 @@ def augment(crops: Tensor, settings: Augment, generator: torch.Generator) -> Ten
         images[chosen] = _blurred(images[chosen], (uniform[10][chosen] * settings.blur_sigma).clamp(min=0.1))
     if (chosen := uniform[11] < settings.sharpness_chance).any():
         part = images[chosen]
-        images[chosen] = torch.lerp(
-            _blurred(part, torch.full_like(uniform[11][chosen], 0.6)), part, settings.sharpness
-        )
+        images[chosen] = torch.lerp(_blurred(part, torch.full_like(uniform[11][chosen], 0.6)), part, settings.sharpness)
     return images.clamp_(0, 255).permute(0, 2, 3, 1)

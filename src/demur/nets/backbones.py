@@ -36,9 +36,7 @@ def timm_name(backbone: str) -> str:
     name = _DINOV2.get(short_name(backbone), short_name(backbone))
     if not timm.is_model(name):
         close = difflib.get_close_matches(name, [*_DINOV2, *timm.list_models()], 1)
-        raise InputError(
-            f"{backbone!r} is not a timm backbone." + (f" Did you mean {close[0]}?" if close else "")
-        )
+        raise InputError(f"{backbone!r} is not a timm backbone." + (f" Did you mean {close[0]}?" if close else ""))
     try:
         timm.get_pretrained_cfg(name)
     except RuntimeError:
@@ -68,18 +66,19 @@ def _download(backbone: str) -> tuple[Path, str]:
     config = timm.get_pretrained_cfg(timm_name(backbone))
     repository = f"facebook/{short}" if short in _DINOV2 else config and config.hf_hub_id
     if not repository:
-        raise WeightsError(
-            f"timm lists no pretrained weights for {backbone}. Give a file with --set weights=FILE."
-        )
+        raise WeightsError(f"timm lists no pretrained weights for {backbone}. Give a file with --set weights=FILE.")
     if isinstance(cached := try_to_load_from_cache(repository, _HUB_FILE), str):
         return Path(cached), repository
     try:
         return Path(hf_hub_download(repository, _HUB_FILE)), repository
     except Exception as error:  # The hub's error types change with its HTTP client.
         raise WeightsError(
-            f"The weights of {backbone} could not be downloaded ({type(error).__name__}). On a closed network, "
-            f"fetch https://huggingface.co/{repository}/resolve/main/{_HUB_FILE} elsewhere, copy it here and add "
-            f"--set weights=FILE. For several backbones, give a folder that holds {short}.safetensors and the like."
+            f"The weights of {backbone} could not be downloaded ({type(error).__name__}). On "
+            "a closed network, "
+            f"fetch https://huggingface.co/{repository}/resolve/main/{_HUB_FILE} elsewhere, copy it "
+            "here and add "
+            "--set weights=FILE. For several backbones, give a folder that holds "
+            f"{short}.safetensors and the like."
         ) from error
 
 
@@ -108,16 +107,7 @@ def create_backbone(name: str, arguments: dict[str, int], file: Path | None = No
             if "embeddings.cls_token" in tensors:
                 tensors = _from_transformers(tensors)
             overlay = {"state_dict": tensors, "custom_load": False}
-            return timm.create_model(
-                name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **arguments
-            )
-        except (
-            RuntimeError,
-            LookupError,
-            ValueError,
-            EOFError,
-            SafetensorError,
-            pickle.UnpicklingError,
-        ) as error:
+            return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0, **arguments)
+        except (RuntimeError, LookupError, ValueError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
             cause = " ".join(str(error).split())[:200]
             raise WeightsError(f"{file.name} does not hold weights for {name}: {cause}") from None

@@ -51,11 +51,7 @@ class Checkpoint:
         if is_best:
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in now.items()}
         groups = {"now": now, "best": self.best}
-        groups |= {
-            f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()
-        }
-        tensors = {
-            f"{group}.{name}": tensor for group, part in groups.items() for name, tensor in part.items()
-        }
+        groups |= {f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
+        tensors = {f"{group}.{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
         history = torch.frombuffer(bytearray(json.dumps(self.history).encode()), dtype=torch.uint8)
         save_tensors(tensors | {"history": history}, self.path)

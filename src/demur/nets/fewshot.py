@@ -23,26 +23,20 @@ from demur.stats.arrays import Floats, Ints
 
 def _logits(support: Tensor, query: Tensor) -> Tensor:
     """Minus the Euclidean distance of `(queries, width)` to the means of `(ways, shots, width)`."""
-    return -(query[:, None] - support.mean(dim=1)).norm(dim=2)
+    return -torch.cdist(query, support.mean(dim=1), compute_mode="donot_use_mm_for_euclid_dist")
 
 
 def episode_logits(embeddings: Floats, episode: Episode) -> Floats:
     """`(queries, ways)` logits."""
-    return _logits(
-        torch.from_numpy(embeddings[episode.support]), torch.from_numpy(embeddings[episode.query])
-    ).numpy()
+    return _logits(torch.from_numpy(embeddings[episode.support]), torch.from_numpy(embeddings[episode.query])).numpy()
 
 
-def _validate(
-    embeddings: Floats, classes: Ints, groups: Ints, settings: FewShot, seed: int
-) -> dict[str, float]:
+def _validate(embeddings: Floats, classes: Ints, groups: Ints, settings: FewShot, seed: int) -> dict[str, float]:
     rng, losses, right = np.random.default_rng(seed), [], []
     for _ in range(settings.validation_episodes):
         episode = draw_episode(classes, groups, settings.ways, settings.shots, settings.queries, rng)
         logits = episode_logits(embeddings, episode)
-        losses.append(
-            float(functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(episode.answers)))
-        )
+        losses.append(float(functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(episode.answers))))
         right.append(np.mean(logits.argmax(axis=1) == episode.answers))
     return {"stop_loss": float(np.mean(losses)), "monitored": float(np.mean(right))}
 
@@ -71,9 +65,7 @@ def train_prototypical(
         losses = []
         with seeded(seed, len(state.history)) as (rng, generator):
             for _ in range(min(settings.validate_every, settings.episodes - done)):
-                episode = draw_episode(
-                    examples.train_classes, groups[examples.train], *shape, settings.queries, rng
-                )
+                episode = draw_episode(examples.train_classes, groups[examples.train], *shape, settings.queries, rng)
                 rows = examples.train[np.append(episode.support, episode.query)]
                 crops = augment(crops_of(examples, rows, runtime), changes, generator)
                 with runtime.autocast():

@@ -41,14 +41,10 @@ def crops_of(examples: Examples, rows: Ints, runtime: Runtime) -> Tensor:
     return torch.from_numpy(examples.inputs[rows]).to(runtime.device)
 
 
-def apply_in_batches(
-    function: Callable[[Tensor], Tensor], examples: Examples, rows: Ints, runtime: Runtime
-) -> Floats:
+def apply_in_batches(function: Callable[[Tensor], Tensor], examples: Examples, rows: Ints, runtime: Runtime) -> Floats:
     with torch.no_grad(), runtime.autocast():
         batches = (rows[at : at + _SCORING_BATCH] for at in range(0, len(rows), _SCORING_BATCH))
-        return torch.cat(
-            [function(crops_of(examples, batch, runtime)).float().cpu() for batch in batches]
-        ).numpy()
+        return torch.cat([function(crops_of(examples, batch, runtime)).float().cpu() for batch in batches]).numpy()
 
 
 def epoch_order(classes: Ints, balanced: bool, rng: np.random.Generator) -> Ints:
@@ -85,16 +81,8 @@ def should_stop(settings: Finetune, history: History) -> bool:
 
 
 class Finetuner:
-    def __init__(
-        self, trunk: Trunk, head: Head, settings: Finetune, changes: Augment, runtime: Runtime
-    ) -> None:
-        self.trunk, self.head, self.settings, self.changes, self.runtime = (
-            trunk,
-            head,
-            settings,
-            changes,
-            runtime,
-        )
+    def __init__(self, trunk: Trunk, head: Head, settings: Finetune, changes: Augment, runtime: Runtime) -> None:
+        self.trunk, self.head, self.settings, self.changes, self.runtime = (trunk, head, settings, changes, runtime)
         self.network = nn.ModuleList([trunk, head]).to(runtime.device)
         trunk.backbone.to(memory_format=torch.channels_last)
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
@@ -109,9 +97,7 @@ class Finetuner:
         """The epoch after `history`. Returns its mean loss."""
         settings, factor = self.settings, rate_factor(self.settings, history)
         for group, rate in zip(
-            self.optimizer.param_groups,
-            (settings.backbone_learning_rate, settings.learning_rate),
-            strict=True,
+            self.optimizer.param_groups, (settings.backbone_learning_rate, settings.learning_rate), strict=True
         ):
             group["lr"] = rate * factor
         unfrozen = len(history) >= settings.frozen_epochs
@@ -125,9 +111,7 @@ class Finetuner:
             for start in range(0, len(batches), settings.accumulate):
                 together = batches[start : start + settings.accumulate]
                 for batch in together:
-                    crops = augment(
-                        crops_of(examples, examples.train[batch], self.runtime), self.changes, generator
-                    )
+                    crops = augment(crops_of(examples, examples.train[batch], self.runtime), self.changes, generator)
                     with self.runtime.autocast():
                         logits = self.logits(crops)[:, 0]
                     classes = torch.from_numpy(examples.train_classes[batch]).to(self.runtime.device)
@@ -144,9 +128,7 @@ class Finetuner:
     def validate(self, examples: Examples) -> dict[str, float]:
         logits = apply_in_batches(self.logits, examples, examples.stop, self.runtime).mean(axis=1)
         if not np.isfinite(logits).all():
-            raise FitError(
-                "Fine-tuning diverged. Lower finetune.learning_rate and finetune.backbone_learning_rate."
-            )
+            raise FitError("Fine-tuning diverged. Lower finetune.learning_rate and finetune.backbone_learning_rate.")
         log_probability, classes = log_softmax(logits.astype(float), axis=1), examples.stop_classes
         rows, score = np.arange(len(classes)), np.exp(log_probability[:, examples.positive]).sum(axis=1)
         if self.settings.monitor == "accuracy":
@@ -181,7 +163,5 @@ def finetune(
     trained = Trained(tuner.head.state_dict(), logits, state.history, trunk.state_dict())
     if examples.embed:
         every_row = np.arange(len(examples.inputs))
-        trained.embeddings = apply_in_batches(
-            lambda crops: embed(trunk(crops), 1), examples, every_row, runtime
-        )
+        trained.embeddings = apply_in_batches(lambda crops: embed(trunk(crops), 1), examples, every_row, runtime)
     return trained

@@ -49,15 +49,12 @@ def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, run
     epochs, steps = epochs_for(settings, count), math.ceil(count / settings.batch)
     first_view, history = rng.integers(views, size=count), []
     classes, aspect = (
-        torch.from_numpy(a).to(runtime.device)
-        for a in (examples.train_classes, examples.aspect[examples.train])
+        torch.from_numpy(a).to(runtime.device) for a in (examples.train_classes, examples.aspect[examples.train])
     )
     for epoch in range(epochs):
         total = torch.zeros((), device=runtime.device)
         for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle(
-                (epoch + step / steps) / epochs
-            )
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / steps) / epochs)
             tokens = restore_tokens(
                 examples.inputs[examples.train[batch], (first_view[batch] + epoch) % views], runtime
             )

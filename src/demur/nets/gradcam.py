@@ -27,9 +27,7 @@ def _member_map(network: Network, number: int, features: Tensor, towards: Sequen
         logits = head.conclude(local, local.new_zeros(1)).mean(dim=1)[0] * local.new_tensor(scale)
         others = [index for index in range(len(scale)) if index not in towards]
         # Softmax ignores what all logits share, so the class score is the log odds and not one logit.
-        (gradient,) = torch.autograd.grad(
-            logits[list(towards)].logsumexp(0) - logits[others].logsumexp(0), local
-        )
+        (gradient,) = torch.autograd.grad(logits[list(towards)].logsumexp(0) - logits[others].logsumexp(0), local)
     activation = local.detach()
     if isinstance(head, TokenHead):
         activation = activation - activation.mean(dim=(1, 2), keepdim=True)

@@ -31,9 +31,7 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """The last axis is the one dropped. Outside training, the one before it is the passes."""
         if self.training:
-            kept = (torch.rand(*x.shape[:-1], self.masks.shape[1], generator=self.generator) >= self.rate).to(
-                x.device
-            )
+            kept = (torch.rand(*x.shape[:-1], self.masks.shape[1], generator=self.generator) >= self.rate).to(x.device)
         elif len(self.masks):
             kept = self.masks
         else:
@@ -79,9 +77,7 @@ class TokenHead(Head):
         logits: Tensor = self.output(self.drop(mixed.permute(0, 2, 3, 1).flatten(1)[:, None])).float()
         if not self.spec.aspect:
             return logits
-        return (
-            logits + _ASPECT_GAIN * aspect.clamp(-_ASPECT_LIMIT, _ASPECT_LIMIT)[:, None, None] * self.aspect
-        )
+        return logits + _ASPECT_GAIN * aspect.clamp(-_ASPECT_LIMIT, _ASPECT_LIMIT)[:, None, None] * self.aspect
 
     def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
         local = self.local(features)

@@ -30,7 +30,7 @@ def with_mirror(images: Tensor) -> Tensor:
 
 def embed(features: Tensor, views: int) -> Tensor:
     """One vector per image: the feature map's mean over positions and views."""
-    return features.mean(dim=(1, 2), dtype=torch.float32).unflatten(0, (views, -1)).mean(dim=0)
+    return torch.unflatten(features.mean(dim=(1, 2), dtype=torch.float32), 0, (views, -1)).mean(dim=0)
 
 
 class Network(nn.Module):
@@ -62,9 +62,7 @@ class Network(nn.Module):
             head.to(runtime.device)
             if isinstance(head, TokenHead) and isinstance(head.reduce, nn.Linear):
                 fast = runtime.on_cpu and packed.available()
-                head.reduce = (
-                    packed.PackedLinear(head.reduce, runtime.dtype) if fast else head.reduce.to(runtime.dtype)
-                )
+                head.reduce = packed.PackedLinear(head.reduce, runtime.dtype) if fast else head.reduce.to(runtime.dtype)
         return self
 
     def forward(self, crops: Sequence[Tensor], aspect: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,9 +83,7 @@ class Network(nn.Module):
     def run(self, crops: Sequence[Mapping[Crop, Pixels]], aspects: Sequence[float]) -> tuple[Floats, Floats]:
         """`forward` on at most one batch of views, as arrays."""
         inputs = [as_batch([view[crop] for view in crops], self.runtime) for crop in self.crops]
-        aspect = torch.tensor(
-            [*aspects, *[0.0] * (len(inputs[0]) - len(aspects))], device=self.runtime.device
-        )
+        aspect = torch.tensor([*aspects, *[0.0] * (len(inputs[0]) - len(aspects))], device=self.runtime.device)
         with torch.inference_mode():
             logits, embeddings = self(inputs, aspect)
         return logits[: len(crops)].cpu().numpy(), embeddings[: len(crops)].cpu().numpy()

@@ -53,9 +53,7 @@ class _Block:
         self._contract = PackedLinear(block.mlp.fc2, dtype, block.ls2.gamma)
 
     def __call__(self, x: Tensor) -> Tensor:
-        query, key, value = (
-            self._qkv(self._norms[0](x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        query, key, value = self._qkv(self._norms[0](x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
         # At under a hundred tokens, two plain products beat the fused attention kernel.
         mixed = (query @ key.transpose(2, 3)).softmax(3) @ value
         x = self._project.added_to(x, mixed.transpose(1, 2).flatten(2))

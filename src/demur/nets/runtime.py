@@ -59,9 +59,7 @@ class Runtime:
         return 1 if self.on_cpu else _ACCELERATOR_BATCH
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(
-            torch.device(self.device).type, torch.bfloat16, enabled=self.precision == "bf16"
-        )
+        return torch.autocast(torch.device(self.device).type, torch.bfloat16, enabled=self.precision == "bf16")
 
 
 def gpu_count() -> int:

@@ -43,9 +43,7 @@ def head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
         np.zeros((32, spec.grid, spec.grid, spec.channels), np.int8),
     )
     aspect = torch.zeros(len(steps), device=runtime.device)
-    return _per_image(
-        lambda: _backward(lambda: head(restore_tokens(steps, runtime), aspect), runtime), len(steps)
-    )
+    return _per_image(lambda: _backward(lambda: head(restore_tokens(steps, runtime), aspect), runtime), len(steps))
 
 
 def tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:

@@ -28,7 +28,7 @@ def _last_map(backbone: Any, images: Tensor) -> Tensor:
     features: Tensor = backbone.forward_features(images)
     if features.ndim == 3:
         patches = features[:, getattr(backbone, "num_prefix_tokens", 0) :]
-        return patches.unflatten(1, (math.isqrt(patches.shape[1]), -1))
+        return torch.unflatten(patches, 1, (math.isqrt(patches.shape[1]), -1))
     return features if getattr(backbone, "output_fmt", "NCHW") == "NHWC" else features.permute(0, 2, 3, 1)
 
 
@@ -79,20 +79,14 @@ class Trunk(nn.Module):
         images = ((crops - self.mean) / self.std).to(self._dtype).permute(0, 3, 1, 2)
         if not self.spec.layers:
             return _last_map(self.backbone, images)
-        maps = (
-            self._shortcut(images) if self._shortcut else _layer_maps(self.backbone, images, self.spec.layers)
-        )
+        maps = self._shortcut(images) if self._shortcut else _layer_maps(self.backbone, images, self.spec.layers)
         tokens = []
         for feature_map in maps:
             if (side := feature_map.shape[1]) != self.spec.grid:
                 planes = feature_map.permute(0, 3, 1, 2)
                 planes = functional.avg_pool2d(planes, max(round(side / self.spec.grid), 1), ceil_mode=True)
-                feature_map = functional.interpolate(planes, self.spec.grid, mode="bilinear").permute(
-                    0, 2, 3, 1
-                )
-            tokens.append(
-                functional.layer_norm(feature_map, feature_map.shape[-1:]).clamp(-TOKEN_LIMIT, TOKEN_LIMIT)
-            )
+                feature_map = functional.interpolate(planes, self.spec.grid, mode="bilinear").permute(0, 2, 3, 1)
+            tokens.append(functional.layer_norm(feature_map, feature_map.shape[-1:]).clamp(-TOKEN_LIMIT, TOKEN_LIMIT))
         return torch.cat(tokens, dim=-1)
 
 
@@ -113,9 +107,7 @@ def pretrained_trunk(backbone: str, weights: str, crop: Crop, layers: Sequence[i
             blank = torch.zeros(1, 3, size, size)
             maps = [_last_map(network, blank)] if layers is None else _layer_maps(network, blank, None)
     except (AssertionError, RuntimeError, TypeError) as error:
-        raise InputError(
-            f"{backbone} does not take {size} px crops ({error}). Try --set crop.size=224."
-        ) from None
+        raise InputError(f"{backbone} does not take {size} px crops ({error}). Try --set crop.size=224.") from None
     chosen = [] if layers is None else sorted(set(layers)) or _usual_layers(len(maps))
     if chosen and chosen[-1] > len(maps):
         raise InputError(f"heads.layers has {chosen[-1]}, but {backbone} has layers 1 to {len(maps)}.")

@@ -10,9 +10,7 @@ from demur.files import write_atomic
 
 
 def serialise(tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(
-        {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    )
+    return safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 
 def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -30,7 +30,9 @@ from demur.schema.model import ModelCard, SiteMap
 from demur.schema.policy import Policy
 from demur.stats.site import CASES_FOR_INTERCEPT
 
-_CROSS_FITTED = "Each case's probability and tier come from a map and thresholds fitted on the other four fifths of the patients."
+_CROSS_FITTED = (
+    "Each case's probability and tier come from a map and thresholds fitted on the other four fifths of the patients."
+)
 
 
 def _left_out(found: Finding) -> list[Problem]:
@@ -41,7 +43,8 @@ def _recalibration_verdict(site_map: SiteMap | None, before: Finding, after: Fin
     if site_map is None:
         return Verdict(
             "too_few",
-            f"Nothing is recalibrated: that needs at least {CASES_FOR_INTERCEPT} cases of each class that pass the gate.",
+            f"Nothing is recalibrated: that needs at least {CASES_FOR_INTERCEPT} cases of each class that "
+            "pass the gate.",
         )
     change = " and ".join(
         f"{title} from {number(before['metrics'][name]['value'])} to {number(after['metrics'][name]['value'])}"
@@ -70,21 +73,16 @@ def evaluation_report(
         verdicts.append(
             Verdict(
                 "fails",
-                "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds for this site.",
+                "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds "
+                "for this site.",
             )
         )
-    gallery = [
-        Gallery(
-            "The wrong answers that the model was surest of. Check their labels and boxes first.", mistakes
-        )
-    ]
+    gallery = [Gallery("The wrong answers that the model was surest of. Check their labels and boxes first.", mistakes)]
     sections = [
         outcome_section(
             "Triage with the frozen policy", "Nothing was fitted on these cases.", cases, found, terms, beside
         ),
-        performance_section(
-            cases, {"This cohort": found} | beside, {"Frozen model": cases.probability}, card.policy
-        ),
+        performance_section(cases, {"This cohort": found} | beside, {"Frozen model": cases.probability}, card.policy),
         half_section(found, beside),
         selective_section(cases, found, beside),
         subgroup_section(found),
@@ -93,9 +91,7 @@ def evaluation_report(
         cohort_section(found, terms, _left_out(found)),
         *closing_sections(card_rows(card)),
     ]
-    return Report(
-        "External test", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"]
-    )
+    return Report("External test", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"])
 
 
 def adaptation_report(found: Finding, frozen_cases: Judged, adapted: Judged, card: ModelCard) -> Report:
@@ -121,21 +117,12 @@ def adaptation_report(found: Finding, frozen_cases: Judged, adapted: Judged, car
         *closing_sections(card_rows(card)),
     ]
     return Report(
-        "Site adaptation",
-        f"Model {found['parent']} adapted to {found['cohort']}",
-        verdicts,
-        sections,
-        found["notices"],
+        "Site adaptation", f"Model {found['parent']} adapted to {found['cohort']}", verdicts, sections, found["notices"]
     )
 
 
 def assessment_report(
-    found: Finding,
-    given: Judged,
-    recalibrated: Judged,
-    policy: Policy,
-    site_map: SiteMap | None,
-    terms: Terms,
+    found: Finding, given: Judged, recalibrated: Judged, policy: Policy, site_map: SiteMap | None, terms: Terms
 ) -> Report:
     after = found["recalibrated"]
     verdicts = [

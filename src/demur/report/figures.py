@@ -29,10 +29,7 @@ def roc_and_precision(cases: Judged, metrics: Finding) -> Figure:
     precision.step([0, *found], [precise[0], *precise], where="pre", color=BLUE, label=label)
     precision.axhline(cases.label.mean(), linestyle=":", color=GREY, label="Prevalence")
     precision.set(
-        xlabel="Sensitivity (recall)",
-        ylabel="PPV (precision)",
-        title="Precision-recall curve",
-        ylim=(0, 1.03),
+        xlabel="Sensitivity (recall)", ylabel="PPV (precision)", title="Precision-recall curve", ylim=(0, 1.03)
     )
     roc.legend(loc="lower right")
     precision.legend(loc="lower left")
@@ -48,13 +45,7 @@ def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> Figure:
         limits = np.array([exact_interval(int(k), int(n)) for k, n in zip(positives, cases, strict=True)]).T
         axis.plot([0, 1], [0, 1], ":", color=GREY)
         axis.errorbar(
-            predicted,
-            positives / cases,
-            np.abs(limits - positives / cases),
-            fmt="o-",
-            color=BLUE,
-            ms=4,
-            elinewidth=0.8,
+            predicted, positives / cases, np.abs(limits - positives / cases), fmt="o-", color=BLUE, ms=4, elinewidth=0.8
         )
         for x, count in zip(predicted, cases, strict=True):
             axis.text(x, 1.04, str(count), ha="center", fontsize=6.5, color=GREY)
@@ -72,15 +63,9 @@ def risk_distribution(cases: Judged, policy: Policy) -> Figure:
     figure, (axis,) = panels(1, 3, width=8)
     edges = np.linspace(0, 1, 51).tolist()
     axis.hist(
-        cases.probability[~cases.label],
-        edges,
-        color=BLUE,
-        alpha=0.55,
-        label="Negative by the reference standard",
+        cases.probability[~cases.label], edges, color=BLUE, alpha=0.55, label="Negative by the reference standard"
     )
-    axis.hist(
-        cases.probability[cases.label], edges, color=ORANGE, histtype="step", linewidth=1.6, label="Positive"
-    )
+    axis.hist(cases.probability[cases.label], edges, color=ORANGE, histtype="step", linewidth=1.6, label="Positive")
     for (name, tier), dashes in zip(policy.tiers.items(), ("--", "-."), strict=True):
         if tier.threshold is not None:
             axis.axvline(
@@ -102,15 +87,11 @@ def risk_coverage(cases: Judged) -> Figure:
     for (name, score), colour, dashes in zip(scores.items(), SERIES, DASHES, strict=False):
         curve = RiskCoverage.of(cases.wrong, score)
         coverage, risk = thinned(curve.coverage, curve.risk)
-        look = (
-            {"color": GREY, "linestyle": ":"} if name == "random" else {"color": colour, "linestyle": dashes}
-        )
+        look = {"color": GREY, "linestyle": ":"} if name == "random" else {"color": colour, "linestyle": dashes}
         selective.plot(coverage, risk, label=LABELS[name], **look)  # type: ignore[arg-type]
         generalised.plot(coverage, risk * coverage, label=LABELS[name], **look)  # type: ignore[arg-type]
     selective.set(
-        xlabel="Coverage: share of cases kept",
-        ylabel="Error rate among the kept cases",
-        title="Selective risk (AURC)",
+        xlabel="Coverage: share of cases kept", ylabel="Error rate among the kept cases", title="Selective risk (AURC)"
     )
     generalised.set(
         xlabel="Coverage: share of cases kept",
@@ -198,9 +179,7 @@ def picture_panel(columns: Sequence[tuple[str, Sequence[object]]]) -> Figure:
     """Pictures in titled columns."""
     rows = len(columns[0][1])
     figure = Figure(figsize=(2.2 * len(columns), 2.2 * rows + 0.4), layout="constrained")
-    for axes, (title, pictures) in zip(
-        figure.subplots(rows, len(columns), squeeze=False).T, columns, strict=True
-    ):
+    for axes, (title, pictures) in zip(figure.subplots(rows, len(columns), squeeze=False).T, columns, strict=True):
         axes[0].set_title(title, fontsize=8.5)
         for axis, picture in zip(axes, pictures, strict=True):
             axis.imshow(picture)

@@ -62,9 +62,7 @@ def metrics_table(columns: Mapping[str, Finding]) -> Table:
         ("ece_floor", "ECE of a perfect model on this many cases"),
         ("brier_of_prevalence", "Brier score of the prevalence alone"),
     ):
-        rows.append(
-            ["For comparison", text, *(number(found["calibration"][name]) for found in columns.values())]
-        )
+        rows.append(["For comparison", text, *(number(found["calibration"][name]) for found in columns.values())])
     first = next(iter(columns.values()))
     caption = (
         f"With 95% intervals from {first['resamples']:,} bootstrap resamples of patients. ECE is of the "
@@ -86,13 +84,14 @@ def performance_section(
     defined = found["metrics"]["auroc"]["value"] is not None
     if defined:
         caption = "The closer a curve runs to the top, the better the model ranks positives above negatives."
-        blocks.append(
-            Chart("roc_and_precision", caption, partial(figures.roc_and_precision, scored, found["metrics"]))
-        )
+        blocks.append(Chart("roc_and_precision", caption, partial(figures.roc_and_precision, scored, found["metrics"])))
     if len(scored):
         has_score = cases.probability == cases.probability
         kept = {title: probability[has_score] for title, probability in curves.items()}
-        caption = "Points on the diagonal mean that probabilities match what happened. Bars are 95% intervals over cases; the grey numbers count them."
+        caption = (
+            "Points on the diagonal mean that probabilities match what happened. Bars are 95% intervals over cases; "
+            "the grey numbers count them."
+        )
         blocks.append(Chart("reliability", caption, partial(figures.reliability, scored.label, kept)))
         caption = "Where each outcome's probabilities fall. Cases between the two thresholds go to review."
         blocks.append(Chart("risk_distribution", caption, partial(figures.risk_distribution, scored, policy)))
@@ -104,27 +103,17 @@ def performance_section(
 
 def half_section(found: Finding, beside: Mapping[str, Finding]) -> Section:
     cells, patients = found["at_half"]["by_case"], found["at_half"]["by_patient"]
-    matrix = [
-        ["Positive", str(cells["tp"]), str(cells["fn"])],
-        ["Negative", str(cells["fp"]), str(cells["tn"])],
-    ]
+    matrix = [["Positive", str(cells["tp"]), str(cells["fn"])], ["Negative", str(cells["fp"]), str(cells["tn"])]]
     others = [other["at_half"] for other in beside.values()]
     rows = [
-        [
-            LABELS[name],
-            share(cells[name]),
-            counted(item),
-            *(rate(other["by_patient"][name]) for other in others),
-        ]
+        [LABELS[name], share(cells[name]), counted(item), *(rate(other["by_patient"][name]) for other in others)]
         for name, item in patients.items()
     ]
     rows.append(["MCC", number(cells["mcc"]), NONE, *(number(other["by_case"]["mcc"]) for other in others)])
     return Section(
         "If every case were decided at 0.5",
         [
-            Table(
-                "The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix
-            ),
+            Table("The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix),
             Table("Its rates.", ["", "Every case", "One case per patient (95% CI)", *beside], rows),
         ],
     )
@@ -142,13 +131,10 @@ def selective_section(cases: Judged, found: Finding, beside: Mapping[str, Findin
         ]
         for name, areas in found["selective"].items()
     ]
-    header = [
-        "Score",
-        "AURC",
-        "AUGRC",
-        *(f"{title}: {area}" for title in beside for area in ("AURC", "AUGRC")),
-    ]
-    caption = "Cases are kept from the most to the least certain. A lower curve means that the score puts the mistakes last."
+    header = ["Score", "AURC", "AUGRC", *(f"{title}: {area}" for title in beside for area in ("AURC", "AUGRC"))]
+    caption = (
+        "Cases are kept from the most to the least certain. A lower curve means that the score puts the mistakes last."
+    )
     return Section(
         "Risk and coverage",
         [
@@ -175,25 +161,16 @@ def subgroup_section(found: Finding) -> Section:
             ]
             for level in levels
         ]
-        header = [
-            name,
-            "Cases (positive)",
-            "AUROC",
-            "Calibration intercept",
-            "Decided",
-            "Sensitivity",
-            "Rule-in PPV",
-        ]
+        header = [name, "Cases (positive)", "AUROC", "Calibration intercept", "Decided", "Sensitivity", "Rule-in PPV"]
         blocks.append(
-            Table(
-                f"By {name}. No threshold is certified within a subgroup; a dash is undefined there.",
-                header,
-                rows,
-            )
+            Table(f"By {name}. No threshold is certified within a subgroup; a dash is undefined there.", header, rows)
         )
     for name, compared in found["comparisons"].items():
         order = f" Its grades were ordered {' < '.join(compared['order'])}." if compared["order"] else ""
-        caption = f"The model against {name}, on the {compared['cases']} cases that have both ({compared['left_out']} do not).{order}"
+        caption = (
+            f"The model against {name}, on the {compared['cases']} cases that have both "
+            f"({compared['left_out']} do not).{order}"
+        )
         blocks.append(
             Table(
                 caption,

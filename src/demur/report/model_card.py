@@ -43,9 +43,7 @@ def problem_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
     return [Table(caption, ["Case", "Problem", "Detail"], problems[:_MAX_LISTED], 3)] if problems else []
 
 
-def cohort_section(
-    found: Finding, terms: Terms, left_out: Sequence[Problem], more: Sequence[Block] = ()
-) -> Section:
+def cohort_section(found: Finding, terms: Terms, left_out: Sequence[Problem], more: Sequence[Block] = ()) -> Section:
     rows = [
         [
             row["class"],
@@ -59,9 +57,7 @@ def cohort_section(
     rows.append(["All", "", str(found["cases"]), str(found["patients"]), share(1)])
     caption = "The cases by reference standard. Cases that share a patient or an identical image count as one patient."
     table = Table(caption, ["Class", "Counts as", "Cases", "Patients", "Share"], rows, 2)
-    return Section(
-        "Cohort", [table, *more, *problem_table("Cases left out, or sent to review unscored.", left_out)]
-    )
+    return Section("Cohort", [table, *more, *problem_table("Cases left out, or sent to review unscored.", left_out)])
 
 
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
@@ -69,34 +65,36 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     source, recipe, gate = card.provenance, card.provenance.recipe, card.gate
     trunks = dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks)
     crops = dict.fromkeys(
-        f"{crop.size} px, {'square, ' * crop.square}{percent(crop.margin)} margin, {crop.resize}{', grey' * crop.grayscale}{', autocontrast' * crop.autocontrast}"
+        f"{crop.size} px, {'square, ' * crop.square}{percent(crop.margin)} margin, "
+        f"{crop.resize}{', grey' * crop.grayscale}{', autocontrast' * crop.autocontrast}"
         for crop in (trunk.crop for trunk in card.trunks)
     )
     frozen, passes = card.members[0].head.kind == "tokens", card.members[0].head.passes
     tiers = (
-        f"{terms_of(card).tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold {threshold(tier.threshold)}"
+        f"{terms_of(card).tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold "
+        f"{threshold(tier.threshold)}"
         for name, tier in card.policy.tiers.items()
     )
     rows = [
-        (
-            "Task",
-            f"Triage among the classes {', '.join(card.classes)}. Positive: {terms_of(card).positive_class}.",
-        ),
+        ("Task", f"Triage among the classes {', '.join(card.classes)}. Positive: {terms_of(card).positive_class}."),
         (
             "Input",
             f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {'; '.join(crops)}.",
         ),
         (
             "Networks",
-            f"{len(card.members)} {'heads on frozen' if frozen else 'fine-tuned'} {', '.join(trunks)}{f', with {passes} dropout passes each' * bool(passes)}.",
+            f"{len(card.members)} {'heads on frozen' if frozen else 'fine-tuned'} "
+            f"{', '.join(trunks)}{f', with {passes} dropout passes each' * bool(passes)}.",
         ),
         (
             "Trained on",
-            f"{source.cases} cases of {source.patients} patients ({', '.join(f'{name}: {count}' for name, count in source.class_counts.items())}).",
+            f"{source.cases} cases of {source.patients} patients "
+            f"({', '.join(f'{name}: {count}' for name, count in source.class_counts.items())}).",
         ),
         (
             "Method",
-            f"Recipe {recipe['name']}: {recipe['protocol']}, {recipe['folds']} folds, calibration: {recipe['calibration']}, seed {card.seed}.",
+            f"Recipe {recipe['name']}: {recipe['protocol']}, {recipe['folds']} folds, calibration: "
+            f"{recipe['calibration']}, seed {card.seed}.",
         ),
         ("Policy", f"{card.policy.kind.capitalize()}, evidence: {card.policy.evidence}. {'. '.join(tiers)}."),
         (
@@ -108,15 +106,11 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
         site = card.site_map
         mapped = f"slope {site.slope:.3g} and intercept {site.intercept:.3g}" if site else "no recalibration"
         rows.append(
-            (
-                "Adapted",
-                f"From model {source.parent}, on {source.site_patients} local patients, with {mapped}.",
-            )
+            ("Adapted", f"From model {source.parent}, on {source.site_patients} local patients, with {mapped}.")
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
     limits += (
-        " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
-        * frozen
+        " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning." * frozen
     )
     made = f"{source.created[:10]}, with {', '.join(f'{name} {version}' for name, version in source.versions.items())}."
     return [*rows, ("Limits", limits), ("Made", made)]
@@ -128,7 +122,6 @@ def closing_sections(rows: Sequence[tuple[str, str]], own_model: bool = True) ->
     return [
         Section("Model card", [Table("", ["Item", "This model"], rows, 2)]),
         Section(
-            "TRIPOD+AI",
-            ["demur's reports supply:", Bullets(covered), "Only the authors can supply:", Bullets(left)],
+            "TRIPOD+AI", ["demur's reports supply:", Bullets(covered), "Only the authors can supply:", Bullets(left)]
         ),
     ]

@@ -30,12 +30,7 @@ def _distributions(batch: pd.DataFrame, card: ModelCard) -> Figure:
     for axis, name in zip(axes, ("unfamiliarity", "probability"), strict=True):
         axis.ecdf(getattr(card.reference, name), color=BLUE, label="Reference")
         if len(values := batch[name].dropna()):
-            axis.ecdf(
-                np.sort(values)[:: max(len(values) // 2000, 1)],
-                color=ORANGE,
-                linestyle="--",
-                label="This batch",
-            )
+            axis.ecdf(np.sort(values)[:: max(len(values) // 2000, 1)], color=ORANGE, linestyle="--", label="This batch")
         axis.set(xlabel=name.capitalize(), ylabel="Share of patients at or below")
     if card.gate.enabled:
         axes[0].axvline(card.gate.cutoff, linestyle=":", color=GREY, label="The gate's cut-off")
@@ -49,7 +44,8 @@ def _verdicts(found: Finding) -> list[Verdict]:
         return [
             Verdict(
                 "fails",
-                f"Alarm: this batch differs from the model's reference in {'; '.join(moved)}. Label some of its cases and run demur evaluate.",
+                f"Alarm: this batch differs from the model's reference in {'; '.join(moved)}. Label some of "
+                "its cases and run demur evaluate.",
             )
         ]
     verdicts = [Verdict("holds", f"No alarm in {found['patients']} patients.")]
@@ -72,14 +68,17 @@ def monitoring_report(found: Finding, batch: pd.DataFrame, card: ModelCard) -> R
             ]
         )
     caption = (
-        f"One case per patient, against {card.reference.patients} reference patients. A test alarms only if its effect is "
-        f"large enough and its p-value is at most {found['tests'][0]['level']:g}. The effect is the Kolmogorov-Smirnov "
+        f"One case per patient, against {card.reference.patients} reference patients. A test alarms only if "
+        "its effect is "
+        f"large enough and its p-value is at most {found['tests'][0]['level']:g}. The effect is the "
+        "Kolmogorov-Smirnov "
         "distance for the two distributions, and the difference for shares."
     )
     header = ["Test", "Reference", "This batch", "Effect", "Least effect", "p-value", "Result"]
     prevalence = found["prevalence"]
     guess = (
-        f"The prevalence in this batch is estimated at {share(prevalence['estimate'], 0)}, against {share(prevalence['reference'], 0)} "
+        f"The prevalence in this batch is estimated at {share(prevalence['estimate'], 0)}, against "
+        f"{share(prevalence['reference'], 0)} "
         "in the reference, by expectation-maximisation. It is valid only if nothing but the prevalence moved"
         + (
             ". The images themselves seem to have changed here, so do not rely on it."
@@ -91,11 +90,13 @@ def monitoring_report(found: Finding, batch: pd.DataFrame, card: ModelCard) -> R
         *_verdicts(found),
         Verdict(
             "info",
-            f"If nothing has changed, at most {percent(found['false_alarm_rate'])} of batches raise an alarm, over all the tests together.",
+            f"If nothing has changed, at most {percent(found['false_alarm_rate'])} of batches raise an "
+            "alarm, over all the tests together.",
         ),
         Verdict(
             "info",
-            "No alarm is no proof of accuracy: a model can go wrong on images that look as they always did. Only labels can show that.",
+            "No alarm is no proof of accuracy: a model can go wrong on images that look as they always did. "
+            "Only labels can show that.",
         ),
     ]
     chart = Chart(
@@ -107,29 +108,17 @@ def monitoring_report(found: Finding, batch: pd.DataFrame, card: ModelCard) -> R
         Section(
             "Tests",
             [
-                Table(
-                    caption,
-                    header,
-                    rows,
-                    marked=[at for at, test in enumerate(found["tests"]) if test["alarm"]],
-                ),
+                Table(caption, header, rows, marked=[at for at, test in enumerate(found["tests"]) if test["alarm"]]),
                 chart,
             ],
         ),
         Section(
             "Prevalence",
-            [
-                guess
-                if prevalence["estimate"] is not None
-                else "No case passed the gates, so there is no estimate."
-            ],
+            [guess if prevalence["estimate"] is not None else "No case passed the gates, so there is no estimate."],
         ),
         Section(
-            "Unscored cases",
-            problem_table("They count as stopped.", [Problem(**item) for item in found["left_out"]]),
+            "Unscored cases", problem_table("They count as stopped.", [Problem(**item) for item in found["left_out"]])
         ),
         closing_sections(card_rows(card))[0],
     ]
-    return Report(
-        "Drift check", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"]
-    )
+    return Report("Drift check", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"])

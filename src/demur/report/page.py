@@ -44,8 +44,7 @@ def _shows_patients(block: Any) -> bool:
 
 def write_report(report: Report, folder: Path, images: bool = True) -> None:
     kept = (
-        Section(part.title, [b for b in part.blocks if images or not _shows_patients(b)])
-        for part in report.sections
+        Section(part.title, [b for b in part.blocks if images or not _shows_patients(b)]) for part in report.sections
     )
     sections = [section for section in kept if section.blocks]
     (folder / "figures").mkdir(exist_ok=True)

@@ -19,9 +19,7 @@ def heat_maps(
 ) -> Figure:
     """The slide, then each of `maps` over it. A map is a value for each tile, and the top of its scale."""
     rows, columns = shape
-    figure, axes = panels(
-        1 + len(maps), float(np.clip(3 * rows / columns, 1.5, 6)) + 1, width=3.1 * (1 + len(maps))
-    )
+    figure, axes = panels(1 + len(maps), float(np.clip(3 * rows / columns, 1.5, 6)) + 1, width=3.1 * (1 + len(maps)))
     extent = (0, columns, rows, 0)
     for axis in axes:
         axis.imshow(thumbnail if axis is axes[0] else thumbnail.convert("L").convert("RGB"), extent=extent)
@@ -30,9 +28,7 @@ def heat_maps(
     for axis, (title, (values, top)) in zip(axes[1:], maps.items(), strict=True):
         grid = np.full(shape, np.nan)
         grid[[tile.y // tile.side for tile in tiles], [tile.x // tile.side for tile in tiles]] = values
-        shown = axis.imshow(
-            grid, extent=extent, cmap="viridis", vmin=0, vmax=top, alpha=0.75, interpolation="nearest"
-        )
+        shown = axis.imshow(grid, extent=extent, cmap="viridis", vmin=0, vmax=top, alpha=0.75, interpolation="nearest")
         figure.colorbar(shown, ax=axis, location="bottom", shrink=0.85)
         axis.set_title(title)
     return figure

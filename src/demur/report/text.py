@@ -54,17 +54,11 @@ def share(value: float | None, digits: int = 1) -> str:
     step = 10.0**-digits
     if 0 < 100 * value < step / 2:
         return f"<{step:.{digits}f}%"
-    return (
-        f">{100 - step:.{digits}f}%" if 100 - step / 2 <= 100 * value < 100 else f"{100 * value:.{digits}f}%"
-    )
+    return f">{100 - step:.{digits}f}%" if 100 - step / 2 <= 100 * value < 100 else f"{100 * value:.{digits}f}%"
 
 
 def estimate(found: Finding, digits: int = 3) -> str:
-    interval = (
-        ""
-        if found["low"] is None
-        else f" ({number(found['low'], digits)} to {number(found['high'], digits)})"
-    )
+    interval = "" if found["low"] is None else f" ({number(found['low'], digits)} to {number(found['high'], digits)})"
     return number(found["value"], digits) + interval
 
 

@@ -46,7 +46,10 @@ def _folds_section(found: Finding) -> Section:
         for name, item in found["folds"].items()
     ]
     header = ["Metric", *(f"Fold {n}" for n in range(1, len(rows[0]) - 1)), "Mean ± SD"]
-    caption = "Each fold's held-out cases. The Youden threshold comes from cases outside the fold. The SD is the population's."
+    caption = (
+        "Each fold's held-out cases. The Youden threshold comes from cases outside the fold. The SD is the "
+        "population's."
+    )
     return Section("Fold by fold", [Table(caption, header, rows)])
 
 
@@ -59,9 +62,7 @@ def _policies_section(found: Finding, card: ModelCard, terms: Terms) -> Section:
         [
             title,
             *(
-                NONE
-                if row[name]["mean"] is None
-                else f"{share(row[name]['mean'])} ± {100 * row[name]['sd']:.1f}"
+                NONE if row[name]["mean"] is None else f"{share(row[name]['mean'])} ± {100 * row[name]['sd']:.1f}"
                 for name in _TRIAGE_COLUMNS
             ),
             "met" if row["capture_met"] else "not met",
@@ -96,17 +97,13 @@ def _test_section(found: Finding, terms: Terms) -> Section:
     test = found["test"]
     blocks: list[Block] = []
     if test:
-        opening = (
-            f"The final model on the {test['cases']} cases of your test split, which nothing above has seen."
-        )
+        opening = f"The final model on the {test['cases']} cases of your test split, which nothing above has seen."
         verdicts = [discrimination_verdict(test), calibration_verdict(test), *target_verdicts(test)]
         blocks = [opening, *verdicts, *outcome_blocks(test, terms, {}), metrics_table({"Test split": test})]
     return Section("Your test split", blocks)
 
 
-def _training_section(
-    found: Finding, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]
-) -> Section:
+def _training_section(found: Finding, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]) -> Section:
     draw = partial(figures.learning_curves, found["histories"], card.provenance.recipe["finetune"]["monitor"])
     blocks: list[Block] = [
         Chart(
@@ -117,17 +114,16 @@ def _training_section(
     ]
     if panel:
         whose = "the ensemble's mean" if card.explain == "ensemble" else "the first member's"
-        caption = f"Held-out cases, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and validate no sign."
+        caption = (
+            f"Held-out cases, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and "
+            "validate no sign."
+        )
         blocks.append(Chart("gradcam", caption, partial(figures.picture_panel, panel), patient_pixels=True))
     return Section("Training", blocks)
 
 
 def training_report(
-    found: Finding,
-    cases: Judged,
-    uncalibrated: Floats,
-    card: ModelCard,
-    panel: Sequence[tuple[str, Sequence[object]]],
+    found: Finding, cases: Judged, uncalibrated: Floats, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]
 ) -> Report:
     terms = terms_of(card)
     verdicts = [
@@ -152,9 +148,7 @@ def training_report(
         selective_section(cases, found, {}),
         _test_section(found, terms),
         _training_section(found, card, panel),
-        cohort_section(
-            found, terms, [Problem(**item) for item in found["left_out"]], [Bullets(found["capacity"])]
-        ),
+        cohort_section(found, terms, [Problem(**item) for item in found["left_out"]], [Bullets(found["capacity"])]),
         *closing_sections(card_rows(card)),
     ]
     return Report(

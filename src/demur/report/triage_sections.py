@@ -42,18 +42,35 @@ def policy_verdicts(policy: Policy, found: Finding) -> list[Verdict]:
     for name, tier in policy.tiers.items():
         if tier.threshold is None:
             verdicts.append(Verdict("closed", " ".join(found["closed"][name])))
+            if rates[name]["count"]:
+                text = (
+                    f"It did open in some folds. The {share(rates[name]['value'])} of cases that it took there "
+                    "will go to review."
+                )
+                verdicts.append(Verdict("closed", text))
             continue
         metric, goal = METRIC_NAMES[tier.metric], percent(tier.target)
         backing = f"set for {goal} {metric} with no confidence bound"
         if tier.confidence:
-            backing = f"certified for {goal} {metric} at {percent(tier.confidence)} confidence (evidence: {policy.evidence})"
-        text = f"{TIER_NAMES[name]} is open {'below' if name == 'rule_out' else 'from'} a probability of {threshold(tier.threshold)}, {backing}."
+            backing = (
+                f"certified for {goal} {metric} at {percent(tier.confidence)} confidence (evidence: {policy.evidence})"
+            )
+        text = (
+            f"{TIER_NAMES[name]} is open {'below' if name == 'rule_out' else 'from'} a probability of "
+            f"{threshold(tier.threshold)}, {backing}."
+        )
         if rates[name]["count"]:
-            text += f" In cross-validation the {metric} was {share(rates[tier.metric]['value'])} {_beside(name, rates)}."
+            text += (
+                f" In cross-validation the {metric} was {share(rates[tier.metric]['value'])} {_beside(name, rates)}."
+            )
         else:
-            text += f" With one fold fewer it stayed closed, so cross-validation shows none of it {_beside(name, rates)}."
+            text += (
+                f" With one fold fewer it stayed closed, so cross-validation shows none of it {_beside(name, rates)}."
+            )
         if (tier.threshold > 0.5) == (name == "rule_out") and tier.threshold != 0.5:
-            text += " Its threshold lies past one half: the target holds for the tier as a whole, not for each case in it."
+            text += (
+                " Its threshold lies past one half: the target holds for the tier as a whole, not for each case in it."
+            )
         verdicts.append(Verdict("holds" if tier.confidence else "info", text))
     return verdicts
 
@@ -65,9 +82,7 @@ def target_verdicts(found: Finding) -> list[Verdict]:
     for name, item in found["verdicts"].items():
         if item["verdict"] == "closed":
             verdicts.append(
-                Verdict(
-                    "closed", f"{TIER_NAMES[name]} is closed in this model, so there is no target to test."
-                )
+                Verdict("closed", f"{TIER_NAMES[name]} is closed in this model, so there is no target to test.")
             )
             continue
         observed, metric = item["observed"], METRIC_NAMES[item["metric"]]
@@ -89,13 +104,13 @@ def _flow_chart(cases: Judged, terms: Terms) -> Chart:
     def step(tier: str, text: str, chosen: np.ndarray) -> tuple[str, str, int, int]:
         return tier, text, int(np.sum(chosen & cases.label)), int(np.sum(chosen & ~cases.label))
 
-    held = {
-        reason: step("review", f"Review: {text}", cases.reason == reason) for reason, text in REASONS.items()
-    }
+    held = {reason: step("review", f"Review: {text}", cases.reason == reason) for reason, text in REASONS.items()}
     steps = [item for item in held.values() if item[2] + item[3]]
     gates = sum(bool(held[reason][2] + held[reason][3]) for reason in list(REASONS)[:4])
     steps[gates:gates] = [step(name, terms.tier(name), cases.tier == name) for name in TIER_NAMES]
-    caption = "The flow of cases, top to bottom: each coloured bar leaves at that gate or tier, and the pale bar goes on."
+    caption = (
+        "The flow of cases, top to bottom: each coloured bar leaves at that gate or tier, and the pale bar goes on."
+    )
     return Chart("flow", caption, partial(figures.flow, steps))
 
 
@@ -148,11 +163,11 @@ def evidence_blocks(policy: Policy) -> list[Block]:
         for name, tier in policy.tiers.items()
     ]
     prevalence = share(policy.positives / policy.units if policy.units else None)
-    caption = f"Set on {policy.units} cases that passed the gates (unit: {policy.unit}), with a prevalence of {prevalence}."
+    caption = (
+        f"Set on {policy.units} cases that passed the gates (unit: {policy.unit}), with a prevalence of {prevalence}."
+    )
     if policy.max_mutual_information is not None:
-        caption += (
-            f" Cases with mutual information above {policy.max_mutual_information:.3g} nats go to review."
-        )
+        caption += f" Cases with mutual information above {policy.max_mutual_information:.3g} nats go to review."
     scope = " A bound speaks only for cases drawn like these, and each tier's confidence is its own."
     header = ["Tier", "Target", "Confidence", "Threshold", "In the tier", "Errors", "NPV or PPV"]
     return [EVIDENCE[policy.evidence] + scope * (policy.kind == "certified"), Table(caption, header, rows, 2)]
@@ -172,16 +187,7 @@ def targets_section(policy: Policy, found: Finding) -> Section:
         ]
         for row in table
     ]
-    header = [
-        "Tier",
-        "Target",
-        "Threshold",
-        "In tier",
-        "In tier (CV)",
-        "Achieved (CV)",
-        "Decided (CV)",
-        "Option",
-    ]
+    header = ["Tier", "Target", "Threshold", "In tier", "In tier (CV)", "Achieved (CV)", "Decided (CV)", "Option"]
     caption = (
         "Certified targets against the share decided, changing one tier at a time. CV columns use thresholds from "
         "the other folds. A target that you choose after reading this table is exploratory: confirm it on new cases."
@@ -195,7 +201,5 @@ def targets_section(policy: Policy, found: Finding) -> Section:
             "What more labels would buy, by simulating cohorts like this one with labels drawn from the recalibrated "
             "probabilities. It is a forecast, not a bound."
         )
-        blocks.append(
-            Chart("labelling_forecast", caption, partial(figures.labelling_forecast, found["forecast"]))
-        )
+        blocks.append(Chart("labelling_forecast", caption, partial(figures.labelling_forecast, found["forecast"])))
     return Section("Thresholds and their evidence", blocks)

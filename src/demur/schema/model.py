@@ -8,9 +8,7 @@ from demur.schema.policy import Policy, PolicySettings
 from demur.schema.recipe import Wording
 
 FORMAT = 1
-RESEARCH_NOTICE = (
-    "demur is research software, not a medical device. Do not use it to make decisions about patients."
-)
+RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
 
 
 class TrunkSpec(Strict):

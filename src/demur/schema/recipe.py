@@ -147,9 +147,7 @@ class Recipe(Strict):
         if len(set(self.member_seeds)) < len(self.member_seeds):
             raise ValueError("member_seeds repeats a seed, which would give identical members")
         if self.policy.kind == "paper" and self.members * self.passes < 2:
-            raise ValueError(
-                "the paper's policy gates on disagreement, which needs two members or dropout passes"
-            )
+            raise ValueError("the paper's policy gates on disagreement, which needs two members or dropout passes")
         return self
 
     @property
@@ -164,8 +162,4 @@ class Recipe(Strict):
         return max(self.dropout_passes, 1)
 
     def seed_of(self, member: int) -> int:
-        return (
-            self.member_seeds[member]
-            if member < len(self.member_seeds)
-            else 10_000 * (self.seed + 1) + member
-        )
+        return self.member_seeds[member] if member < len(self.member_seeds) else 10_000 * (self.seed + 1) + member

@@ -28,14 +28,8 @@ def built_in_recipes() -> list[str]:
 def nearest(word: str, known: Sequence[str]) -> str:
     """A sentence that suggests the closest of `known`, or lists them."""
     by_last_part = [name for name in known if name.rpartition(".")[2] == word.rpartition(".")[2]]
-    close = difflib.get_close_matches(word, by_last_part, 1, 0) or difflib.get_close_matches(
-        word, known, 1, 0.5
-    )
-    return (
-        f"Did you mean {close[0]}?"
-        if close
-        else f"Known: {', '.join(name for name in known if '.' not in name)}."
-    )
+    close = difflib.get_close_matches(word, by_last_part, 1, 0) or difflib.get_close_matches(word, known, 1, 0.5)
+    return f"Did you mean {close[0]}?" if close else f"Known: {', '.join(name for name in known if '.' not in name)}."
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -53,9 +53,7 @@ def bootstrap(
     estimates = [Estimate(float(value), np.nan, np.nan) for value in values]
     if len(np.unique(patient)) < _MIN_PATIENTS:
         return estimates
-    draws = np.array(
-        [statistic(rows) for rows in resamples(patient, count or resample_count(len(patient)), seed)]
-    )
+    draws = np.array([statistic(rows) for rows in resamples(patient, count or resample_count(len(patient)), seed)])
     for index, column in enumerate(draws.T):
         defined = column[np.isfinite(column)]
         if np.isfinite(values[index]) and len(defined) >= _MIN_DEFINED * len(column):

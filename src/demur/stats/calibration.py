@@ -48,9 +48,7 @@ def fit_scaling(logits: Floats, classes: Ints, method: CalibrationMethod) -> Sca
     scales: list[tuple[float, float]] = [(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)]
     bounds = scales * width + [(-np.inf, np.inf)] * width if vector else scales
     options = {"ftol": 1e-14, "gtol": 1e-8, "maxiter": 2000}
-    fit = optimize.minimize(
-        loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-    )
+    fit = optimize.minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     if not fit.success and not np.abs(fit.jac).max() < 1e-5:
         raise FitError(f"{method.capitalize()} scaling did not converge on {cases} cases: {fit.message}")
     scale, bias = unpack(fit.x)
@@ -59,9 +57,7 @@ def fit_scaling(logits: Floats, classes: Ints, method: CalibrationMethod) -> Sca
 
 def fit_members(logits: Floats, classes: Ints, method: CalibrationMethod, passes: int = 1) -> list[Scaling]:
     """One scaling for each run of `passes` columns of `(cases, members, classes)` logits."""
-    return [
-        fit_scaling(logits[:, at : at + passes], classes, method) for at in range(0, logits.shape[1], passes)
-    ]
+    return [fit_scaling(logits[:, at : at + passes], classes, method) for at in range(0, logits.shape[1], passes)]
 
 
 def calibrate(logits: Floats, scalings: Sequence[Scaling]) -> Floats:
@@ -74,4 +70,4 @@ def calibrate(logits: Floats, scalings: Sequence[Scaling]) -> Floats:
 
 def positive_share(probabilities: Floats, positive: Sequence[int]) -> Floats:
     """The summed probability of the positive classes, which are along the last axis."""
-    return np.minimum(probabilities[..., list(positive)].sum(axis=-1), 1.0)
+    return np.asarray(np.minimum(probabilities[..., list(positive)].sum(axis=-1), 1.0))

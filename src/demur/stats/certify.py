@@ -86,9 +86,7 @@ def _by_learn_then_test(side: _Side, goal: RuleOut | RuleIn) -> tuple[int, Close
 
     if len(side.score) - side.errors[-1] < trials_needed(goal.target, goal.confidence):
         return 0, "too_few"
-    return side.before_even_odds(
-        certified_sizes(side.boundaries, p_value, goal.target, 1 - goal.confidence)
-    ), "errors"
+    return side.before_even_odds(certified_sizes(side.boundaries, p_value, goal.target, 1 - goal.confidence)), "errors"
 
 
 def _at_face_value(side: _Side, goal: RuleOut | RuleIn) -> tuple[int, ClosedBecause]:

@@ -103,8 +103,6 @@ def confusion(label: Bools, called: Bools) -> dict[str, float]:
 
 def net_benefit(label: Bools, probability: Floats, thresholds: Floats) -> tuple[Floats, Floats]:
     """The decision curve: net benefit of acting on `probability >= t`, and of acting on every case."""
-    true, false = (
-        side.sum() - np.searchsorted(np.sort(probability[side]), thresholds) for side in (label, ~label)
-    )
+    true, false = (side.sum() - np.searchsorted(np.sort(probability[side]), thresholds) for side in (label, ~label))
     odds = thresholds / (1 - thresholds)
     return (true - false * odds) / len(label), label.mean() - (1 - label.mean()) * odds

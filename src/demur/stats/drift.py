@@ -36,16 +36,10 @@ class DriftTest:
 
 def _counts(tier: Words, reason: Words) -> dict[str, int]:
     stopped = int(np.isin(reason, _GATES).sum())
-    return {
-        "rule_out": int(np.sum(tier == "rule_out")),
-        "rule_in": int(np.sum(tier == "rule_in")),
-        "stopped": stopped,
-    }
+    return {"rule_out": int(np.sum(tier == "rule_out")), "rule_in": int(np.sum(tier == "rule_in")), "stopped": stopped}
 
 
-def summarise(
-    unfamiliarity: Floats, probability: Floats, tier: Words, reason: Words, prevalence: float
-) -> Reference:
+def summarise(unfamiliarity: Floats, probability: Floats, tier: Words, reason: Words, prevalence: float) -> Reference:
     """What a model keeps of one case per patient: sorted values and counts, tied to no one."""
 
     def kept(values: Floats) -> list[float]:
@@ -80,14 +74,7 @@ def drift_tests(
             result = stats.ks_2samp(known, scored)
             medians = float(np.median(known)), float(np.median(scored))
             tests.append(
-                DriftTest(
-                    name,
-                    *medians,
-                    float(result.statistic),
-                    MIN_DISTRIBUTION_SHIFT,
-                    float(result.pvalue),
-                    level,
-                )
+                DriftTest(name, *medians, float(result.statistic), MIN_DISTRIBUTION_SHIFT, float(result.pvalue), level)
             )
     for name, count in counts.items():
         known_count, one_sided = reference.counts[name], name == "stopped"

@@ -37,7 +37,7 @@ class Familiarity:
     def distance(self, embeddings: Floats) -> Floats:
         """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""
         whitened = (embeddings.astype(np.float32) - self.mean) @ self.whitening
-        return np.sqrt(np.square(whitened, dtype=float).sum(axis=1))
+        return np.asarray(np.linalg.norm(whitened.astype(float), axis=1))
 
 
 def cutoff(held_out: Floats, keep: float) -> float:
@@ -57,9 +57,5 @@ def site_cutoff(distances: Floats, keep: float, development: float) -> float:
 
 def nearest_neighbour_distance(embeddings: Floats, training: Floats) -> Floats:
     """Cosine distance to the nearest training case."""
-    queries, keys = (
-        e / np.maximum(np.linalg.norm(e, axis=1, keepdims=True), 1e-12) for e in (embeddings, training)
-    )
-    return np.concatenate(
-        [1 - (queries[at : at + 512] @ keys.T).max(axis=1) for at in range(0, len(queries), 512)]
-    )
+    queries, keys = (e / np.maximum(np.linalg.norm(e, axis=1, keepdims=True), 1e-12) for e in (embeddings, training))
+    return np.concatenate([1 - (queries[at : at + 512] @ keys.T).max(axis=1) for at in range(0, len(queries), 512)])

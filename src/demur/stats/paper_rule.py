@@ -34,7 +34,5 @@ def paper_tiers(label: Bools, probability: Floats, rule: PaperRule) -> tuple[Tie
             low = 0.5
     return (
         Tier(threshold=low, metric="npv", target=rule.npv, closed_because="errors" if low is None else None),
-        Tier(
-            threshold=high, metric="ppv", target=rule.ppv, closed_because="errors" if high is None else None
-        ),
+        Tier(threshold=high, metric="ppv", target=rule.ppv, closed_because="errors" if high is None else None),
     )

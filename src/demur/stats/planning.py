@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from demur.schema.policy import PolicySettings
 from demur.stats.arrays import Bools, Floats
@@ -25,6 +26,14 @@ class Forecast:
         """The smallest cohort larger than `have` at which `tier` opens four times in five."""
         sizes = zip(self.patients, self.opens[tier], strict=True)
         return next((size for size, chance in sizes if size > have and chance >= LIKELY), None)
+
+
+def smoothed_risk(label: Bools, probability: Floats) -> Floats:
+    """Halfway between the recalibrated probability, which may be too stiff at its ends, and the isotonic
+    fit, which is too sure there."""
+    _, level, sizes = np.unique(probability, return_inverse=True, return_counts=True)
+    steps = isotonic_regression(np.bincount(level, label) / sizes, weights=sizes).x
+    return np.asarray((probability + steps[level]) / 2)
 
 
 def forecast(probability: Floats, unfamiliar: Bools, settings: PolicySettings, seed: int) -> Forecast:

@@ -75,9 +75,7 @@ def fit_policy(
     )
 
 
-def assign(
-    policy: Policy, probability: Floats, mutual_information: Floats, unfamiliar: Bools
-) -> tuple[Words, Words]:
+def assign(policy: Policy, probability: Floats, mutual_information: Floats, unfamiliar: Bools) -> tuple[Words, Words]:
     """Each case's tier, and the reason for each `review` (empty otherwise)."""
     low, high, limit = policy.rule_out.threshold, policy.rule_in.threshold, policy.max_mutual_information
     tier = np.full(len(probability), "review", dtype=object)

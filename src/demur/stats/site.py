@@ -23,9 +23,7 @@ def fit_site_map(label: Bools, probability: Floats) -> SiteMap | None:
 
 
 def apply_site_map(site: SiteMap | None, probability: Floats) -> Floats:
-    return (
-        probability if site is None else np.asarray(expit(site.slope * logit(probability) + site.intercept))
-    )
+    return probability if site is None else np.asarray(expit(site.slope * logit(probability) + site.intercept))
 
 
 def even_odds(site: SiteMap | None) -> float:

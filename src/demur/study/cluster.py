@@ -25,24 +25,15 @@ def local_cluster(workers: int | None = None) -> Any:
     """Worker processes on this machine, one for each GPU if it has any. Every port is on loopback."""
     from distributed import Nanny, Scheduler, SpecCluster
 
-    loopback = {
-        "host": "127.0.0.1",
-        "protocol": "tcp://",
-        "dashboard": False,
-        "dashboard_address": "127.0.0.1:0",
-    }
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpu_count())))).split(",")
     places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in visible[: gpu_count()]]
     # Workers share the cores, so idle threads must sleep and not spin.
-    places = places or [{"OMP_WAIT_POLICY": "PASSIVE"}] * (
-        workers or min(max(worker_count(), 2), _LOCAL_WORKERS)
-    )
+    places = places or [{"OMP_WAIT_POLICY": "PASSIVE"}] * (workers or min(max(worker_count(), 2), _LOCAL_WORKERS))
     options = loopback | {"nthreads": 1, "memory_limit": 0}
     return SpecCluster(
         scheduler={"cls": Scheduler, "options": loopback | {"port": 0}},
-        workers={
-            index: {"cls": Nanny, "options": options | {"env": env}} for index, env in enumerate(places)
-        },
+        workers={index: {"cls": Nanny, "options": options | {"env": env}} for index, env in enumerate(places)},
         silence_logs=logging.CRITICAL,
     )
 
@@ -70,6 +61,4 @@ def run_on_cluster(jobs: Sequence[Job], address: str) -> Iterator[None]:
             try:
                 yield future.result()
             except KilledWorker as error:
-                raise DemurError(
-                    f"One job lost several workers in a row. Do they run out of memory? {error}"
-                ) from None
+                raise DemurError(f"One job lost several workers in a row. Do they run out of memory? {error}") from None

@@ -16,6 +16,8 @@ from demur.stats.familiarity import Familiarity, cutoff
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.uncertainty import Ensemble
 from demur.study.jobs import Job
+from demur.schema.recipe import Recipe
+from demur.study.material import Material
 from demur.study.members import Trainer
 from demur.study.partitions import Partition
 
@@ -54,21 +56,17 @@ def fit_gate(trainer: Trainer, part: Partition, jobs: Sequence[Job]) -> FittedGa
     fit, held_out = part.train, np.concatenate([part.stop, part.calibrate])
     if not len(held_out):
         side = deal(
-            np.zeros_like(fit),
-            trainer.material.group[fit],
-            (1 - _GATE_HELD_OUT, _GATE_HELD_OUT),
-            trainer.recipe.seed,
+            np.zeros_like(fit), trainer.material.group[fit], (1 - _GATE_HELD_OUT, _GATE_HELD_OUT), trainer.recipe.seed
         )
         fit, held_out = fit[side == 0], fit[side == 1]
     familiarity = Familiarity.fit(trainer.embeddings(jobs, fit))
     distances = familiarity.distance(trainer.embeddings(jobs, held_out))
-    return FittedGate(
-        familiarity, cutoff(distances, trainer.recipe.policy.familiar_share), held_out, distances
-    )
+    return FittedGate(familiarity, cutoff(distances, trainer.recipe.policy.familiar_share), held_out, distances)
 
 
-def _settle(
-    trainer: Trainer,
+def settle(
+    material: Material,
+    recipe: Recipe,
     calibration: Ints,
     thresholds: Ints,
     logits: Floats,
@@ -76,7 +74,6 @@ def _settle(
     gate: FittedGate,
 ) -> tuple[Decider, Scored]:
     """Calibrate on some cases and set thresholds on some. `strangeness` is distance over cut-off."""
-    material, recipe = trainer.material, trainer.recipe
     scalings: list[Scaling] = fit_members(
         logits[calibration], material.kind[calibration], recipe.calibration, recipe.passes
     )
@@ -91,9 +88,7 @@ def _settle(
     )
     evidence: Evidence = "cross-validated" if recipe.protocol == "cross-fit" else "held-out"
     policy = fit_policy(basis, recipe.policy, evidence, recipe.seed)
-    return Decider(
-        material.classes, material.positive, scalings, gate.cutoff if gated else None, policy
-    ), basis
+    return Decider(material.classes, material.positive, scalings, gate.cutoff if gated else None, policy), basis
 
 
 def fit_partitions(trainer: Trainer, parts: Sequence[Partition], cluster: str | None = None) -> list[Fitted]:
@@ -109,17 +104,16 @@ def fit_partitions(trainer: Trainer, parts: Sequence[Partition], cluster: str | 
     distances = np.full((len(parts), len(trainer.material)), np.nan)
     out_of_fold, strangeness = np.full_like(logits[0], np.nan), distances[0].copy()
     for index, (part, gate) in enumerate(zip(parts, gates, strict=True)):
-        distances[index, part.held_out] = gate.familiarity.distance(
-            trainer.embeddings(jobs[index], part.held_out)
-        )
+        distances[index, part.held_out] = gate.familiarity.distance(trainer.embeddings(jobs[index], part.held_out))
         out_of_fold[part.test] = logits[index][part.test]
         strangeness[part.test] = distances[index, part.test] / max(gate.cutoff, 1e-12)
     fitted = []
     for index, (part, gate) in enumerate(zip(parts, gates, strict=True)):
         if trainer.recipe.protocol == "holdout":
             own = distances[index] / max(gate.cutoff, 1e-12)
-            decider, basis = _settle(
-                trainer,
+            decider, basis = settle(
+                trainer.material,
+                trainer.recipe,
                 part.calibrate if len(part.calibrate) else part.stop,
                 part.stop,
                 logits[index],
@@ -128,11 +122,9 @@ def fit_partitions(trainer: Trainer, parts: Sequence[Partition], cluster: str | 
             )
         else:
             others = np.setdiff1d(np.arange(len(trainer.material)), part.test)
-            decider, basis = _settle(trainer, others, others, out_of_fold, strangeness, gate)
+            decider, basis = settle(trainer.material, trainer.recipe, others, others, out_of_fold, strangeness, gate)
         fitted.append(
-            Fitted(
-                part, jobs[index], gate, decider, basis, logits[index][part.test], distances[index, part.test]
-            )
+            Fitted(part, jobs[index], gate, decider, basis, logits[index][part.test], distances[index, part.test])
         )
     return fitted
 

@@ -54,17 +54,12 @@ def announce(jobs: Sequence[Job], prepared: Prepared, runtime: Runtime) -> None:
     disk = sum((store.count - store.done) * store.dtype.itemsize for store in stores)
     disk += sum(weights) + _CHECKPOINT_COPIES * max(weights, default=0)
     by_trunk = [
-        [job for job in left if job.trunk is trunk]
-        for trunk in {id(job.trunk): job.trunk for job in left}.values()
+        [job for job in left if job.trunk is trunk] for trunk in {id(job.trunk): job.trunk for job in left}.values()
     ]
     time = ""
     if not left[0].frozen or sum(map(_images_shown, left)) >= _WORTH_TIMING:
         seconds = sum(_seconds(group, runtime) for group in by_trunk)
-        time = (
-            f"about {duration(seconds)}"
-            + " if none stops early" * (not left[0].frozen)
-            + " on this machine, and "
-        )
+        time = f"about {duration(seconds)}" + " if none stops early" * (not left[0].frozen) + " on this machine, and "
     folder = prepared.crops.path.parents[2]
     free = shutil.disk_usage(folder).free
     say(

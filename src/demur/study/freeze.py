@@ -35,9 +35,7 @@ def network_of(fitted: Fitted) -> Network:
         index = list(trunks).index((job.trunk_file, job.trunk.spec.crop))
         views: Any = ["plain", "mirror"] if job.frozen and job.recipe.heads.mirror else ["plain"]
         members.append(Member(trunk=index, head=job.head, views=views, seed=job.seed, calibration=scaling))
-    return Network(
-        list(trunks.values()), [file for file, _ in trunks], members, [job.head_file for job in fitted.jobs]
-    )
+    return Network(list(trunks.values()), [file for file, _ in trunks], members, [job.head_file for job in fitted.jobs])
 
 
 def _reference(trainer: Trainer, final: Fitted, folds: list[Fitted]) -> Reference:
@@ -52,24 +50,18 @@ def _reference(trainer: Trainer, final: Fitted, folds: list[Fitted]) -> Referenc
     return reference_of(rows, float(trainer.material.label.mean()))
 
 
-def freeze(
-    trainer: Trainer, final: Fitted, folds: list[Fitted], findings: dict[str, Any], folder: Path
-) -> ModelCard:
+def freeze(trainer: Trainer, final: Fitted, folds: list[Fitted], findings: dict[str, Any], folder: Path) -> ModelCard:
     material, recipe, network = trainer.material, trainer.recipe, network_of(final)
     card = ModelCard(
         classes=material.classes,
         positive=material.positive,
         wording=recipe.wording,
-        inputs=Inputs(
-            trained_on_boxes=material.cohort.boxed > 0, mask_cases=recipe.mask_cases, slides=recipe.slides
-        ),
+        inputs=Inputs(trained_on_boxes=material.cohort.boxed > 0, mask_cases=recipe.mask_cases, slides=recipe.slides),
         explain=recipe.explain,
         trunks=[trunk.spec for trunk in network.trunks],
         members=list(network.members),
         gate=Gate(
-            enabled=recipe.policy.familiarity_gate,
-            cutoff=final.gate.cutoff,
-            development_cutoff=final.gate.cutoff,
+            enabled=recipe.policy.familiarity_gate, cutoff=final.gate.cutoff, development_cutoff=final.gate.cutoff
         ),
         policy=final.decider.policy,
         policy_settings=recipe.policy,
@@ -78,18 +70,12 @@ def freeze(
         probe=Probe(logits=probe_logits(network).tolist()),
         provenance=Provenance(
             created=today(),
-            versions={"demur": __version__}
-            | {name: version(name) for name in ("torch", "timm", "pillow", "numpy")},
+            versions={"demur": __version__} | {name: version(name) for name in ("torch", "timm", "pillow", "numpy")},
             recipe=recipe.model_dump(mode="json")
-            | {
-                "weights": Path(recipe.weights).name,
-                "more_crops": [crop.model_dump() for crop in recipe.crops[1:]],
-            },
+            | {"weights": Path(recipe.weights).name, "more_crops": [crop.model_dump() for crop in recipe.crops[1:]]},
             cases=len(material),
             patients=len(np.unique(material.group)),
-            class_counts={
-                name: int(np.sum(material.kind == kind)) for kind, name in enumerate(material.classes)
-            },
+            class_counts={name: int(np.sum(material.kind == kind)) for kind, name in enumerate(material.classes)},
             findings=findings,
         ),
         training_images=sorted({digest for digests in material.prepared.digests for digest in digests}),

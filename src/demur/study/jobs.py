@@ -93,7 +93,8 @@ class Job:
         def report(history: History) -> None:
             took, last[0], now = monotonic() - last[0], monotonic(), history[-1]
             say(
-                f"{self.name}, epoch {len(history)}: loss {now['loss']:.3f}, validation {now['monitored']:.3f} ({duration(took)})"
+                f"{self.name}, epoch {len(history)}: loss {now['loss']:.3f}, validation {now['monitored']:.3f} "
+                f"({duration(took)})"
             )
 
         rest = recipe.augment, self.seed, runtime, self._checkpoint, report
@@ -107,9 +108,7 @@ class Job:
     def run(self) -> None:
         """Train, unless it is done. The history is written last, and marks the job as finished."""
         if not self.inputs.path.exists():
-            raise InputError(
-                f"A worker can't see {self.inputs.path}. Give --cache a folder that all machines share."
-            )
+            raise InputError(f"A worker can't see {self.inputs.path}. Give --cache a folder that all machines share.")
         use_threads(self.threads)
         with claimed(self.folder):
             if self.done:
@@ -121,9 +120,7 @@ class Job:
             if trained.trunk:
                 save_tensors(trained.trunk, self.trunk_file)
             outputs = {"logits": trained.logits, "embeddings": trained.embeddings}
-            arrays = {
-                name: np.ascontiguousarray(values) for name, values in outputs.items() if values is not None
-            }
+            arrays = {name: np.ascontiguousarray(values) for name, values in outputs.items() if values is not None}
             write_atomic(self.folder / "outputs.safetensors", safetensors.numpy.save(arrays))
             write_atomic(self.folder / "history.json", json.dumps(trained.history).encode())
             self._checkpoint.unlink(missing_ok=True)

@@ -8,14 +8,7 @@ import numpy as np
 
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import class_names, listed, positive_classes
-from demur.data.problems import (
-    MIDDLE_FRAME,
-    file_problems,
-    label_conflicts,
-    missing_labels,
-    refuse,
-    summarise,
-)
+from demur.data.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, refuse, summarise
 from demur.data.splits import patient_groups
 from demur.data.views import UNUSABLE
 from demur.errors import InputError
@@ -41,9 +34,7 @@ class Material:
         return len(self.kind)
 
     def take(self, cases: Any) -> "Material":
-        return replace(
-            self, prepared=self.prepared.take(cases), kind=self.kind[cases], group=self.group[cases]
-        )
+        return replace(self, prepared=self.prepared.take(cases), kind=self.kind[cases], group=self.group[cases])
 
     @property
     def cohort(self) -> Cohort:
@@ -72,9 +63,7 @@ def usable_cases(
     if not skip_bad:
         refuse(bad)
     elif bad:
-        notices.add(
-            f"{len({problem.id for problem in bad})} bad cases are left out, and listed in the report."
-        )
+        notices.add(f"{len({problem.id for problem in bad})} bad cases are left out, and listed in the report.")
     prepared = prepared.take(~cohort.cases.id.isin({problem.id for problem in bad}).to_numpy())
     minor = [problem for problem in found if problem.problem not in UNUSABLE]
     notices.add(*summarise(minor + label_conflicts(prepared.cohort, prepared.facts)))
@@ -99,6 +88,14 @@ def _classes(cohort: Cohort, named: Sequence[str]) -> tuple[list[str], list[str]
     return classes, positive
 
 
+def grouped(prepared: Prepared, classes: list[str], positive: list[str], left_out: list[Problem]) -> Material:
+    cases = prepared.cohort.cases
+    kind = cases.label.map({name: number for number, name in enumerate(classes)}).to_numpy(dtype=int)
+    return Material(
+        prepared, classes, positive, kind, patient_groups(cases.patient.tolist(), prepared.digests), left_out
+    )
+
+
 def gather(
     cohort: Cohort, recipe: Recipe, positive: Sequence[str], cache: Cache, skip_bad: bool, notices: Notices
 ) -> Material:
@@ -111,13 +108,11 @@ def gather(
         notices.add(f"{len(cases) - prepared.cohort.boxed} cases have no box, so their whole image is used.")
     if unnamed := int((cases.patient == "").sum()):
         notices.add(
-            f"{unnamed} cases name no patient, so each counts as its own, apart from identical images. If some "
+            f"{unnamed} cases of {cohort.name} name no patient, so each counts as its own, apart from identical "
+            "images. If some "
             "share a patient, the results are too good: add a patient column, or map one with --column patient=NAME."
         )
-    kind = cases.label.map({name: number for number, name in enumerate(classes)}).to_numpy(dtype=int)
-    return Material(
-        prepared, classes, positives, kind, patient_groups(cases.patient.tolist(), prepared.digests), left_out
-    )
+    return grouped(prepared, classes, positives, left_out)
 
 
 def set_test_split_aside(material: Material, name: str, notices: Notices) -> tuple[Material, Material | None]:
@@ -126,9 +121,7 @@ def set_test_split_aside(material: Material, name: str, notices: Notices) -> tup
     is_test = (cases.split.str.casefold() == name.casefold()).to_numpy(dtype=bool) & bool(name)
     if is_test.all() or not is_test.any():
         if len(splits := sorted(set(cases.split) - {""})) > 1:
-            notices.add(
-                f"The splits {listed(splits)} are all used. --set test_split=NAME holds one out as a test."
-            )
+            notices.add(f"The splits {listed(splits)} are all used. --set test_split=NAME holds one out as a test.")
         return material, None
     shared = ~is_test & np.isin(material.group, material.group[is_test])
     leaks = [
@@ -137,9 +130,5 @@ def set_test_split_aside(material: Material, name: str, notices: Notices) -> tup
     ]
     notices.add(f"The {is_test.sum()} cases of the split {name!r} are held out, to test the final model.")
     if leaks:
-        notices.add(
-            f"{len(leaks)} other cases share a patient or an image with them, and are left out of training."
-        )
-    return replace(material.take(~is_test & ~shared), left_out=material.left_out + leaks), material.take(
-        is_test
-    )
+        notices.add(f"{len(leaks)} other cases share a patient or an image with them, and are left out of training.")
+    return replace(material.take(~is_test & ~shared), left_out=material.left_out + leaks), material.take(is_test)

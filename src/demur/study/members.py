@@ -22,27 +22,16 @@ from demur.study.trunks import StoredTrunk, fill_tokens, token_store
 
 
 def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> HeadSpec:
-    shared = {
-        "channels": trunk.channels,
-        "grid": trunk.grid,
-        "classes": classes,
-        "passes": recipe.dropout_passes,
-    }
+    shared = {"channels": trunk.channels, "grid": trunk.grid, "classes": classes, "passes": recipe.dropout_passes}
     if recipe.method == "finetune":
         tuned = recipe.finetune
         return HeadSpec(
-            kind="pooled",
-            hidden=tuned.hidden,
-            se_reduction=tuned.se_reduction,
-            dropout=tuned.dropout,
-            **shared,
+            kind="pooled", hidden=tuned.hidden, se_reduction=tuned.se_reduction, dropout=tuned.dropout, **shared
         )
     heads = recipe.heads
     aspect = heads.aspect == "always" or (heads.aspect == "boxes" and boxed)
     dropout = heads.token_dropout, heads.dropout
-    return HeadSpec(
-        kind="tokens", width=heads.width, hidden=heads.hidden, dropout=dropout, aspect=aspect, **shared
-    )
+    return HeadSpec(kind="tokens", width=heads.width, hidden=heads.hidden, dropout=dropout, aspect=aspect, **shared)
 
 
 @dataclass(frozen=True)
@@ -64,11 +53,7 @@ class Trainer:
     def job(self, part: Partition, member: int, few_shot: bool = False) -> Job:
         recipe, material, prepared = self.recipe, self.material, self.material.prepared
         trunk, frozen = self.trunks[member % len(self.trunks)], recipe.method == "heads"
-        head = (
-            None
-            if few_shot
-            else head_spec(recipe, trunk.spec, len(material.classes), material.cohort.boxed > 0)
-        )
+        head = None if few_shot else head_spec(recipe, trunk.spec, len(material.classes), material.cohort.boxed > 0)
         (train, train_cases), (stop, stop_cases) = (
             prepared.view_rows(part.train),
             prepared.view_rows(part.stop[: 0 if frozen else None]),
@@ -80,9 +65,7 @@ class Trainer:
         inputs, seed, embed = self._inputs(trunk), recipe.seed_of(member), member == 0 and not frozen
         labelled = train, material.kind[train_cases], stop, material.kind[stop_cases]
         rows = [
-            hashlib.sha256(array.tobytes()).hexdigest()
-            for array in (*labelled, score, groups)
-            if array is not None
+            hashlib.sha256(array.tobytes()).hexdigest() for array in (*labelled, score, groups) if array is not None
         ]
         sections = {"heads"} if frozen else {"few_shot" if few_shot else "finetune", "augment"}
         settings = (
@@ -91,14 +74,7 @@ class Trainer:
             not frozen and material.positive_kinds,
         )
         folder = self.cache.entry(
-            "members",
-            inputs.path.parent.name,
-            trunk.identity,
-            rows,
-            settings,
-            seed,
-            embed,
-            repr(self.runtime),
+            "members", inputs.path.parent.name, trunk.identity, rows, settings, seed, embed, repr(self.runtime)
         )
         return Job(
             f"{part.name.capitalize()}, member {member + 1}",

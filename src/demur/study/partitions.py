@@ -40,24 +40,14 @@ def partition(material: Material, recipe: Recipe, name: str, test: Ints) -> Part
     else:
         return Partition(name, rest, _NONE, _NONE, test)
     part = split(
-        material.kind[rest],
-        material.group[rest],
-        [1 - sum(shares), *shares],
-        recipe.seed,
-        material.classes,
-        what,
+        material.kind[rest], material.group[rest], [1 - sum(shares), *shares], recipe.seed, material.classes, what
     )
     return Partition(name, rest[part == 0], rest[part == 1], rest[part == 2], test)
 
 
 def fold_tests(material: Material, recipe: Recipe) -> list[Ints]:
     fold = split(
-        material.kind,
-        material.group,
-        [1 / recipe.folds] * recipe.folds,
-        recipe.seed,
-        material.classes,
-        "folds",
+        material.kind, material.group, [1 / recipe.folds] * recipe.folds, recipe.seed, material.classes, "folds"
     )
     return [np.flatnonzero(fold == number) for number in range(recipe.run_folds or recipe.folds)]
 

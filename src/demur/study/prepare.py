@@ -65,15 +65,7 @@ def _content(path: Path) -> str:
 def _identity(piece: View | tuple[str, str], contents: dict[Path, str]) -> object:
     if not isinstance(piece, View):
         return piece
-    return (
-        contents[piece.path],
-        piece.path.name,
-        piece.frame,
-        piece.box,
-        piece.stated_size,
-        piece.tile,
-        piece.fault,
-    )
+    return (contents[piece.path], piece.path.name, piece.frame, piece.box, piece.stated_size, piece.tile, piece.fault)
 
 
 def prepare(cohort: Cohort, crops: Sequence[Crop], tiling: Tiling, cache: Cache) -> Prepared:
@@ -88,9 +80,7 @@ def prepare(cohort: Cohort, crops: Sequence[Crop], tiling: Tiling, cache: Cache)
     store, facts_file = Records(entry / "crops.bin", record, len(views)), entry / "facts.json"
 
     def load(piece: Piece) -> tuple[Facts, NDArray[Any]]:
-        facts, cut = (
-            load_view(piece[1], crops, True) if isinstance(piece[1], View) else (Facts(dict([piece[1]])), {})
-        )
+        facts, cut = load_view(piece[1], crops, True) if isinstance(piece[1], View) else (Facts(dict([piece[1]])), {})
         return facts, np.array([tuple(cut[crop] for crop in crops)], record) if cut else np.zeros(1, record)
 
     def produce(found: list[Facts]) -> Iterator[bytes]:

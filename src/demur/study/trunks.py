@@ -42,9 +42,7 @@ class StoredTrunk:
 def store_trunks(recipe: Recipe, cache: Cache) -> list[StoredTrunk]:
     """One for each pairing of a backbone and a crop. Members take them in turn."""
     if len(set(recipe.backbone)) > 1 and Path(recipe.weights).is_file():
-        raise InputError(
-            "For several backbones, weights must be a folder with a BACKBONE.safetensors for each."
-        )
+        raise InputError("For several backbones, weights must be a folder with a BACKBONE.safetensors for each.")
     stored = []
     for backbone, crop in product(recipe.backbone, recipe.crops):
         layers = recipe.heads.layers if recipe.method == "heads" else None
@@ -57,26 +55,18 @@ def store_trunks(recipe: Recipe, cache: Cache) -> list[StoredTrunk]:
     return stored
 
 
-def token_store(
-    trunk: StoredTrunk, prepared: Prepared, recipe: Recipe, runtime: Runtime, cache: Cache
-) -> Records:
+def token_store(trunk: StoredTrunk, prepared: Prepared, recipe: Recipe, runtime: Runtime, cache: Cache) -> Records:
     """Where the tokens go. `fill_tokens` computes those that are missing."""
-    entry = cache.entry(
-        "tokens", prepared.crops.path.parent.name, trunk.identity, recipe.heads.mirror, repr(runtime)
-    )
+    entry = cache.entry("tokens", prepared.crops.path.parent.name, trunk.identity, recipe.heads.mirror, repr(runtime))
     return Records(entry / "tokens.bin", token_record(trunk.spec, recipe.heads.mirror), prepared.crops.count)
 
 
-def fill_tokens(
-    store: Records, trunk: StoredTrunk, prepared: Prepared, recipe: Recipe, runtime: Runtime
-) -> None:
+def fill_tokens(store: Records, trunk: StoredTrunk, prepared: Prepared, recipe: Recipe, runtime: Runtime) -> None:
     def produce(first: int) -> Iterator[NDArray[Any]]:
         network, crops = trunk.load().freeze(runtime), prepared.crops.read()[trunk.crop_field]
 
         def compute(start: int) -> NDArray[Any]:
-            return compute_tokens(
-                network, list(crops[start : start + runtime.batch]), recipe.heads.mirror, runtime
-            )
+            return compute_tokens(network, list(crops[start : start + runtime.batch]), recipe.heads.mirror, runtime)
 
         starts = range(first, store.count, runtime.batch)
         return track(parallel_map(compute, starts), "Computing features", len(starts))

@@ -9,7 +9,7 @@ import pandas as pd
 from demur.data.cohort import Problem
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.findings.cases import Judged, plain
+from demur.findings.cases import Finding, Judged, plain
 from demur.findings.local import Local, localise, on_mapped_scale, options
 from demur.findings.monitoring import reference_of
 from demur.findings.performance import performance
@@ -43,9 +43,7 @@ def _without_training_images(labelled: Labelled, card: ModelCard, notices: Notic
         for case in labelled.table.id[seen]
     ]
     if dropped:
-        notices.add(
-            f"{len(dropped)} cases are left out, as an image of their patient was in the training set."
-        )
+        notices.add(f"{len(dropped)} cases are left out, as an image of their patient was in the training set.")
     return replace(labelled.take(~seen), left_out=labelled.left_out + dropped)
 
 
@@ -110,9 +108,7 @@ def adapt(
     with output_folder(out, [cohort, predictor.model.path], force, ["model"]) as output:
         read = predictor.read([cohort], read_options(reading), notices, skip_bad=skip_bad)
         output.spare(read.files)
-        labelled = predict_labelled(
-            predictor, *keep_labelled(read, skip_bad, notices), names(positive), notices
-        )
+        labelled = predict_labelled(predictor, *keep_labelled(read, skip_bad, notices), names(positive), notices)
         labelled = _without_training_images(labelled, parent, notices)
         if labelled.table.probability.isna().all():
             raise InputError("Every case is blank or unreadable, so there is nothing to adapt to.")
@@ -120,7 +116,8 @@ def adapt(
         cases = _before_any_site(labelled, gate)
         if (stopped := cases.for_policy().unfamiliar.mean()) > _MIN_FAMILIAR:
             notices.add(
-                f"{stopped:.0%} of these cases are stopped even by the widest gate allowed. Train a model on images like them."
+                f"{stopped:.0%} of these cases are stopped even by the widest gate allowed. Train a model "
+                "on images like them."
             )
         local = localise(cases, settings, "exact", seed)
         policy = on_mapped_scale(local.policy, local.site_map)
@@ -147,7 +144,7 @@ def adapt(
         )
         weights = {name: predictor.model.path / name for name in parent.checksums if name != GATE_FILE}
         write_folder(output.staging / "model", card, weights, predictor.familiarity)
-        findings = own | labelled.description | options(local, settings, seed)
+        findings: Finding = own | labelled.description | options(local, settings, seed)
         for row in findings["targets"]:
             if row["threshold"] is not None:
                 row["threshold"] = apply_site_map(local.site_map, np.array([row["threshold"]]))[0]

@@ -35,9 +35,7 @@ def _evidence(scores: Scores, independent: bool, notices: Notices) -> Evidence:
     if not scores.has_folds:
         return "exact" if independent else "unverified"
     if independent:
-        notices.add(
-            "--independent is not granted: the table has a fold column, so its scores are cross-validated."
-        )
+        notices.add("--independent is not granted: the table has a fold column, so its scores are cross-validated.")
     return "cross-validated"
 
 
@@ -110,19 +108,12 @@ def assess(
             "site_map": local.site_map,
             "recalibrated": headline(local.cross_fitted),
             "subgroups": {name: subgroups(given, levels(read.extra, name), seed) for name in names(by)},
-            "comparisons": {
-                name: comparison(given, *other_score(read.extra, name)) for name in names(compare)
-            },
+            "comparisons": {name: comparison(given, *other_score(read.extra, name)) for name in names(compare)},
             "left_out": read.problems,
         }
         found = document("assess", findings, notices)
         report = assessment_report(
-            found,
-            given,
-            local.cross_fitted,
-            local.policy,
-            local.site_map,
-            Terms(Wording(), classes, positives),
+            found, given, local.cross_fitted, local.policy, local.site_map, Terms(Wording(), classes, positives)
         )
         table = table.assign(
             tier=given.tier, reason=given.reason, recalibrated_probability=local.cross_fitted.probability

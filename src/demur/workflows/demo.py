@@ -24,17 +24,11 @@ _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
 _OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
 
 
-def demo(
-    out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False
-) -> Result:
+def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False) -> Result:
     """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
     folder = Path(out)
     if not force and (
-        taken := [
-            name
-            for name in _OUTPUTS
-            if (folder / name / "metrics.json").exists() or (folder / name).is_file()
-        ]
+        taken := [name for name in _OUTPUTS if (folder / name / "metrics.json").exists() or (folder / name).is_file()]
     ):
         raise InputError(
             f"{folder} already holds {', '.join(taken)}. Choose another --out, or add --force to replace them."
@@ -52,9 +46,7 @@ def demo(
     model = load(folder / "train" / "model")
     say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
     steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
-    steps["3. Monitor the second scanner, without labels"] = monitor(
-        model, site, folder / "monitor", force=force
-    )
+    steps["3. Monitor the second scanner, without labels"] = monitor(model, site, folder / "monitor", force=force)
     steps["4. External test there"] = evaluate(model, site, folder / "evaluate", force=force)
     steps["5. Adapt to it, with targets that 600 cases can certify"] = adapt(
         model, site, folder / "adapt", overrides=_SITE_TARGETS, force=force
@@ -66,8 +58,5 @@ def demo(
     return Result(
         folder,
         summary,
-        {
-            name.partition(".")[0]: result.findings
-            for name, result in zip(_OUTPUTS, steps.values(), strict=True)
-        },
+        {name.partition(".")[0]: result.findings for name, result in zip(_OUTPUTS, steps.values(), strict=True)},
     )

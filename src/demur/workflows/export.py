@@ -37,8 +37,7 @@ def _metadata(card: ModelCard, network: Network) -> dict[str, str]:
             "autocontrast": "1% cut off at each end, before resizing",
             "log_aspect": "float32, (batch,): ln(height / width) of the box without its margin",
         },
-        "policy": card.policy.model_dump()
-        | {"max_unfamiliarity": card.gate.cutoff if card.gate.enabled else None},
+        "policy": card.policy.model_dump() | {"max_unfamiliarity": card.gate.cutoff if card.gate.enabled else None},
         "wording": card.wording.model_dump(),
     }
     return {name: json.dumps(value) for name, value in described.items()} | {"notice": RESEARCH_NOTICE}
@@ -55,23 +54,12 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
     aspects = [log_aspect(box) for _, box in drawn]
     logits, embeddings = network.run(crops, aspects)
     answers = Decider.of(card).answers(logits.astype(float), familiarity.distance(embeddings))
-    expected = [
-        answers.filter(regex=r"^member_\d+$").to_numpy(),
-        *(answers[name].to_numpy() for name in OUTPUTS[1:]),
-    ]
-    inputs = [
-        *(np.stack([view[crop] for view in crops]) for crop in network.crops),
-        np.array(aspects, np.float32),
-    ]
+    expected = [answers.filter(regex=r"^member_\d+$").to_numpy(), *(answers[name].to_numpy() for name in OUTPUTS[1:])]
+    inputs = [*(np.stack([view[crop] for view in crops]) for crop in network.crops), np.array(aspects, np.float32)]
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     found = session.run(None, dict(zip(input_names(network), inputs, strict=True)))
     return float(
-        np.max(
-            [
-                np.max(np.abs(got - want) / np.maximum(want, 1))
-                for got, want in zip(found, expected, strict=True)
-            ]
-        )
+        np.max([np.max(np.abs(got - want) / np.maximum(want, 1)) for got, want in zip(found, expected, strict=True)])
     )
 
 
@@ -87,9 +75,7 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Re
         write_onnx(network, card, familiarity, _metadata(card, network), scratch)
         difference = _largest_difference(scratch, card, network, familiarity)
         if not difference <= _TOLERANCE:
-            raise DemurError(
-                f"The ONNX graph differs from the model by {difference:.3g}, so it was not written."
-            )
+            raise DemurError(f"The ONNX graph differs from the model by {difference:.3g}, so it was not written.")
     return Result(
         path,
         [f"Checked against the model: the largest difference is {difference:.1e}.", f"ONNX: {path}"],

@@ -32,9 +32,7 @@ class Labelled:
     def take(self, rows: Any) -> "Labelled":
         kept = np.arange(len(self.table))[rows]
         table, digests = self.table.iloc[kept].reset_index(drop=True), [self.digests[row] for row in kept]
-        return replace(
-            self, cohort=self.cohort.take(kept), table=table, group=self.group[kept], digests=digests
-        )
+        return replace(self, cohort=self.cohort.take(kept), table=table, group=self.group[kept], digests=digests)
 
     def seen_in(self, known: list[str]) -> Bools:
         """Which cases have an image whose hash is among `known`."""
@@ -48,12 +46,7 @@ class Labelled:
     @property
     def description(self) -> Finding:
         classes = class_table(self.cohort.cases.label.tolist(), self.group)
-        return {
-            "cohort": self.cohort.name,
-            "classes": classes,
-            "positive": self.positive,
-            "left_out": self.left_out,
-        }
+        return {"cohort": self.cohort.name, "classes": classes, "positive": self.positive, "left_out": self.left_out}
 
 
 def _outcome(cohort: Cohort, card: ModelCard, positive: list[str], notices: Notices) -> dict[str, bool]:
@@ -63,7 +56,8 @@ def _outcome(cohort: Cohort, card: ModelCard, positive: list[str], notices: Noti
         named = {name: name in positive_classes(classes, positive) for name in classes}
         if flipped := [name for name in known if known[name] != named[name]]:
             notices.add(
-                f"--positive counts {listed(flipped)} the other way round from the model, whose positive class is {listed(card.positive)}."
+                f"--positive counts {listed(flipped)} the other way round from the model, whose positive class is "
+                f"{listed(card.positive)}."
             )
         return named
     if unknown := [name for name in classes if name not in known]:
@@ -78,7 +72,8 @@ def keep_labelled(cohort: Cohort, skip_bad: bool, notices: Notices) -> tuple[Coh
     unlabelled = (cohort.cases.label == "").to_numpy()
     if unlabelled.all():
         raise InputError(
-            f"{cohort.name} has no labels. Name their column with --column label=NAME, or use demur monitor, which needs none."
+            f"{cohort.name} has no labels. Name their column with --column label=NAME, or use demur "
+            "monitor, which needs none."
         )
     if not skip_bad:
         refuse(missing_labels(cohort))
@@ -98,7 +93,8 @@ def predict_labelled(
     predicted = predictor.run(cohort, outcome, notices, digests=True)
     if unnamed := int((cohort.cases.patient == "").sum()):
         notices.add(
-            f"{unnamed} cases name no patient, so each counts as its own. If some share one, the intervals are too narrow."
+            f"{unnamed} cases name no patient, so each counts as its own. If some share one, the intervals "
+            "are too narrow."
         )
     group = patient_groups(cohort.cases.patient.tolist(), predicted.digests)
     unscored = [problem for problem in predicted.problems if problem.problem in UNUSABLE]

@@ -36,19 +36,13 @@ def monitor(
         known = set(card.training_images)
         if seen := sum(not known.isdisjoint(own) for own in predicted.digests):
             notices.add(
-                f"{seen} cases were in the training set. They look more familiar than new ones, which can raise an alarm."
+                f"{seen} cases were in the training set. They look more familiar than new ones, which can "
+                "raise an alarm."
             )
         batch = predicted.table[
             one_per_patient(patient_groups(read.cases.patient.tolist(), predicted.digests), card.seed)
         ]
-        findings = {
-            "cases": len(read),
-            "cohort": read.name,
-            "model": predictor.model.id,
-            "policy": card.policy,
-        }
+        findings = {"cases": len(read), "cohort": read.name, "model": predictor.model.id, "policy": card.policy}
         unscored = [problem for problem in predicted.problems if problem.problem in UNUSABLE]
-        found = document(
-            "monitor", findings | drift_findings(batch, card.reference) | {"left_out": unscored}, notices
-        )
+        found = document("monitor", findings | drift_findings(batch, card.reference) | {"left_out": unscored}, notices)
         return output.publish(found, monitoring_report(found, batch, card), predicted.table, images)

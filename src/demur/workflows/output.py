@@ -43,10 +43,7 @@ class Result:
         """The `predictions.csv` that was written."""
         path = self.out / "predictions.csv" if self.out.is_dir() else self.out
         return pd.read_csv(
-            path,
-            converters=dict.fromkeys(_TEXT_COLUMNS, tidy),
-            dtype={"label": "Int64"},
-            float_precision="round_trip",
+            path, converters=dict.fromkeys(_TEXT_COLUMNS, tidy), dtype={"label": "Int64"}, float_precision="round_trip"
         )
 
 
@@ -55,13 +52,12 @@ def spare_inputs(targets: Iterable[Path], inputs: Iterable[PathLike]) -> None:
     targets = [target.resolve() for target in targets]
     existing = {target for target in targets if target.exists()}
     for source in map(Path, inputs):
-        # Unlike Path.exists, this does not raise on a name that is too long.
-        in_model = os.path.exists(source / "model.json") and any(
-            t.is_relative_to(source.resolve()) for t in targets
-        )
-        if in_model or (
-            existing and os.path.exists(source) and existing & {source.resolve(), *source.resolve().parents}
-        ):
+        try:
+            real = source.resolve(strict=True)
+        except (OSError, ValueError):
+            continue  # What is not there can't be destroyed.
+        in_model = (real / "model.json").is_file() and any(target.is_relative_to(real) for target in targets)
+        if in_model or (existing and existing & {real, *real.parents}):
             raise InputError(
                 f"Writing there would change or destroy {source}, which is an input. Choose another --out."
             )
@@ -119,9 +115,7 @@ class Output:
                 (self.staging / name).replace(self.folder / name)
         self._marker.unlink()
         summary = [verdict.text for verdict in report.verdicts] + [f"Report: {self.folder / 'report.html'}"]
-        return Result(
-            self.folder, summary + [f"Model: {self.folder / 'model'}"] * ("model" in self._names), findings
-        )
+        return Result(self.folder, summary + [f"Model: {self.folder / 'model'}"] * ("model" in self._names), findings)
 
 
 def document(command: str, findings: Finding, notices: Sequence[str]) -> Finding:

@@ -44,15 +44,10 @@ def _write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: 
         maps = {
             "Probability": (answers.probability, 1.0),
             "Entropy (nats)": (answers.entropy, math.log(2)),
-            "Mutual information (nats)": (
-                answers.mutual_information,
-                max(answers.mutual_information.max(), 0.01),
-            ),
+            "Mutual information (nats)": (answers.mutual_information, max(answers.mutual_information.max(), 0.01)),
         }
         side = tiles[0].side
-        draw = partial(
-            heat_maps, slides.thumbnail(slide.path, side), slides.grid_shape(slide.path, side), tiles, maps
-        )
+        draw = partial(heat_maps, slides.thumbnail(slide.path, side), slides.grid_shape(slide.path, side), tiles, maps)
         save_chart(Chart(_file_stem(case, number, len(score.tiles)), "", draw), folder)
 
 
@@ -107,9 +102,7 @@ def predict(
         _check_picture_folder(pictures, read_only, force)
     tiers, reasons, drawn = Counter[str](), Counter[str](), bool(explain)
     with atomic(path) as scratch:
-        for part, scores, views in predictor.stream(
-            cohort, predictor.known_outcomes(cohort, notices), notices
-        ):
+        for part, scores, views in predictor.stream(cohort, predictor.known_outcomes(cohort, notices), notices):
             write_csv(part.table, scratch, append=bool(tiers))
             tiers.update(part.table.tier)
             reasons.update(filter(None, part.table.reason))
@@ -117,16 +110,13 @@ def predict(
                 if score.tiles:
                     drawn = True
                     notices.add(
-                        "A slide's tier comes from the mean of its tiles. A policy certified on tiles does not speak for slides."
+                        "A slide's tier comes from the mean of its tiles. A policy certified on tiles does "
+                        "not speak for slides."
                     )
                     _write_heat_maps(predictor, case, score, pictures)
             if explain:
                 _write_explanations(
-                    predictor,
-                    part.table,
-                    views,
-                    pictures,
-                    (explain_with or predictor.card.explain) == "ensemble",
+                    predictor, part.table, views, pictures, (explain_with or predictor.card.explain) == "ensemble"
                 )
     counts = ", ".join(f"{tiers[name]} {name}" for name in TIERS)
     summary = [f"{len(cohort)} {'case' if len(cohort) == 1 else 'cases'}: {counts}."]
@@ -135,7 +125,5 @@ def predict(
     ] * bool(reasons)
     summary += [f"Predictions: {path}"] + [f"Maps (qualitative): {pictures}"] * drawn
     return Result(
-        path,
-        summary,
-        {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)},
+        path, summary, {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)}
     )

@@ -47,9 +47,7 @@ def _capacity(material: Material, recipe: Recipe, threshold_cases: np.ndarray) -
 def _uncalibrated(material: Material, folds: Sequence[Fitted], cases: pd.Index) -> Floats:
     probability = np.empty(len(material))
     for fold in folds:
-        probability[fold.part.test] = positive_share(
-            softmax(fold.logits, axis=2), material.positive_kinds
-        ).mean(axis=1)
+        probability[fold.part.test] = positive_share(softmax(fold.logits, axis=2), material.positive_kinds).mean(axis=1)
     return np.asarray(probability[cases])
 
 
@@ -57,8 +55,7 @@ def _policy_findings(
     recipe: Recipe, final: Fitted, folds: Sequence[Fitted], table: pd.DataFrame, cases: Judged
 ) -> Finding:
     trials = [
-        Trial(fold.basis, cases[table.fold.to_numpy() == number].for_policy())
-        for number, fold in enumerate(folds, 1)
+        Trial(fold.basis, cases[table.fold.to_numpy() == number].for_policy()) for number, fold in enumerate(folds, 1)
     ]
     targets = target_table(Trial(final.basis, final.basis), trials, recipe.policy, recipe.seed)
     return {
@@ -88,12 +85,12 @@ def _gradcam_panel(trainer: Trainer, fold: Fitted, table: pd.DataFrame) -> list[
             continue
         row = rows.loc[case]
         if shown := explain(
-            network,
-            view,
-            [trainer.material.classes.index(row.predicted_class)],
-            trainer.recipe.explain == "ensemble",
+            network, view, [trainer.material.classes.index(row.predicted_class)], trainer.recipe.explain == "ensemble"
         ):
-            caption = f"{title}\n{'positive' if row.label else 'negative'}, p = {row.probability:.2f}, MI = {row.mutual_information:.3f}"
+            caption = (
+                f"{title}\n{'positive' if row.label else 'negative'}, p = {row.probability:.2f}, MI = "
+                f"{row.mutual_information:.3f}"
+            )
             panel.append((caption, [shown.crop, shown.overlay]))
     return list(panel)
 
@@ -131,9 +128,7 @@ def train(
         material = gather(read, plan, names(positive), store, skip_bad, notices)
         material, test = set_test_split_aside(material, plan.test_split, notices)
         parts = partitions(material, plan, fold_tests(material, plan))
-        could = _capacity(
-            material, plan, parts[-1].stop if plan.protocol == "holdout" else np.arange(len(material))
-        )
+        could = _capacity(material, plan, parts[-1].stop if plan.protocol == "holdout" else np.arange(len(material)))
         say(
             f"Positive class: {', '.join(material.positive)}. Thresholds will rest on "
             + "\n".join(could if plan.policy.kind == "certified" else could[:1])
@@ -143,7 +138,8 @@ def train(
         )
         if output.differs_from_unfinished_run(run_key):
             notices.add(
-                "The cohort or the recipe has changed since the unfinished run here. Only work that the change can't affect is reused."
+                "The cohort or the recipe has changed since the unfinished run here. Only work that the change can't "
+                "affect is reused."
             )
         if plan.weights == "random":
             notices.add(RANDOM_WEIGHTS)
@@ -152,10 +148,7 @@ def train(
 
         say("Calibrated. Writing the model and the report.")
         table = out_of_fold_table(trainer, folds)
-        cases, before = (
-            Judged.of(table, material.group[table.index]),
-            _uncalibrated(material, folds, table.index),
-        )
+        cases, before = (Judged.of(table, material.group[table.index]), _uncalibrated(material, folds, table.index))
         own = performance(cases, plan.seed) | {"triage": triage_outcomes(cases, plan.seed)}
         card = freeze(trainer, final, folds, plain(own), output.staging / "model")
         findings = own | _policy_findings(plan, final, folds, table, cases)

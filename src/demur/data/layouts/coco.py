@@ -26,9 +26,7 @@ def _box(annotation: dict[str, Any], where: str) -> Box:
 def _rows(document: dict[str, Any], path: Path) -> list[Row]:
     find, subset = PathFinder(path.parent), path.stem.partition("_")[2]
     folders = ("", "images/", "data/", "../images/", f"../images/{subset}/", f"../{subset}/", "../")
-    classes = {
-        str(category["id"]): str(category["name"]).strip() for category in document.get("categories", [])
-    }
+    classes = {str(category["id"]): str(category["name"]).strip() for category in document.get("categories", [])}
     images: dict[str, Row] = {}
     for image in document["images"]:
         name = image["file_name"].replace("\\", "/")

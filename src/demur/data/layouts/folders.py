@@ -48,14 +48,10 @@ def read_folders(root: Path, files: list[Path], notices: Notices) -> list[Row]:
     """Each image's class is its top folder, or the next one where the top folders are splits."""
     images = [path for path in files if is_image(path)]
     if others := sorted(set(files) - set(images)):
-        notices.add(
-            f"{len(others)} files in {root.name} are not images and were not read, such as {others[0].name}."
-        )
+        notices.add(f"{len(others)} files in {root.name} are not images and were not read, such as {others[0].name}.")
         listings = [path.name for path in others if path.suffix.lower() in (*tables.SUFFIXES, ".json")]
         if listings:
-            notices.add(
-                f"If {listings[0]} lists the labels, boxes or patients, give that file and not its folder."
-            )
+            notices.add(f"If {listings[0]} lists the labels, boxes or patients, give that file and not its folder.")
     relative = [path.relative_to(root) for path in images]
     by_split = all(path.parts[0].casefold() in SPLIT_NAMES for path in relative)
     rows = []

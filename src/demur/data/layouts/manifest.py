@@ -1,8 +1,10 @@
 """A manifest: a table with one row per image, box or mask."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from demur.data.boxes import Box, checked_box
+from demur.data.cells import Upload
 from demur.data.rows import PathFinder, ReadOptions, Row
 from demur.data.tables import Table, read_table
 from demur.errors import InputError
@@ -28,7 +30,8 @@ def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
         row.mpp = table.number("mpp", index)
 
 
-def read_manifest(path: Path, options: ReadOptions, notices: Notices) -> list[Row]:
+def read_manifest(path: Path | Upload, options: ReadOptions, notices: Notices) -> list[Row]:
+    """The files that an uploaded manifest names are not looked for on this machine."""
     table = read_table(path, ROLES, options.columns, options.encoding)
     if "image" not in table.roles:
         raise table.lacks("image")
@@ -41,7 +44,8 @@ def read_manifest(path: Path, options: ReadOptions, notices: Notices) -> list[Ro
     elif "group" in table.roles:
         others["group"] = text["group"]
         notices.add(f"{path.name} has both a patient and a group column. Cases are grouped by patient.")
-    find, rows = PathFinder(path.parent), []
+    find: Callable[[str], Path] = PathFinder(path.parent) if isinstance(path, Path) else Path
+    rows = []
     for index, written in enumerate(table.roles["image"]):
         row = Row(written.replace("\\", "/"), find(written))
         row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)

@@ -17,16 +17,10 @@ from demur.errors import InputError
 def voc_root(folder: Path) -> Path | None:
     """The folder that holds `Annotations` and `JPEGImages`. Downloads nest it once or twice."""
     for depth in ("", "*/", "*/*/"):
-        found = [
-            path.parent
-            for path in folder.glob(f"{depth}JPEGImages")
-            if (path.parent / "Annotations").is_dir()
-        ]
+        found = [path.parent for path in folder.glob(f"{depth}JPEGImages") if (path.parent / "Annotations").is_dir()]
         found = sorted(root for root in found if not any(map(is_clutter, root.relative_to(folder).parts)))
         if len(found) > 1:
-            raise InputError(
-                f"{folder} holds several VOC folders, such as {found[0]} and {found[1]}. Give one."
-            )
+            raise InputError(f"{folder} holds several VOC folders, such as {found[0]} and {found[1]}. Give one.")
         if found:
             return found[0]
     return None
@@ -46,9 +40,7 @@ def _parse(path: Path) -> Element:
     try:
         root: Element = ElementTree.parse(path).getroot()
     except (ParseError, ValueError, LookupError) as error:
-        raise InputError(
-            f"{path.name} is not readable XML: {error}. Is it whole, and saved as UTF-8?"
-        ) from None
+        raise InputError(f"{path.name} is not readable XML: {error}. Is it whole, and saved as UTF-8?") from None
     for element in root.iter():
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":
@@ -107,16 +99,18 @@ def xml_files(files: list[Path]) -> list[Path]:
     return [path for path in files if path.suffix.lower() == ".xml"]
 
 
+def _split_lists(folder: Path, encoding: str) -> dict[str, list[Path]]:
+    files = [path for path in files_under(folder) if path.suffix.lower() == ".txt"] if folder.is_dir() else []
+    lines = {path.stem: (line.strip().replace("\\", "/") for line in read_text(path, encoding)) for path in files}
+    return {name: [Path(line) for line in own if line] for name, own in lines.items()}
+
+
 def read_voc(root: Path, options: ReadOptions) -> list[Row]:
     """`ImageSets/Main/NAME.txt` lists the split NAME. Lists may overlap, as `train` and `trainval` do."""
     notes, pictures = root / "Annotations", root / "JPEGImages"
     annotations = by_stem(notes, xml_files(files_under(notes)))
     images = by_stem(pictures, [path for path in files_under(pictures) if is_image(path)])
-    lists = {
-        path.stem: [Path(line.strip().replace("\\", "/")) for line in read_text(path, options.encoding) if line.strip()]
-        for path in files_under(root / "ImageSets" / "Main")
-        if path.suffix.lower() == ".txt"
-    } if (root / "ImageSets" / "Main").is_dir() else {}  # fmt: skip
+    lists = _split_lists(root / "ImageSets" / "Main", options.encoding)
     asked = [name for name in lists if name.casefold() == (options.split or "").casefold()]
     split_of: dict[Path, str] = {}
     for name in asked or sorted(lists, key=lambda name: (name.casefold() == "test", -len(lists[name]))):

@@ -35,9 +35,7 @@ def _names_in(path: Path, encoding: str) -> dict[int, str]:
     try:
         # BaseLoader keeps every value as text, so classes called no and yes stay so.
         names = yaml.load(text, yaml.BaseLoader)["names"]
-        return {
-            int(n): str(name) for n, name in (names.items() if isinstance(names, dict) else enumerate(names))
-        }
+        return {int(n): str(name) for n, name in (names.items() if isinstance(names, dict) else enumerate(names))}
     except (yaml.YAMLError, KeyError, TypeError, ValueError):
         raise InputError(f"{path.name} has no readable list of class names under 'names'.") from None
 

@@ -1,0 +1,112 @@
+"""Find pictures that are copies of one another: flipped, rotated, zoomed a little or re-encoded.
+
+Each picture's fine detail is sampled on rings about its centre, with radii in equal ratios. A
+rotation is then a shift along the rings, a zoom a shift across them, and a flip a reversal. The
+strength of each ring's harmonics ignores rotations and flips, so it can shortlist candidates, and
+each candidate is then aligned and correlated. No network is involved: a network's features say
+what a picture is of, and most of a cohort is of the same thing.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from scipy import fft, ndimage
+
+RINGS, ANGLES = 32, 96
+MIN_CORRELATION = 0.7
+_SIDE = 64
+_RADII = (_SIDE / 2 - 1) / 1.04 ** np.arange(RINGS)[::-1]
+_TURNS = np.linspace(0, 2 * np.pi, ANGLES, endpoint=False)
+_POINTS = (_SIDE - 1) / 2 + np.stack([np.outer(_RADII, np.sin(_TURNS)), np.outer(_RADII, np.cos(_TURNS))])
+_MAX_ZOOM_RINGS = 8
+_HARMONICS = 17
+_SHORTLIST = 6
+_BLOCK = 256
+
+Rings = NDArray[np.float16]
+
+
+class Match(NamedTuple):
+    one: int
+    other: int
+    correlation: float
+
+
+def rings(image: Image.Image) -> Rings:
+    """The central square's detail, at even contrast so that a few strong edges can't carry a match."""
+    side = min(image.size)
+    left, top = (image.width - side) / 2, (image.height - side) / 2
+    small = image.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
+    grey = ndimage.gaussian_filter(np.asarray(small, dtype=np.float32), 0.6)
+    detail = grey - ndimage.gaussian_filter(grey, 1.8)
+    detail /= np.sqrt(ndimage.gaussian_filter(detail**2, 2.5) + 1)
+    sampled = ndimage.map_coordinates(detail, _POINTS, order=1)
+    # Without each ring's mean, a round field of view or a vignette matches nothing.
+    return np.asarray(sampled - sampled.mean(axis=1, keepdims=True), dtype=np.float16)
+
+
+def _signatures(pictures: Rings) -> list[NDArray[np.float32]]:
+    """Unit vectors that ignore rotation and flips, one array for each step of zoom."""
+    strength = np.concatenate(
+        [
+            np.abs(fft.rfft(pictures[at : at + _BLOCK, 1::2].astype(np.float32))[..., 1:_HARMONICS])
+            for at in range(0, len(pictures), _BLOCK)
+        ]
+    )
+    strength -= strength.mean(axis=0)
+    strength /= strength.std(axis=0) + 1e-6
+    steps = _MAX_ZOOM_RINGS // 2
+    windows = (strength[:, steps - step : RINGS // 2 - step].reshape(len(pictures), -1) for step in range(steps + 1))
+    return [window / (np.linalg.norm(window, axis=1, keepdims=True) + 1e-6) for window in windows]
+
+
+def _shortlist(pictures: Rings) -> NDArray[np.intp]:
+    """Pairs worth aligning: each picture with the few whose signatures are nearest at any zoom."""
+    signatures, count, pairs = _signatures(pictures), len(pictures), []
+    for start in range(0, count, _BLOCK):
+        rows = np.arange(start, min(start + _BLOCK, count))
+        likeness = signatures[0][rows] @ signatures[0].T
+        for zoomed in signatures[1:]:
+            np.maximum(likeness, signatures[0][rows] @ zoomed.T, out=likeness)
+        likeness[rows - start, rows] = -np.inf
+        for _ in range(min(_SHORTLIST, count - 1)):
+            nearest = likeness.argmax(axis=1)
+            likeness[rows - start, nearest] = -np.inf
+            pairs.append(np.column_stack([rows, nearest]))
+    return np.unique(np.sort(np.concatenate(pairs), axis=1), axis=0)
+
+
+def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
+    """For stacks of pairs: the highest correlation over every rotation, flip and zoom."""
+    weight = np.sqrt(_RADII, dtype=np.float32)[:, None]
+    first, second = one * weight, other * weight
+    spectra, energies = (
+        [fft.rfft(stack) for stack in (first, second)],
+        [np.square(stack).sum(axis=2) for stack in (first, second)],
+    )
+    flips = np.stack([spectra[1].conj(), spectra[1]])
+    best = np.zeros(len(one), dtype=np.float32)
+    for shift in range(-_MAX_ZOOM_RINGS, _MAX_ZOOM_RINGS + 1):
+        here, there = (slice(max(shift, 0), RINGS + min(shift, 0)), slice(max(-shift, 0), RINGS + min(-shift, 0)))
+        products = (spectra[0][:, here] * flips[:, :, there]).sum(axis=2)
+        peak = fft.irfft(products, 2 * ANGLES).max(axis=(0, 2)) * 2
+        best = np.maximum(
+            best, peak / (np.sqrt(energies[0][:, here].sum(axis=1) * energies[1][:, there].sum(axis=1)) + 1e-6)
+        )
+    return best
+
+
+def near_duplicates(pictures: Rings) -> list[Match]:
+    """Matching pairs among `(pictures, RINGS, ANGLES)`. A picture with many copies is linked to some of them."""
+    if len(pictures) < 2:
+        return []
+    pairs, matches = _shortlist(pictures), []
+    for start in range(0, len(pairs), 32):
+        block = pairs[start : start + 32]
+        scores = _best_correlation(pictures[block[:, 0]], pictures[block[:, 1]])
+        matches += [
+            Match(int(a), int(b), float(s)) for (a, b), s in zip(block, scores, strict=True) if s >= MIN_CORRELATION
+        ]
+    return matches
