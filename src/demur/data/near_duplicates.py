@@ -15,14 +15,16 @@ from PIL import Image
 from scipy import fft, ndimage
 
 RINGS, ANGLES = 32, 96
-MIN_CORRELATION = 0.7
+_SURE = 0.75
+_LEAST = 0.33
+_STANDS_OUT = 2.0
 _SIDE = 64
 _RADII = (_SIDE / 2 - 1) / 1.04 ** np.arange(RINGS)[::-1]
 _TURNS = np.linspace(0, 2 * np.pi, ANGLES, endpoint=False)
 _POINTS = (_SIDE - 1) / 2 + np.stack([np.outer(_RADII, np.sin(_TURNS)), np.outer(_RADII, np.cos(_TURNS))])
 _MAX_ZOOM_RINGS = 8
 _HARMONICS = 17
-_SHORTLIST = 6
+_SHORTLIST = 8
 _BLOCK = 256
 
 Rings = NDArray[np.float16]
@@ -98,15 +100,25 @@ def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
     return best
 
 
+def _usual_scores(pairs: NDArray[np.intp], scores: NDArray[np.float32]) -> NDArray[np.float64]:
+    """Each picture's median correlation with its shortlist: how alike its mere look-alikes are."""
+    return np.asarray(ndimage.median(np.repeat(scores, 2), pairs.ravel(), np.arange(pairs.max() + 1)))
+
+
 def near_duplicates(pictures: Rings) -> list[Match]:
-    """Matching pairs among `(pictures, RINGS, ANGLES)`. A picture with many copies is linked to some of them."""
+    """Matching pairs among `(pictures, RINGS, ANGLES)`. A picture with many copies is linked to some of them.
+
+    A copy that was also stretched aligns less well than two different chest X-rays do. So a modest
+    correlation counts only where it is twice what is usual for both pictures.
+    """
     if len(pictures) < 2:
         return []
-    pairs, matches = _shortlist(pictures), []
-    for start in range(0, len(pairs), 32):
-        block = pairs[start : start + 32]
-        scores = _best_correlation(pictures[block[:, 0]], pictures[block[:, 1]])
-        matches += [
-            Match(int(a), int(b), float(s)) for (a, b), s in zip(block, scores, strict=True) if s >= MIN_CORRELATION
-        ]
-    return matches
+    pairs = _shortlist(pictures)
+    blocks = (pairs[start : start + 32] for start in range(0, len(pairs), 32))
+    scores = np.concatenate([_best_correlation(pictures[block[:, 0]], pictures[block[:, 1]]) for block in blocks])
+    needed = np.clip(_STANDS_OUT * _usual_scores(pairs, scores)[pairs].max(axis=1), _LEAST, _SURE)
+    found = scores >= needed
+    return [
+        Match(one, other, score)
+        for (one, other), score in zip(pairs[found].tolist(), scores[found].tolist(), strict=True)
+    ]

@@ -11,7 +11,7 @@ from demur.errors import InputError
 from demur.findings.cases import Finding, Judged
 from demur.findings.performance import counts, headline
 from demur.findings.triage import rates
-from demur.stats.arrays import Floats
+from demur.stats.arrays import Floats, one_per_patient
 from demur.stats.metrics import auroc_difference
 
 _MAX_LEVELS = 30
@@ -56,10 +56,11 @@ def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
 
 
 def subgroups(cases: Judged, groups: pd.Categorical, seed: int) -> list[Finding]:
-    rows = []
+    """The same case stands for each patient as in the whole cohort, so that the subgroups' counts add up to it."""
+    rows, chosen = [], one_per_patient(cases.patient, seed)
     for level in groups.remove_unused_categories().categories:
-        part = cases[np.asarray(groups == level)]
-        units = part.units(seed)
+        inside = np.asarray(groups == level)
+        part, units = cases[inside], cases[inside & chosen]
         rows.append({"level": level} | counts(part) | headline(part) | {"triage": rates(units.label, units.tier, True)})
     return rows
 

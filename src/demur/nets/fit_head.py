@@ -9,7 +9,7 @@ from torch.nn import functional
 from demur.nets.examples import Examples, Trained
 from demur.nets.heads import Head, new_head
 from demur.nets.runtime import Runtime
-from demur.nets.tokens import restore_tokens
+from demur.nets.tokens import TokenReader
 from demur.schema.model import HeadSpec
 from demur.schema.recipe import Heads
 from demur.stats.arrays import Floats
@@ -27,9 +27,10 @@ def _one_cycle(progress: float) -> float:
 
 def _score(head: Head, examples: Examples, views: int, runtime: Runtime) -> Floats:
     logits = [torch.zeros(0, max(head.spec.passes, 1), head.spec.classes)]
+    read = TokenReader(examples.inputs, _SCORING_BATCH * views, runtime)
     for start in range(0, len(examples.score), _SCORING_BATCH):
         rows = examples.score[start : start + _SCORING_BATCH]
-        tokens = restore_tokens(examples.inputs[rows, :views], runtime).flatten(0, 1)
+        tokens = read(rows.repeat(views), np.tile(np.arange(views), len(rows)))
         aspect = torch.from_numpy(examples.aspect[rows]).to(runtime.device).repeat_interleave(views)
         with torch.no_grad(), runtime.autocast():
             logits.append(head(tokens, aspect).unflatten(0, (-1, views)).mean(dim=1).cpu())
@@ -51,13 +52,12 @@ def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, run
     classes, aspect = (
         torch.from_numpy(a).to(runtime.device) for a in (examples.train_classes, examples.aspect[examples.train])
     )
+    read = TokenReader(examples.inputs, settings.batch, runtime)
     for epoch in range(epochs):
         total = torch.zeros((), device=runtime.device)
         for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
             optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / steps) / epochs)
-            tokens = restore_tokens(
-                examples.inputs[examples.train[batch], (first_view[batch] + epoch) % views], runtime
-            )
+            tokens = read(examples.train[batch], (first_view[batch] + epoch) % views)
             with runtime.autocast():
                 logits = head(tokens, aspect[batch])[:, 0]
             loss = functional.cross_entropy(logits, classes[batch], label_smoothing=settings.label_smoothing)

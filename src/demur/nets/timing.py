@@ -1,14 +1,14 @@
 """Seconds per image for each kind of work, measured on blank input."""
 
+import timeit
 from collections.abc import Callable
-from time import perf_counter
 
 import numpy as np
 import torch
 
 from demur.nets.heads import new_head
 from demur.nets.runtime import Runtime
-from demur.nets.tokens import compute_tokens, restore_tokens
+from demur.nets.tokens import TokenReader, compute_tokens
 from demur.nets.trunk import Trunk
 from demur.schema.model import HeadSpec
 from demur.schema.recipe import Recipe
@@ -18,10 +18,7 @@ _OVERHEAD = 1.25
 
 
 def _per_image(step: Callable[[], object], images: int) -> float:
-    step()
-    start = perf_counter()
-    step()
-    return _OVERHEAD * (perf_counter() - start) / images
+    return _OVERHEAD * min(timeit.repeat(step, number=1, repeat=3)) / images
 
 
 def token_seconds(trunk: Trunk, recipe: Recipe, runtime: Runtime) -> float:
@@ -38,12 +35,10 @@ def _backward(forward: Callable[[], torch.Tensor], runtime: Runtime) -> float:
 
 
 def head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
-    head, steps = (
-        new_head(spec).to(runtime.device).train(),
-        np.zeros((32, spec.grid, spec.grid, spec.channels), np.int8),
-    )
-    aspect = torch.zeros(len(steps), device=runtime.device)
-    return _per_image(lambda: _backward(lambda: head(restore_tokens(steps, runtime), aspect), runtime), len(steps))
+    head, rows = new_head(spec).to(runtime.device).train(), np.zeros(32, dtype=int)
+    read = TokenReader(np.zeros((1, 1, spec.grid, spec.grid, spec.channels), np.int8), len(rows), runtime)
+    aspect = torch.zeros(len(rows), device=runtime.device)
+    return _per_image(lambda: _backward(lambda: head(read(rows, rows), aspect), runtime), len(rows))
 
 
 def tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:

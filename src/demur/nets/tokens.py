@@ -13,6 +13,7 @@ from demur.nets.network import as_batch, embed, with_mirror
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import TOKEN_STEPS, Trunk
 from demur.schema.model import TrunkSpec
+from demur.stats.arrays import Ints
 
 
 def token_record(spec: TrunkSpec, mirror: bool) -> np.dtype[Any]:
@@ -31,5 +32,19 @@ def compute_tokens(trunk: Trunk, crops: Sequence[Pixels], mirror: bool, runtime:
     return records
 
 
-def restore_tokens(steps: NDArray[np.int8], runtime: Runtime) -> Tensor:
-    return torch.from_numpy(steps).to(runtime.device).to(runtime.dtype).mul_(1 / TOKEN_STEPS)
+class TokenReader:
+    """Batches of cached tokens as the trunk gave them. Each batch is good until the next is read.
+
+    The buffers are reused because fresh ones of this size come from the operating system page by
+    page, which took longer than the head's arithmetic.
+    """
+
+    def __init__(self, tokens: NDArray[np.int8], batch: int, runtime: Runtime) -> None:
+        self._tokens, self._steps = tokens, np.empty((batch, *tokens.shape[2:]), np.int8)
+        self._restored = torch.empty(self._steps.shape, dtype=runtime.dtype, device=runtime.device)
+
+    def __call__(self, rows: Ints, views: Ints) -> Tensor:
+        for place, at in enumerate(zip(rows.tolist(), views.tolist(), strict=True)):
+            self._steps[place] = self._tokens[at]
+        steps = torch.from_numpy(self._steps[: len(rows)]).to(self._restored.device)
+        return self._restored[: len(rows)].copy_(steps).mul_(1 / TOKEN_STEPS)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from demur.data.cohort import Problem
 from demur.findings.cases import Finding, Judged
 from demur.report.blocks import Gallery, Report, Section, Terms, Verdict
 from demur.report.metric_sections import (
@@ -33,10 +32,6 @@ from demur.stats.site import CASES_FOR_INTERCEPT
 _CROSS_FITTED = (
     "Each case's probability and tier come from a map and thresholds fitted on the other four fifths of the patients."
 )
-
-
-def _left_out(found: Finding) -> list[Problem]:
-    return [Problem(**item) for item in found["left_out"]]
 
 
 def _recalibration_verdict(site_map: SiteMap | None, before: Finding, after: Finding) -> Verdict:
@@ -88,7 +83,7 @@ def evaluation_report(
         subgroup_section(found),
         Section("The most confident mistakes", gallery if mistakes else []),
         Section("The frozen thresholds", evidence_blocks(card.policy)),
-        cohort_section(found, terms, _left_out(found)),
+        cohort_section(found),
         *closing_sections(card_rows(card)),
     ]
     return Report("External test", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"])
@@ -113,7 +108,7 @@ def adaptation_report(found: Finding, frozen_cases: Judged, adapted: Judged, car
         targets_section(card.policy, found),
         Section("Frozen: the parent model on these cases", before),
         performance_section(adapted, {"Adapted, cross-fitted": found, "Frozen": frozen}, curves, card.policy),
-        cohort_section(found, terms, _left_out(found)),
+        cohort_section(found),
         *closing_sections(card_rows(card)),
     ]
     return Report(
@@ -150,7 +145,7 @@ def assessment_report(
         half_section(found, {}),
         selective_section(given, found, {}),
         subgroup_section(found),
-        cohort_section(found, terms, _left_out(found)),
+        cohort_section(found),
         *closing_sections(card, own_model=False),
     ]
     return Report("Assessment of scores", found["cohort"], verdicts, sections, found["notices"])

@@ -37,17 +37,18 @@ def terms_of(card: ModelCard) -> Terms:
     return Terms(card.wording, card.classes, card.positive)
 
 
-def problem_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
+def left_out_table(caption: str, found: Finding) -> list[Block]:
+    problems = [Problem(**item) for item in found["left_out"]]
     if len(problems) > _MAX_LISTED:
         caption += f" The first {_MAX_LISTED} of {len(problems)}; metrics.json has them all."
     return [Table(caption, ["Case", "Problem", "Detail"], problems[:_MAX_LISTED], 3)] if problems else []
 
 
-def cohort_section(found: Finding, terms: Terms, left_out: Sequence[Problem], more: Sequence[Block] = ()) -> Section:
+def cohort_section(found: Finding, more: Sequence[Block] = ()) -> Section:
     rows = [
         [
             row["class"],
-            "positive" if row["class"] in terms.positive else "negative",
+            "positive" if row["class"] in found["positive"] else "negative",
             str(row["cases"]),
             str(row["patients"]),
             share(row["cases"] / found["cases"]),
@@ -57,7 +58,7 @@ def cohort_section(found: Finding, terms: Terms, left_out: Sequence[Problem], mo
     rows.append(["All", "", str(found["cases"]), str(found["patients"]), share(1)])
     caption = "The cases by reference standard. Cases that share a patient or an identical image count as one patient."
     table = Table(caption, ["Class", "Counts as", "Cases", "Patients", "Share"], rows, 2)
-    return Section("Cohort", [table, *more, *problem_table("Cases left out, or sent to review unscored.", left_out)])
+    return Section("Cohort", [table, *more, *left_out_table("Cases left out, or sent to review unscored.", found)])
 
 
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:

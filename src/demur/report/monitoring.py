@@ -6,11 +6,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from demur.data.cohort import Problem
 from demur.findings.cases import Finding
 from demur.findings.targets import percent
 from demur.report.blocks import Chart, Report, Section, Table, Verdict
-from demur.report.model_card import card_rows, closing_sections, problem_table
+from demur.report.model_card import card_rows, closing_sections, left_out_table
 from demur.report.style import BLUE, GREY, ORANGE, panels
 from demur.report.text import number, share
 from demur.schema.model import ModelCard
@@ -116,9 +115,7 @@ def monitoring_report(found: Finding, batch: pd.DataFrame, card: ModelCard) -> R
             "Prevalence",
             [guess if prevalence["estimate"] is not None else "No case passed the gates, so there is no estimate."],
         ),
-        Section(
-            "Unscored cases", problem_table("They count as stopped.", [Problem(**item) for item in found["left_out"]])
-        ),
+        Section("Unscored cases", left_out_table("They count as stopped.", found)),
         closing_sections(card_rows(card))[0],
     ]
     return Report("Drift check", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"])

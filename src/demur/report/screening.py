@@ -4,10 +4,9 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from demur.data.cohort import Problem
 from demur.findings.cases import Finding
 from demur.report.blocks import Chart, Report, Section, Table, Verdict
-from demur.report.model_card import problem_table
+from demur.report.model_card import left_out_table
 from demur.report.style import BLUE, panels
 from demur.report.text import LABELS, estimate
 from demur.report.training import classification_cell
@@ -50,7 +49,7 @@ def screening_report(found: Finding) -> Report:
             cells,
         ),
         Chart("backbones", "AUROC with its 95% interval. Further right is better.", partial(_forest, rows)),
-        *problem_table("Cases left out.", [Problem(**item) for item in found["left_out"]]),
+        *left_out_table("Cases left out.", found),
     ]
     return Report(
         "Backbone screening",

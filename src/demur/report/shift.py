@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from demur.data.cohort import Problem
 from demur.findings.cases import Finding
 from demur.report.blocks import Block, Chart, Gallery, Report, Section, Table, Verdict
-from demur.report.model_card import problem_table
+from demur.report.model_card import left_out_table
 from demur.report.style import BLUE, panels
 from demur.report.text import NONE, estimate, number, rate, share, threshold
 from demur.schema.suite import FEW_SHOT, INTERNAL, MEAN_COLOUR
@@ -158,7 +157,7 @@ def _design(found: Finding) -> list[Block]:
             policies,
             3,
         ),
-        *problem_table("Cases left out.", [Problem(**item) for item in found["left_out"]]),
+        *left_out_table("Cases left out.", found),
     ]
 
 

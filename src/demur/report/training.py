@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from demur.data.cohort import Problem
 from demur.findings.cases import Finding, Judged
 from demur.findings.targets import percent
 from demur.report import figures
@@ -108,7 +107,7 @@ def _training_section(found: Finding, card: ModelCard, panel: Sequence[tuple[str
     blocks: list[Block] = [
         Chart(
             "learning_curves",
-            "One line for each member of each fold. A loss that is still falling fast asks for more epochs.",
+            "One line for each member of each fold. Lines that part widely mean that training was unstable.",
             draw,
         )
     ]
@@ -148,7 +147,7 @@ def training_report(
         selective_section(cases, found, {}),
         _test_section(found, terms),
         _training_section(found, card, panel),
-        cohort_section(found, terms, [Problem(**item) for item in found["left_out"]], [Bullets(found["capacity"])]),
+        cohort_section(found, [Bullets(found["capacity"])]),
         *closing_sections(card_rows(card)),
     ]
     return Report(

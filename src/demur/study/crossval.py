@@ -10,13 +10,13 @@ from demur.data.splits import deal
 from demur.inference.decide import Decider, prediction_table
 from demur.schema.model import Scaling
 from demur.schema.policy import Evidence
+from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats, Ints
 from demur.stats.calibration import calibrate, fit_members, positive_share
 from demur.stats.familiarity import Familiarity, cutoff
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.uncertainty import Ensemble
 from demur.study.jobs import Job
-from demur.schema.recipe import Recipe
 from demur.study.material import Material
 from demur.study.members import Trainer
 from demur.study.partitions import Partition

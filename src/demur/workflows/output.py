@@ -1,7 +1,6 @@
 """Output folders and files: locked while in use, filled all at once, and never on top of an input."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

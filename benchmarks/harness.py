@@ -1,0 +1,84 @@
+"""What the benchmarks share: the data, the plain PyTorch baselines, and running a command under watch."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+DATA = Path(os.environ.get("DEMUR_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+GIB = 2**30
+_missed: list[str] = []
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_gib: float
+
+
+def private_memory(process: psutil.Process) -> int:
+    """Resident memory less file-backed pages, such as libraries and the memory-mapped cache."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def demur(*arguments: object) -> Run:
+    """Run the command line in a new process, start-up included."""
+    start, peak = time.perf_counter(), 0
+    child = psutil.Popen([sys.executable, "-m", "demur", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    while child.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, private_memory(child))
+        time.sleep(0.05)
+    if child.returncode:
+        sys.exit(f"demur {arguments[0]} failed")
+    return Run(time.perf_counter() - start, peak / GIB)
+
+
+def seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """The fastest of a few runs, after one to warm up."""
+    work()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def convnext_epoch_seconds(images: int) -> float:
+    """One plain fp32 training epoch of ConvNeXt-Tiny at 224 px, extrapolated from a few batches of 32.
+
+    Its weights are random, which does not change the time. Loading images is left out, in its favour.
+    """
+    import timm
+    import torch
+
+    network = timm.create_model("convnext_tiny", num_classes=2)
+    optimizer = torch.optim.AdamW(network.parameters())
+    batch, classes = torch.randn(32, 3, 224, 224), torch.arange(32) % 2
+
+    def step() -> None:
+        torch.nn.functional.cross_entropy(network(batch), classes).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return seconds(step, 2) / len(batch) * images
+
+
+def check(name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> None:
+    """Print a figure, with its target if it has one."""
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    target = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}" if at_most is not None else ""
+    print(f"{name}: {value:.4g}" + f"  ({target}: {'met' if met else 'MISSED'})" * bool(target), flush=True)
+    _missed.extend([name] * (not met))
+
+
+def finish() -> None:
+    sys.exit(f"Missed: {'; '.join(_missed)}" if _missed else 0)

@@ -1,0 +1,98 @@
+"""Small builders that several test files use."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from pydicom import Dataset
+from pydicom.dataset import FileMetaDataset
+from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage, generate_uid
+from scipy.ndimage import gaussian_filter
+from scipy.special import expit
+
+from demur.cli.main import main
+from demur.data.reading import read_cohort
+from demur.data.rows import ReadOptions
+from demur.progress import Notices
+
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("DEMUR_DATA", ROOT.parent / "shared" / "data"))
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data is absent; set DEMUR_DATA")
+
+TINY = {
+    "backbone": "resnet10t",
+    "weights": "random",
+    "crop.size": 48,
+    "heads.layers": [1, 2],
+    "heads.width": 16,
+    "heads.hidden": 16,
+    "heads.min_steps": 60,
+    "heads.learning_rate": 4e-3,
+    "members": 2,
+    "folds": 3,
+    "policy.rule_out.target": 0.9,
+    "policy.rule_out.ceiling": 0.25,
+    "policy.rule_in.target": 0.8,
+}
+TINY_FINETUNE = TINY | {
+    "method": "finetune",
+    "protocol": "holdout",
+    "run_folds": 1,
+    "crop.size": 32,
+    "finetune.epochs": 3,
+    "finetune.frozen_epochs": 1,
+    "finetune.hidden": 16,
+    "finetune.backbone_learning_rate": 1e-3,
+}
+
+
+def flags(settings):
+    return [f"--set={key}={value}" for key, value in settings.items()]
+
+
+def run(*arguments):
+    """The command line, in this process. Returns its exit status."""
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    return stop.value.code
+
+
+def read(source, mask_components=False, **options):
+    return read_cohort([Path(source)], ReadOptions(**options), Notices(), mask_components)
+
+
+def calibrated(cases, seed=0, spread=2.0):
+    """Labels, and the probabilities that they were drawn from."""
+    rng = np.random.default_rng(seed)
+    probability = expit(rng.normal(0, spread, cases))
+    return rng.random(cases) < probability, probability
+
+
+def texture(seed=0, shape=(96, 128), grain=2.0):
+    noise = gaussian_filter(np.random.default_rng(seed).normal(size=shape), grain)
+    return (128 + 40 * noise / noise.std()).clip(0, 255).astype(np.uint8)
+
+
+def save(path, pixels=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(texture() if pixels is None else pixels).save(path, **options)
+    return path
+
+
+def save_dicom(path, pixels, photometric="MONOCHROME2", bits=8, compress=None, **elements):
+    dataset = Dataset()
+    dataset.file_meta = FileMetaDataset()
+    dataset.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    dataset.SOPClassUID, dataset.SOPInstanceUID = SecondaryCaptureImageStorage, generate_uid()
+    dataset.set_pixel_data(pixels, photometric, bits)
+    dataset.update(elements)
+    if compress:
+        dataset.compress(compress)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,109 @@
+"""Member-wise scaling, the site map, the familiarity gate and the drift tests."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from helpers import calibrated
+from scipy import optimize, special
+from scipy.spatial.distance import mahalanobis
+from sklearn.covariance import OAS
+
+from demur.errors import FitError
+from demur.stats import drift
+from demur.stats.calibration import calibrate, fit_members, fit_scaling
+from demur.stats.familiarity import SITE_CAP, Familiarity, cutoff, site_cutoff
+from demur.stats.site import apply_site_map, fit_site_map
+
+
+def three_classes(cases=6000):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 2, (cases, 3))
+    return logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+def test_each_member_recovers_the_true_probabilities():
+    logits, classes = three_classes()
+    members = np.stack([logits * [3, 2, 0.5] + [1, 0, -2], logits / 4], axis=1)
+    found = calibrate(members, fit_members(members, classes, "vector"))
+    assert np.abs(found - special.softmax(logits, axis=1)[:, None]).mean() < 0.01
+
+
+def test_temperature_scaling_finds_the_temperature():
+    logits, classes = three_classes()
+    found = fit_scaling(4 * logits[:, None], classes, "temperature")
+    assert found.scale == pytest.approx([0.25] * 3, rel=0.05) and found.bias == [0, 0, 0]
+
+
+@pytest.mark.parametrize("method", ["vector", "temperature"])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_scales_stay_positive_and_bounded_on_separable_or_backwards_cases(method, direction):
+    classes = np.arange(200) % 2
+    found = fit_scaling(direction * np.eye(2)[classes][:, None], classes, method)
+    assert all(0.0099 < scale < 20 for scale in found.scale)
+
+
+def test_a_failed_fit_is_an_error(monkeypatch):
+    logits, classes = three_classes(50)
+    with pytest.raises(FitError, match="not finite"):
+        fit_scaling(logits[:, None] * np.nan, classes, "vector")
+    failure = SimpleNamespace(success=False, jac=np.ones(6), message="stalled")
+    monkeypatch.setattr(optimize, "minimize", lambda *_, **__: failure)
+    with pytest.raises(FitError, match="did not converge"):
+        fit_scaling(logits[:, None], classes, "vector")
+
+
+def test_site_map_undoes_a_known_shift():
+    label, truth = calibrated(8000)
+    found = fit_site_map(label, special.expit(2 * special.logit(truth) + 3))
+    assert (found.slope, found.intercept) == pytest.approx((0.5, -1.5), abs=0.08)
+
+
+def test_site_map_never_reverses_ranks_and_fits_only_what_the_cases_support():
+    label, probability = calibrated(500)
+    backwards = apply_site_map(fit_site_map(~label, probability), probability)
+    assert (np.argsort(backwards) == np.argsort(probability)).all()
+    assert fit_site_map(label[:20], probability[:20]).slope == 1
+    assert fit_site_map(label[label], probability[label]) is None
+
+
+def test_distance_matches_scikit_learns_shrunk_covariance():
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(60, 20)) @ rng.normal(size=(20, 20))
+    reference = OAS().fit(points[:50])
+    expected = [mahalanobis(point, reference.location_, reference.precision_) / np.sqrt(20) for point in points[50:]]
+    assert Familiarity.fit(points[:50]).distance(points[50:]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_cutoff_keeps_its_share_of_new_cases():
+    rng = np.random.default_rng(0)
+    assert np.mean([cutoff(rng.random(300), 0.99) for _ in range(500)]) == pytest.approx(0.99, abs=0.001)
+
+
+def test_junk_cannot_disable_a_sites_gate():
+    usual = np.linspace(1, 2.4, 200)
+    assert site_cutoff(np.append(usual, [50] * 20), 0.99, 2.0) == site_cutoff(usual, 0.99, 2.0) > 2.0
+    assert site_cutoff(np.linspace(1, 99, 500), 0.99, 2.0) <= SITE_CAP * 2.0
+
+
+def batch(rng, size, shift=0.0):
+    distance, probability = rng.normal(shift, 1, size), rng.random(size)
+    tier = np.select([probability < 0.2, probability > 0.5], ["rule_out", "rule_in"], "review")
+    return distance, probability, tier, np.where(distance > 2.33, "unfamiliar", "")
+
+
+@pytest.mark.parametrize(
+    ("size", "shift", "lowest", "highest"),
+    [(50, 0, 0, 0.05), (200, 0, 0, 0.05), (50, 1, 0.95, 1), (3000, 0.15, 0, 0.05)],
+)
+def test_alarm_rate(size, shift, lowest, highest):
+    """A shift that is real but trivial, the last case, raises no alarm however significant it is."""
+    rng = np.random.default_rng(0)
+    trials = (drift.drift_tests(drift.summarise(*batch(rng, 600), 0.5), *batch(rng, size, shift)) for _ in range(150))
+    assert lowest <= np.mean([any(test.alarm for test in tests) for tests in trials]) <= highest
+
+
+def test_em_recovers_a_changed_prevalence():
+    rng = np.random.default_rng(0)
+    feature = rng.normal(np.where(rng.random(20000) < 0.2, 1, -1))
+    assert drift.em_prevalence(special.expit(2 * feature), 0.5) == pytest.approx(0.2, abs=0.015)

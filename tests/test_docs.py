@@ -1,0 +1,38 @@
+"""The manual's commands run as written, on the real DINOv2."""
+
+import json
+import re
+import shlex
+
+import pandas as pd
+import pytest
+from helpers import ROOT, run
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+@pytest.mark.usefixtures("dinov2_file")
+def test_the_demo_the_tutorial_and_the_python_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("demur ")]
+    for line in dict.fromkeys(sorted(lines, key=lambda line: not line.startswith("demur demo"))):
+        assert run(*shlex.split(line, comments=True)[1:]) == (3 if "exits with 3" in line else 0), line
+    for block in blocks("python"):
+        exec(block, {})
+    external, site = (json.loads((tmp_path / f"demo/{name}/metrics.json").read_text()) for name in ("evaluate", "adapt"))
+    assert set(pd.read_csv("demo/predictions.csv").tier) == {"rule_out", "review", "rule_in"}
+    assert external["calibration"]["verdict"] == external["verdicts"]["rule_in"]["verdict"] == "fails"
+    assert not site["closed"] and site["metrics"]["ece"]["value"] < 0.07
+    assert "synthetic" in (tmp_path / "demo/train/report.html").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '[- ]')}$", target.read_text(), re.M | re.I), anchor

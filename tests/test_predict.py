@@ -1,0 +1,192 @@
+"""`predict`, Grad-CAM, the model folder and ONNX."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, TINY, TINY_FINETUNE, contents, run, save, texture
+from PIL import Image
+
+import demur
+from demur.data.cohort import View
+from demur.data.phantoms import write_phantoms
+from demur.data.views import load_view
+from demur.errors import InputError, ModelError
+from demur.inference.model import Predictor
+from demur.inference.scoring import score_cases
+from demur.nets.gradcam import gradcam
+from demur.schema.model import FORMAT
+
+EDGES = ["xmin", "ymin", "xmax", "ymax"]
+
+
+def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_path):
+    table = model.predict(like_phantoms)
+    written = demur.predict(model.path, like_phantoms, out=tmp_path / "all.csv").predictions
+    pd.testing.assert_frame_equal(written, table, check_dtype=False)
+    row = pd.read_csv(like_phantoms).iloc[77]
+    assert (
+        run(
+            "predict", model.path, like_phantoms.parent / row.image, "--box", *row[EDGES], "--out", tmp_path / "one.csv"
+        )
+        == 0
+    )
+    assert pd.read_csv(tmp_path / "one.csv", float_precision="round_trip").probability[0] == table.probability[77]
+    assert np.mean((table.probability >= 0.5) == table.label) > 0.8
+
+
+def test_no_case_is_dropped_and_odd_ones_go_to_review(model, tmp_path, capsys):
+    save(tmp_path / "in/blank.png", np.full((64, 64), 240, np.uint8))
+    save(tmp_path / "in/other/stripes.png", np.tile(np.uint8([0, 0, 0, 255, 255, 255]), (96, 16)))
+    (tmp_path / "in/broken.png").write_text("not a picture")
+    table = model.predict(tmp_path / "in")
+    assert dict(zip(table.id, table.reason, strict=True)) == {
+        "blank": "blank",
+        "broken": "unreadable",
+        "stripes": "unfamiliar",
+    }
+    assert set(table.tier) == {"review"} and table.probability.isna().tolist() == [True, True, False]
+    assert "whole image is taken" in capsys.readouterr().err
+    with pytest.raises(InputError, match="No case could be read"):
+        model.predict(tmp_path / "in/broken.png")
+
+
+def test_a_lesions_logits_are_pooled_before_calibration(model, like_phantoms):
+    predictor = Predictor(model)
+    one, other = (View(path) for path in sorted((like_phantoms.parent / "images").iterdir())[:2])
+    first, second, both = score_cases(predictor.network, [[one], [other], [one, other]], model.card.inputs.slides)
+    assert both.logits == pytest.approx((first.logits + second.logits) / 2)
+
+
+def test_an_output_never_lands_on_an_input(model, like_phantoms):
+    before = contents(like_phantoms.parent), contents(model.path)
+    for out in (
+        like_phantoms,
+        next((like_phantoms.parent / "images").iterdir()),
+        model.path / "model.json",
+        model.path / "new.csv",
+    ):
+        with pytest.raises(InputError, match="which is an input"):
+            demur.predict(model, like_phantoms, out=out, force=True)
+    assert before == (contents(like_phantoms.parent), contents(model.path))
+
+
+def test_explanations_stay_inside_their_folder(model, rows, tmp_path):
+    rows[:3].assign(id=["../up", "a/b", "a_b"]).to_csv(tmp_path / "m.csv", index=False)
+    demur.predict(model, tmp_path / "m.csv", out=tmp_path / "p.csv", explain=tmp_path / "maps", explain_with="member")
+    assert len(list((tmp_path / "maps").iterdir())) == len(list(tmp_path.rglob("*.png"))) == 3
+
+
+def plant(seed, lesion):
+    pixels, (top, left) = texture(seed, (64, 64)) // 2, np.random.default_rng(seed).integers(4, 44, 2)
+    if lesion:
+        pixels[top : top + 16, left : left + 16] = np.tile(np.uint8([[255, 255, 150, 150]]), (16, 4))
+    return pixels, (top, left)
+
+
+FINE_TUNED = TINY_FINETUNE | {"finetune.frozen_epochs": 0, "finetune.epochs": 5, "finetune.batch": 16, "members": 1}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY,
+        TINY
+        | {
+            "backbone": "dinov2-small",
+            "weights": "",
+            "heads.layers": [2, 4],
+            "crop.size": 70,
+            "heads.learning_rate": 1e-3,
+        },
+        FINE_TUNED | {"backbone": "test_resnet", "crop.size": 128, "finetune.backbone_learning_rate": 3e-3},
+        FINE_TUNED | {"backbone": "test_vit", "crop.size": 64},
+    ],
+    ids=["frozen convolutional", "frozen transformer", "fine-tuned convolutional", "fine-tuned transformer"],
+)
+def test_gradcam_finds_a_planted_lesion(settings, tmp_path, request):
+    if not settings["weights"]:
+        request.getfixturevalue("dinov2_file")
+    for seed in range(200):
+        save(tmp_path / f"cohort/{seed % 2}/{seed}.png", plant(seed, seed % 2)[0])
+    demur.train(tmp_path / "cohort", tmp_path / "run", overrides=settings | {"folds": 2})
+    network, hits = Predictor(tmp_path / "run/model").network, []
+    for seed in range(1000, 1020):
+        pixels, corner = plant(seed, True)
+        crop = load_view(View(save(tmp_path / "new.png", pixels)), network.crops)[1][network.crops[0]]
+        heat = gradcam(network, crop, [1], range(len(network.members)))
+        peak = np.array(np.unravel_index(heat.argmax(), heat.shape)) * 64 / len(heat)
+        hits.append(np.abs(peak - corner - 8).max() <= 13)
+    assert np.mean(hits) >= 0.8  # A peak placed at random would hit about one in six.
+
+
+def test_the_model_folder_holds_no_patient_id_path_or_pickle(model, phantoms):
+    text = (model.path / "model.json").read_text()
+    assert "synthetic-first" not in text and str(phantoms.parent.parent) not in text
+    assert {path.suffix for path in model.path.iterdir()} == {".json", ".safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda card: card.update(format=FORMAT + 1), "Upgrade"),
+        (lambda card: card.pop("policy"), "damaged: policy"),
+        (lambda card: card["checksums"].update({"head-1.safetensors": "0"}), "fails its checksum"),
+        (lambda card: card["trunks"][0].update(mean=[0.1] * 3), "probe image"),
+    ],
+)
+def test_a_damaged_model_is_refused(model, tmp_path, change, message):
+    card = json.loads((shutil.copytree(model.path, tmp_path / "model") / "model.json").read_text())
+    change(card)
+    (tmp_path / "model/model.json").write_text(json.dumps(card))
+    with pytest.raises(ModelError, match=message):
+        demur.load(tmp_path / "model")
+
+
+def test_the_probe_notices_a_change_in_resizing(model, monkeypatch):
+    resize = Image.Image.resize
+    monkeypatch.setattr(Image.Image, "resize", lambda image, size, *_: resize(image, size, Image.Resampling.NEAREST))
+    with pytest.raises(ModelError, match="probe image"):
+        demur.load(model.path)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_model_of_each_format_gives_its_stored_answers_with_no_network(version, tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("loading a model used the network"))
+    folder = ROOT / "tests" / "formats" / str(version)
+    stored, expected = demur.load(folder / "model", precision="fp32"), pd.read_csv(folder / "expected.csv")
+    table = stored.predict(folder / "cohort.csv")
+    assert table.tier.tolist() == expected.tier.tolist()
+    for name in ("probability", "unfamiliarity", "member_2"):
+        assert table[name].to_numpy() == pytest.approx(expected[name], abs=1e-3)
+    assert demur.evaluate(stored, write_phantoms(tmp_path, 12, seed=9), tmp_path / "out").findings["cases"] == 12
+
+
+def test_onnx_gives_an_adapted_models_answers(model, shifted_phantoms, like_phantoms, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+    onnxruntime = pytest.importorskip("onnxruntime")
+    adapted = demur.load(demur.adapt(model, shifted_phantoms, tmp_path).out / "model", precision="fp32")
+    assert run("export", adapted.path, "--out", tmp_path / "model.onnx") == 0
+    session, manifest = onnxruntime.InferenceSession(tmp_path / "model.onnx"), pd.read_csv(like_phantoms)
+    metadata = session.get_modelmeta().custom_metadata_map
+    crop, crops = json.loads(metadata["preprocessing"])["crops"]["crop"], []
+    for row in manifest.itertuples():  # Cut by hand, from the metadata alone.
+        across, down = crop["margin"] * (row.xmax - row.xmin), crop["margin"] * (row.ymax - row.ymin)
+        image = Image.open(like_phantoms.parent / row.image)
+        edges = np.floor(
+            np.array([row.xmin - across, row.ymin - down, row.xmax + across, row.ymax + down]) + 0.5 + 1e-9
+        )
+        crops.append(
+            np.asarray(
+                image.crop(tuple(edges.clip(0, image.size * 2))).resize([crop["size"]] * 2, Image.Resampling.LANCZOS)
+            )[..., None]
+        )
+    aspect = np.log((manifest.ymax - manifest.ymin) / (manifest.xmax - manifest.xmin)).to_numpy("float32")
+    _, *found = session.run(None, {"crop": np.stack(crops), "log_aspect": aspect})
+    table = adapted.predict(like_phantoms)
+    for name, values in zip(("probability", "mutual_information", "unfamiliarity"), found, strict=True):
+        assert values == pytest.approx(table[name], abs=1e-3)
+    assert json.loads(metadata["policy"])["rule_in"]["threshold"] == adapted.card.policy.rule_in.threshold
+    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()
