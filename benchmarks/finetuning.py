@@ -68,7 +68,7 @@ def plain_epoch_seconds(cohort: Cohort, recipe: Recipe) -> float:
                 optimizer.step()
                 optimizer.zero_grad()
 
-    return seconds(epoch, 1)
+    return seconds(epoch, 2)
 
 
 def our_epoch_seconds(cohort: Cohort, recipe: Recipe, cache: Cache) -> float:
@@ -78,7 +78,7 @@ def our_epoch_seconds(cohort: Cohort, recipe: Recipe, cache: Cache) -> float:
         Partition("all", every, *[every[:0]] * 3), 0
     )
     tuner = Finetuner(job.trunk.load(), new_head(job.head), recipe.finetune, recipe.augment, RUNTIME)
-    return seconds(lambda: tuner.train_epoch(job.examples(), [], 0), 1)
+    return seconds(lambda: tuner.train_epoch(job.examples(), [], 0), 2)
 
 
 def dropout_cost() -> None:
@@ -98,7 +98,8 @@ if __name__ == "__main__":
     plan = load_recipe("thyroid-paper", {"backbone": "resnet18.a1_in1k", "crop.size": 128, "finetune.frozen_epochs": 0})
     cases = read_cohort([DATA / "tn5000"], ReadOptions("val"), Notices())
     with tempfile.TemporaryDirectory() as temporary:
-        ours, plain = our_epoch_seconds(cases, plan, Cache(Path(temporary))), plain_epoch_seconds(cases, plan)
+        # The plain loop goes first, before our training changes how the process reuses memory.
+        plain, ours = plain_epoch_seconds(cases, plan), our_epoch_seconds(cases, plan, Cache(Path(temporary)))
     check(f"ResNet-18 at 128 px on {RUNTIME.device}, plain, images/s", len(cases) / plain)
     check(f"  ours in {RUNTIME.precision}, images/s", len(cases) / ours)
     check("  times faster", plain / ours, at_least=2.5)

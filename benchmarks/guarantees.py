@@ -137,7 +137,10 @@ def _show(title: str, found: dict[str, dict[str, float]]) -> None:
 if __name__ == "__main__":
     for policy_name, policy_settings in SETTINGS.items():
         for world_name, some_world in WORLDS.items():
-            for size in (400, 2000, 10000):
-                _show(f"{policy_name}, {world_name}, {size}", simulate(some_world, policy_settings, size, 1000))
-    for size in (400, 2000):
+            for size in (400, 2000, 50_000):
+                _show(
+                    f"{policy_name}, {world_name}, {size}",
+                    simulate(some_world, policy_settings, size, 1000 if size < 10_000 else 200),
+                )
+    for size in (1000, 8000):
         _show(f"adapted to a shifted site, {size}", simulate(SHIFTED_SITE, PolicySettings(), size, 500, adapt=True))

@@ -53,14 +53,15 @@ def main(commands: list[str], folder: Path) -> None:
             folder / cohort.stem,
         ],
         "predict": lambda cohort: [
-            folder / "small" / "model",
+            folder / "tiny" / "model",
             cohort,
             "--out",
             folder / f"{cohort.stem}-predictions.csv",
         ],
     }
-    if "predict" in commands and "train" not in commands:
-        demur("train", *options["train"](cohorts[0]))
+    if "predict" in commands:  # Its memory is what matters here, so a tiny random network will do.
+        tiny = ["--set", "backbone=resnet10t", "--set", "weights=random", "--set", "crop.size=32"]
+        demur("train", cohorts[0], *light, *tiny, "--cache", folder / "cache-tiny", "--out", folder / "tiny")
     for command in (command for command in options if command in commands):
         small, large = (demur(command, *options[command](cohort)) for cohort in cohorts)
         check(f"{command}, {SMALL} images, s", small.seconds)

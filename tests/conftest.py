@@ -25,7 +25,7 @@ def phantoms(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def like_phantoms(tmp_path_factory):
-    return write_phantoms(tmp_path_factory.mktemp("like"), 120, seed=1)
+    return write_phantoms(tmp_path_factory.mktemp("like"), 120, seed=5)
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ def scores(folder, **columns):
 
 
 def test_it_agrees_with_scikit_learn_and_statsmodels(tmp_path):
-    label, truth = calibrated(1500, spread=3)
+    label, truth = calibrated(2000, spread=4)
     y, z = label.astype(int), 1.4 * special.logit(truth) + 0.6
     p = special.expit(z)
     found = demur.assess(
@@ -83,13 +83,14 @@ def test_it_will_not_write_over_its_input(trained):
 
 
 def test_help_and_assess_never_import_torch(tmp_path):
-    program = f"""
+    table = scores(tmp_path, label=[0, 1], probability=[0.2, 0.7])
+    program = """
 import contextlib, sys
 from demur.cli.main import main
-for arguments in (["--help"], ["assess", {str(scores(tmp_path, label=[0, 1], probability=[0.2, 0.7]))!r}, "--out", {str(tmp_path / "out")!r}]):
+for arguments in (["--help"], sys.argv[1:]):
     with contextlib.suppress(SystemExit):
         main(arguments)
 sys.exit("torch" in sys.modules)
 """
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    assert subprocess.run([sys.executable, "-c", program, "assess", table, "--out", tmp_path / "out"]).returncode == 0
     assert (tmp_path / "out/report.html").exists()

@@ -23,7 +23,9 @@ def test_the_demo_the_tutorial_and_the_python_example(tmp_path, monkeypatch):
         assert run(*shlex.split(line, comments=True)[1:]) == (3 if "exits with 3" in line else 0), line
     for block in blocks("python"):
         exec(block, {})
-    external, site = (json.loads((tmp_path / f"demo/{name}/metrics.json").read_text()) for name in ("evaluate", "adapt"))
+    external, site = (
+        json.loads((tmp_path / f"demo/{name}/metrics.json").read_text()) for name in ("evaluate", "adapt")
+    )
     assert set(pd.read_csv("demo/predictions.csv").tier) == {"rule_out", "review", "rule_in"}
     assert external["calibration"]["verdict"] == external["verdicts"]["rule_in"]["verdict"] == "fails"
     assert not site["closed"] and site["metrics"]["ece"]["value"] < 0.07

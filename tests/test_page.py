@@ -95,7 +95,9 @@ def test_a_cine_by_keyboard_and_then_an_error(visit, tmp_path):
     page.set_input_files("#case-file", save_dicom(tmp_path / "cine", np.stack([texture() * 0, texture(), texture(1)])))
     expect(page.locator("#frame-number")).to_contain_text("1 (0 to 2)")
     page.get_by_label("Left").focus()
-    page.keyboard.type("10\t10\t90\t80\n")
+    for edge, key in (("10", "Tab"), ("10", "Tab"), ("90", "Tab"), ("80", "Enter")):
+        page.keyboard.type(edge)
+        page.keyboard.press(key)
     expect(page.locator(".members")).to_contain_text("Member 2")
     page.locator("#frame").press("ArrowLeft")
     expect(page.locator(".tier")).to_contain_text("The image is blank")

@@ -1,5 +1,7 @@
 """Both policies on constructed cases, and the certified one's guarantee by simulation."""
 
+from functools import partial
+
 import guarantees
 import numpy as np
 import pytest
@@ -124,9 +126,11 @@ def test_the_forecast_respects_the_least_count():
 @pytest.mark.parametrize("targets", ["sensitivity and PPV", "NPV and specificity"])
 @pytest.mark.parametrize("world", guarantees.WORLDS)
 def test_certified_targets_are_missed_in_at_most_5_percent_of_cohorts(world, targets):
-    for patients in (1500, 10000):
-        found = guarantees.simulate(guarantees.WORLDS[world], guarantees.SETTINGS[targets], patients, COHORTS)
+    simulate = partial(guarantees.simulate, guarantees.WORLDS[world], guarantees.SETTINGS[targets])
+    for patients in (1500, 6000):
+        found = simulate(patients, COHORTS)
         assert all(tier["missed"] <= MOST_MISSES for tier in found.values()), found
+    found = simulate(50_000, 15)
     assert all(tier["size"] >= 0.8 for tier in found.values()), found
 
 
@@ -136,7 +140,7 @@ def test_the_papers_rule_misses_far_more_often():
 
 
 def test_adapted_policies_hold_and_open_at_a_shifted_site():
-    found = guarantees.simulate(guarantees.SHIFTED_SITE, PolicySettings(), 2500, 100, adapt=True)
+    found = guarantees.simulate(guarantees.SHIFTED_SITE, PolicySettings(), 8000, 100, adapt=True)
     assert all(
         tier["missed"] <= stats.binom.ppf(0.999, 100, 0.05) / 100 and tier["opened"] >= 0.95 for tier in found.values()
     ), found

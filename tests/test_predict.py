@@ -14,6 +14,7 @@ from demur.data.cohort import View
 from demur.data.phantoms import write_phantoms
 from demur.data.views import load_view
 from demur.errors import InputError, ModelError
+from demur.inference.folder import probe_logits, read_weights
 from demur.inference.model import Predictor
 from demur.inference.scoring import score_cases
 from demur.nets.gradcam import gradcam
@@ -35,6 +36,11 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
     )
     assert pd.read_csv(tmp_path / "one.csv", float_precision="round_trip").probability[0] == table.probability[77]
     assert np.mean((table.probability >= 0.5) == table.label) > 0.8
+
+
+def test_the_fast_path_gives_the_plain_networks_logits(model):
+    plain = read_weights(model.path, model.card)[0]
+    assert probe_logits(Predictor(model.path, precision="fp32").network) == pytest.approx(probe_logits(plain), abs=1e-4)
 
 
 def test_no_case_is_dropped_and_odd_ones_go_to_review(model, tmp_path, capsys):

@@ -44,7 +44,7 @@ def test_the_api_gives_the_row_of_predict(client, model, rows, tmp_path, views):
     ).json()
     assert set(expected.index) <= set(found) and found["explanation"]["heat"].startswith("data:image/png")
     answer = expected.drop(["image", "label"]).to_dict()
-    assert {name: found[name] for name in answer} == pytest.approx(answer, rel=1e-6)
+    assert {name: found[name] for name in answer} == pytest.approx(answer)
 
 
 def test_a_blank_image_goes_to_review(client, tmp_path):

@@ -7,7 +7,7 @@ EXIF rotation is applied.
 import hashlib
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -41,7 +41,9 @@ def is_dicom(path: Path) -> bool:
 def opened_picture(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     """Open with Pillow, and turn whatever a damaged file raises into a message."""
     try:
-        with Image.open(source, formats=_FORMATS) as image:
+        # Given a path, Pillow maps a TIFF into memory and skips its rotation.
+        file = source.open("rb") if isinstance(source, Path) else nullcontext(source)
+        with file as stream, Image.open(stream, formats=_FORMATS) as image:
             limits.check(image.width * image.height, limits.PIXELS, "pixels", name)
             yield image
     except Image.DecompressionBombError:

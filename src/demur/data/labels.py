@@ -27,7 +27,7 @@ def unify(labels: Sequence[str], label_map: Mapping[str, str] | None = None) -> 
     counts = Counter(labels)
     renamed = {label: _plain(renames.get(class_key(label), label)) for label in counts}
     spelling: dict[str, str] = {}
-    for label in sorted(counts, key=lambda label: (-counts[label], label)):
+    for label in sorted(counts, key=lambda label: (-counts[label], label.isdigit(), label)):
         name = renamed[label]
         spelling.setdefault(class_key(name), name.lower() if name.lower() in _SAME else name)
     final = {label: spelling[class_key(name)] for label, name in renamed.items()}

@@ -26,7 +26,7 @@ class Scanner:
 
 
 FIRST_SCANNER = Scanner("first", prevalence=0.45, grain=1.0, darkening=0.0)
-SECOND_SCANNER = Scanner("second", prevalence=0.3, grain=1.07, darkening=1.5)
+SECOND_SCANNER = Scanner("second", prevalence=0.35, grain=1.15, darkening=1.5)
 
 
 def phantom(rng: np.random.Generator, malignant: bool, scanner: Scanner) -> tuple[Image.Image, Box]:

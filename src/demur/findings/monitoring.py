@@ -8,6 +8,7 @@ import pandas as pd
 from demur.findings.cases import Finding
 from demur.schema.model import Reference
 from demur.stats import drift
+from demur.stats.arrays import Floats
 
 
 def _watched(rows: pd.DataFrame) -> tuple[Any, Any, Any, Any]:
@@ -19,9 +20,11 @@ def _watched(rows: pd.DataFrame) -> tuple[Any, Any, Any, Any]:
     )
 
 
-def reference_of(rows: pd.DataFrame, prevalence: float) -> Reference:
-    """`rows` are predictions for one case per patient."""
-    return drift.summarise(*_watched(rows), prevalence)
+def reference_of(rows: pd.DataFrame, prevalence: float, more_probabilities: Floats | None = None) -> Reference:
+    """`rows` are predictions for one case per patient. A larger sample of probabilities may replace theirs."""
+    unfamiliarity, own, tier, reason = _watched(rows)
+    probability = own if more_probabilities is None else more_probabilities
+    return drift.summarise(unfamiliarity, probability, tier, reason, prevalence)
 
 
 def drift_findings(rows: pd.DataFrame, reference: Reference) -> Finding:

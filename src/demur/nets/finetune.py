@@ -15,9 +15,8 @@ from demur.errors import FitError
 from demur.nets.augment import augment
 from demur.nets.checkpoint import Checkpoint
 from demur.nets.examples import Examples, Trained
-from demur.nets.heads import Head, new_head
-from demur.nets.network import embed
-from demur.nets.runtime import Runtime
+from demur.nets.heads import Head, new_head, pool_and_norm
+from demur.nets.runtime import Runtime, keep_freed_memory
 from demur.nets.trunk import Trunk
 from demur.schema.model import HeadSpec
 from demur.schema.recipe import Augment, Finetune
@@ -83,6 +82,7 @@ def should_stop(settings: Finetune, history: History) -> bool:
 class Finetuner:
     def __init__(self, trunk: Trunk, head: Head, settings: Finetune, changes: Augment, runtime: Runtime) -> None:
         self.trunk, self.head, self.settings, self.changes, self.runtime = (trunk, head, settings, changes, runtime)
+        keep_freed_memory()
         self.network = nn.ModuleList([trunk, head]).to(runtime.device)
         trunk.backbone.to(memory_format=torch.channels_last)
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
@@ -163,5 +163,5 @@ def finetune(
     trained = Trained(tuner.head.state_dict(), logits, state.history, trunk.state_dict())
     if examples.embed:
         every_row = np.arange(len(examples.inputs))
-        trained.embeddings = apply_in_batches(lambda crops: embed(trunk(crops), 1), examples, every_row, runtime)
+        trained.embeddings = apply_in_batches(lambda crops: pool_and_norm(trunk(crops)), examples, every_row, runtime)
     return trained

@@ -60,7 +60,7 @@ class TokenHead(Head):
     def __init__(self, spec: HeadSpec, seed: int) -> None:
         super().__init__(spec, seed)
         flat = spec.hidden * ((spec.grid + 1) // 2) ** 2
-        self.reduce: nn.Module = nn.Linear(spec.channels, spec.width, device="meta")
+        self.reduce = nn.Linear(spec.channels, spec.width, device="meta")
         self.drop_tokens = Dropout(spec.dropout[0], 1, 0, self.generator)
         self.mix = nn.Conv2d(spec.width, spec.hidden, 3, stride=2, padding=1, device="meta")
         self.drop = Dropout(spec.dropout[1], flat, spec.passes, self.generator)
@@ -75,13 +75,20 @@ class TokenHead(Head):
     def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
         mixed = functional.gelu(self.mix(self.drop_tokens(local).permute(0, 3, 1, 2)))
         logits: Tensor = self.output(self.drop(mixed.permute(0, 2, 3, 1).flatten(1)[:, None])).float()
-        if not self.spec.aspect:
-            return logits
-        return logits + _ASPECT_GAIN * aspect.clamp(-_ASPECT_LIMIT, _ASPECT_LIMIT)[:, None, None] * self.aspect
+        return logits + self.aspect_input(aspect) * self.aspect
+
+    def aspect_input(self, aspect: Tensor) -> Tensor:
+        gain = _ASPECT_GAIN if self.spec.aspect else 0.0
+        return gain * aspect.clamp(-_ASPECT_LIMIT, _ASPECT_LIMIT)[:, None, None]
 
     def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
         local = self.local(features)
         return self.conclude(local if self.training else local.float(), aspect)
+
+
+def pool_and_norm(features: Tensor) -> Tensor:
+    """Backbones end on very different scales. This norm is the one that ConvNeXt's own head starts with."""
+    return functional.layer_norm(features.float().mean(dim=(1, 2)), features.shape[-1:])
 
 
 class PooledHead(Head):
@@ -110,18 +117,26 @@ class PooledHead(Head):
         self._initialise()
 
     def local(self, features: Tensor) -> Tensor:
-        return features
+        """The map, scaled so that its mean over places is the normed vector that the head reads.
+
+        Grad-CAM starts here. Differentiating the norm as well would cancel the very features that a
+        lesion excites most, and light up everything else.
+        """
+        pooled = features.float().mean(dim=(1, 2), keepdim=True)
+        variance, mean = torch.var_mean(pooled, dim=3, keepdim=True, correction=0)
+        return (features - mean) / (variance + 1e-5).sqrt()
 
     def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
-        # Backbones end on very different scales; the norm is the one that ConvNeXt's own head starts with.
-        pooled = functional.layer_norm(local.float().mean(dim=(1, 2)), local.shape[-1:])
+        return self._classify(local.mean(dim=(1, 2)))
+
+    def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
+        return self._classify(pool_and_norm(features))
+
+    def _classify(self, pooled: Tensor) -> Tensor:
         if self.excite is not None:
             pooled = pooled * self.excite(pooled)
         logits: Tensor = self.classify(pooled[:, None])
         return logits.float()
-
-    def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
-        return self.conclude(features, aspect)
 
 
 def new_head(spec: HeadSpec, seed: int = 0) -> TokenHead | PooledHead:

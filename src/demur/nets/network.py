@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from demur.data.pixels import Pixels
 from demur.nets import packed
-from demur.nets.heads import PooledHead, TokenHead, new_head
+from demur.nets.heads import PooledHead, TokenHead, new_head, pool_and_norm
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import Trunk
 from demur.nets.weights import load_tensors
@@ -51,6 +51,7 @@ class Network(nn.Module):
             head.load_state_dict(load_tensors(file))
         self.parts = nn.ModuleList([*self.trunks, *self.heads])
         self.crops = list(dict.fromkeys(spec.crop for spec in trunks))
+        self._stacks: dict[int, packed.StackedHeads] = {}
         self._crop_of = [self.crops.index(spec.crop) for spec in trunks]
         self.eval().requires_grad_(False)
 
@@ -58,26 +59,36 @@ class Network(nn.Module):
         self.runtime = runtime
         for trunk in self.trunks:
             trunk.freeze(runtime)
-        for head in self.heads:
-            head.to(runtime.device)
-            if isinstance(head, TokenHead) and isinstance(head.reduce, nn.Linear):
-                fast = runtime.on_cpu and packed.available()
-                head.reduce = packed.PackedLinear(head.reduce, runtime.dtype) if fast else head.reduce.to(runtime.dtype)
+        for index in range(len(self.trunks)):
+            own = [self.heads[number].to(runtime.device) for number in self._members_of(index)]
+            light = [head for head in own if isinstance(head, TokenHead)]
+            if light and not light[0].spec.passes and runtime.on_cpu and packed.available():
+                self._stacks[index] = packed.StackedHeads(light, runtime.dtype)
+            for head in light:
+                head.reduce.to(runtime.dtype)
         return self
+
+    def _members_of(self, trunk: int) -> list[int]:
+        return [number for number, member in enumerate(self.members) if member.trunk == trunk]
+
+    def _logits(self, trunk: int, features: Tensor, aspect: Tensor) -> Tensor:
+        if trunk in self._stacks:
+            return self._stacks[trunk](features, aspect)
+        return torch.cat([self.heads[number](features, aspect) for number in self._members_of(trunk)], dim=1)
 
     def forward(self, crops: Sequence[Tensor], aspect: Tensor) -> tuple[Tensor, Tensor]:
         """`(batch, members, classes)` logits, and the first trunk's embeddings. `crops` follow `self.crops`."""
-        logits, embeddings = {}, []
+        logits: dict[int, Tensor] = {}
+        embeddings = []
         for index, trunk in enumerate(self.trunks):
-            own = [number for number, member in enumerate(self.members) if member.trunk == index]
+            own = self._members_of(index)
             views = len(self.members[own[0]].views)
             images = crops[self._crop_of[index]]
             features = trunk(with_mirror(images) if views == 2 else images)
-            embeddings.append(embed(features, views))
-            for number in own:
-                logits[number] = (
-                    self.heads[number](features, aspect.repeat(views)).unflatten(0, (views, -1)).mean(dim=0)
-                )
+            # Strange images excite a fine-tuned trunk weakly, so without the norm they would seem the most typical.
+            embeddings.append(embed(features, views) if trunk.spec.layers else pool_and_norm(features))
+            averaged = torch.unflatten(self._logits(index, features, aspect.repeat(views)), 0, (views, -1)).mean(dim=0)
+            logits.update(zip(own, averaged.chunk(len(own), dim=1), strict=True))
         return torch.cat([logits[number] for number in sorted(logits)], dim=1), embeddings[0]
 
     def run(self, crops: Sequence[Mapping[Crop, Pixels]], aspects: Sequence[float]) -> tuple[Floats, Floats]:

@@ -1,4 +1,4 @@
-"""DINOv2's blocks and the heads' first layer on oneDNN's packed matrix products, for CPU inference.
+"""DINOv2's blocks and the token heads on oneDNN's packed matrix products, for CPU inference.
 
 Weights are laid out once, LayerScale is folded into them, and GELU and the residual sum are fused
 into the products. The tests hold this to timm's own forward pass.
@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
+
+from demur.nets.heads import TokenHead
 
 _ONEDNN = torch.ops.mkldnn
 _USUAL_ROWS = 164
@@ -25,14 +28,17 @@ def suits(architecture: str) -> bool:
     return available() and bool(re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", architecture))
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear, dtype: torch.dtype, scale: Tensor | None = None) -> None:
-        super().__init__()
-        scale = torch.ones_like(linear.bias) if scale is None else scale
-        self._weight = _ONEDNN._reorder_linear_weight((linear.weight * scale[:, None]).to(dtype), _USUAL_ROWS)
-        self._bias = (linear.bias * scale).to(dtype)
+class PackedLinear:
+    """Several layers side by side as one product, with each output times its `scale`."""
 
-    def forward(self, x: Tensor, activation: str = "none") -> Tensor:
+    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, scale: Tensor | None = None) -> None:
+        weight = torch.cat([layer.weight.movedim(1, -1).flatten(1) for layer in layers])
+        bias = torch.cat([layer.bias for layer in layers])
+        scale = torch.ones_like(bias) if scale is None else scale
+        self._weight = _ONEDNN._reorder_linear_weight((weight * scale[:, None]).to(dtype), _USUAL_ROWS)
+        self._bias = (bias * scale).to(dtype)
+
+    def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
         result: Tensor = _ONEDNN._linear_pointwise(x, self._weight, self._bias, activation, [], "none")
         return result
 
@@ -47,10 +53,10 @@ class _Block:
         self._norms, self._heads = (block.norm1, block.norm2), attention.num_heads
         query_scale = torch.ones(3, attention.qkv.in_features)
         query_scale[0] = attention.scale
-        self._qkv = PackedLinear(attention.qkv, dtype, query_scale.flatten())
-        self._project = PackedLinear(attention.proj, dtype, block.ls1.gamma)
-        self._expand = PackedLinear(block.mlp.fc1, dtype)
-        self._contract = PackedLinear(block.mlp.fc2, dtype, block.ls2.gamma)
+        self._qkv = PackedLinear([attention.qkv], dtype, query_scale.flatten())
+        self._project = PackedLinear([attention.proj], dtype, block.ls1.gamma)
+        self._expand = PackedLinear([block.mlp.fc1], dtype)
+        self._contract = PackedLinear([block.mlp.fc2], dtype, block.ls2.gamma)
 
     def __call__(self, x: Tensor) -> Tensor:
         query, key, value = self._qkv(self._norms[0](x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
@@ -65,11 +71,14 @@ class PackedTransformer:
 
     def __init__(self, backbone: Any, layers: Sequence[int], dtype: torch.dtype) -> None:
         self._backbone, self._layers = backbone, layers
+        self._embed = PackedLinear([backbone.patch_embed.proj], dtype)
         self._blocks = [_Block(block, dtype) for block in backbone.blocks[: max(layers)]]
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         backbone = self._backbone
-        patches = backbone.patch_embed(images)
+        side = backbone.patch_embed.patch_size[0]
+        squares = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
+        patches = self._embed(squares.flatten(3).flatten(1, 2))
         x = torch.cat([backbone.cls_token.expand(len(images), -1, -1), patches], dim=1) + backbone.pos_embed
         maps = []
         for layer, block in enumerate(self._blocks, 1):
@@ -77,3 +86,21 @@ class PackedTransformer:
             if layer in self._layers:
                 maps.append(x[:, 1:].unflatten(1, (math.isqrt(patches.shape[1]), -1)))
         return maps
+
+
+class StackedHeads:
+    """All of a trunk's token heads in three products. Gives `(batch, heads, classes)` logits."""
+
+    def __init__(self, heads: Sequence[TokenHead], dtype: torch.dtype) -> None:
+        self._count, self._aspect_input = len(heads), heads[0].aspect_input
+        self._reduce = PackedLinear([head.reduce for head in heads], dtype)
+        self._mix = torch.cat([head.mix.weight for head in heads]), torch.cat([head.mix.bias for head in heads])
+        self._output = torch.stack([head.output.weight for head in heads])
+        self._bias = torch.stack([head.output.bias for head in heads])
+        self._aspect = torch.stack([head.aspect for head in heads])
+
+    def __call__(self, features: Tensor, aspect: Tensor) -> Tensor:
+        local = self._reduce(features, "gelu").float().permute(0, 3, 1, 2)
+        mixed = functional.gelu(functional.conv2d(local, *self._mix, stride=2, padding=1, groups=self._count))
+        flat = torch.unflatten(mixed, 1, (self._count, -1)).permute(0, 1, 3, 4, 2).flatten(2)
+        return (flat[:, :, None] * self._output).sum(dim=3) + self._bias + self._aspect_input(aspect) * self._aspect

@@ -1,5 +1,7 @@
 """Where networks run, in which precision, and on how many threads."""
 
+import ctypes
+import platform
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -78,6 +80,13 @@ def use_threads(count: int) -> None:
     """Set the calling thread's share of the CPU. Asking first stops torch's lazy start from undoing it."""
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a training step's large buffers, and not return them and fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for parameter in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
+            ctypes.CDLL(None).mallopt(parameter, 2**30)
 
 
 @cache

@@ -67,7 +67,7 @@ def monitoring_report(found: Finding, batch: pd.DataFrame, card: ModelCard) -> R
             ]
         )
     caption = (
-        f"One case per patient, against {card.reference.patients} reference patients. A test alarms only if "
+        f"One case per patient, against at least {card.reference.patients} reference patients. A test alarms only if "
         "its effect is "
         f"large enough and its p-value is at most {found['tests'][0]['level']:g}. The effect is the "
         "Kolmogorov-Smirnov "

@@ -36,7 +36,9 @@ class Familiarity:
 
     def distance(self, embeddings: Floats) -> Floats:
         """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""
-        whitened = (embeddings.astype(np.float32) - self.mean) @ self.whitening
+        # For a few cases BLAS's threads would spin on cores that the networks need, so they get a plain loop.
+        centred = embeddings.astype(np.float32) - self.mean
+        whitened = np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 256)
         return np.asarray(np.linalg.norm(whitened.astype(float), axis=1))
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from demur.findings.monitoring import reference_of
 from demur.inference.folder import head_file, probe_logits, trunk_file, write_folder
@@ -39,15 +38,18 @@ def network_of(fitted: Fitted) -> Network:
 
 
 def _reference(trainer: Trainer, final: Fitted, folds: list[Fitted]) -> Reference:
-    """Distances are the deployed gate's, of cases held out of it. Logits are of cases held out of training."""
-    held_out = final.gate.held_out
+    """Logits are of cases held out of training. Distances are the deployed gate's, of cases held out of it."""
+    material, seed, held_out = trainer.material, trainer.recipe.seed, final.gate.held_out
     logits = trainer.logits(final.part, final.jobs)
     if trainer.recipe.protocol == "cross-fit":
         for fold in folds:
             logits[fold.part.test] = fold.logits
-    chosen = one_per_patient(trainer.material.group[held_out], trainer.recipe.seed)
-    rows: pd.DataFrame = final.decider.answers(logits[held_out], final.gate.distances)[chosen]
-    return reference_of(rows, float(trainer.material.label.mean()))
+    rows = final.decider.answers(logits[held_out], final.gate.distances)[
+        one_per_patient(material.group[held_out], seed)
+    ]
+    # Probabilities do not depend on the gate, so every out-of-fold case can sharpen theirs.
+    every = final.basis.units(seed).probability if trainer.recipe.protocol == "cross-fit" else None
+    return reference_of(rows, float(material.label.mean()), every)
 
 
 def freeze(trainer: Trainer, final: Fitted, folds: list[Fitted], findings: dict[str, Any], folder: Path) -> ModelCard:

@@ -16,9 +16,9 @@ from demur.workflows.predict import predict
 from demur.workflows.train import train
 
 _COHORTS = {
-    "synthetic-development": (1200, FIRST_SCANNER),
+    "synthetic-development": (1000, FIRST_SCANNER),
     "synthetic-new-cases": (100, FIRST_SCANNER),
-    "synthetic-second-scanner": (600, SECOND_SCANNER),
+    "synthetic-second-scanner": (500, SECOND_SCANNER),
 }
 _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
 _OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
@@ -48,7 +48,7 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
     steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
     steps["3. Monitor the second scanner, without labels"] = monitor(model, site, folder / "monitor", force=force)
     steps["4. External test there"] = evaluate(model, site, folder / "evaluate", force=force)
-    steps["5. Adapt to it, with targets that 600 cases can certify"] = adapt(
+    steps["5. Adapt to it, with targets that 500 cases can certify"] = adapt(
         model, site, folder / "adapt", overrides=_SITE_TARGETS, force=force
     )
     summary = ["All of this is synthetic data, and says nothing about real patients."]

@@ -21,7 +21,7 @@ from demur.version import __version__
 METRICS_FORMAT = 1
 _METRICS = "metrics.json"
 _ALWAYS = ("report.html", "figures", "predictions.csv")
-_TEXT_COLUMNS = ("id", "image", "patient", "predicted_class", "class", "tier", "reason")
+_TEXT_COLUMNS = ("id", "image", "patient", "predicted_class", "class", "tier", "reason", "frozen_tier")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,15 @@ class Result:
     def predictions(self) -> pd.DataFrame:
         """The `predictions.csv` that was written."""
         path = self.out / "predictions.csv" if self.out.is_dir() else self.out
-        return pd.read_csv(
-            path, converters=dict.fromkeys(_TEXT_COLUMNS, tidy), dtype={"label": "Int64"}, float_precision="round_trip"
-        )
+        table = pd.read_csv(path, dtype=object, keep_default_na=False)
+        for name in table:
+            if name in _TEXT_COLUMNS:
+                table[name] = table[name].map(tidy)
+            elif name == "fold":
+                table[name] = pd.to_numeric(table[name], errors="coerce")
+            else:
+                table[name] = [float(cell or "nan") for cell in table[name]]
+        return table.astype({"label": "Int64"})
 
 
 def spare_inputs(targets: Iterable[Path], inputs: Iterable[PathLike]) -> None:
