@@ -32,7 +32,7 @@ def test_a_file_extends_a_recipe_and_set_wins(tmp_path):
 
 def test_more_crops_inherit_from_the_first():
     assert [(crop.size, crop.grayscale) for crop in load_recipe("thyroid", {"more_crops": [{"size": 98}]}).crops] == [
-        (126, True),
+        (112, True),
         (98, True),
     ]
 

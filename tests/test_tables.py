@@ -26,6 +26,7 @@ VARIANTS = {
     "stray spaces": CLEAN.replace(",", " , "),
     "quotes and spaces": CLEAN.replace(",007,", ', "007" ,'),
     "1.0 for 1": CLEAN.replace(",1,", ",1.0,"),
+    "7.0 for an id": CLEAN.replace("007", "007.0"),
     "Windows paths": CLEAN.replace("im/", ".\\IM\\"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
 }
@@ -126,7 +127,7 @@ def test_the_row_limit(manifest, monkeypatch):
 
 def test_labels_have_one_spelling_and_the_positive_is_never_guessed():
     assert (
-        unify(["Benign ", "benign", "0", "MALIGNANT", "Cyst", "Cyst", "cyst"])
+        unify(["Benign ", "benign.", "0", "MALIGNANT", "Cyst", "Cyst", "cyst"])
         == ["benign"] * 3 + ["malignant"] + ["Cyst"] * 3
     )
     assert positive_classes(["benign", "malignant"], []) == ["malignant"]

@@ -17,7 +17,7 @@ def _plain(label: str) -> str:
 
 def class_key(label: str) -> str:
     """What two spellings of one class have in common. Benign is 0 and malignant is 1."""
-    folded = _plain(label).casefold()
+    folded = _plain(unicodedata.normalize("NFKC", label)).casefold().removesuffix(".")
     return _SAME.get(folded, folded)
 
 

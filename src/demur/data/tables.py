@@ -14,6 +14,7 @@ from demur.errors import InputError
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 _HEADER_WITHIN = 50
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+_IDENTIFIERS = ("patient", "group", "lesion")
 _ALIASES = {"patientid": "patient", "lesionid": "lesion"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -44,7 +45,11 @@ class Table:
 
     def text(self, role: str) -> list[str]:
         """A column with its missing values empty; all empty if the table lacks it."""
-        return ["" if is_missing(cell) else cell for cell in self.roles.get(role, [""] * len(self.rows))]
+        cells = ["" if is_missing(cell) else cell for cell in self.roles.get(role, [""] * len(self.rows))]
+        if role not in _IDENTIFIERS:
+            return cells
+        # A column of numeric ids with a gap in it is often saved as floats, and 7.0 is patient 7.
+        return [cell[:-2] if cell[-2:] in (".0", ",0") and cell[:-2].isdigit() else cell for cell in cells]
 
     @cached_property
     def _decimal_marks(self) -> set[str]:

@@ -85,7 +85,7 @@ def pool(network: Network, views: Iterable[ViewScore]) -> CaseScore:
         count += 1
         case.problems |= score.facts.problems
         case.middle_frame |= score.facts.middle_frame
-        case.digests += [score.facts.digest] * bool(score.facts.digest)
+        case.digests += [score.facts.digest] * (bool(score.facts.digest) and score.facts.usable)
         case.logits += np.nan if score.logits is None else score.logits
         case.embedding += np.nan if score.embedding is None else score.embedding
         if score.view and score.view.tile and score.logits is not None:

@@ -85,8 +85,8 @@ def use_threads(count: int) -> None:
 def keep_freed_memory() -> None:
     """Have glibc reuse a training step's large buffers, and not return them and fault them in again."""
     if platform.libc_ver()[0] == "glibc":
-        for parameter in (-1, -3):  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD
-            ctypes.CDLL(None).mallopt(parameter, 2**30)
+        for parameter, value in ((-1, 2**31 - 1), (-4, 0)):  # M_TRIM_THRESHOLD, M_MMAP_MAX
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 @cache

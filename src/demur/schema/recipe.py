@@ -16,9 +16,9 @@ Natural = Annotated[int, Field(ge=0)]
 class Wording(Strict):
     """The words that reports and the web page show. `positive` is empty to use the class names."""
 
-    rule_out: str = "Ruled out"
-    rule_in: str = "Ruled in"
-    review: str = "Review"
+    rule_out: str = Field(default="Ruled out", min_length=1)
+    rule_in: str = Field(default="Ruled in", min_length=1)
+    review: str = Field(default="Review", min_length=1)
     positive: str = ""
 
 

@@ -109,6 +109,8 @@ def _recipe_tables(recipe: str, folder: Path, seen: tuple[Path, ...] = ()) -> di
     if path in seen:
         raise InputError(f"The recipe {path.name} extends itself.")
     tables = read_toml(path)
+    if not tables and path.parent != _BUILT_IN:
+        raise InputError(f"The recipe {path.name} is empty.")
     if isinstance(weights := tables.get("weights"), str) and weights not in ("", "random"):
         tables["weights"] = str(path.parent / Path(weights).expanduser())
     parent = tables.pop("extends", None)
