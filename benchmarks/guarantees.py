@@ -143,4 +143,4 @@ if __name__ == "__main__":
                     simulate(some_world, policy_settings, size, 1000 if size < 10_000 else 200),
                 )
     for size in (1000, 8000):
-        _show(f"adapted to a shifted site, {size}", simulate(SHIFTED_SITE, PolicySettings(), size, 500, adapt=True))
+        _show(f"adapted to a shifted site, {size}", simulate(SHIFTED_SITE, PolicySettings(), size, 200, adapt=True))

@@ -16,7 +16,7 @@ from demur.stats.arrays import Floats, Ints
 from demur.stats.binomial import trials_needed
 
 _GROWTH = 1.02
-_START_ERRORS = (0, 3, 12, 48, 192, 768)
+_START_ERRORS = (0, 3, 12, 24, 48, 96, 192, 384, 768)
 _LAST_START_SHARE = 0.5
 
 

@@ -90,8 +90,8 @@ function scores(model, result) {
     members(result),
     element("h2", {}, "Uncertainty"),
     figures([
-      ["Mutual information", result.mutual_information.toFixed(4)],
-      ["Variance", result.variance.toFixed(4)],
+      ["Mutual information", result.mutual_information.toPrecision(2)],
+      ["Variance", result.variance.toPrecision(2)],
       [limit ? "Unfamiliarity, of limit" : "Unfamiliarity", result.unfamiliarity.toFixed(2) + limit],
     ]),
   ];
