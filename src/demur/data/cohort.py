@@ -65,7 +65,9 @@ class Cohort:
 
     @property
     def name(self) -> str:
-        return ", ".join(source.resolve().name for source in self.sources[:3]) + ", ..." * (len(self.sources) > 3)
+        """Files get their folder too, since so many manifests are called cohort.csv."""
+        names = ["/".join(source.resolve().parts[-1 - source.is_file() :]) for source in self.sources[:3]]
+        return ", ".join(names) + ", ..." * (len(self.sources) > 3)
 
     @property
     def boxed(self) -> int:

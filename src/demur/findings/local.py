@@ -83,7 +83,7 @@ def options(local: Local, settings: PolicySettings, seed: int) -> Finding:
     outlook = forecast(risk, units.unfamiliar, settings, seed)
     more = {name: None if (size := outlook.needed(name, len(units))) is None else size - len(units) for name in closed}
     for name, count in more.items():
-        number = f"about {count} more" if count else f"even {outlook.patients[-1]:,}"
+        number = f"about {round(count, 2 - len(str(count))):,} more" if count else f"even {outlook.patients[-1]:,}"
         closed[name].insert(
             1, f"By simulation, {number} labelled patients would probably {'' if count else 'not '}open it."
         )
