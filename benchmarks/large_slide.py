@@ -24,7 +24,7 @@ def write_slide(path: Path) -> None:
     for picture, buffer in zip(pictures, encoded, strict=True):
         picture.save(buffer, "JPEG")
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
-        for level, side in enumerate(SIDE // 4 ** np.arange(4)):
+        for level, side in enumerate(SIDE // 4**step for step in range(4)):
             centres = (np.arange(0, side, TILE) + TILE / 2) / side - 0.5
             tiles = (encoded[int(np.hypot(x, y) < 0.45)].getvalue() for y in centres for x in centres)
             tiff.write(
