@@ -13,8 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from demur.nets.heads import TokenHead
-
 _ONEDNN = torch.ops.mkldnn
 _USUAL_ROWS = 164
 
@@ -91,7 +89,7 @@ class PackedTransformer:
 class StackedHeads:
     """All of a trunk's token heads in three products. Gives `(batch, heads, classes)` logits."""
 
-    def __init__(self, heads: Sequence[TokenHead], dtype: torch.dtype) -> None:
+    def __init__(self, heads: Sequence[Any], dtype: torch.dtype) -> None:
         self._count, self._aspect_input = len(heads), heads[0].aspect_input
         self._reduce = PackedLinear([head.reduce for head in heads], dtype)
         self._mix = torch.cat([head.mix.weight for head in heads]), torch.cat([head.mix.bias for head in heads])
@@ -103,4 +101,5 @@ class StackedHeads:
         local = self._reduce(features, "gelu").float().permute(0, 3, 1, 2)
         mixed = functional.gelu(functional.conv2d(local, *self._mix, stride=2, padding=1, groups=self._count))
         flat = torch.unflatten(mixed, 1, (self._count, -1)).permute(0, 1, 3, 4, 2).flatten(2)
-        return (flat[:, :, None] * self._output).sum(dim=3) + self._bias + self._aspect_input(aspect) * self._aspect
+        by_aspect: Tensor = self._aspect_input(aspect) * self._aspect
+        return (flat[:, :, None] * self._output).sum(dim=3) + self._bias + by_aspect
