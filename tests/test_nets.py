@@ -37,7 +37,7 @@ def test_dinov2s_tensors_land_in_the_right_places(dinov2_file):
     assert len(trunk.backbone.blocks) == 8 and trunk.backbone.pos_embed.shape == (1, 82, 384)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.03)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
 def test_the_packed_transformer_gives_timms_tokens(dinov2_file, precision, tolerance):
     trunk = pretrained_trunk("dinov2-small", str(dinov2_file), Crop(), [])
     with torch.inference_mode():

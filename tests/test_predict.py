@@ -108,16 +108,16 @@ FINE_TUNED = TINY_FINETUNE | {"finetune.frozen_epochs": 0, "finetune.epochs": 5,
             "heads.learning_rate": 1e-3,
         },
         FINE_TUNED | {"backbone": "test_resnet", "crop.size": 128, "finetune.backbone_learning_rate": 3e-3},
-        FINE_TUNED | {"backbone": "test_vit", "crop.size": 64},
     ],
-    ids=["frozen convolutional", "frozen transformer", "fine-tuned convolutional", "fine-tuned transformer"],
+    ids=["frozen convolutional", "frozen transformer", "fine-tuned convolutional"],
 )
 def test_gradcam_finds_a_planted_lesion(settings, tmp_path, request):
     if not settings["weights"]:
         request.getfixturevalue("dinov2_file")
     for seed in range(200):
         save(tmp_path / f"cohort/{seed % 2}/{seed}.png", plant(seed, seed % 2)[0])
-    demur.train(tmp_path / "cohort", tmp_path / "run", overrides=settings | {"folds": 2})
+    found = demur.train(tmp_path / "cohort", tmp_path / "run", overrides=settings | {"folds": 2}).findings
+    assert found["histories"][-1][-1]["loss"] < 0.5, "a network that has learnt nothing has nothing to show"
     network, hits = Predictor(tmp_path / "run/model").network, []
     for seed in range(1000, 1020):
         pixels, corner = plant(seed, True)

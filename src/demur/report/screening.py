@@ -37,7 +37,7 @@ def screening_report(found: Finding) -> Report:
     ]
     caption = (
         f"One uncalibrated member each, trained on {found['trained_on']} cases and scored on "
-        f"{found['cases']} others, with "
+        f"{found['cases']} others, with class "
         f"{', '.join(found['positive'])} positive and rates at 0.5. Choosing on these cases makes a later "
         "cross-validation "
         "of the winner a little optimistic."
