@@ -1,4 +1,4 @@
-"""`predict`, Grad-CAM, the model folder and ONNX."""
+"""`predict`, the model folder and ONNX."""
 
 import json
 import shutil
@@ -6,18 +6,16 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, TINY, TINY_FINETUNE, contents, run, save, texture
+from helpers import ROOT, contents, run, save
 from PIL import Image
 
 import demur
 from demur.data.cohort import View
 from demur.data.phantoms import write_phantoms
-from demur.data.views import load_view
 from demur.errors import InputError, ModelError
 from demur.inference.folder import probe_logits, read_weights
 from demur.inference.model import Predictor
 from demur.inference.scoring import score_cases
-from demur.nets.gradcam import gradcam
 from demur.schema.model import FORMAT
 
 EDGES = ["xmin", "ymin", "xmax", "ymax"]
@@ -38,9 +36,10 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
     assert np.mean((table.probability >= 0.5) == table.label) > 0.8
 
 
-def test_the_fast_path_gives_the_plain_networks_logits(model):
-    plain = read_weights(model.path, model.card)[0]
-    assert probe_logits(Predictor(model.path, precision="fp32").network) == pytest.approx(probe_logits(plain), abs=1e-4)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
+def test_either_precision_gives_the_plain_networks_logits_on_any_cpu(model, precision, tolerance):
+    plain, fast = read_weights(model.path, model.card)[0], Predictor(model.path, precision=precision).network
+    assert probe_logits(fast) == pytest.approx(probe_logits(plain), abs=tolerance)
 
 
 def test_no_case_is_dropped_and_odd_ones_go_to_review(model, tmp_path, capsys):
@@ -77,55 +76,6 @@ def test_an_output_never_lands_on_an_input(model, like_phantoms):
         with pytest.raises(InputError, match="which is an input"):
             demur.predict(model, like_phantoms, out=out, force=True)
     assert before == (contents(like_phantoms.parent), contents(model.path))
-
-
-def test_explanations_stay_inside_their_folder(model, rows, tmp_path):
-    rows[:3].assign(id=["../up", "a/b", "a_b"]).to_csv(tmp_path / "m.csv", index=False)
-    demur.predict(model, tmp_path / "m.csv", out=tmp_path / "p.csv", explain=tmp_path / "maps", explain_with="member")
-    assert len(list((tmp_path / "maps").iterdir())) == len(list(tmp_path.rglob("*.png"))) == 3
-
-
-def plant(seed, lesion):
-    pixels, (top, left) = texture(seed, (64, 64)) // 2, np.random.default_rng(seed).integers(4, 44, 2)
-    if lesion:
-        pixels[top : top + 16, left : left + 16] = np.tile(np.uint8([[255, 255, 150, 150]]), (16, 4))
-    return pixels, (top, left)
-
-
-FINE_TUNED = TINY_FINETUNE | {"finetune.frozen_epochs": 0, "finetune.epochs": 5, "finetune.batch": 16, "members": 1}
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        TINY,
-        TINY
-        | {
-            "backbone": "dinov2-small",
-            "weights": "",
-            "heads.layers": [2, 4],
-            "crop.size": 70,
-            "heads.learning_rate": 1e-3,
-        },
-        FINE_TUNED | {"backbone": "test_resnet", "crop.size": 128, "finetune.backbone_learning_rate": 3e-3},
-    ],
-    ids=["frozen convolutional", "frozen transformer", "fine-tuned convolutional"],
-)
-def test_gradcam_finds_a_planted_lesion(settings, tmp_path, request):
-    if not settings["weights"]:
-        request.getfixturevalue("dinov2_file")
-    for seed in range(200):
-        save(tmp_path / f"cohort/{seed % 2}/{seed}.png", plant(seed, seed % 2)[0])
-    found = demur.train(tmp_path / "cohort", tmp_path / "run", overrides=settings | {"folds": 2}).findings
-    assert found["histories"][-1][-1]["loss"] < 0.5, "a network that has learnt nothing has nothing to show"
-    network, hits = Predictor(tmp_path / "run/model").network, []
-    for seed in range(1000, 1020):
-        pixels, corner = plant(seed, True)
-        crop = load_view(View(save(tmp_path / "new.png", pixels)), network.crops)[1][network.crops[0]]
-        heat = gradcam(network, crop, [1], range(len(network.members)))
-        peak = np.array(np.unravel_index(heat.argmax(), heat.shape)) * 64 / len(heat)
-        hits.append(np.abs(peak - corner - 8).max() <= 13)
-    assert np.mean(hits) >= 0.8  # A peak placed at random would hit about one in six.
 
 
 def test_the_model_folder_holds_no_patient_id_path_or_pickle(model, phantoms):

@@ -62,7 +62,7 @@ class Network(nn.Module):
         for index in range(len(self.trunks)):
             own = [self.heads[number].to(runtime.device) for number in self._members_of(index)]
             light = [head for head in own if isinstance(head, TokenHead)]
-            if light and not light[0].spec.passes and runtime.on_cpu and packed.available():
+            if light and not light[0].spec.passes and runtime.on_cpu and packed.available(runtime.dtype):
                 self._stacks[index] = packed.StackedHeads(light, runtime.dtype)
             for head in light:
                 head.reduce.to(runtime.dtype)

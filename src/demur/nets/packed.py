@@ -17,13 +17,16 @@ _ONEDNN = torch.ops.mkldnn
 _USUAL_ROWS = 164
 
 
-def available() -> bool:
+def available(dtype: torch.dtype) -> bool:
+    """oneDNN can't even emulate bf16 on plain AVX2, so there it is left to torch's own kernels."""
     has_operators = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
-    return has_operators and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if not has_operators or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
+    return dtype != torch.bfloat16 or bool(_ONEDNN._is_mkldnn_bf16_supported())
 
 
-def suits(architecture: str) -> bool:
-    return available() and bool(re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", architecture))
+def suits(architecture: str, dtype: torch.dtype) -> bool:
+    return available(dtype) and bool(re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", architecture))
 
 
 class PackedLinear:

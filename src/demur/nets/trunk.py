@@ -68,7 +68,7 @@ class Trunk(nn.Module):
     def freeze(self, runtime: Runtime) -> "Trunk":
         """Make it fast, for inference only."""
         self.eval().requires_grad_(False).to(runtime.device)
-        if runtime.on_cpu and self.spec.layers and packed.suits(self.spec.architecture):
+        if runtime.on_cpu and self.spec.layers and packed.suits(self.spec.architecture, runtime.dtype):
             self._shortcut = packed.PackedTransformer(self.backbone, self.spec.layers, runtime.dtype)
         self.backbone.to(dtype=runtime.dtype, memory_format=torch.channels_last)
         self._dtype = runtime.dtype
