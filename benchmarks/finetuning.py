@@ -1,19 +1,24 @@
 """A fine-tuning epoch against a plain PyTorch loop, and 50 dropout passes against one.
 
 python benchmarks/finetuning.py
+
+The rivals take turns, so that a change in the machine's load meets both. Ratios are medians over the turns.
 """
 
+import multiprocessing
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
-from harness import DATA, check, finish, seconds
+from harness import DATA, check, finish, in_turns
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from demur.data.cohort import Cohort
 from demur.data.crops import region
 from demur.data.reading import read_cohort
 from demur.data.rows import ReadOptions
@@ -22,7 +27,6 @@ from demur.nets.heads import new_head
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import pretrained_trunk
 from demur.progress import Notices
-from demur.schema.recipe import Recipe
 from demur.schema.settings import load_recipe
 from demur.study.cache import Cache
 from demur.study.material import gather
@@ -31,13 +35,16 @@ from demur.study.partitions import Partition
 from demur.study.trunks import store_trunks
 
 RUNTIME = Runtime.choose()
+RECIPE = load_recipe("thyroid-paper", {"backbone": "resnet18.a1_in1k", "crop.size": 128, "finetune.frozen_epochs": 0})
+COHORT = read_cohort([DATA / "tn5000"], ReadOptions("val"), Notices())
 
 
-def plain_epoch_seconds(cohort: Cohort, recipe: Recipe) -> float:
+@cache
+def plain_loop() -> Callable[[], None]:
     """fp32, with each image decoded, cropped and augmented by torchvision as it is needed."""
     changes = transforms.Compose(
         [
-            transforms.Resize((recipe.crop.size, recipe.crop.size), transforms.InterpolationMode.LANCZOS),
+            transforms.Resize((RECIPE.crop.size, RECIPE.crop.size), transforms.InterpolationMode.LANCZOS),
             transforms.RandomHorizontalFlip(),
             transforms.RandomAffine(20, (0.05, 0.05), (0.9, 1.1), 5),
             transforms.ColorJitter(0.2, 0.2),
@@ -47,20 +54,20 @@ def plain_epoch_seconds(cohort: Cohort, recipe: Recipe) -> float:
             transforms.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD),
         ]
     )
-    network = timm.create_model(recipe.backbone[0], num_classes=2).to(RUNTIME.device)
+    network = timm.create_model(RECIPE.backbone[0], num_classes=2).to(RUNTIME.device)
     optimizer, classes = (
         torch.optim.AdamW(network.parameters()),
-        torch.tensor(cohort.cases.label.astype(int).to_numpy()),
+        torch.tensor(COHORT.cases.label.astype(int).to_numpy()),
     )
 
     def load(case: int) -> torch.Tensor:
-        view = cohort.views[case][0]
+        view = COHORT.views[case][0]
         with Image.open(view.path) as image:
-            crop = image.crop(region(view.box, recipe.crop, image.size)).convert("L")
+            crop = image.crop(region(view.box, RECIPE.crop, image.size)).convert("L")
         return changes(ImageOps.autocontrast(crop, 1).convert("RGB"))
 
     def epoch() -> None:
-        for number, batch in enumerate(torch.randperm(len(cohort)).split(32)):
+        for number, batch in enumerate(torch.randperm(len(COHORT)).split(32)):
             logits = network(torch.stack([load(case) for case in batch]).to(RUNTIME.device))
             torch.nn.functional.cross_entropy(logits, classes[batch].to(RUNTIME.device)).backward()
             if number % 2:
@@ -68,40 +75,43 @@ def plain_epoch_seconds(cohort: Cohort, recipe: Recipe) -> float:
                 optimizer.step()
                 optimizer.zero_grad()
 
-    return seconds(epoch, 2)
+    return epoch
 
 
-def our_epoch_seconds(cohort: Cohort, recipe: Recipe, cache: Cache) -> float:
+def plain_epoch() -> None:
+    plain_loop()()
+
+
+def our_loop(store: Cache) -> Callable[[], float]:
     """The crops are decoded once for all epochs and members, so that is not counted."""
-    material, every = gather(cohort, recipe, [], cache, False, Notices(quiet=True)), np.arange(len(cohort))
-    job = Trainer(material, recipe, store_trunks(recipe, cache), cache).job(
+    material, every = gather(COHORT, RECIPE, [], store, False, Notices(quiet=True)), np.arange(len(COHORT))
+    job = Trainer(material, RECIPE, store_trunks(RECIPE, store), store).job(
         Partition("all", every, *[every[:0]] * 3), 0
     )
-    tuner = Finetuner(job.trunk.load(), new_head(job.head), recipe.finetune, recipe.augment, RUNTIME)
-    return seconds(lambda: tuner.train_epoch(job.examples(), [], 0), 2)
+    tuner = Finetuner(job.trunk.load(), new_head(job.head), RECIPE.finetune, RECIPE.augment, RUNTIME)
+    return lambda: tuner.train_epoch(job.examples(), [], 0)
 
 
 def dropout_cost() -> None:
     recipe = load_recipe("lung-mc-dropout")
     trunk = pretrained_trunk(recipe.backbone[0], "", recipe.crop, None).freeze(RUNTIME)
-    crops, times = torch.zeros(RUNTIME.batch, *recipe.crop.shape, dtype=torch.uint8, device=RUNTIME.device), []
-    for passes in (1, 50):
-        head = new_head(head_spec(recipe.model_copy(update={"dropout_passes": passes}), trunk.spec, 2, False)).to(
-            RUNTIME.device
-        )
-        with torch.inference_mode():
-            times.append(seconds(lambda head=head: head(trunk(crops), None).cpu(), 30))
-    check("50 dropout passes / one pass, ResNet-50 at 224 px", times[1] / times[0], at_most=1.2)
+    crops = torch.zeros(RUNTIME.batch, *recipe.crop.shape, dtype=torch.uint8, device=RUNTIME.device)
+    specs = [head_spec(recipe.model_copy(update={"dropout_passes": count}), trunk.spec, 2, False) for count in (1, 50)]
+    heads = [new_head(spec).to(RUNTIME.device) for spec in specs]
+    with torch.inference_mode():
+        one, fifty = in_turns([lambda head=head: head(trunk(crops), None).cpu() for head in heads], 60)
+    check("50 dropout passes / one pass, ResNet-50 at 224 px", np.median(fifty / one), at_most=1.2)
 
 
 if __name__ == "__main__":
-    plan = load_recipe("thyroid-paper", {"backbone": "resnet18.a1_in1k", "crop.size": 128, "finetune.frozen_epochs": 0})
-    cases = read_cohort([DATA / "tn5000"], ReadOptions("val"), Notices())
-    with tempfile.TemporaryDirectory() as temporary:
-        # The plain loop goes first, before our training changes how the process reuses memory.
-        plain, ours = plain_epoch_seconds(cases, plan), our_epoch_seconds(cases, plan, Cache(Path(temporary)))
-    check(f"ResNet-18 at 128 px on {RUNTIME.device}, plain, images/s", len(cases) / plain)
-    check(f"  ours in {RUNTIME.precision}, images/s", len(cases) / ours)
-    check("  times faster", plain / ours, at_least=2.5)
+    # The plain loop has a process of its own, because our training changes how a process reuses memory.
+    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with apart, tempfile.TemporaryDirectory() as temporary:
+        plain, ours = in_turns([lambda: apart.submit(plain_epoch).result(), our_loop(Cache(Path(temporary)))], 7)
+    check(f"ResNet-18 at 128 px on {RUNTIME.device}, plain, images/s", len(COHORT) / np.median(plain))
+    check(f"  ours in {RUNTIME.precision}, images/s", len(COHORT) / np.median(ours))
+    check("  times faster", np.median(plain / ours), at_least=2.5)
+    check("  in the worst turn", min(plain / ours))
+    check("  in the best turn", max(plain / ours))
     dropout_cost()
     finish()

@@ -5,10 +5,11 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 DATA = Path(os.environ.get("DEMUR_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
@@ -41,15 +42,20 @@ def demur(*arguments: object) -> Run:
     return Run(time.perf_counter() - start, peak / GIB)
 
 
+def in_turns(rivals: Sequence[Callable[[], object]], turns: int) -> np.ndarray:
+    """Seconds, as `(rivals, turns)`, after one more turn to warm up."""
+    times = np.zeros((len(rivals), turns + 1))
+    for turn in range(turns + 1):
+        for number, work in enumerate(rivals):
+            start = time.perf_counter()
+            work()
+            times[number, turn] = time.perf_counter() - start
+    return times[:, 1:]
+
+
 def seconds(work: Callable[[], object], repeats: int = 3) -> float:
     """The fastest of a few runs, after one to warm up."""
-    work()
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return float(in_turns([work], repeats).min())
 
 
 def convnext_epoch_seconds(images: int) -> float:
