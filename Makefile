@@ -9,7 +9,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --no-compile $(TORCH)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
@@ -20,8 +20,9 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/demur demo --out demo --force
 
+# Two test processes share the cores, so torch's idle threads must sleep and not spin.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
