@@ -20,9 +20,9 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/demur demo --out demo --force
 
-# Two test processes share the cores, so torch's idle threads must sleep and not spin.
+# The tests' networks are tiny, so two processes with a thread each beat one with two.
 test: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

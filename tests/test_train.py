@@ -1,7 +1,10 @@
 """`train`: its outputs, and that no label reaches where it must not."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -48,12 +51,19 @@ def test_the_report_is_one_offline_file(trained):
     assert {"reliability.png", "reliability.svg", "decision_curve.png", "gradcam.png"} <= figures
 
 
-def test_the_same_seed_gives_the_same_predictions_from_a_cold_cache(trained, phantoms, tmp_path):
-    again = demur.train(
-        phantoms, tmp_path / "run", recipe="thyroid", overrides=TINY, cache=tmp_path / "cache", images=False
-    )
+def test_the_same_seed_gives_the_same_answers_from_a_cold_cache_on_two_threads(trained, model, phantoms, tmp_path):
+    """`make test` gives this process one thread, so here the members and the images also run side by side."""
+    for arguments in (
+        ["train", phantoms, "--recipe", "thyroid", *flags(TINY), "--no-images", "--cache", "cache", "--out", "run"],
+        ["predict", "run/model", phantoms, "--out", "two.csv"],
+    ):
+        command = [sys.executable, "-m", "demur", *arguments]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)
+    again = demur.Result(tmp_path / "run", [])
     pd.testing.assert_frame_equal(again.predictions, trained.predictions, check_exact=True)
     assert not (again.out / "figures/gradcam.png").exists()
+    demur.predict(model, phantoms, out=tmp_path / "here.csv")
+    assert (tmp_path / "two.csv").read_text() == (tmp_path / "here.csv").read_text()
 
 
 def test_an_option_from_the_table_reuses_the_members_and_gives_its_row(trained, phantoms, tmp_path, capsys):
