@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +23,21 @@ EDGES = ["xmin", "ymin", "xmax", "ymax"]
 MARKUP = "=<img src=x onerror=alert(1)>.png"
 
 
+@contextmanager
+def served(folder):
+    with subprocess.Popen(
+        [sys.executable, "-m", "demur", "serve", folder, "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
+        finally:
+            server.terminate()
+
+
 @pytest.fixture(scope="module")
 def address(model):
-    with subprocess.Popen(
-        [sys.executable, "-m", "demur", "serve", model.path, "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
-        yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
-        server.terminate()
+    with served(model.path) as found:
+        yield found
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +50,7 @@ def browser():
 def visit(browser, address):
     faults, pages = [], []
 
-    def open_page(fragment="", **window):
+    def open_page(fragment="", address=address, **window):
         pages.append(page := browser.new_page(**window))
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
@@ -130,6 +139,18 @@ def test_the_worklist_from_drop_to_external_test(visit, model, rows, tmp_path):
     assert pd.read_csv(tmp_path / "labels.csv").image[0] == f"'{MARKUP}"
     tested = demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out").predictions
     assert tested.label.tolist() == [1, 0, 1] and tested.probability.tolist() == expected.probability[:3].tolist()
+
+
+def test_only_an_adapted_model_says_that_its_members_are_not_recalibrated(
+    visit, address, model, rows, shifted_phantoms, tmp_path
+):
+    with served(demur.adapt(model, shifted_phantoms, tmp_path / "site").out / "model") as adapted:
+        for server, notes in ((address, 0), (adapted, 1)):
+            page = visit(address=server)
+            page.set_input_files("#case-file", rows.image[0])
+            page.get_by_role("button", name="whole image").click()
+            expect(page.locator(".members")).to_contain_text("Member 2")
+            expect(page.get_by_text("before this site's recalibration")).to_have_count(notes)
 
 
 def test_the_model_page(visit):

@@ -41,6 +41,7 @@ def describe(predictor: Predictor) -> ModelInfo:
         id=predictor.model.id,
         **{name: getattr(card, name) for name in ("classes", "positive", "wording", "policy", "gate")},
         trained_on_boxes=card.inputs.trained_on_boxes,
+        adapted=card.site_map is not None,
         evidence=EVIDENCE[card.policy.evidence],
         card=card_rows(card),
         metrics=card.provenance.findings["metrics"],

@@ -46,6 +46,7 @@ class ModelInfo(BaseModel):
     policy: Policy
     gate: Gate
     trained_on_boxes: bool
+    adapted: bool = Field(description="If so, `probability` is recalibrated for a site and the members' are not.")
     evidence: str = Field(description="What stands behind the thresholds, in words.")
     card: list[tuple[str, str]]
     metrics: dict[str, dict[str, float | None]]

@@ -10,6 +10,7 @@ const REASONS = {
   unfamiliar: "The image is unlike those that the model was trained on.",
   blank: "The image is blank.",
 };
+const BEFORE_ADAPTATION = "The members are shown before this site's recalibration, so the probability is not their mean.";
 const DECIDED = {
   rule_out: "The probability is below the rule-out threshold.",
   rule_in: "The probability is at or above the rule-in threshold.",
@@ -88,6 +89,7 @@ function scores(model, result) {
     element("span", { className: "muted" }, `Predicted class: ${className(model, result.predicted_class)}.${doubt}`),
     scale(model, result.probability),
     members(result),
+    model.adapted ? element("p", { className: "muted" }, BEFORE_ADAPTATION) : "",
     element("h2", {}, "Uncertainty"),
     figures([
       ["Mutual information", result.mutual_information.toPrecision(2)],
