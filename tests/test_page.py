@@ -99,6 +99,23 @@ def test_a_dragged_box_lands_on_the_same_pixels_at_any_size(visit, model, rows, 
     expect(page.get_by_alt_text("Grad-CAM")).to_have_css("opacity", "0.8")
 
 
+@pytest.mark.parametrize("way", ["drop", "paste"])
+def test_a_dropped_or_pasted_image_is_triaged(visit, model, rows, way):
+    page = visit()
+    page.evaluate(
+        """([way, bytes]) => {
+            const data = new DataTransfer();
+            data.items.add(new File([new Uint8Array(bytes)], "image.png"));
+            const fields = { dataTransfer: data, clipboardData: data, bubbles: true, cancelable: true };
+            document.body.dispatchEvent(new (way === "drop" ? DragEvent : ClipboardEvent)(way, fields));
+        }""",
+        [way, list(Path(rows.image[0]).read_bytes())],
+    )
+    page.get_by_role("button", name="whole image").click()
+    found = json.loads(downloaded(page, "Download JSON"))
+    assert found["probability"] == pytest.approx(model.predict(rows.image[0]).probability[0])
+
+
 def test_a_cine_by_keyboard_and_then_an_error(visit, tmp_path):
     page = visit()
     page.set_input_files("#case-file", save_dicom(tmp_path / "cine", np.stack([texture() * 0, texture(), texture(1)])))
