@@ -9,7 +9,6 @@ relative to plain fp32.
 
 import copy
 import importlib.util
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -44,7 +43,6 @@ def torch_engines(trunk: Trunk) -> dict[str, Engine]:
 
 
 def exported_engines(trunk: Trunk, example: torch.Tensor, folder: Path) -> dict[str, Engine]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic
 

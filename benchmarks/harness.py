@@ -16,6 +16,8 @@ DATA = Path(os.environ.get("DEMUR_DATA", Path(__file__).resolve().parents[2] / "
 GIB = 2**30
 _missed: list[str] = []
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any benchmark imports ONNX Runtime
+
 
 @dataclass(frozen=True)
 class Run:

@@ -3,7 +3,6 @@
 python benchmarks/prediction.py MODEL
 """
 
-import os
 import sys
 import tempfile
 import time
@@ -49,7 +48,6 @@ def trunk_gflop(model: api.Model) -> float:
 
 def onnx_tiers(model: api.Model, file: Path) -> tuple[np.ndarray, float]:
     """The tiers of the `val` split through ONNX Runtime, and its images a second without the reading."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     api.export(model, file)
