@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from harness import DATA, in_turns
 
-from demur.data.reading import read_cohort
-from demur.data.rows import ReadOptions
-from demur.data.views import load_view
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
+from demur.images.loading import load_view
 from demur.nets.network import with_mirror
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import Trunk, pretrained_trunk

@@ -19,20 +19,20 @@ from harness import DATA, check, finish, in_turns
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from demur.data.crops import region
-from demur.data.reading import read_cohort
-from demur.data.rows import ReadOptions
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
+from demur.images.crops import region
 from demur.nets.finetune import Finetuner
 from demur.nets.heads import new_head
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import pretrained_trunk
 from demur.progress import Notices
 from demur.schema.settings import load_recipe
-from demur.study.cache import Cache
-from demur.study.material import gather
-from demur.study.members import Trainer, head_spec
-from demur.study.partitions import Partition
-from demur.study.trunks import store_trunks
+from demur.training.cache import Cache
+from demur.training.material import gather
+from demur.training.members import Trainer, head_spec
+from demur.training.partitions import Partition
+from demur.training.trunks import store_trunks
 
 RUNTIME = Runtime.choose()
 RECIPE = load_recipe("thyroid-paper", {"backbone": "resnet18.a1_in1k", "crop.size": 128, "finetune.frozen_epochs": 0})

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import expit
 
-from demur.findings.cases import Judged
+from demur.findings.cases import Triaged
 from demur.findings.local import localise, on_mapped_scale
 from demur.schema.policy import Policy, PolicySettings, RuleIn, RuleOut
 from demur.stats.policy import Scored, fit_policy
@@ -105,7 +105,7 @@ def simulate(
         if adapt:
             blank = np.full(len(cases), "", dtype=object)
             local = localise(
-                Judged(cases.label, cases.patient, cases.probability, *[cases.mutual_information] * 2, blank, blank),
+                Triaged(cases.label, cases.patient, cases.probability, *[cases.mutual_information] * 2, blank, blank),
                 settings,
                 "exact",
                 seed,

@@ -11,8 +11,8 @@ import pandas as pd
 from harness import DATA, check, finish
 
 import demur
-from demur.data.reading import read_cohort
-from demur.data.rows import ReadOptions
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
 from demur.findings.monitoring import drift_findings
 from demur.progress import Notices
 from demur.stats.arrays import one_per_patient

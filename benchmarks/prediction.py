@@ -15,9 +15,9 @@ import torch
 from harness import DATA, check, demur, finish, seconds
 
 import demur as api
-from demur.data.reading import read_cohort
-from demur.data.rows import ReadOptions
-from demur.data.views import load_view
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
+from demur.images.loading import load_view
 from demur.progress import Notices
 from demur.stats.policy import assign
 

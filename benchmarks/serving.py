@@ -18,7 +18,7 @@ import psutil
 from harness import DATA, check, finish, private_memory
 
 import demur
-from demur.data.cohort import View
+from demur.images.views import View
 from demur.inference.model import Predictor
 from demur.inference.scoring import score_views
 from demur.nets.runtime import workers

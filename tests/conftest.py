@@ -4,7 +4,7 @@ from helpers import TINY
 from hypothesis import settings
 
 import demur
-from demur.data.phantoms import SECOND_SCANNER, write_phantoms
+from demur.cohorts.phantoms import SECOND_SCANNER, write_phantoms
 from demur.errors import WeightsError
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)

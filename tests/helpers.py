@@ -13,8 +13,8 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
 from demur.cli.main import main
-from demur.data.reading import read_cohort
-from demur.data.rows import ReadOptions
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
 from demur.progress import Notices
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ from helpers import TINY, read, save, texture
 from PIL import Image
 
 import demur
-from demur.data.near_duplicates import near_duplicates, rings
+from demur.auditing.near_duplicates import near_duplicates, rings
 
 
 def test_copies_match_and_other_pictures_do_not(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from helpers import save
 
 import demur
-from demur.data.episodes import Episode
+from demur.cohorts.episodes import Episode
 from demur.errors import InputError
 from demur.nets.fewshot import episode_logits
 

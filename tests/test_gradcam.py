@@ -5,19 +5,19 @@ import pytest
 from helpers import TINY, TINY_FINETUNE, read, save, texture
 
 import demur
-from demur.data.cohort import View
-from demur.data.views import load_view
+from demur.images.loading import load_view
+from demur.images.views import View
 from demur.nets.gradcam import gradcam
 from demur.nets.runtime import parallel_map
 from demur.progress import Notices
 from demur.schema.settings import load_recipe
-from demur.study.cache import Cache
-from demur.study.crossval import fit_partitions
-from demur.study.freeze import network_of
-from demur.study.material import gather
-from demur.study.members import Trainer
-from demur.study.partitions import partition
-from demur.study.trunks import store_trunks
+from demur.training.cache import Cache
+from demur.training.crossval import fit_partitions
+from demur.training.freeze import network_of
+from demur.training.material import gather
+from demur.training.members import Trainer
+from demur.training.partitions import partition
+from demur.training.trunks import store_trunks
 
 FINE_TUNED = TINY_FINETUNE | {"finetune.frozen_epochs": 0, "finetune.epochs": 5, "finetune.batch": 16, "members": 1}
 DINOV2 = {"backbone": "dinov2-small", "weights": "", "crop.size": 70}

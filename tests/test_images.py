@@ -7,14 +7,14 @@ from PIL import Image
 from pydicom.pixels import convert_color_space
 from pydicom.uid import RLELossless
 
-from demur.data import limits
-from demur.data.boxes import Box
-from demur.data.cohort import View
-from demur.data.crops import cut, region
-from demur.data.images import image_size, read_image
-from demur.data.masks import mask_boxes
-from demur.data.views import load_view
 from demur.errors import InputError, LimitError
+from demur.images import limits
+from demur.images.boxes import Box
+from demur.images.crops import cut, region
+from demur.images.decoding import image_size, read_image
+from demur.images.loading import load_view
+from demur.images.masks import mask_boxes
+from demur.images.views import View
 from demur.schema.crop import Crop
 
 GREY = texture() // 2 + 60  # Not the full range, so a min-max stretch would show.

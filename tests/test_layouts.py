@@ -8,10 +8,10 @@ from helpers import DATA, needs_data, read, save, save_dicom, texture
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demur.data import limits
-from demur.data.episodes import draw_episode
-from demur.data.splits import patient_groups, split
+from demur.cohorts.episodes import draw_episode
+from demur.cohorts.splits import patient_groups, split
 from demur.errors import InputError
+from demur.images import limits
 
 OBJECT = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>21</ymin><xmax>60</xmax><ymax>70</ymax></bndbox></object>"
 VOC = "<annotation><owner><name>x</name></owner><size><width>128</width><height>96</height></size>{}</annotation>"

@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn import metrics as oracle
 from statsmodels.stats.proportion import proportion_confint
 
-from demur.findings.cases import Judged
+from demur.findings.cases import Triaged
 from demur.findings.performance import headline
 from demur.findings.triage import rates
 from demur.stats import metrics
@@ -99,7 +99,7 @@ def test_ece_is_of_the_positive_class_and_says_so():
     # Top-label ECE would be 0 here: confidence 0.75, and three answers of four right.
     label, probability = np.array([True, True, True, False]), np.array([0.75, 0.75, 0.25, 0.25])
     blank = np.full(4, "", dtype=object)
-    found = headline(Judged(label, np.arange(4), probability, probability, probability, blank, blank))
+    found = headline(Triaged(label, np.arange(4), probability, probability, probability, blank, blank))
     assert found["metrics"]["ece"].value == pytest.approx(0.25)
     assert "positive-class" in found["calibration"]["ece_variant"]
 

@@ -18,7 +18,7 @@ from demur.nets.trunk import pretrained_trunk
 from demur.schema.crop import Crop
 from demur.schema.recipe import Finetune
 from demur.schema.settings import load_recipe
-from demur.study.members import head_spec
+from demur.training.members import head_spec
 from demur.workflows.screen import PAPER_BACKBONES
 
 CPU = Runtime("cpu", "fp32")

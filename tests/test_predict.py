@@ -10,9 +10,9 @@ from helpers import ROOT, contents, run, save
 from PIL import Image
 
 import demur
-from demur.data.cohort import View
-from demur.data.phantoms import write_phantoms
+from demur.cohorts.phantoms import write_phantoms
 from demur.errors import InputError, ModelError
+from demur.images.views import View
 from demur.inference.folder import probe_logits, read_weights
 from demur.inference.model import Predictor
 from demur.inference.scoring import score_cases

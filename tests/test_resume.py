@@ -15,7 +15,7 @@ from helpers import TINY, TINY_FINETUNE, flags, run
 
 import demur
 from demur.nets import checkpoint
-from demur.study.cache import Records
+from demur.training.cache import Records
 
 SETTINGS = TINY_FINETUNE | {"finetune.epochs": 4}
 
@@ -77,7 +77,7 @@ def test_a_half_written_feature_cache_is_completed(tmp_path):
 
 def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(phantoms, unbroken, tmp_path):
     distributed, psutil = pytest.importorskip("distributed"), pytest.importorskip("psutil")
-    from demur.study.cluster import local_cluster
+    from demur.training.cluster import local_cluster
 
     with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
         workers, killed = list(client.run(os.getpid).values()), []

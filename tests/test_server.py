@@ -11,8 +11,8 @@ from fastapi.testclient import TestClient
 from helpers import save, texture
 
 import demur
-from demur.data import limits
 from demur.errors import InputError
+from demur.images import limits
 from demur.inference.model import Predictor
 from demur.server import answers, forms
 from demur.server.app import create_app

@@ -6,8 +6,8 @@ import pytest
 from helpers import DATA, needs_data, run, texture
 
 import demur
-from demur.data import slides
-from demur.data.cohort import Tile, View
+from demur.images import slides
+from demur.images.views import Tile, View
 from demur.schema.crop import Tiling
 
 tifffile = pytest.importorskip("tifffile")

@@ -7,10 +7,10 @@ from helpers import DATA, needs_data, read, save
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demur.data import limits
-from demur.data.cells import as_text, tidy, write_csv
-from demur.data.labels import positive_classes, unify
+from demur.cohorts.cells import as_text, tidy, write_csv
+from demur.cohorts.labels import positive_classes, unify
 from demur.errors import InputError, LimitError
+from demur.images import limits
 
 CLEAN = "image,label,patient,xmin,ymin,xmax,ymax\nim/é 1.png,1,007,10.5,20,60,70\nim/b.png,0,王芳,5,6,50,60\n"
 VARIANTS = {

@@ -16,12 +16,12 @@ import demur
 from demur.errors import InputError
 from demur.progress import Notices
 from demur.schema.settings import load_recipe
-from demur.study.cache import Cache
-from demur.study.crossval import fit_partitions
-from demur.study.material import gather
-from demur.study.members import Trainer
-from demur.study.partitions import fold_tests, partition, partitions
-from demur.study.trunks import store_trunks
+from demur.training.cache import Cache
+from demur.training.crossval import fit_partitions
+from demur.training.material import gather
+from demur.training.members import Trainer
+from demur.training.partitions import fold_tests, partition, partitions
+from demur.training.trunks import store_trunks
 
 COLUMNS = (
     "id image label patient fold probability predicted_class mutual_information variance entropy unfamiliarity tier "

@@ -16,7 +16,7 @@ Finding = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Judged:
+class Triaged:
     """One value per case in each array. Blank and unreadable cases have a tier, and NaN for their scores."""
 
     label: Bools
@@ -28,7 +28,7 @@ class Judged:
     reason: Words
 
     @classmethod
-    def of(cls, table: pd.DataFrame, patient: Ints) -> "Judged":
+    def of(cls, table: pd.DataFrame, patient: Ints) -> "Triaged":
         scores = (table[name].to_numpy(dtype=float) for name in ("probability", "mutual_information", "variance"))
         words = (table[name].to_numpy(dtype=object) for name in ("tier", "reason"))
         columns: list[Any] = [table.label.to_numpy(dtype=bool), patient, *scores, *words]
@@ -37,11 +37,11 @@ class Judged:
     def __len__(self) -> int:
         return len(self.label)
 
-    def __getitem__(self, rows: Any) -> "Judged":
-        return Judged(*(getattr(self, field.name)[rows] for field in fields(self)))
+    def __getitem__(self, rows: Any) -> "Triaged":
+        return Triaged(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @property
-    def scored(self) -> "Judged":
+    def scored(self) -> "Triaged":
         has_score = np.isfinite(self.probability)
         return self if has_score.all() else self[has_score]
 
@@ -50,7 +50,7 @@ class Judged:
         """At a threshold of one half."""
         return np.asarray((self.probability >= 0.5) != self.label)
 
-    def units(self, seed: int) -> "Judged":
+    def units(self, seed: int) -> "Triaged":
         return self[one_per_patient(self.patient, seed)]
 
     def for_policy(self) -> Scored:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demur.data.splits import deal
-from demur.findings.cases import Finding, Judged
+from demur.cohorts.splits import assign_parts
+from demur.findings.cases import Finding, Triaged
 from demur.findings.targets import Trial, closed_tiers, target_table
 from demur.schema.model import SiteMap
 from demur.schema.policy import Evidence, Policy, PolicySettings
@@ -24,22 +24,22 @@ class Local:
 
     site_map: SiteMap | None
     policy: Policy
-    cross_fitted: Judged
+    cross_fitted: Triaged
     fold: Ints
     final: Trial
     trials: list[Trial]
 
 
-def _site_map(cases: Judged) -> SiteMap | None:
+def _site_map(cases: Triaged) -> SiteMap | None:
     """From the cases that the policy will act on. Junk that the gate stops must not bend it."""
     passed = cases[~cases.for_policy().unfamiliar]
     return fit_site_map(passed.label, passed.probability)
 
 
-def localise(cases: Judged, settings: PolicySettings, evidence: Evidence, seed: int) -> Local:
+def localise(cases: Triaged, settings: PolicySettings, evidence: Evidence, seed: int) -> Local:
     """Candidates are fixed on the score as given, so the cases that fit the map can also certify them."""
     site_map, scored = _site_map(cases), cases.for_policy()
-    fold = deal(cases.label.astype(int), cases.patient, [1 / _FOLDS] * _FOLDS, seed)
+    fold = assign_parts(cases.label.astype(int), cases.patient, [1 / _FOLDS] * _FOLDS, seed)
     probability: Floats = cases.probability.copy()
     tier, reason, trials = cases.tier.copy(), cases.reason.copy(), []
     for number in np.unique(fold):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from demur.findings.cases import Finding, Judged, proportion
+from demur.findings.cases import Finding, Triaged, proportion
 from demur.stats import metrics
 from demur.stats.arrays import Floats, Ints
 from demur.stats.bootstrap import Estimate, bootstrap, resample_count
@@ -42,7 +42,7 @@ def calibration_verdict(estimates: Mapping[str, Estimate]) -> str:
     return "holds" if all(settled) else "too_few"
 
 
-def _why_undefined(cases: Judged, estimates: Mapping[str, Estimate]) -> list[str]:
+def _why_undefined(cases: Triaged, estimates: Mapping[str, Estimate]) -> list[str]:
     if not len(cases):
         return ["No case has a score, so no metric is defined."]
     reasons = []
@@ -60,7 +60,7 @@ def _why_undefined(cases: Judged, estimates: Mapping[str, Estimate]) -> list[str
     return reasons
 
 
-def headline(cases: Judged) -> Finding:
+def headline(cases: Triaged) -> Finding:
     """The metrics of the cases that have a score."""
     cases = cases.scored
     estimates = dict.fromkeys(_NAMES, Estimate(np.nan, np.nan, np.nan))
@@ -82,7 +82,7 @@ def headline(cases: Judged) -> Finding:
     }
 
 
-def at_half(cases: Judged, seed: int) -> Finding:
+def at_half(cases: Triaged, seed: int) -> Finding:
     """The confusion matrix at 0.5: for every case, and with exact intervals for one case per patient."""
     cases, units = cases.scored, cases.scored.units(seed)
     tp, fn, tn, fp = (confusion(units.label, units.probability >= 0.5)[cell] for cell in ("tp", "fn", "tn", "fp"))
@@ -97,7 +97,7 @@ def at_half(cases: Judged, seed: int) -> Finding:
     return {"by_case": confusion(cases.label, cases.probability >= 0.5), "by_patient": by_patient}
 
 
-def uncertainty_scores(cases: Judged) -> dict[str, Floats]:
+def uncertainty_scores(cases: Triaged) -> dict[str, Floats]:
     """Disagreement is left out where there is only one member."""
     scores = {"msp": msp_uncertainty(cases.probability), "entropy": binary_entropy(cases.probability)}
     if np.isfinite(cases.variance).all() and cases.variance.any():
@@ -105,7 +105,7 @@ def uncertainty_scores(cases: Judged) -> dict[str, Floats]:
     return scores | {"random": np.zeros(len(cases))}
 
 
-def selective(cases: Judged) -> Finding:
+def selective(cases: Triaged) -> Finding:
     """AURC and AUGRC of each uncertainty score. Cohorts of over 10,000 cases get no intervals."""
     cases = cases.scored
     found = {}
@@ -124,7 +124,7 @@ def selective(cases: Judged) -> Finding:
     return found
 
 
-def counts(cases: Judged) -> Finding:
+def counts(cases: Triaged) -> Finding:
     return {
         "cases": len(cases),
         "patients": len(np.unique(cases.patient)),
@@ -133,7 +133,7 @@ def counts(cases: Judged) -> Finding:
     }
 
 
-def performance(cases: Judged, seed: int) -> Finding:
+def performance(cases: Triaged, seed: int) -> Finding:
     return counts(cases) | headline(cases) | {"at_half": at_half(cases, seed), "selective": selective(cases)}
 
 

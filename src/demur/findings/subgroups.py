@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pandas as pd
 
-from demur.data.labels import listed, unify
-from demur.data.tables import is_missing, key
+from demur.cohorts.labels import listed, unify
+from demur.cohorts.tables import is_missing, key
 from demur.errors import InputError
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.findings.performance import counts, headline
 from demur.findings.triage import rates
 from demur.stats.arrays import Floats, one_per_patient
@@ -55,7 +55,7 @@ def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
     return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
 
 
-def subgroups(cases: Judged, groups: pd.Categorical, seed: int) -> list[Finding]:
+def subgroups(cases: Triaged, groups: pd.Categorical, seed: int) -> list[Finding]:
     """The same case stands for each patient as in the whole cohort, so that the subgroups' counts add up to it."""
     rows, chosen = [], one_per_patient(cases.patient, seed)
     for level in groups.remove_unused_categories().categories:
@@ -82,7 +82,7 @@ def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[str]]:
     return ranks, [f"{number}{letter}" for number, letter in order]
 
 
-def comparison(cases: Judged, score: Floats, order: list[str]) -> Finding:
+def comparison(cases: Triaged, score: Floats, order: list[str]) -> Finding:
     """AUROCs on the cases that have both scores, with a paired interval for their difference."""
     both = np.isfinite(score) & np.isfinite(cases.probability)
     part = cases[both]

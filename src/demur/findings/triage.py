@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from demur.findings.cases import Finding, Judged, proportion
+from demur.findings.cases import Finding, Triaged, proportion
 from demur.findings.performance import performance
 from demur.schema.policy import Policy, Tier
 from demur.stats.arrays import Bools
@@ -30,7 +30,7 @@ def rates(label: Bools, tier: Words, interval: bool = False) -> dict[str, Findin
     return {name: proportion(hits.sum(), len(hits), interval) for name, hits in chosen.items()}
 
 
-def triage_outcomes(cases: Judged, seed: int) -> Finding:
+def triage_outcomes(cases: Triaged, seed: int) -> Finding:
     units = cases.units(seed)
     table = {}
     for name in TIERS:
@@ -67,7 +67,7 @@ def verdicts(policy: Policy, outcomes: Finding) -> Finding:
     return {name: _verdict(tier, outcomes["by_patient"][tier.metric]) for name, tier in policy.tiers.items()}
 
 
-def frozen_findings(cases: Judged, policy: Policy, seed: int) -> Finding:
+def frozen_findings(cases: Triaged, policy: Policy, seed: int) -> Finding:
     """Everything about a frozen model on labelled cases that played no part in it."""
     outcomes = triage_outcomes(cases, seed)
     return performance(cases, seed) | {"triage": outcomes, "verdicts": verdicts(policy, outcomes)}

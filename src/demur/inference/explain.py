@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from demur.data.cohort import View
-from demur.data.views import load_view
+from demur.images.loading import load_view
+from demur.images.views import View
 from demur.nets.gradcam import gradcam
 from demur.nets.network import Network
 

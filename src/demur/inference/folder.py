@@ -10,10 +10,10 @@ import safetensors.numpy
 from PIL import Image
 from pydantic import ValidationError
 
-from demur.data.boxes import Box
-from demur.data.crops import cut, log_aspect
 from demur.errors import ModelError
 from demur.files import file_digest
+from demur.images.boxes import Box
+from demur.images.crops import cut, log_aspect
 from demur.nets.network import Network
 from demur.schema.model import FORMAT, ModelCard
 from demur.stats.arrays import Floats

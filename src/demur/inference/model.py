@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.data.boxes import checked_box
-from demur.data.cohort import Cohort, Problem, View
-from demur.data.labels import class_names, listed, outcomes
-from demur.data.problems import MIDDLE_FRAME, refuse, summarise
-from demur.data.reading import read_cohort
-from demur.data.rows import ReadOptions
+from demur.cohorts.cohort import Cohort, Problem
+from demur.cohorts.labels import class_names, listed, outcomes
+from demur.cohorts.problems import MIDDLE_FRAME, refuse, summarise
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError
 from demur.files import PathLike, file_digest
+from demur.images.boxes import checked_box
+from demur.images.views import View
 from demur.inference.decide import Decider, prediction_table
 from demur.inference.folder import CARD_FILE, read_card, read_weights
 from demur.inference.scoring import CaseScore, batched, score_cases

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from demur.data.cohort import Tile, View
-from demur.data.slides import expand
-from demur.data.views import UNUSABLE, Facts, load_view
+from demur.images.loading import UNUSABLE, ViewCheck, load_view
+from demur.images.slides import expand
+from demur.images.views import Tile, View
 from demur.nets.network import Network
 from demur.nets.runtime import parallel_map
 from demur.schema.crop import Tiling
@@ -23,7 +23,7 @@ Piece = tuple[int, View | tuple[str, str]]
 @dataclass
 class ViewScore:
     case: int
-    facts: Facts
+    facts: ViewCheck
     view: View | None = None
     logits: Floats | None = None
     embedding: Floats | None = None
@@ -64,7 +64,7 @@ def score_views(network: Network, batch: Sequence[Piece], digests: bool) -> list
     scores, ready = [], []
     for case, piece in batch:
         if not isinstance(piece, View):
-            scores.append(ViewScore(case, Facts(dict([piece]))))
+            scores.append(ViewScore(case, ViewCheck(dict([piece]))))
             continue
         facts, crops = load_view(piece, network.crops, digests)
         scores.append(ViewScore(case, facts, piece))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from demur.data.episodes import Episode, draw_episode
-from demur.data.pixels import Pixels
+from demur.cohorts.episodes import Episode, draw_episode
+from demur.images.pixels import Pixels
 from demur.nets.augment import augment
 from demur.nets.checkpoint import Checkpoint
 from demur.nets.examples import Examples, Trained

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.data.pixels import Pixels
+from demur.images.pixels import Pixels
 from demur.nets.heads import TokenHead
 from demur.nets.network import Network
 from demur.nets.trunk import Trunk

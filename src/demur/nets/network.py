@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from demur.data.pixels import Pixels
+from demur.images.pixels import Pixels
 from demur.nets import packed
 from demur.nets.heads import PooledHead, TokenHead, new_head, pool_and_norm
 from demur.nets.runtime import Runtime

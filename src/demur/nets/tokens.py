@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from demur.data.pixels import Pixels
+from demur.images.pixels import Pixels
 from demur.nets.network import as_batch, embed, with_mirror
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import TOKEN_STEPS, Trunk

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.report.blocks import Gallery, Report, Section, Terms, Verdict
 from demur.report.metric_sections import (
     calibration_verdict,
@@ -53,7 +53,7 @@ def _recalibration_verdict(site_map: SiteMap | None, before: Finding, after: Fin
 
 
 def evaluation_report(
-    found: Finding, cases: Judged, card: ModelCard, mistakes: Sequence[tuple[Image.Image, str]]
+    found: Finding, cases: Triaged, card: ModelCard, mistakes: Sequence[tuple[Image.Image, str]]
 ) -> Report:
     terms, own = terms_of(card), card.provenance.findings
     beside = {"At adaptation" if card.provenance.parent else "In development": own}
@@ -89,7 +89,7 @@ def evaluation_report(
     return Report("External test", f"Model {found['model']} on {found['cohort']}", verdicts, sections, found["notices"])
 
 
-def adaptation_report(found: Finding, frozen_cases: Judged, adapted: Judged, card: ModelCard) -> Report:
+def adaptation_report(found: Finding, frozen_cases: Triaged, adapted: Triaged, card: ModelCard) -> Report:
     terms, frozen = terms_of(card), found["frozen"]
     verdicts = [
         _recalibration_verdict(card.site_map, frozen, found),
@@ -117,7 +117,7 @@ def adaptation_report(found: Finding, frozen_cases: Judged, adapted: Judged, car
 
 
 def assessment_report(
-    found: Finding, given: Judged, recalibrated: Judged, policy: Policy, site_map: SiteMap | None, terms: Terms
+    found: Finding, given: Triaged, recalibrated: Triaged, policy: Policy, site_map: SiteMap | None, terms: Terms
 ) -> Report:
     after = found["recalibrated"]
     verdicts = [

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.findings.performance import uncertainty_scores
 from demur.report.style import BLUE, DASHES, GREY, ORANGE, SERIES, TIER_COLOURS, panels, thinned
 from demur.report.text import LABELS, estimate
@@ -18,7 +18,7 @@ from demur.stats.reliability import Reliability
 from demur.stats.selective import RiskCoverage
 
 
-def roc_and_precision(cases: Judged, metrics: Finding) -> Figure:
+def roc_and_precision(cases: Triaged, metrics: Finding) -> Figure:
     figure, (roc, precision) = panels(2)
     curve = Curve.of(cases.label, cases.probability)
     false, found, precise = thinned(curve.false_positive_rate, curve.sensitivity, curve.precision)
@@ -59,7 +59,7 @@ def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> Figure:
     return figure
 
 
-def risk_distribution(cases: Judged, policy: Policy) -> Figure:
+def risk_distribution(cases: Triaged, policy: Policy) -> Figure:
     figure, (axis,) = panels(1, 3, width=8)
     edges = np.linspace(0, 1, 51).tolist()
     axis.hist(
@@ -80,7 +80,7 @@ def risk_distribution(cases: Judged, policy: Policy) -> Figure:
     return figure
 
 
-def risk_coverage(cases: Judged) -> Figure:
+def risk_coverage(cases: Triaged) -> Figure:
     figure, (selective, generalised) = panels(2)
     # With two classes, entropy ranks cases exactly as MSP does.
     scores = {name: score for name, score in uncertainty_scores(cases).items() if name != "entropy"}
@@ -102,7 +102,7 @@ def risk_coverage(cases: Judged) -> Figure:
     return figure
 
 
-def decision_curve(cases: Judged) -> Figure:
+def decision_curve(cases: Triaged) -> Figure:
     figure, (axis,) = panels(1, 3, width=7)
     thresholds = np.linspace(0.01, 0.95, 95)
     model, everyone = net_benefit(cases.label, cases.probability, thresholds)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.report import figures
 from demur.report.blocks import Block, Chart, Section, Table, Verdict
 from demur.report.text import LABELS, NONE, counted, estimate, number, rate, share
@@ -72,7 +72,7 @@ def metrics_table(columns: Mapping[str, Finding]) -> Table:
 
 
 def performance_section(
-    cases: Judged, columns: Mapping[str, Finding], curves: Mapping[str, Floats], policy: Policy
+    cases: Triaged, columns: Mapping[str, Finding], curves: Mapping[str, Floats], policy: Policy
 ) -> Section:
     """The first of `columns` are the findings of `cases`. `curves` are the probabilities for reliability plots."""
     found, scored = next(iter(columns.values())), cases.scored
@@ -119,7 +119,7 @@ def half_section(found: Finding, beside: Mapping[str, Finding]) -> Section:
     )
 
 
-def selective_section(cases: Judged, found: Finding, beside: Mapping[str, Finding]) -> Section:
+def selective_section(cases: Triaged, found: Finding, beside: Mapping[str, Finding]) -> Section:
     if not found["selective"]:
         return Section("Risk and coverage", [])
     rows = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from demur.data.cohort import Problem
+from demur.cohorts.cohort import Problem
 from demur.findings.cases import Finding
 from demur.findings.targets import METRIC_NAMES, percent
 from demur.report.blocks import Block, Bullets, Section, Table, Terms

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from demur.data.cohort import Tile
+from demur.images.views import Tile
 from demur.report.style import panels
 from demur.stats.arrays import Floats
 

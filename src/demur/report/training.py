@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.findings.targets import percent
 from demur.report import figures
 from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table, Terms, Verdict
@@ -122,7 +122,7 @@ def _training_section(found: Finding, card: ModelCard, panel: Sequence[tuple[str
 
 
 def training_report(
-    found: Finding, cases: Judged, uncalibrated: Floats, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]
+    found: Finding, cases: Triaged, uncalibrated: Floats, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]
 ) -> Report:
     terms = terms_of(card)
     verdicts = [

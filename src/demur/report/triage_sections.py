@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.findings.targets import METRIC_NAMES, TIER_NAMES, percent
 from demur.report import figures
 from demur.report.blocks import Block, Chart, Section, Table, Terms, Verdict
@@ -100,7 +100,7 @@ def target_verdicts(found: Finding) -> list[Verdict]:
     return verdicts
 
 
-def _flow_chart(cases: Judged, terms: Terms) -> Chart:
+def _flow_chart(cases: Triaged, terms: Terms) -> Chart:
     def step(tier: str, text: str, chosen: np.ndarray) -> tuple[str, str, int, int]:
         return tier, text, int(np.sum(chosen & cases.label)), int(np.sum(chosen & ~cases.label))
 
@@ -142,7 +142,7 @@ def outcome_blocks(found: Finding, terms: Terms, beside: Mapping[str, Finding]) 
 
 
 def outcome_section(
-    title: str, opening: str, cases: Judged, found: Finding, terms: Terms, beside: Mapping[str, Finding]
+    title: str, opening: str, cases: Triaged, found: Finding, terms: Terms, beside: Mapping[str, Finding]
 ) -> Section:
     return Section(title, [opening, *outcome_blocks(found, terms, beside), _flow_chart(cases, terms)])
 

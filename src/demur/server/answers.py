@@ -8,15 +8,16 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
-from demur.data.cells import Upload
-from demur.data.cohort import View, assemble
-from demur.data.labels import class_key
-from demur.data.layouts.manifest import read_manifest
-from demur.data.problems import MIDDLE_FRAME
-from demur.data.rows import ReadOptions
-from demur.data.views import UNUSABLE, picture
+from demur.cohorts.cells import Upload
+from demur.cohorts.cohort import assemble
+from demur.cohorts.labels import class_key
+from demur.cohorts.layouts.manifest import read_manifest
+from demur.cohorts.problems import MIDDLE_FRAME
+from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError, LimitError
 from demur.findings.cases import plain
+from demur.images.loading import UNUSABLE, picture
+from demur.images.views import View
 from demur.inference.explain import explain
 from demur.inference.model import NO_BOX, RANDOM_WEIGHTS, Predictor
 from demur.inference.scoring import batched, pool, score_views

@@ -9,8 +9,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from demur.data.boxes import Box
 from demur.errors import InputError, LimitError
+from demur.images.boxes import Box
 from demur.inference.model import Predictor
 from demur.nets.runtime import workers
 from demur.schema.model import RESEARCH_NOTICE

@@ -7,11 +7,11 @@ from pathlib import Path, PureWindowsPath
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
-from demur.data import limits
-from demur.data.boxes import Box, checked_box
-from demur.data.cells import Upload
-from demur.data.cohort import View
+from demur.cohorts.cells import Upload
 from demur.errors import InputError
+from demur.images import limits
+from demur.images.boxes import Box, checked_box
+from demur.images.views import View
 
 UPLOAD_BYTES = 128 * 2**20
 _MAX_VIEWS = 16

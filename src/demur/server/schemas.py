@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from demur.data.boxes import Box
+from demur.images.boxes import Box
 from demur.schema.model import Gate
 from demur.schema.policy import Policy
 from demur.schema.recipe import Wording

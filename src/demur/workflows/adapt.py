@@ -6,10 +6,10 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from demur.data.cohort import Problem
+from demur.cohorts.cohort import Problem
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.findings.cases import Finding, Judged, plain
+from demur.findings.cases import Finding, Triaged, plain
 from demur.findings.local import Local, localise, on_mapped_scale, options
 from demur.findings.monitoring import reference_of
 from demur.findings.performance import performance
@@ -25,7 +25,7 @@ from demur.stats.arrays import one_per_patient
 from demur.stats.familiarity import site_cutoff
 from demur.stats.policy import triage
 from demur.stats.site import apply_site_map
-from demur.study.freeze import today
+from demur.training.freeze import today
 from demur.workflows.labelled import Labelled, keep_labelled, predict_labelled
 from demur.workflows.options import Names, Reading, changed_policy, names, read_options
 from demur.workflows.output import Result, document, output_folder
@@ -53,16 +53,16 @@ def _local_gate(labelled: Labelled, card: ModelCard, settings: PolicySettings) -
     return card.gate.model_copy(update={"cutoff": cutoff, "enabled": settings.familiarity_gate})
 
 
-def _before_any_site(labelled: Labelled, gate: Gate) -> Judged:
+def _before_any_site(labelled: Labelled, gate: Gate) -> Triaged:
     """The ensemble's own mean, under the local gate. A new site map replaces an old one; they never stack."""
     table = labelled.table
     unfamiliar = (table.unfamiliarity > gate.cutoff) & gate.enabled
     reason = table.reason.where(table.probability.isna(), "").mask(unfamiliar, "unfamiliar")
     probability = table.filter(regex=r"^member_\d+$").to_numpy().mean(axis=1)
-    return Judged.of(table.assign(probability=probability, reason=reason), labelled.group)
+    return Triaged.of(table.assign(probability=probability, reason=reason), labelled.group)
 
 
-def _site_reference(labelled: Labelled, cases: Judged, local: Local, seed: int) -> Reference:
+def _site_reference(labelled: Labelled, cases: Triaged, local: Local, seed: int) -> Reference:
     tier, reason = triage(local.policy, cases.for_policy())
     rows = labelled.table.assign(
         probability=apply_site_map(local.site_map, cases.probability), tier=tier, reason=reason

@@ -7,13 +7,13 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from demur.data.labels import class_names, positive_classes
-from demur.data.problems import refuse
-from demur.data.scores import Scores, read_scores
-from demur.data.splits import patient_groups
+from demur.cohorts.labels import class_names, positive_classes
+from demur.cohorts.problems import refuse
+from demur.cohorts.scores import Scores, read_scores
+from demur.cohorts.splits import patient_groups
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.findings.cases import Judged
+from demur.findings.cases import Triaged
 from demur.findings.local import localise, options
 from demur.findings.performance import class_table, headline, performance
 from demur.findings.subgroups import comparison, levels, other_score, subgroups
@@ -91,7 +91,7 @@ def assess(
             raise InputError(
                 "The paper's policy gates on disagreement, so it needs the columns member_1, member_2 and so on."
             )
-        given = Judged.of(table, patient_groups(read.cases.patient.tolist()))
+        given = Triaged.of(table, patient_groups(read.cases.patient.tolist()))
         if not read.cases.patient.any():
             notices.add(
                 "No patient column, so each row counts as one patient. If some share one, the bounds are too narrow."

@@ -10,22 +10,22 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.data.boxes import Box
-from demur.data.cells import write_csv
-from demur.data.cohort import Problem
-from demur.data.labels import class_key, class_names, positive_classes
-from demur.data.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels
-from demur.data.reading import read_cohort
-from demur.data.splits import Numbers
-from demur.data.survey import Survey, survey
-from demur.data.views import UNUSABLE, load_view, picture
+from demur.auditing.duplicates import Copies, find_copies
+from demur.auditing.report import audit_report
+from demur.auditing.shortcuts import shortcuts
+from demur.auditing.survey import Survey, survey
+from demur.cohorts.cells import write_csv
+from demur.cohorts.cohort import Problem
+from demur.cohorts.labels import class_key, class_names, positive_classes
+from demur.cohorts.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.splits import Numbers
 from demur.files import PathLike
-from demur.findings.duplicates import Copies, find_copies
 from demur.findings.performance import class_table
-from demur.findings.shortcuts import shortcuts
 from demur.findings.targets import capacity
+from demur.images.boxes import Box
+from demur.images.loading import UNUSABLE, load_view, picture
 from demur.progress import Notices, say
-from demur.report.auditing import audit_report
 from demur.schema.recipe import Recipe
 from demur.schema.settings import Overrides, load_recipe
 from demur.stats.arrays import Bools, one_per_patient

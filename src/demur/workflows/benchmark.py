@@ -8,25 +8,25 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.data.cells import write_csv
+from demur.benchmarking.cohorts import read_suite_cohorts, suite_material
+from demur.benchmarking.measures import few_shot_rows, shift_rows
+from demur.benchmarking.methods import FewShotMethod, colour_method, network_method
+from demur.benchmarking.report import shift_report
+from demur.cohorts.cells import write_csv
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.cases import Finding
 from demur.findings.performance import class_table
-from demur.findings.shift import few_shot_rows, shift_rows
 from demur.inference.model import RANDOM_WEIGHTS
 from demur.progress import Notices, say
-from demur.report.shift import shift_report
 from demur.schema.settings import Overrides
 from demur.schema.suite import FEW_SHOT, INTERNAL, MEAN_COLOUR, Suite, load_suite
 from demur.stats.arrays import Floats
-from demur.study.cache import Cache
-from demur.study.material import Material
-from demur.study.members import Trainer, check_resources
-from demur.study.methods import FewShotMethod, colour_method, network_method
-from demur.study.partitions import Partition
-from demur.study.shifts import read_suite_cohorts, suite_material
-from demur.study.trunks import store_trunks
+from demur.training.cache import Cache
+from demur.training.material import Material
+from demur.training.members import Trainer, check_resources
+from demur.training.partitions import Partition
+from demur.training.trunks import store_trunks
 from demur.workflows.output import Result, document, output_folder
 
 _COLUMNS = ["method", "cohort", "subset", "metric", "value", "low", "high"]

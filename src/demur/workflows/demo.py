@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from demur.data.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
+from demur.cohorts.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.inference.model import load

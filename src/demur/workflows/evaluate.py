@@ -5,12 +5,12 @@ from typing import Unpack
 import numpy as np
 from PIL import Image
 
-from demur.data.slides import is_slide
-from demur.data.views import load_view
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.subgroups import comparison, levels, other_score, subgroups
 from demur.findings.triage import frozen_findings
+from demur.images.loading import load_view
+from demur.images.slides import is_slide
 from demur.inference.model import Model, Predictor
 from demur.progress import Notices, say
 from demur.report.external import evaluation_report

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.data.crops import cut, log_aspect
-from demur.data.phantoms import FIRST_SCANNER, phantom
+from demur.cohorts.phantoms import FIRST_SCANNER, phantom
 from demur.errors import DemurError, InputError
 from demur.files import PathLike, atomic
+from demur.images.crops import cut, log_aspect
 from demur.inference.decide import Decider
 from demur.inference.folder import read_card, read_weights
 from demur.inference.model import Model

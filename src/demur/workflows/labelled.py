@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.data.cohort import Cohort, Problem
-from demur.data.labels import class_names, listed, outcomes, positive_classes
-from demur.data.problems import missing_labels, refuse
-from demur.data.splits import patient_groups
-from demur.data.views import UNUSABLE
+from demur.cohorts.cohort import Cohort, Problem
+from demur.cohorts.labels import class_names, listed, outcomes, positive_classes
+from demur.cohorts.problems import missing_labels, refuse
+from demur.cohorts.splits import patient_groups
 from demur.errors import InputError
-from demur.findings.cases import Finding, Judged
+from demur.findings.cases import Finding, Triaged
 from demur.findings.performance import class_table
+from demur.images.loading import UNUSABLE
 from demur.inference.model import Predictor
 from demur.progress import Notices
 from demur.schema.model import ModelCard
@@ -40,8 +40,8 @@ class Labelled:
         return np.array([not hashes.isdisjoint(own) for own in self.digests], dtype=bool)
 
     @property
-    def judged(self) -> Judged:
-        return Judged.of(self.table, self.group)
+    def judged(self) -> Triaged:
+        return Triaged.of(self.table, self.group)
 
     @property
     def description(self) -> Finding:

@@ -2,10 +2,10 @@
 
 from typing import Unpack
 
-from demur.data.splits import patient_groups
-from demur.data.views import UNUSABLE
+from demur.cohorts.splits import patient_groups
 from demur.files import PathLike
 from demur.findings.monitoring import drift_findings
+from demur.images.loading import UNUSABLE
 from demur.inference.model import Model, Predictor
 from demur.progress import Notices
 from demur.report.monitoring import monitoring_report

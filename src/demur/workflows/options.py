@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from demur.data.rows import ReadOptions
+from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError
 from demur.schema.policy import PolicySettings
 from demur.schema.recipe import Recipe

@@ -10,7 +10,7 @@ from pathlib import Path
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from demur.data.cells import tidy, write_csv
+from demur.cohorts.cells import tidy, write_csv
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.cases import Finding, plain

@@ -11,11 +11,11 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from demur.data import slides
-from demur.data.cells import write_csv
-from demur.data.cohort import View
+from demur.cohorts.cells import write_csv
 from demur.errors import InputError
 from demur.files import PathLike, atomic, content_key
+from demur.images import slides
+from demur.images.views import View
 from demur.inference.explain import explain as explain_view
 from demur.inference.model import Model, Predictor
 from demur.inference.scoring import CaseScore

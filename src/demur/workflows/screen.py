@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from demur.data.cells import write_csv
-from demur.data.reading import read_cohort
+from demur.cohorts.cells import write_csv
+from demur.cohorts.reading import read_cohort
 from demur.errors import FitError, InputError, WeightsError
 from demur.files import PathLike
 from demur.findings.cases import Finding
@@ -21,11 +21,11 @@ from demur.stats.calibration import positive_share
 from demur.stats.discrimination import confusion
 from demur.stats.metrics import auroc_difference, discrimination
 from demur.stats.reliability import brier, ece
-from demur.study.cache import Cache
-from demur.study.material import Material, gather, set_test_split_aside
-from demur.study.members import Trainer, check_resources
-from demur.study.partitions import fold_tests, partition
-from demur.study.trunks import store_trunks
+from demur.training.cache import Cache
+from demur.training.material import Material, gather, set_test_split_aside
+from demur.training.members import Trainer, check_resources
+from demur.training.partitions import fold_tests, partition
+from demur.training.trunks import store_trunks
 from demur.workflows.options import Names, Reading, names, read_options
 from demur.workflows.output import Result, document, output_folder
 

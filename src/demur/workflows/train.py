@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from demur.data.cells import write_csv
-from demur.data.reading import read_cohort
-from demur.data.slides import is_slide
+from demur.cohorts.cells import write_csv
+from demur.cohorts.reading import read_cohort
 from demur.files import PathLike, content_key
-from demur.findings.cases import Finding, Judged, plain
+from demur.findings.cases import Finding, Triaged, plain
 from demur.findings.folds import both_policies, classification_by_fold
 from demur.findings.performance import class_table, headline, performance
 from demur.findings.targets import Trial, capacity, closed_tiers, target_table
 from demur.findings.triage import frozen_findings, triage_outcomes
+from demur.images.slides import is_slide
 from demur.inference.explain import explain
 from demur.inference.model import RANDOM_WEIGHTS, Predictor
 from demur.progress import Notices, say
@@ -25,13 +25,13 @@ from demur.schema.recipe import Recipe
 from demur.schema.settings import Overrides, load_recipe
 from demur.stats.arrays import Floats, one_per_patient
 from demur.stats.calibration import positive_share
-from demur.study.cache import Cache
-from demur.study.crossval import Fitted, fit_partitions, out_of_fold_table
-from demur.study.freeze import freeze, network_of
-from demur.study.material import Material, gather, set_test_split_aside
-from demur.study.members import Trainer, check_resources
-from demur.study.partitions import fold_tests, partitions
-from demur.study.trunks import store_trunks
+from demur.training.cache import Cache
+from demur.training.crossval import Fitted, fit_partitions, out_of_fold_table
+from demur.training.freeze import freeze, network_of
+from demur.training.material import Material, gather, set_test_split_aside
+from demur.training.members import Trainer, check_resources
+from demur.training.partitions import fold_tests, partitions
+from demur.training.trunks import store_trunks
 from demur.workflows.options import Names, Reading, names, read_options
 from demur.workflows.output import Result, document, output_folder
 
@@ -52,7 +52,7 @@ def _uncalibrated(material: Material, folds: Sequence[Fitted], cases: pd.Index) 
 
 
 def _policy_findings(
-    recipe: Recipe, final: Fitted, folds: Sequence[Fitted], table: pd.DataFrame, cases: Judged
+    recipe: Recipe, final: Fitted, folds: Sequence[Fitted], table: pd.DataFrame, cases: Triaged
 ) -> Finding:
     trials = [
         Trial(fold.basis, cases[table.fold.to_numpy() == number].for_policy()) for number, fold in enumerate(folds, 1)
@@ -99,7 +99,7 @@ def _test(model: Path, test: Material, recipe: Recipe, notices: Notices) -> Find
     predictor = Predictor(model, recipe.device, recipe.precision)
     table = predictor.run(test.cohort, test.outcome, notices).table
     write_csv(table, model.parent / "test_predictions.csv")
-    return frozen_findings(Judged.of(table, test.group), predictor.card.policy, recipe.seed)
+    return frozen_findings(Triaged.of(table, test.group), predictor.card.policy, recipe.seed)
 
 
 def train(
@@ -148,7 +148,7 @@ def train(
 
         say("Calibrated. Writing the model and the report.")
         table = out_of_fold_table(trainer, folds)
-        cases, before = (Judged.of(table, material.group[table.index]), _uncalibrated(material, folds, table.index))
+        cases, before = (Triaged.of(table, material.group[table.index]), _uncalibrated(material, folds, table.index))
         own = performance(cases, plan.seed) | {"triage": triage_outcomes(cases, plan.seed)}
         card = freeze(trainer, final, folds, plain(own), output.staging / "model")
         findings = own | _policy_findings(plan, final, folds, table, cases)
@@ -156,7 +156,7 @@ def train(
             "cohort": read.name,
             "positive": material.positive,
             "classes": class_table(material.cohort.cases.label[table.index].tolist(), cases.patient),
-            "uncalibrated": headline(Judged.of(table.assign(probability=before), cases.patient)),
+            "uncalibrated": headline(Triaged.of(table.assign(probability=before), cases.patient)),
             "test": test and _test(output.staging / "model", test, plan, notices),
             "histories": [job.history for fitted in (*folds, final) for job in fitted.jobs],
             "capacity": could,

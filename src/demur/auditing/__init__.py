@@ -1,0 +1,1 @@
+"""What is wrong with a cohort: the checks and their report."""

@@ -1,0 +1,105 @@
+"""Copies within a cohort, and copies shared with another."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.auditing.near_duplicates import near_duplicates
+from demur.auditing.survey import Survey
+from demur.cohorts.cohort import Problem
+from demur.cohorts.splits import Numbers, patient_groups
+
+
+@dataclass(frozen=True)
+class Copies:
+    """`group` joins cases by patient, identical picture and near duplicate. `near` has pairs of cases."""
+
+    problems: list[Problem]
+    identical_groups: int
+    near: list[tuple[int, int, float]]
+    group: Numbers
+
+
+def _cases_by_picture(survey: Survey) -> dict[str, list[int]]:
+    found = defaultdict(list)
+    for case, digests in enumerate(survey.digests):
+        for digest in dict.fromkeys(digests):
+            found[digest].append(case)
+    return found
+
+
+def _identical(survey: Survey, cases_of: dict[str, list[int]]) -> tuple[list[Problem], int]:
+    """Several boxes on one file are not copies."""
+    ids, problems, groups = survey.cohort.cases.id.tolist(), [], 0
+    for cases in cases_of.values():
+        shown = {(view.path, view.frame) for case in cases for view in survey.cohort.views[case][:1]}
+        boxes = {survey.cohort.views[case][0].box for case in cases}
+        if len(cases) > 1 and (len(shown) > 1 or len(boxes) < len(cases)):
+            groups += 1
+            detail = (
+                f"Identical group {groups}: {', '.join(ids[case] for case in cases[:8])}{', ...' * (len(cases) > 8)}."
+            )
+            problems += [Problem(ids[case], "exact_duplicate", detail) for case in cases]
+    return problems, groups
+
+
+def _shared(survey: Survey, other: Survey, links: dict[str, dict[str, float]]) -> list[Problem]:
+    theirs, their_ids = _cases_by_picture(other), other.cohort.cases.id.tolist()
+    patients = {name.casefold() for name in other.cohort.cases.patient if not name.startswith("dicom-patient-")} - {""}
+    problems = []
+    for case, digests in zip(survey.cohort.cases.itertuples(), survey.digests, strict=True):
+        same = [f"is identical to {their_ids[theirs[digest][0]]}" for digest in digests if digest in theirs]
+        near = [
+            f"is a near duplicate of {their_ids[theirs[twin][0]]}"
+            for digest in digests
+            for twin in links[digest]
+            if twin in theirs
+        ]
+        named = [f"has the patient id {case.patient}, which is also"] * (case.patient.casefold() in patients)
+        if how := [*same, *near, *named]:
+            problems.append(Problem(case.id, "overlap", f"{case.id} {how[0]} in {other.cohort.name}."))
+    return problems
+
+
+def _across_splits(survey: Survey, group: Numbers) -> list[Problem]:
+    cases = survey.cohort.cases.assign(group=group).query("split != ''")
+    leaking = cases[cases.groupby("group").split.transform("nunique") > 1]
+    return [
+        Problem(
+            case.id, "split_leak", f"{case.id} is in {case.split}, and its patient or a copy of it is in another split."
+        )
+        for case in leaking.itertuples()
+    ]
+
+
+def find_copies(survey: Survey, other: Survey | None) -> Copies:
+    pictures = survey.pictures | (other.pictures if other else {})
+    names, cases_of, ids = list(pictures), _cases_by_picture(survey), survey.cohort.cases.id.tolist()
+    links: dict[str, dict[str, float]] = defaultdict(dict)
+    for one, two, correlation in near_duplicates(np.array(list(pictures.values()))):
+        links[names[one]][names[two]] = links[names[two]][names[one]] = correlation
+    problems, identical_groups = _identical(survey, cases_of)
+    keys, near = survey.digests, []
+    for case, digests in enumerate(survey.digests):
+        twins = [
+            (score, twin)
+            for digest in digests
+            for twin, score in links[digest].items()
+            if cases_of.get(twin, [case]) != [case]
+        ]
+        keys[case] += [twin for _, twin in twins]
+        if twins:
+            score, twin = max(twins)
+            closest = next(number for number in cases_of[twin] if number != case)
+            near.append((case, closest, score))
+            problems.append(
+                Problem(
+                    ids[case],
+                    "near_duplicate",
+                    f"{ids[case]} matches {ids[closest]} once aligned (correlation {score:.2f}).",
+                )
+            )
+    group = patient_groups(survey.cohort.cases.patient.tolist(), keys)
+    problems += _across_splits(survey, group) + (_shared(survey, other, links) if other else [])
+    return Copies(problems, identical_groups, near, group)

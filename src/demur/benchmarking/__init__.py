@@ -1,0 +1,1 @@
+"""Uncertainty methods under shift: the methods, their measures and their report."""

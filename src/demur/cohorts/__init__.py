@@ -1,0 +1,1 @@
+"""Layouts, tables, each case's identity, and splits."""

@@ -1,0 +1,117 @@
+"""Rows of text from CSV, TSV and XLSX files, and CSV that a spreadsheet opens as text."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import pandas as pd
+
+from demur.errors import InputError
+from demur.images import limits
+
+NumberedRow = tuple[int, list[str]]
+
+DELIMITERS = (",", ";", "\t", "|")
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file that exists only in memory, with as much of `Path` as reading a table takes."""
+
+    name: str
+    content: bytes
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.name).suffix
+
+    def open(self, mode: Literal["rb"]) -> IO[bytes]:
+        return io.BytesIO(self.content)
+
+
+def read_text(path: Path | Upload, encoding: str = "utf-8") -> Iterator[str]:
+    """The lines of a text file, without a byte-order mark."""
+    try:
+        with io.TextIOWrapper(path.open("rb"), encoding, newline="") as file:
+            for line in file:
+                if "\0" in line:
+                    raise UnicodeError
+                yield line.removeprefix("\ufeff")
+    except UnicodeError:
+        raise InputError(
+            f"{path.name} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding with "
+            "--encoding (such as cp1252, utf-16 or gbk)."
+        ) from None
+    except LookupError:
+        raise InputError(f"--encoding {encoding} is not a known text encoding.") from None
+
+
+def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool = True) -> Iterator[NumberedRow]:
+    """Each row with its line number. `strict` refuses a quote that never closes and would swallow rows."""
+    lines = (
+        re.sub(rf'" +(?=[{delimiter}\r\n]|$)', '"', line) if '" ' in line else line
+        for line in read_text(path, encoding)
+    )
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+    try:
+        for row in reader:
+            yield start, row
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path.name}, row {start}: {error}. Is a quotation mark left open?") from None
+
+
+def _cell_text(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
+        # An id typed as 7 and shown as 0007 is the text 0007 to its author.
+        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
+    return "" if value is None else str(value)
+
+
+def workbook_sheets(path: Path | Upload) -> dict[str, list[NumberedRow]]:
+    """The visible sheets of an XLSX file. A cell merged down a column fills each of its rows."""
+    import openpyxl
+
+    try:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+            unpacked = sum(entry.file_size for entry in archive.infolist())
+            limits.check(unpacked, limits.WORKBOOK_BYTES, "bytes when unpacked", path.name)
+            book = openpyxl.load_workbook(file, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path.name} is not a readable XLSX workbook ({error}).") from None
+    sheets = {}
+    for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
+        limits.check(sheet.max_row * sheet.max_column, 10 * limits.ROWS, "cells", path.name)
+        rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1)]
+        for merged in sheet.merged_cells.ranges:
+            for row in rows[merged.min_row : merged.max_row]:
+                row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
+        sheets[sheet.title] = list(enumerate(rows, 1))
+    return sheets
+
+
+def as_text(value: Any) -> Any:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    risky = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if risky else value
+
+
+def tidy(cell: str) -> str:
+    """A cell without stray spaces, and without the apostrophe that `as_text` adds."""
+    cell = cell.strip().strip("\u200b")
+    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
+
+
+def write_csv(table: pd.DataFrame, path: Path, append: bool = False) -> None:
+    text = {name: table[name].map(as_text) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
+    table.assign(**text).rename(columns=as_text).to_csv(
+        path, index=False, mode="a" if append else "w", header=not append, errors="backslashreplace"
+    )

@@ -1,1 +1,0 @@
-"""Cohorts, image decoding, crops and splits."""

@@ -1,0 +1,1 @@
+"""The one path from views to pooled logits, and the store of features."""

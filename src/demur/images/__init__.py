@@ -1,0 +1,1 @@
+"""Decoding, boxes, crops, masks and slides."""

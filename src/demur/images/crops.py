@@ -1,0 +1,49 @@
+"""From a picture and a box to the square of pixels that a trunk sees."""
+
+import math
+
+import numpy as np
+from PIL import Image, ImageOps, ImageStat
+
+from demur.images.boxes import Box
+from demur.images.pixels import Pixels
+from demur.schema.crop import Crop
+
+_AUTOCONTRAST_PERCENT = 1
+_BLANK_SD = 2.5
+
+
+def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, int]:
+    """The box with its margin, clipped to the image and rounded to whole pixels."""
+    width, height = (max(box.width, box.height),) * 2 if crop.square else (box.width, box.height)
+    x, y, reach = (box.xmin + box.xmax) / 2, (box.ymin + box.ymax) / 2, 0.5 + crop.margin
+    grown = Box(x - reach * width, y - reach * height, x + reach * width, y + reach * height)
+    left, top, right, bottom = (math.floor(edge + 0.5) for edge in grown.within(Box(0, 0, *size)))
+    return left, top, max(right, left + 1), max(bottom, top + 1)
+
+
+def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
+    """`(size, size, channels)`, with one channel if the crop is grey and three otherwise."""
+    part = image.crop(region(box, crop, image.size))
+    if crop.grayscale:
+        part = part.convert("L")
+    if crop.autocontrast:
+        part = ImageOps.autocontrast(part, _AUTOCONTRAST_PERCENT)
+    if crop.resize == "stretch":
+        return np.asarray(part.resize((crop.size, crop.size), Image.Resampling.LANCZOS)).reshape(crop.shape)
+    width, height = (max(1, round(side * crop.size / max(part.size))) for side in part.size)
+    canvas = Image.new(part.mode, (crop.size, crop.size))
+    canvas.paste(
+        part.resize((width, height), Image.Resampling.BILINEAR), ((crop.size - width) // 2, (crop.size - height) // 2)
+    )
+    return np.asarray(canvas).reshape(crop.shape)
+
+
+def is_blank(image: Image.Image, box: Box, crop: Crop) -> bool:
+    """Nearly one flat shade, judged before autocontrast can turn noise into a picture."""
+    return ImageStat.Stat(image.crop(region(box, crop, image.size)).convert("L")).stddev[0] < _BLANK_SD
+
+
+def log_aspect(box: Box) -> float:
+    """log(height / width): the taller-than-wide sign, which resizing erases."""
+    return math.log(box.height / box.width)

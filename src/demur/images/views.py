@@ -1,0 +1,31 @@
+"""A view: where to find one look at a case."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from demur.images.boxes import Box, Size
+
+
+class Tile(NamedTuple):
+    """A square of a slide, in pixels of its finest level, and the size in pixels to read it at."""
+
+    x: int
+    y: int
+    side: int
+    pixels: int
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """One look at a case: a box, a whole image, a slide or one of its tiles."""
+
+    path: Path
+    frame: int | None = None
+    box: Box | None = None
+    stated_size: Size | None = None
+    mpp: float | None = None
+    tile: Tile | None = None
+    fault: str = ""
+    content: bytes | None = None
+    """The file's bytes, for an upload that is never written to disk."""

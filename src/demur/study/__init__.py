@@ -1,1 +1,0 @@
-"""Folds, member jobs, the cache, resume and clusters."""

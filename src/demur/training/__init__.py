@@ -1,0 +1,1 @@
+"""Folds, member jobs, resume and clusters."""
