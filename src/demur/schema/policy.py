@@ -10,6 +10,11 @@ PolicyKind = Literal["certified", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
 Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "empirical"]
 ClosedBecause = Literal["too_few", "errors", "risk", "one_class"]
+TierName = Literal["rule_out", "rule_in"]
+
+TIERS = ("rule_out", "review", "rule_in")
+GATE_REASONS = ("unreadable", "blank", "unfamiliar", "no_box")
+"""Why a case goes to review whatever its probability. Where several apply, the first is given."""
 
 _Confidence = Annotated[float, Field(ge=0.5, lt=1)]
 _Retention = Annotated[float, Field(gt=0, le=1)]
@@ -44,6 +49,10 @@ class PolicySettings(Strict):
     familiarity_gate: bool = True
     familiar_share: Share = 0.99
 
+    @property
+    def goals(self) -> dict[TierName, RuleOut | RuleIn]:
+        return {"rule_out": self.rule_out, "rule_in": self.rule_in}
+
 
 class Tier(Strict):
     """One side of a policy. `in_tier` and `errors` count the units that set its threshold."""
@@ -74,5 +83,5 @@ class Policy(Strict):
     rule_in: Tier
 
     @property
-    def tiers(self) -> dict[str, Tier]:
+    def tiers(self) -> dict[TierName, Tier]:
         return {"rule_out": self.rule_out, "rule_in": self.rule_in}

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
+Words = NDArray[np.object_]
 
 _EPSILON = 1e-15
 
@@ -23,11 +24,3 @@ def divide(top: Any, bottom: Any) -> Floats:
     """`top / bottom`, and NaN where `bottom` is 0."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(np.asarray(bottom) != 0, np.divide(top, bottom), np.nan)
-
-
-def one_per_patient(patient: Ints, seed: int) -> Bools:
-    """Mark one case of each patient, drawn with `seed` and without looking at labels or scores."""
-    order = np.random.default_rng(seed).permutation(len(patient))
-    chosen = np.zeros(len(patient), dtype=bool)
-    chosen[order[np.unique(patient[order], return_index=True)[1]]] = True
-    return chosen

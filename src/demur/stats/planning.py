@@ -7,7 +7,7 @@ from scipy.optimize import isotonic_regression
 
 from demur.schema.policy import PolicySettings
 from demur.stats.arrays import Bools, Floats
-from demur.stats.policy import Scored, fit_policy, triage
+from demur.stats.policy import Scored, fit_policy, tiers_of
 
 _SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000, 5000, 10000)
 _REPEATS = 40
@@ -36,7 +36,7 @@ def smoothed_risk(label: Bools, probability: Floats) -> Floats:
     return np.asarray((probability + steps[level]) / 2)
 
 
-def forecast(probability: Floats, unfamiliar: Bools, settings: PolicySettings, seed: int) -> Forecast:
+def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed: int) -> Forecast:
     """Draw cohorts like this one, with labels drawn from the locally calibrated `probability`.
 
     Reusing the observed labels would be too hopeful: a stretch with no error in 30 cases would
@@ -48,9 +48,9 @@ def forecast(probability: Floats, unfamiliar: Bools, settings: PolicySettings, s
         for repeat in range(_REPEATS):
             drawn = rng.integers(len(probability), size=size)
             risk = probability[drawn]
-            cases = Scored(rng.random(size) < risk, risk, np.zeros(size), unfamiliar[drawn], np.arange(size))
-            policy = fit_policy(cases, settings, "exact", seed)
-            decided = np.mean(triage(policy, cases)[0] != "review")
+            cases = Scored(rng.random(size) < risk, risk, np.zeros(size), stopped[drawn], np.full(size, True))
+            policy = fit_policy(cases, settings, "exact")
+            decided = np.mean(tiers_of(policy, cases) != "review")
             outcomes[row, repeat] = decided, policy.rule_out.is_open, policy.rule_in.is_open
     decided, out, into = outcomes.mean(axis=1).T.tolist()
     return Forecast(list(_SIZES), decided, {"rule_out": out, "rule_in": into})

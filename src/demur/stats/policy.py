@@ -1,19 +1,14 @@
 """Set a three-tier policy from scored cases, and apply one."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from demur.schema.policy import Evidence, Policy, PolicySettings, Tier
-from demur.stats.arrays import Bools, Floats, Ints, one_per_patient
+from demur.stats.arrays import Bools, Floats, Words
 from demur.stats.certify import choose_tier
 from demur.stats.paper_rule import paper_tiers, retention_limit
-
-Words = NDArray[np.object_]
-
-TIERS = ("rule_out", "review", "rule_in")
 
 
 @dataclass(frozen=True)
@@ -23,8 +18,10 @@ class Scored:
     label: Bools
     probability: Floats
     mutual_information: Floats
-    unfamiliar: Bools
-    patient: Ints
+    stopped: Bools
+    """Sent to review by a gate, whatever the thresholds."""
+    independent: Bools
+    """The one case of each patient that counts toward a bound."""
 
     def __len__(self) -> int:
         return len(self.label)
@@ -32,9 +29,12 @@ class Scored:
     def __getitem__(self, rows: Any) -> "Scored":
         return Scored(*(getattr(self, field.name)[rows] for field in fields(self)))
 
-    def units(self, seed: int) -> "Scored":
-        """One seeded case per patient: the independent trials that exact bounds need."""
-        return self[one_per_patient(self.patient, seed)]
+
+class Assignment(NamedTuple):
+    """Each case's tier, and the reason for each `review` (empty otherwise)."""
+
+    tier: Words
+    reason: Words
 
 
 def _counted(tier: Tier, threshold: float | None, cases: Scored, rule_out: bool) -> Tier:
@@ -45,18 +45,15 @@ def _counted(tier: Tier, threshold: float | None, cases: Scored, rule_out: bool)
     return tier.model_copy(update={"threshold": threshold, "in_tier": int(inside.sum()), "errors": errors})
 
 
-def fit_policy(
-    cases: Scored, settings: PolicySettings, evidence: Evidence, seed: int, even_odds: float = 0.5
-) -> Policy:
+def fit_policy(cases: Scored, settings: PolicySettings, evidence: Evidence, even_odds: float = 0.5) -> Policy:
     """Choose both thresholds. `evidence` says how independent of the model these cases are."""
     limit = None
     if settings.kind == "paper":
-        limit = retention_limit(cases.mutual_information[~cases.unfamiliar], settings.paper.retention)
-        basis = cases[~cases.unfamiliar & (cases.mutual_information <= limit)]
+        limit = retention_limit(cases.mutual_information[~cases.stopped], settings.paper.retention)
+        basis = cases[~cases.stopped & (cases.mutual_information <= limit)]
         out, into = paper_tiers(basis.label, basis.probability, settings.paper)
     else:
-        basis = cases.units(seed)
-        basis = basis[~basis.unfamiliar]
+        basis = cases[cases.independent & ~cases.stopped]
         out = choose_tier(basis.label, basis.probability, settings.rule_out, settings.kind, even_odds)
         into = choose_tier(basis.label, basis.probability, settings.rule_in, settings.kind, even_odds)
     low, high = out.threshold, into.threshold
@@ -75,8 +72,8 @@ def fit_policy(
     )
 
 
-def assign(policy: Policy, probability: Floats, mutual_information: Floats, unfamiliar: Bools) -> tuple[Words, Words]:
-    """Each case's tier, and the reason for each `review` (empty otherwise)."""
+def assign(policy: Policy, probability: Floats, mutual_information: Floats, stopped_by: Words) -> Assignment:
+    """`stopped_by` names the gate that stops each case, and is empty for those that pass."""
     low, high, limit = policy.rule_out.threshold, policy.rule_in.threshold, policy.max_mutual_information
     tier = np.full(len(probability), "review", dtype=object)
     reason = np.full(len(probability), "gray_zone", dtype=object)
@@ -89,9 +86,11 @@ def assign(policy: Policy, probability: Floats, mutual_information: Floats, unfa
     if limit is not None:
         disputed = mutual_information > limit
         tier[disputed], reason[disputed] = "review", "disagreement"
-    tier[unfamiliar], reason[unfamiliar] = "review", "unfamiliar"
-    return tier, reason
+    stopped = stopped_by != ""
+    tier[stopped], reason[stopped] = "review", stopped_by[stopped]
+    return Assignment(tier, reason)
 
 
-def triage(policy: Policy, cases: Scored) -> tuple[Words, Words]:
-    return assign(policy, cases.probability, cases.mutual_information, cases.unfamiliar)
+def tiers_of(policy: Policy, cases: Scored) -> Words:
+    stopped_by = np.where(cases.stopped, "a gate", "")
+    return assign(policy, cases.probability, cases.mutual_information, stopped_by).tier

@@ -12,18 +12,22 @@ CASES_FOR_SLOPE = 15
 _SLOPE_LIMITS = (0.05, 10.0)
 
 
-def fit_site_map(label: Bools, probability: Floats) -> SiteMap | None:
+def fit_site_map(label: Bools, log_odds: Floats) -> SiteMap | None:
     """An intercept from 3 cases of the rarer class, a slope too from 15, and None from fewer."""
-    rarer, score = min(label.sum(), (~label).sum()), logit(probability)
+    rarer = min(label.sum(), (~label).sum())
     if rarer < CASES_FOR_INTERCEPT:
         return None
-    slope = fit_line(label, score)[0] if rarer >= CASES_FOR_SLOPE else np.nan
+    slope = fit_line(label, log_odds)[0] if rarer >= CASES_FOR_SLOPE else np.nan
     slope = 1.0 if np.isnan(slope) else float(np.clip(slope, *_SLOPE_LIMITS))
-    return SiteMap(slope=slope, intercept=fit_intercept(label, slope * score))
+    return SiteMap(slope=slope, intercept=fit_intercept(label, slope * log_odds))
+
+
+def mapped_log_odds(site: SiteMap | None, log_odds: Floats) -> Floats:
+    return log_odds if site is None else site.slope * log_odds + site.intercept
 
 
 def apply_site_map(site: SiteMap | None, probability: Floats) -> Floats:
-    return probability if site is None else np.asarray(expit(site.slope * logit(probability) + site.intercept))
+    return probability if site is None else np.asarray(expit(mapped_log_odds(site, logit(probability))))
 
 
 def even_odds(site: SiteMap | None) -> float:
