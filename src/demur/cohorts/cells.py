@@ -17,7 +17,12 @@ from demur.images import limits
 NumberedRow = tuple[int, list[str]]
 
 DELIMITERS = (",", ";", "\t", "|")
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FORMULA = re.compile(r"['\s\u200b]*[=+\-@]|'*[\t\r]")
+# Where semicolons or tabs part the cells, quotes in mid-line mean nothing, so what follows one starts a cell.
+_INNER_START = r'([;\t][ "]*)'
+_INNER_SIGN = r"(?='*(?:[=+@]|-(?![\d.]+(?:[;\t]|\s*$))))"
+_INNER_FORMULA = re.compile(_INNER_START + _INNER_SIGN)
+_INNER_ESCAPE = re.compile(_INNER_START + "'" + _INNER_SIGN)
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
@@ -99,19 +104,42 @@ def workbook_sheets(path: Path | Upload) -> dict[str, list[NumberedRow]]:
 
 
 def as_text(value: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    risky = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if risky else value
+    """Put an apostrophe before text that a spreadsheet would run as a formula, also after a semicolon or tab."""
+    if not isinstance(value, str | Path):
+        return value
+    text = _INNER_FORMULA.sub(r"\1'", str(value))
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")) else text
 
 
 def tidy(cell: str) -> str:
-    """A cell without stray spaces, and without the apostrophe that `as_text` adds."""
-    cell = cell.strip().strip("\u200b")
-    return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell
+    """A cell without stray spaces, and without the apostrophes that `as_text` adds."""
+    text = cell.strip().strip("\u200b")
+    if "'" not in text:
+        return text
+    if text[0] == "'" and _FORMULA.match(cell.lstrip().lstrip("\u200b")):
+        text = text[1:]
+    return _INNER_ESCAPE.sub(r"\1", text)
+
+
+def _needs_quotes(value: Any) -> bool:
+    """Whether a cell could be split, though Python's writer may see no reason to quote it."""
+    if not isinstance(value, str):
+        return False
+    bare_return = "\r" in value and "\n" not in value
+    return bare_return or ("'" in value and _INNER_ESCAPE.search(value) is not None)
 
 
 def write_csv(table: pd.DataFrame, path: Path, append: bool = False) -> None:
+    """Write one row for each of the table's, with no cell that a spreadsheet would run."""
     text = {name: table[name].map(as_text) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
-    table.assign(**text).rename(columns=as_text).to_csv(
-        path, index=False, mode="a" if append else "w", header=not append, errors="backslashreplace"
+    safe = table.assign(**text).rename(columns=as_text)
+    # The writer can't be told to quote one cell, so a table with such a cell has all its text quoted.
+    quote_text = any(_needs_quotes(cell) for cells in (safe.columns, *text.values()) for cell in cells)
+    safe.to_csv(
+        path,
+        index=False,
+        mode="a" if append else "w",
+        header=not append,
+        quoting=csv.QUOTE_NONNUMERIC if quote_text else csv.QUOTE_MINIMAL,
+        errors="backslashreplace",
     )
