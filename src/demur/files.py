@@ -16,9 +16,21 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def tree_digest(path: Path) -> str:
+    """A digest of a file, or of the names and contents of the files under a folder."""
+    files = [path] if path.is_file() else sorted(file for file in path.rglob("*") if file.is_file())
+    return content_key({file.relative_to(path).as_posix(): file_digest(file) for file in files})
+
+
 def content_key(*parts: object) -> str:
     """A short name that changes whenever any of the JSON-able `parts` does."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def flush(path: Path) -> None:
+    """Wait until a file is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextmanager
@@ -28,8 +40,7 @@ def atomic(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        flush(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
