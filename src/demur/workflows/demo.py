@@ -1,6 +1,10 @@
 """`demur demo`: the whole story, on synthetic phantoms."""
 
+import filecmp
+import os
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from demur.cohorts.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
 from demur.errors import InputError
@@ -10,6 +14,7 @@ from demur.progress import say
 from demur.schema.settings import Overrides
 from demur.workflows.adapt import adapt
 from demur.workflows.evaluate import evaluate
+from demur.workflows.folders import METRICS, already_holds
 from demur.workflows.monitor import monitor
 from demur.workflows.output import Result
 from demur.workflows.predict import predict
@@ -24,20 +29,41 @@ _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
 _OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
 
 
+def _same_file(one: Path, other: Path) -> bool:
+    return other.is_file() and filecmp.cmp(one, other, shallow=False)
+
+
+def _write_cohorts(folder: Path, force: bool) -> list[Path]:
+    """Write the phantoms and return their manifests. Those that an interrupted demo left are no obstacle."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".phantoms-", dir=folder) as temporary:
+        scratch = Path(temporary)
+        manifests = [
+            write_phantoms(scratch / name, count, scanner, seed).relative_to(scratch)
+            for seed, (name, (count, scanner)) in enumerate(_COHORTS.items())
+        ]
+        files = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+        needed = [name for name in files if not _same_file(scratch / name, folder / name)]
+        taken = [str(name) for name in needed if os.path.lexists(folder / name)]
+        if taken and not force:
+            raise already_holds(folder, taken if len(taken) <= 3 else [*taken[:2], f"and {len(taken) - 2} more"])
+        for name in needed:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)
+            shutil.move(scratch / name, folder / name)
+    return [folder / manifest for manifest in manifests]
+
+
 def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False) -> Result:
     """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
     folder = Path(out)
-    if not force and (
-        taken := [name for name in _OUTPUTS if (folder / name / "metrics.json").exists() or (folder / name).is_file()]
-    ):
-        raise InputError(
-            f"{folder} already holds {', '.join(taken)}. Choose another --out, or add --force to replace them."
-        )
+    if folder.is_file():
+        raise InputError(f"--out names a folder here, and {folder} is a file.")
+    taken = [name for name in _OUTPUTS if (folder / name / METRICS).exists() or (folder / name).is_file()]
+    if taken and not force:
+        raise already_holds(folder, taken)
     say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
-    development, new, site = (
-        write_phantoms(folder / name, count, scanner, seed)
-        for seed, (name, (count, scanner)) in enumerate(_COHORTS.items())
-    )
+    development, new, site = _write_cohorts(folder, force)
     steps = {
         "1. Train on the first scanner": train(
             development, folder / "train", recipe="thyroid", overrides=overrides, cache=cache, force=force
