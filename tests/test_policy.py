@@ -1,22 +1,26 @@
-"""Both policies on constructed cases, and the certified one's guarantee by simulation."""
+"""Both policies on constructed cases. `test_guarantee.py` simulates the certified one's guarantee."""
 
-from functools import partial
-
-import guarantees
 import numpy as np
 import pytest
-from helpers import calibrated
-from scipy import stats
+from scipy.special import expit
 
-from demur.findings.targets import Trial, capacity, closed_tiers, target_table
+from demur.schema.model import SiteMap
 from demur.schema.policy import PaperRule, Policy, PolicySettings, RuleIn, RuleOut, Tier
 from demur.stats.certify import choose_tier
 from demur.stats.paper_rule import paper_tiers, retention_limit
 from demur.stats.planning import forecast
-from demur.stats.policy import Scored, assign, fit_policy, triage
+from demur.stats.policy import Scored, assign, fit_policy, tiers_of
+from demur.stats.site import apply_site_map
+from demur.stats.site_fit import SiteFit
 
-COHORTS = 200
-MOST_MISSES = stats.binom.ppf(0.999, COHORTS, 0.05) / COHORTS
+LENIENT = PolicySettings(rule_out=RuleOut(target=0.9), rule_in=RuleIn(metric="specificity", target=0.9))
+
+
+def calibrated(cases, seed=0, spread=2.0):
+    """Labels, and the probabilities that they were drawn from."""
+    rng = np.random.default_rng(seed)
+    probability = expit(rng.normal(0, spread, cases))
+    return rng.random(cases) < probability, probability
 
 
 def separated(negatives, positives):
@@ -24,10 +28,15 @@ def separated(negatives, positives):
     return np.repeat([False, True], [negatives, positives]), scores
 
 
-def scored(label, probability, patient=None, unfamiliar=None):
+def scored(label, probability, independent=None, stopped=None):
     none = np.zeros(len(label), dtype=bool)
-    patient = np.arange(len(label)) if patient is None else patient
-    return Scored(label, probability, none * 0.0, none if unfamiliar is None else unfamiliar, patient)
+    return Scored(
+        label=label,
+        probability=probability,
+        mutual_information=np.zeros(len(label)),
+        stopped=none if stopped is None else stopped,
+        independent=~none if independent is None else independent,
+    )
 
 
 def test_tiers_open_at_exactly_the_counts_that_the_bound_needs():
@@ -59,25 +68,69 @@ def test_ppv_does_not_spend_its_errors_on_cases_that_the_model_calls_negative():
     assert choose_tier(*separated(2000, 2000), RuleIn()).threshold >= 0.6
 
 
-def test_crossed_thresholds_send_the_overlap_to_review():
-    cases = scored(*calibrated(3000, spread=8))
-    settings = PolicySettings(rule_out=RuleOut(target=0.9), rule_in=RuleIn(metric="specificity", target=0.9))
-    low, high = (
-        choose_tier(cases.label, cases.probability, goal).threshold for goal in (settings.rule_out, settings.rule_in)
-    )
+@pytest.mark.parametrize("kind", ["certified", "empirical"])
+def test_crossed_thresholds_send_the_overlap_to_review(kind):
+    cases, settings = scored(*calibrated(3000, spread=8)), LENIENT.model_copy(update={"kind": kind})
+    low, high = (choose_tier(cases.label, cases.probability, goal, kind).threshold for goal in settings.goals.values())
     overlap = (cases.probability >= high) & (cases.probability < low)
     assert overlap.any()
-    assert ((triage(fit_policy(cases, settings, "exact", 0), cases)[0] == "review") == overlap).all()
+    assert ((tiers_of(fit_policy(cases, settings, "exact"), cases) == "review") == overlap).all()
+
+
+@pytest.mark.parametrize("kind", ["certified", "empirical"])
+def test_a_crossed_tier_closes_if_the_cases_left_to_it_miss_its_target(kind):
+    label, probability = separated(1200, 800)
+    label[-1:-200:-7] = False
+    settings = PolicySettings(kind=kind, rule_out=RuleOut(target=0.05, ceiling=0.4), rule_in=RuleIn(target=0.9))
+    alone = choose_tier(label, probability, settings.rule_in, kind)
+    policy = fit_policy(scored(label, probability), settings, "exact")
+    assert (policy.rule_in.closed_because, policy.rule_in.in_tier) == ("errors", 0)
+    assert policy.rule_out.threshold == alone.threshold
+
+
+def test_a_crossed_tier_closes_if_too_few_cases_are_left_to_it():
+    label, probability = separated(200, 60)
+    alone = choose_tier(label, probability, RuleIn())
+    policy = fit_policy(scored(label, probability), PolicySettings(rule_out=RuleOut(target=0.8)), "exact")
+    assert policy.rule_in.closed_because == "too_few"
+    assert policy.rule_out.threshold == alone.threshold
+
+
+@pytest.mark.parametrize("decimals", [1, 3, 15])
+def test_row_order_changes_no_threshold(decimals):
+    label, probability = calibrated(1500, spread=8)
+    cases = scored(label, probability.round(decimals))
+    policy = fit_policy(cases, LENIENT, "exact")
+    assert policy.rule_out.is_open and policy.rule_in.is_open
+    assert fit_policy(cases[np.random.default_rng(1).permutation(1500)], LENIENT, "exact") == policy
+
+
+def test_an_empirical_npv_is_met_by_the_cases_below_the_threshold():
+    # All 100 cases show 98% together, but the 50 that share the highest score cannot be ruled out.
+    label = np.isin(np.arange(100), [20, 30])
+    probability = np.append(np.linspace(0.01, 0.2, 50), np.full(50, 0.3))
+    tier = choose_tier(label, probability, RuleOut(metric="npv", target=0.98), "empirical")
+    assert tier.threshold == probability[20]
+    assert not choose_tier(label, np.full(100, 0.3), RuleOut(metric="npv", target=0.98), "empirical").is_open
+
+
+@pytest.mark.parametrize("intercept", [-900, -30, 0, 30, 60])
+def test_a_site_map_moves_no_case_to_another_tier(intercept):
+    cases, site_map = scored(*calibrated(3000, spread=8)), SiteMap(slope=10, intercept=intercept)
+    fit = SiteFit(site_map, fit_policy(cases, LENIENT, "exact", site_map=site_map))
+    mapped = scored(cases.label, apply_site_map(site_map, cases.probability))
+    assert fit.policy.rule_out.is_open or fit.policy.rule_in.is_open
+    assert (tiers_of(fit.mapped_policy, mapped) == tiers_of(fit.policy, cases)).all()
 
 
 def test_only_one_gate_passing_case_per_patient_counts():
     label, probability = separated(300, 300)
-    assert fit_policy(scored(label, probability), PolicySettings(), "exact", 0).rule_out.is_open
+    assert fit_policy(scored(label, probability), PolicySettings(), "exact").rule_out.is_open
     for fewer in (
-        scored(label, probability, np.arange(600) // 2),
-        scored(label, probability, None, np.arange(600) > 597),
+        scored(label, probability, independent=np.arange(600) % 2 == 0),
+        scored(label, probability, stopped=np.arange(600) > 597),
     ):
-        assert not fit_policy(fewer, PolicySettings(), "exact", 0).rule_out.is_open
+        assert fit_policy(fewer, PolicySettings(), "exact").rule_out.closed_because == "too_few"
 
 
 def test_comparisons_follow_table_4_of_the_paper():
@@ -92,7 +145,8 @@ def test_comparisons_follow_table_4_of_the_paper():
         rule_out=low,
         rule_in=high,
     )
-    inputs = np.array([0.19, 0.2, 0.8, 0.9, 0.9]), np.array([0.1, 0, 0, 0.11, 0.11]), np.arange(5) == 4
+    stopped_by = np.array(["", "", "", "", "unfamiliar"], dtype=object)
+    inputs = np.array([0.19, 0.2, 0.8, 0.9, 0.9]), np.array([0.1, 0, 0, 0.11, 0.11]), stopped_by
     tier, reason = assign(policy, *inputs)
     assert tier.tolist() == ["rule_out", "review", "rule_in", "review", "review"]
     assert reason.tolist() == ["", "gray_zone", "", "disagreement", "unfamiliar"]
@@ -110,37 +164,6 @@ def test_the_papers_rule_matches_a_search_by_hand(seed):
     assert np.mean(p <= retention_limit(p, 0.7)) == 0.7
 
 
-def test_a_refusal_says_how_many_are_needed_and_what_to_try():
-    cases, settings = scored(*separated(280, 120)), PolicySettings()
-    table = target_table(Trial(cases, cases), [], settings, 0)
-    why, advice = closed_tiers(fit_policy(cases, settings, "exact", 0), settings, table)["rule_out"]
-    assert "299" in why and "120" in why and advice.endswith("--set policy.rule_out.target=0.95")
-    assert capacity(120, 400, settings)[1].endswith("--set policy.rule_out.target=0.95")
-
-
 def test_the_forecast_respects_the_least_count():
     outlook = forecast(calibrated(300, spread=6)[1], np.zeros(300, bool), PolicySettings(), 0)
     assert outlook.needed("rule_out", 300) in (750, 1000)  # 299 positives at a prevalence of one half.
-
-
-@pytest.mark.parametrize("targets", ["sensitivity and PPV", "NPV and specificity"])
-@pytest.mark.parametrize("world", guarantees.WORLDS)
-def test_certified_targets_are_missed_in_at_most_5_percent_of_cohorts(world, targets):
-    simulate = partial(guarantees.simulate, guarantees.WORLDS[world], guarantees.SETTINGS[targets])
-    for patients in (1500, 6000):
-        found = simulate(patients, COHORTS)
-        assert all(tier["missed"] <= MOST_MISSES for tier in found.values()), found
-    found = simulate(50_000, 15)
-    assert all(tier["size"] >= 0.8 for tier in found.values()), found
-
-
-def test_the_papers_rule_misses_far_more_often():
-    found = guarantees.simulate(guarantees.WORLDS["plain"], guarantees.SETTINGS["the paper's rule"], 400, COHORTS)
-    assert found["rule_out"]["missed"] > 0.3
-
-
-def test_adapted_policies_hold_and_open_at_a_shifted_site():
-    found = guarantees.simulate(guarantees.SHIFTED_SITE, PolicySettings(), 8000, 100, adapt=True)
-    assert all(
-        tier["missed"] <= stats.binom.ppf(0.999, 100, 0.05) / 100 and tier["opened"] >= 0.95 for tier in found.values()
-    ), found

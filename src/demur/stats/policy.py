@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demur.schema.model import SiteMap
 from demur.schema.policy import Evidence, Policy, PolicySettings, Tier
 from demur.stats.arrays import Bools, Floats, Words
-from demur.stats.certify import choose_tier
+from demur.stats.certify import choose_tiers
 from demur.stats.paper_rule import paper_tiers, retention_limit
 
 
@@ -37,16 +38,27 @@ class Assignment(NamedTuple):
     reason: Words
 
 
-def _counted(tier: Tier, threshold: float | None, cases: Scored, rule_out: bool) -> Tier:
-    if threshold is None:
+def _counted(tier: Tier, cases: Scored, rule_out: bool) -> Tier:
+    if tier.threshold is None:
         return tier
-    inside = (cases.probability < threshold) == rule_out
+    inside = (cases.probability < tier.threshold) == rule_out
     errors = int(np.sum(cases.label[inside] == rule_out))
-    return tier.model_copy(update={"threshold": threshold, "in_tier": int(inside.sum()), "errors": errors})
+    return tier.model_copy(update={"in_tier": int(inside.sum()), "errors": errors})
 
 
-def fit_policy(cases: Scored, settings: PolicySettings, evidence: Evidence, even_odds: float = 0.5) -> Policy:
-    """Choose both thresholds. `evidence` says how independent of the model these cases are."""
+def fit_policy(
+    cases: Scored,
+    settings: PolicySettings,
+    evidence: Evidence,
+    even_odds: float = 0.5,
+    *,
+    site_map: SiteMap | None = None,
+) -> Policy:
+    """Choose both thresholds. `evidence` says how independent of the model these cases are.
+
+    `even_odds` is the score at which the calibrated probability is one half. Give `site_map` if the
+    thresholds will be put through it, so that none falls between scores that it rounds together.
+    """
     limit = None
     if settings.kind == "paper":
         limit = retention_limit(cases.mutual_information[~cases.stopped], settings.paper.retention)
@@ -54,12 +66,9 @@ def fit_policy(cases: Scored, settings: PolicySettings, evidence: Evidence, even
         out, into = paper_tiers(basis.label, basis.probability, settings.paper)
     else:
         basis = cases[cases.independent & ~cases.stopped]
-        out = choose_tier(basis.label, basis.probability, settings.rule_out, settings.kind, even_odds)
-        into = choose_tier(basis.label, basis.probability, settings.rule_in, settings.kind, even_odds)
-    low, high = out.threshold, into.threshold
-    if low is not None and high is not None and low > high:
-        # Cases between crossed thresholds qualify for both tiers. Swapping sends them to review.
-        low, high = high, low
+        out, into = choose_tiers(
+            basis.label, basis.probability, settings.rule_out, settings.rule_in, settings.kind, even_odds, site_map
+        )
     return Policy(
         kind=settings.kind,
         evidence=evidence if settings.kind == "certified" else "empirical",
@@ -67,8 +76,8 @@ def fit_policy(cases: Scored, settings: PolicySettings, evidence: Evidence, even
         units=len(basis),
         positives=int(basis.label.sum()),
         max_mutual_information=limit,
-        rule_out=_counted(out, low, basis, rule_out=True),
-        rule_in=_counted(into, high, basis, rule_out=False),
+        rule_out=_counted(out, basis, rule_out=True),
+        rule_in=_counted(into, basis, rule_out=False),
     )
 
 

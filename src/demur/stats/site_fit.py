@@ -23,7 +23,10 @@ class SiteFit:
 
     @property
     def mapped_policy(self) -> Policy:
-        """The same tiers, for probabilities that have been through the map."""
+        """The same tiers, for probabilities that have been through the map.
+
+        They are the same only if the policy was fitted for this map, as `fit_site` does.
+        """
         moved = {
             str(name): tier.model_copy(update={"threshold": self.mapped(tier.threshold)})
             for name, tier in self.policy.tiers.items()
@@ -39,7 +42,7 @@ def fit_site(cases: Scored, log_odds: Floats, settings: PolicySettings, evidence
     """
     passed = ~cases.stopped
     site_map = fit_site_map(cases.label[passed], log_odds[passed])
-    return SiteFit(site_map, fit_policy(cases, settings, evidence, even_odds(site_map)))
+    return SiteFit(site_map, fit_policy(cases, settings, evidence, even_odds(site_map), site_map=site_map))
 
 
 def cross_fit_site(
