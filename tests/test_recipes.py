@@ -46,11 +46,31 @@ def test_more_crops_inherit_from_the_first():
         ("policy.rule_in.target=0,9", "valid number"),
         ("run_folds=1", "protocol=holdout"),
         ("folds", "key=value"),
+        ("mean=[0.5]", "mean.*three numbers"),
+        ("mean=[123.7, 116.3, 103.5]", "divide.*by 255"),
+        ("std=[0.2, 0, 0.2]", "std.*greater than 0"),
     ],
 )
 def test_bad_settings(setting, message):
     with pytest.raises(InputError, match=message):
         load_recipe("fast", [setting])
+
+
+def test_mean_and_std_are_the_backbones_own_unless_set():
+    assert_values(load_recipe(), {"mean": [], "std": []})
+    recipe = load_recipe("fast", ["mean=[0.7, 0.6, 0]", "std=0.2,0.3,1"])
+    assert_values(recipe, {"mean": [0.7, 0.6, 0], "std": [0.2, 0.3, 1]})
+
+
+@pytest.mark.parametrize(
+    ("method", "key", "none", "some"),
+    [("heads", "heads.dropout", 0, 0.1), ("finetune", "finetune.dropout", [0, 0], [0.1, 0])],
+)
+def test_dropout_passes_need_dropout_in_the_head_that_is_used(method, key, none, some):
+    settings = {"method": method, "dropout_passes": 8}
+    assert load_recipe("fast", settings | {key: some}).passes == 8
+    with pytest.raises(InputError, match=f"Raise {key}"):
+        load_recipe("fast", settings | {key: none})
 
 
 def test_bad_recipe_files(tmp_path):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from demur.schema.base import Count, NonNegative, Positive, Rate, Share, Strict
 from demur.schema.crop import Crop, MaskCases, Tiling
@@ -11,6 +11,18 @@ from demur.schema.policy import PolicySettings
 CalibrationMethod = Literal["vector", "temperature", "none"]
 Precision = Literal["auto", "bf16", "fp32"]
 Natural = Annotated[int, Field(ge=0)]
+
+
+def _for_each_channel(values: list[float]) -> list[float]:
+    if len(values) not in (0, 3):
+        raise ValueError("give three numbers, for red, green and blue")
+    if not all(0 <= value <= 1 for value in values):
+        raise ValueError("these are for pixels from 0 to 1, so divide figures for 0 to 255 by 255")
+    return values
+
+
+ChannelMeans = Annotated[list[float], AfterValidator(_for_each_channel)]
+ChannelSpreads = Annotated[list[Positive], AfterValidator(_for_each_channel)]
 
 
 class Wording(Strict):
@@ -103,10 +115,14 @@ class Holdout(Strict):
 
 
 class Recipe(Strict):
+    """`mean` and `std` normalise pixels as the weights expect. Empty is the backbone's own."""
+
     name: str = "fast"
     method: Literal["heads", "finetune"] = "heads"
     backbone: list[str] = Field(default=["dinov2-small"], min_length=1)
     weights: str = ""
+    mean: ChannelMeans = Field(default_factory=list)
+    std: ChannelSpreads = Field(default_factory=list)
     members: Count = 5
     member_seeds: list[Natural] = Field(default_factory=list)
     dropout_passes: Natural = 0
@@ -131,10 +147,10 @@ class Recipe(Strict):
     policy: PolicySettings = PolicySettings()
     wording: Wording = Wording()
 
-    @field_validator("backbone", mode="before")
+    @field_validator("backbone", "mean", "std", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -148,6 +164,20 @@ class Recipe(Strict):
             raise ValueError("member_seeds repeats a seed, which would give identical members")
         if self.policy.kind == "paper" and self.members * self.passes < 2:
             raise ValueError("the paper's policy gates on disagreement, which needs two members or dropout passes")
+        return self
+
+    @model_validator(mode="after")
+    def _passes_differ(self) -> Self:
+        """`heads.token_dropout` does not count: it is off in every pass."""
+        if self.method == "heads":
+            key, has_dropout = "heads.dropout", self.heads.dropout > 0
+        else:
+            key, has_dropout = "finetune.dropout", max(self.finetune.dropout) > 0
+        if self.dropout_passes and not has_dropout:
+            raise ValueError(
+                f"with {key} at 0, all {self.dropout_passes} dropout_passes would give the same answer and seem "
+                f"certain. Raise {key}, or set dropout_passes=0"
+            )
         return self
 
     @property
