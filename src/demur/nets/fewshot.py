@@ -63,7 +63,7 @@ def train_prototypical(
     while (done := len(state.history) * settings.validate_every) < settings.episodes:
         trunk.train()
         losses = []
-        with seeded(seed, len(state.history)) as (rng, generator):
+        with seeded(seed, len(state.history), runtime) as (rng, generator):
             for _ in range(min(settings.validate_every, settings.episodes - done)):
                 episode = draw_episode(examples.train_classes, groups[examples.train], *shape, settings.queries, rng)
                 rows = examples.train[np.append(episode.support, episode.query)]

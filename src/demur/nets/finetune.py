@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from demur.nets.augment import augment
 from demur.nets.checkpoint import Checkpoint
 from demur.nets.examples import Examples, Trained
 from demur.nets.heads import Head, new_head, pool_and_norm
-from demur.nets.runtime import Runtime, keep_freed_memory
+from demur.nets.runtime import Runtime
 from demur.nets.trunk import Trunk
 from demur.schema.model import HeadSpec
 from demur.schema.recipe import Augment, Finetune
@@ -28,11 +28,27 @@ _SCORING_BATCH = 32
 
 
 @contextmanager
-def seeded(seed: int, epoch: int) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
+def _global_seed(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators for the CPU and for `device`, and put them back after. No other device is touched."""
+    borrowed = nullcontext() if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    with torch.random.fork_rng(devices=[]), borrowed:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
     """Randomness that depends on the seed and the epoch alone. Backbones draw on torch's global generator."""
     rng = np.random.default_rng([seed, epoch])
-    with torch.random.fork_rng(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        torch.manual_seed(int(rng.integers(2**62)))
+    with (
+        _global_seed(int(rng.integers(2**62)), torch.device(runtime.device)),
+        torch.backends.cudnn.flags(enabled=True, deterministic=True),
+    ):
         yield rng, torch.Generator().manual_seed(int(rng.integers(2**62)))
 
 
@@ -82,7 +98,6 @@ def should_stop(settings: Finetune, history: History) -> bool:
 class Finetuner:
     def __init__(self, trunk: Trunk, head: Head, settings: Finetune, changes: Augment, runtime: Runtime) -> None:
         self.trunk, self.head, self.settings, self.changes, self.runtime = (trunk, head, settings, changes, runtime)
-        keep_freed_memory()
         self.network = nn.ModuleList([trunk, head]).to(runtime.device)
         trunk.backbone.to(memory_format=torch.channels_last)
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
@@ -104,7 +119,7 @@ class Finetuner:
         self.trunk.train(unfrozen).requires_grad_(unfrozen)
         self.head.train()
         total = torch.zeros((), device=self.runtime.device)
-        with seeded(seed, len(history)) as (rng, generator):
+        with seeded(seed, len(history), self.runtime) as (rng, generator):
             self.head.generator.manual_seed(int(rng.integers(2**62)))
             order = epoch_order(examples.train_classes, settings.balanced_sampler, rng)
             batches = np.array_split(order, math.ceil(len(order) / settings.batch))
@@ -119,7 +134,7 @@ class Finetuner:
                     (loss / len(together)).backward()
                     total += loss.detach()
                 if settings.clip:
-                    nn.utils.clip_grad_norm_(self.network.parameters(), settings.clip, foreach=True)
+                    nn.utils.clip_grad_norm_(self.network.parameters(), settings.clip)
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         self.network.eval()

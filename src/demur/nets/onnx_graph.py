@@ -2,19 +2,23 @@
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from demur.errors import LimitError
 from demur.nets.network import Network
 from demur.schema.model import ModelCard
 from demur.stats.familiarity import Familiarity
 
 OUTPUTS = ("member_probabilities", "probability", "mutual_information", "unfamiliarity")
 _TINY = 1e-15
+_MAX_WEIGHT_BYTES = 2**31 - 2**26
+"""An ONNX file is one protobuf message, which holds under 2 GiB. The rest is left for the graph."""
 
 
 def input_names(network: Network) -> list[str]:
@@ -36,7 +40,7 @@ class _Calibrated(nn.Module):
             "scale": np.repeat([member.calibration.scale for member in card.members], passes, axis=0),
             "bias": np.repeat([member.calibration.bias for member in card.members], passes, axis=0),
             "positive": np.isin(card.classes, card.positive),
-            "mean": familiarity.mean,
+            "centre": familiarity.mean,  # torch 2.6 would confuse a buffer called mean with the operation.
             "whitening": familiarity.whitening,
         }
         for name, values in constants.items():
@@ -54,8 +58,28 @@ class _Calibrated(nn.Module):
             negative = (classes * (1 - constant("positive"))).sum(dim=2).mean(dim=1)
             odds = probability.clamp(min=_TINY).log() - negative.clamp(min=_TINY).log()
             probability = torch.sigmoid(self.site.slope * odds + self.site.intercept)
-        unfamiliarity = ((embedding - constant("mean")) @ constant("whitening")).square().sum(dim=1).sqrt()
+        unfamiliarity = ((embedding - constant("centre")) @ constant("whitening")).square().sum(dim=1).sqrt()
         return members, probability, information, unfamiliarity
+
+
+def _check_size(graph: nn.Module) -> None:
+    size = sum(tensor.nbytes for tensor in (*graph.parameters(), *graph.buffers()))
+    if size > _MAX_WEIGHT_BYTES:
+        raise LimitError(
+            f"This model has {size / 2**30:.2f} GiB of weights, and one ONNX file has room for "
+            f"{_MAX_WEIGHT_BYTES / 2**30:.2f} GiB. Use the model folder as it is, or train fewer members or a "
+            "smaller backbone."
+        )
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hold back the exporter's warnings and logs, and then leave both as they were."""
+    with ExitStack() as restore, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
 
 
 def write_onnx(
@@ -64,13 +88,13 @@ def write_onnx(
     """`network` must still be plain fp32. The batch size is free."""
     import onnx
 
+    graph = _Calibrated(network, card, familiarity).eval()
+    _check_size(graph)
     example = (*(torch.zeros(2, *crop.shape, dtype=torch.uint8) for crop in network.crops), torch.zeros(2))
     batch = torch.export.Dim("batch")
-    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with _quiet_exporter():
         program = torch.onnx.export(
-            _Calibrated(network, card, familiarity).eval(),
+            graph,
             example,
             dynamo=True,
             verbose=False,

@@ -1,8 +1,8 @@
 """Where networks run, in which precision, and on how many threads."""
 
-import ctypes
-import platform
+import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,12 +13,15 @@ from typing import TypeVar
 import torch
 
 from demur.errors import InputError
+from demur.progress import say
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _ACCELERATOR_BATCH = 32
 _MAX_WORKERS = 16
+_mps_in_use = threading.Event()
+"""torch aborts the process if two threads drive Apple's GPU at once, so from then on there is one worker."""
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -29,6 +32,48 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and bool(native())
 
 
+def _cuda_fault(device: str) -> str:
+    """Why a GPU that is present can't be used, or nothing if it can."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns of what it then raises.
+        try:
+            torch.cuda.get_device_capability(device)
+            if not torch.cuda.is_available():
+                return "torch can't start CUDA. Is the NVIDIA driver too old for this torch?"
+            torch.ones(1, device=device).item()
+        except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+            return str(error).strip().partition("\n")[0] or type(error).__name__
+    return ""
+
+
+@cache
+def _say_once(text: str) -> None:
+    say(text)
+
+
+def _best_device() -> str:
+    """Never Apple's MPS, which can't be shared between threads."""
+    if not torch.cuda.device_count():
+        return "cpu"
+    if fault := _cuda_fault("cuda"):
+        _say_once(f"Note: Running on the CPU, because the GPU can't be used: {fault}")
+        return "cpu"
+    return "cuda"
+
+
+def _check_device(device: str) -> None:
+    if device == "cpu":
+        return
+    present = ["cpu"]
+    if count := torch.cuda.device_count():
+        present += ["cuda", *(f"cuda:{index}" for index in range(count))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    if device not in present:
+        raise InputError(f"There is no device {device!r} here. Choose from: auto, {', '.join(present)}.")
+    if device.startswith("cuda") and (fault := _cuda_fault(device)):
+        raise InputError(f"The device {device} can't be used, so mend it or choose cpu. The cause: {fault}")
+
+
 @dataclass(frozen=True)
 class Runtime:
     device: str
@@ -36,13 +81,14 @@ class Runtime:
 
     @classmethod
     def choose(cls, device: str = "auto", precision: str = "auto") -> "Runtime":
-        present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        present = ["cuda"] * bool(present) + ["mps"] * torch.backends.mps.is_available() + ["cpu", *present]
-        if device not in ("auto", *present):
-            raise InputError(f"There is no device {device!r} here. Choose from: auto, {', '.join(present)}.")
         if precision not in ("auto", "bf16", "fp32"):
             raise InputError(f"The precision is auto, bf16 or fp32, not {precision!r}.")
-        device = present[0] if device == "auto" else device
+        if device == "auto":
+            device = _best_device()
+        else:
+            _check_device(device)
+        if device == "mps":
+            _mps_in_use.set()
         if precision == "auto":
             precision = "bf16" if _has_bf16(torch.device(device)) else "fp32"
         return cls(device, precision)
@@ -65,7 +111,10 @@ class Runtime:
 
 
 def gpu_count() -> int:
-    return torch.cuda.device_count()
+    """GPUs that can be used. Asking does not take any of their memory."""
+    with warnings.catch_warnings(action="ignore"):
+        count = torch.cuda.device_count()
+        return count if count and torch.cuda.is_available() else 0
 
 
 def thread_count() -> int:
@@ -73,7 +122,7 @@ def thread_count() -> int:
 
 
 def worker_count() -> int:
-    return min(thread_count(), _MAX_WORKERS)
+    return 1 if _mps_in_use.is_set() else min(thread_count(), _MAX_WORKERS)
 
 
 def use_threads(count: int) -> None:
@@ -82,20 +131,7 @@ def use_threads(count: int) -> None:
         torch.set_num_threads(count)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse a training step's large buffers, and not return them and fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for parameter, value in ((-1, 2**31 - 1), (-4, 0)):  # M_TRIM_THRESHOLD, M_MMAP_MAX
-            ctypes.CDLL(None).mallopt(parameter, value)
-
-
-@cache
-def workers() -> ThreadPoolExecutor:
-    """One thread per core, each running torch on one core.
-
-    For small networks that beats splitting every product across cores, it overlaps decoding with
-    inference, and results no longer depend on the number of cores.
-    """
+def _start_workers() -> ThreadPoolExecutor:
     own, count = thread_count(), worker_count()
     pool, all_started = ThreadPoolExecutor(count, "demur"), threading.Barrier(count)
 
@@ -106,6 +142,40 @@ def workers() -> ThreadPoolExecutor:
     list(pool.map(start, range(count)))
     torch.set_num_threads(own)  # The workers also changed the default for threads yet to start.
     return pool
+
+
+_pools: dict[bool, ThreadPoolExecutor] = {}
+"""The usual pool under False, and the single worker for MPS under True."""
+_pools_lock = threading.Lock()
+
+
+def workers() -> ThreadPoolExecutor:
+    """One thread per core, each running torch on one core. Ask at each use: a fork ends the threads.
+
+    For small networks that beats splitting every product across cores, it overlaps decoding with
+    inference, and results no longer depend on the number of cores.
+    """
+    with _pools_lock:
+        for_mps = _mps_in_use.is_set()
+        if for_mps not in _pools:
+            _pools[for_mps] = _start_workers()
+        return _pools[for_mps]
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads: neither our workers nor OpenMP's.
+
+    OpenMP would wait for its own for ever, so the child runs torch on one thread, as the workers of
+    torch's DataLoader do.
+    """
+    global _pools_lock
+    _pools_lock = threading.Lock()
+    _pools.clear()
+    use_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

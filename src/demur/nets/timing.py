@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from demur.nets.finetune import seeded
 from demur.nets.heads import new_head
-from demur.nets.runtime import Runtime, keep_freed_memory
+from demur.nets.runtime import Runtime
 from demur.nets.tokens import TokenReader, compute_tokens
 from demur.nets.trunk import Trunk
 from demur.schema.model import HeadSpec
@@ -42,7 +43,7 @@ def head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
 
 
 def tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:
-    keep_freed_memory()
     trunk.to(runtime.device).train().backbone.to(memory_format=torch.channels_last)
     crops = torch.zeros(8 if runtime.on_cpu else 32, *trunk.spec.crop.shape, device=runtime.device)
-    return _per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))
+    with seeded(0, 0, runtime):
+        return _per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))
