@@ -1,17 +1,43 @@
 """The state of a training between epochs, in one safetensors file."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from demur.nets.weights import load_tensors, save_tensors
+from demur.progress import say
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _checksum(tensors: dict[str, Tensor]) -> Tensor:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return _as_tensor(digest.digest())
+
+
+def _read_verified(path: Path) -> dict[str, Tensor] | None:
+    """The tensors, or None if they are not those that were saved."""
+    try:
+        tensors = {name: tensor.clone() for name, tensor in load_tensors(path).items()}
+    except (SafetensorError, RuntimeError):
+        return None
+    stated = tensors.pop("checksum", None)
+    return tensors if stated is not None and stated.tolist() == _checksum(tensors).tolist() else None
 
 
 @dataclass
@@ -29,9 +55,14 @@ class Checkpoint:
     best: dict[str, Tensor] = field(default_factory=dict)
 
     def resume(self) -> None:
+        """Carry on from the file, if there is one. A damaged one is dropped, and nothing is taken from it."""
         if not self.path.exists():
             return
-        tensors = {name: tensor.clone() for name, tensor in load_tensors(self.path).items()}
+        tensors = _read_verified(self.path)
+        if tensors is None:
+            say(f"Note: The checkpoint {self.path} is damaged, so this member's training starts again.")
+            self.path.unlink()
+            return
         self.network.load_state_dict(_under("now.", tensors))
         self.best, self.history = _under("best.", tensors), json.loads(tensors["history"].numpy().tobytes())
         state = self.optimizer.state_dict()
@@ -52,6 +83,10 @@ class Checkpoint:
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in now.items()}
         groups = {"now": now, "best": self.best}
         groups |= {f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
-        tensors = {f"{group}.{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
-        history = torch.frombuffer(bytearray(json.dumps(self.history).encode()), dtype=torch.uint8)
-        save_tensors(tensors | {"history": history}, self.path)
+        tensors = {
+            f"{group}.{name}": tensor.cpu().contiguous()
+            for group, part in groups.items()
+            for name, tensor in part.items()
+        }
+        tensors["history"] = _as_tensor(json.dumps(self.history).encode())
+        save_tensors(tensors | {"checksum": _checksum(tensors)}, self.path)
