@@ -7,12 +7,15 @@ import torch
 from helpers import texture
 from safetensors.torch import load_file, save_file
 
-from demur.errors import InputError, WeightsError
-from demur.nets import backbones
+from demur.errors import DemurError, InputError, ModelError, WeightsError
+from demur.inference.folder import read_card, read_weights
+from demur.nets import hub, packed
 from demur.nets.augment import augment
+from demur.nets.checkpoint import Checkpoint
 from demur.nets.examples import Examples
 from demur.nets.finetune import Finetuner, best_epoch, epoch_order, rate_factor, should_stop
 from demur.nets.heads import new_head
+from demur.nets.onnx_graph import write_onnx
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import pretrained_trunk
 from demur.schema.crop import Crop
@@ -37,13 +40,55 @@ def test_dinov2s_tensors_land_in_the_right_places(dinov2_file):
     assert len(trunk.backbone.blocks) == 8 and trunk.backbone.pos_embed.shape == (1, 82, 384)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
-def test_the_packed_transformer_gives_timms_tokens(dinov2_file, precision, tolerance):
+@pytest.fixture(params=["fp32", "bf16"])
+def fast_cpu(request):
+    runtime = Runtime("cpu", request.param)
+    if not packed.available(runtime.dtype):
+        pytest.skip(f"oneDNN has no packed {request.param} products here, so timm would be compared with itself")
+    return runtime
+
+
+def test_the_packed_transformer_gives_timms_tokens(dinov2_file, fast_cpu, monkeypatch):
     trunk = pretrained_trunk("dinov2-small", str(dinov2_file), Crop(), [])
     with torch.inference_mode():
         plain = trunk(crops(2, 126))
-    fast = trunk.freeze(Runtime("cpu", precision))(crops(2, 126))
-    assert (fast - plain).abs().mean() < tolerance
+    trunk.freeze(fast_cpu)
+    monkeypatch.setattr(trunk.backbone, "forward_intermediates", lambda *_, **__: pytest.fail("timm's own path ran"))
+    assert (trunk(crops(2, 126)) - plain).abs().mean() < {"fp32": 1e-4, "bf16": 0.05}[fast_cpu.precision]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda added_to: lambda layer, residual, x: added_to(layer, residual, -x),
+        lambda added_to: lambda layer, residual, x: added_to(layer, residual, x) - 2 * layer._bias,
+        lambda added_to: lambda layer, residual, x: added_to(layer, residual, x) * torch.nan,
+        lambda added_to: lambda layer, residual, x: added_to(layer, residual, 1.02 * x),
+    ],
+    ids=["sign of the input", "sign of the bias", "NaN", "too small to see in bf16"],
+)
+def test_wrong_fast_kernels_are_refused_and_can_be_turned_off(dinov2_file, fast_cpu, monkeypatch, fault):
+    def frozen():
+        return pretrained_trunk("dinov2-small", str(dinov2_file), Crop(size=56), []).freeze(fast_cpu)
+
+    right = frozen()(crops(1, 56))
+    monkeypatch.setattr(packed.PackedLinear, "added_to", fault(packed.PackedLinear.added_to))
+    with pytest.raises(ModelError, match="DEMUR_PLAIN_KERNELS=1"):
+        frozen()
+    monkeypatch.setenv("DEMUR_PLAIN_KERNELS", "1")
+    assert (frozen()(crops(1, 56)) - right).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("fast_cpu", ["bf16"], indirect=True)
+def test_a_fault_in_the_bf16_kernels_alone_is_refused(dinov2_file, fast_cpu, monkeypatch):
+    added_to = packed.PackedLinear.added_to
+
+    def wrong_in_bf16(layer, residual, x):
+        return added_to(layer, residual, -x if x.dtype == torch.bfloat16 else x)
+
+    monkeypatch.setattr(packed.PackedLinear, "added_to", wrong_in_bf16)
+    with pytest.raises(ModelError, match="bfloat16"):
+        pretrained_trunk("dinov2-small", str(dinov2_file), Crop(size=56), []).freeze(fast_cpu)
 
 
 @pytest.mark.parametrize(
@@ -70,11 +115,11 @@ def test_weights_load_from_a_file_and_a_wrong_file_is_refused(tmp_path):
 
 
 def test_weights_that_cannot_be_had_never_become_random(monkeypatch):
-    def closed_network(*_):
+    def closed_network(*_, **__):
         raise ConnectionError
 
-    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(backbones, "hf_hub_download", closed_network)
+    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(hub, "hf_hub_download", closed_network)
     with pytest.raises(WeightsError, match=r"closed network.*--set weights=FILE"):
         pretrained_trunk("dinov2-small", "", Crop(), [])
 
@@ -130,3 +175,58 @@ def test_the_unshortened_paper_recipe_trains_convnext_and_unfreezes_it_at_epoch_
         assert [not torch.equal(*pair) for pair in zip(before, watched, strict=True)] == expected
     backbone_rate, head_rate = (group["lr"] for group in tuner.optimizer.param_groups)
     assert head_rate / backbone_rate == pytest.approx(50)
+
+
+def test_clipping_works_on_a_device_without_foreach_kernels(monkeypatch):
+    monkeypatch.setattr(torch.nn.utils.clip_grad, "_has_foreach_support", lambda *_: False)
+    monkeypatch.setattr(torch.nn.utils.clip_grad, "_device_has_foreach_support", lambda *_: False)
+    recipe, rows = load_recipe("fast", {"method": "finetune"}), np.arange(4)
+    trunk = pretrained_trunk("test_resnet", "random", Crop(size=32), None)
+    tuner = Finetuner(trunk, new_head(head_spec(recipe, trunk.spec, 2, True)), recipe.finetune, recipe.augment, CPU)
+    examples = Examples(crops(4, 32).numpy(), rows * 0.0, rows, rows % 2, rows, rows % 2, [1], rows, False)
+    assert recipe.finetune.clip and np.isfinite(tuner.train_epoch(examples, [], 42))
+
+
+def new_checkpoint(path):
+    network = torch.nn.Linear(64, 64)
+    return Checkpoint(path, network, torch.optim.Adam(network.parameters()))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: bytes(len(content)),
+        lambda content: content[: len(content) // 2],
+        lambda content: content[:5000] + bytes(512) + content[5512:],
+        lambda content: content[:-8] + bytes(8),
+        lambda content: content.replace(b"now.bias", b"now.bies"),
+        lambda content: content.replace(b"F32", b"I32", 1),
+    ],
+    ids=["empty", "zeroed", "cut", "a hole", "a zeroed end", "a changed name", "a changed type"],
+)
+def test_nothing_is_taken_from_a_damaged_checkpoint(tmp_path, capsys, damage):
+    saved = new_checkpoint(tmp_path / "checkpoint.safetensors")
+    saved.network(torch.ones(64)).sum().backward()
+    saved.optimizer.step()
+    saved.finish_epoch({"loss": 1.0}, is_best=True)
+    whole = new_checkpoint(saved.path)
+    whole.resume()
+    assert whole.history == saved.history and torch.equal(whole.network.weight, saved.network.weight)
+
+    saved.path.write_bytes(damage(saved.path.read_bytes()))
+    fresh = new_checkpoint(saved.path)
+    untrained = fresh.network.weight.clone()
+    fresh.resume()
+    assert not (fresh.history or fresh.best or fresh.optimizer.state) and torch.equal(fresh.network.weight, untrained)
+    assert capsys.readouterr().err.count("starts again") == 1
+
+
+def test_a_model_too_large_for_onnx_is_refused_before_the_export(trained, tmp_path, monkeypatch):
+    pytest.importorskip("onnx")
+    card = read_card(trained.out / "model")
+    network, familiarity = read_weights(trained.out / "model", card)
+    network.register_buffer("ballast", torch.empty(2**29, device="meta"))
+    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("the export began"))
+    with pytest.raises(DemurError, match=r"2\.0\d GiB of weights"):
+        write_onnx(network, card, familiarity, {}, tmp_path / "model.onnx")

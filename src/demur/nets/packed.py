@@ -1,10 +1,11 @@
 """DINOv2's blocks and the token heads on oneDNN's packed matrix products, for CPU inference.
 
 Weights are laid out once, LayerScale is folded into them, and GELU and the residual sum are fused
-into the products. The tests hold this to timm's own forward pass.
+into the products. `Trunk.freeze` holds this to timm's own forward pass before it is used.
 """
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -13,20 +14,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from demur.schema.model import TrunkSpec
+
+SWITCH = "DEMUR_PLAIN_KERNELS"
+"""The environment variable that turns all of this off, when it is 1."""
 _ONEDNN = torch.ops.mkldnn
 _USUAL_ROWS = 164
 
 
 def available(dtype: torch.dtype) -> bool:
     """oneDNN can't even emulate bf16 on plain AVX2, so there it is left to torch's own kernels."""
+    if os.environ.get(SWITCH) == "1":
+        return False
     has_operators = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
     if not has_operators or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return False
     return dtype != torch.bfloat16 or bool(_ONEDNN._is_mkldnn_bf16_supported())
 
 
-def suits(architecture: str, dtype: torch.dtype) -> bool:
-    return available(dtype) and bool(re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", architecture))
+def suits(spec: TrunkSpec, dtype: torch.dtype) -> bool:
+    """Only a frozen DINOv2 as timm builds it: other arguments add registers, norms and more."""
+    is_dinov2 = re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", spec.architecture) is not None
+    return is_dinov2 and bool(spec.layers) and set(spec.arguments) <= {"img_size"} and available(dtype)
 
 
 class PackedLinear:
