@@ -17,6 +17,8 @@ from demur.stats.familiarity import Familiarity
 
 OUTPUTS = ("member_probabilities", "probability", "mutual_information", "unfamiliarity")
 _TINY = 1e-15
+_TRACED_BATCH = 2**16
+"""torch 2.7 can't trace a convolutional network for an unbounded batch. The file itself sets no limit."""
 _MAX_WEIGHT_BYTES = 2**31 - 2**26
 """An ONNX file is one protobuf message, which holds under 2 GiB. The rest is left for the graph."""
 
@@ -40,7 +42,7 @@ class _Calibrated(nn.Module):
             "scale": np.repeat([member.calibration.scale for member in card.members], passes, axis=0),
             "bias": np.repeat([member.calibration.bias for member in card.members], passes, axis=0),
             "positive": np.isin(card.classes, card.positive),
-            "centre": familiarity.mean,  # torch 2.6 would confuse a buffer called mean with the operation.
+            "centre": familiarity.mean,  # Older exporters confuse a buffer called mean with the operation.
             "whitening": familiarity.whitening,
         }
         for name, values in constants.items():
@@ -91,7 +93,7 @@ def write_onnx(
     graph = _Calibrated(network, card, familiarity).eval()
     _check_size(graph)
     example = (*(torch.zeros(2, *crop.shape, dtype=torch.uint8) for crop in network.crops), torch.zeros(2))
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=_TRACED_BATCH)
     with _quiet_exporter():
         program = torch.onnx.export(
             graph,
