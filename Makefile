@@ -2,8 +2,9 @@ PYTHON ?= python3
 # The pair that demur is tested with. Any pair within pyproject.toml's range should work.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN = .venv/bin
+LOWEST = .venv-lowest
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint lowest
 
 install: .venv/installed
 
@@ -29,3 +30,21 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+$(LOWEST)/installed: pyproject.toml scripts/lowest_versions.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python scripts/lowest_versions.py > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --requirement $(LOWEST)/pins.txt --editable .
+	touch $@
+
+# Checks that pyproject.toml's lower bounds are true. Its own cache makes every step run on those versions.
+# A small ResNet is exported too, because an exporter can take a transformer and still fail on batch norm.
+lowest: $(LOWEST)/installed
+	rm -rf $(LOWEST)/cache $(LOWEST)/demo $(LOWEST)/resnet
+	$(LOWEST)/bin/demur --help > /dev/null
+	$(LOWEST)/bin/demur demo --out $(LOWEST)/demo --cache $(LOWEST)/cache $(DEMO_FLAGS)
+	$(LOWEST)/bin/demur export $(LOWEST)/demo/train/model --out $(LOWEST)/demo/model.onnx
+	$(LOWEST)/bin/demur train $(LOWEST)/demo/synthetic-new-cases/cohort.csv --out $(LOWEST)/resnet \
+		--cache $(LOWEST)/cache --set backbone=resnet10t --set weights=random --set crop.size=32 \
+		--set method=finetune --set finetune.epochs=1 --set members=1 --set folds=2
+	$(LOWEST)/bin/demur export $(LOWEST)/resnet/model --out $(LOWEST)/demo/resnet.onnx
