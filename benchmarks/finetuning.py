@@ -21,19 +21,22 @@ from torchvision import transforms
 
 from demur.cohorts.reading import read_cohort
 from demur.cohorts.rows import ReadOptions
+from demur.features.cache import Cache
 from demur.images.crops import region
+from demur.nets.allocator import keep_freed_memory
 from demur.nets.finetune import Finetuner
 from demur.nets.heads import new_head
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import pretrained_trunk
 from demur.progress import Notices
 from demur.schema.settings import load_recipe
-from demur.training.cache import Cache
-from demur.training.material import gather
+from demur.training.cases import training_cases
+from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, head_spec
 from demur.training.partitions import Partition
 from demur.training.trunks import store_trunks
 
+keep_freed_memory()  # As the command line does.
 RUNTIME = Runtime.choose()
 RECIPE = load_recipe("thyroid-paper", {"backbone": "resnet18.a1_in1k", "crop.size": 128, "finetune.frozen_epochs": 0})
 COHORT = read_cohort([DATA / "tn5000"], ReadOptions("val"), Notices())
@@ -84,10 +87,11 @@ def plain_epoch() -> None:
 
 def our_loop(store: Cache) -> Callable[[], float]:
     """The crops are decoded once for all epochs and members, so that is not counted."""
-    material, every = gather(COHORT, RECIPE, [], store, False, Notices(quiet=True)), np.arange(len(COHORT))
-    job = Trainer(material, RECIPE, store_trunks(RECIPE, store), store).job(
-        Partition("all", every, *[every[:0]] * 3), 0
-    )
+    notices, every = Notices(quiet=True), np.arange(len(COHORT))
+    checks, table = crop_cohort(COHORT, RECIPE.crops, RECIPE.slides, store.root)
+    cases = training_cases(COHORT, checks, [], RECIPE.seed, False, notices)
+    trainer = Trainer(cases, table, RECIPE, store_trunks(RECIPE, store, notices), store)
+    job = trainer.jobs(Partition("all", every, *[every[:0]] * 3))[0]
     tuner = Finetuner(job.trunk.load(), new_head(job.head), RECIPE.finetune, RECIPE.augment, RUNTIME)
     return lambda: tuner.train_epoch(job.examples(), [], 0)
 

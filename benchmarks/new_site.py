@@ -15,8 +15,8 @@ from demur.cohorts.reading import read_cohort
 from demur.cohorts.rows import ReadOptions
 from demur.findings.monitoring import drift_findings
 from demur.progress import Notices
-from demur.stats.arrays import one_per_patient
-from demur.stats.drift import FALSE_ALARM_RATE
+from demur.schema.policy import GATE_REASONS
+from demur.stats.drift import FALSE_ALARM_RATE, Batch
 
 TN5000, DDTI = DATA / "tn5000", DATA / "ddti" / "cohort.csv"
 RNG = np.random.default_rng(0)
@@ -27,8 +27,10 @@ def alarm_rate(model: demur.Model, table: pd.DataFrame, size: int) -> float:
     patient, alarms = pd.factorize(table.patient.where(table.patient != "", table.id))[0], []
     for _ in range(400):
         rows = RNG.choice(len(table), size, replace=False)
-        batch = table.iloc[rows][one_per_patient(patient[rows], model.card.seed)]
-        alarms.append(drift_findings(batch, model.card.reference)["alarm"])
+        drawn = table.iloc[rows[np.unique(patient[rows], return_index=True)[1]]]
+        columns = drawn.unfamiliarity, drawn.probability, drawn.tier, drawn.reason.isin(GATE_REASONS)
+        batch = Batch(*(column.to_numpy() for column in columns))
+        alarms.append(drift_findings(batch, model.card.reference).alarm)
     return float(np.mean(alarms))
 
 

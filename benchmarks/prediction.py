@@ -61,7 +61,9 @@ def onnx_tiers(model: api.Model, file: Path) -> tuple[np.ndarray, float]:
     ]
     rate = len(crops) / (time.perf_counter() - start)
     _, probability, information, unfamiliarity = map(np.concatenate, zip(*batches, strict=True))
-    return assign(model.card.policy, probability, information, unfamiliarity > model.card.gate.cutoff)[0], rate
+    return assign(
+        model.card.policy, probability, information, np.where(unfamiliarity > model.card.gate.cutoff, "unfamiliar", "")
+    ).tier, rate
 
 
 def main(folder: Path, scratch: Path) -> None:

@@ -18,12 +18,11 @@ import psutil
 from harness import DATA, check, finish, private_memory
 
 import demur
+from demur.cohorts.rows import ReadOptions
 from demur.images.views import View
-from demur.inference.model import Predictor
-from demur.inference.scoring import score_views
+from demur.inference.model import predictor_of
 from demur.nets.runtime import workers
 from demur.progress import Notices
-from demur.workflows.options import read_options
 
 CLIENTS, LOAD_SECONDS = 16, 60
 
@@ -75,10 +74,10 @@ def under_load(server: psutil.Process, port: int, views: list[View], offline_rat
 
 def main(folder: Path) -> None:
     model = demur.load(folder)
-    predictor, start = Predictor(model), time.perf_counter()
+    predictor, start = predictor_of(model), time.perf_counter()
     offline_rate = len(model.predict(DATA / "tn5000", split="val")) / (time.perf_counter() - start)
-    views = [own[0] for own in predictor.read([DATA / "tn5000"], read_options({"split": "val"}), Notices()).views]
-    own_time = workers().submit(median_seconds, lambda: score_views(predictor.network, [(0, views[0])], False)).result()
+    views = [own[0] for own in predictor.read([DATA / "tn5000"], ReadOptions("val"), Notices()).views]
+    own_time = workers().submit(median_seconds, lambda: list(predictor.score([views[:1]], on_workers=False))).result()
     server = psutil.Popen(
         [sys.executable, "-m", "demur", "serve", str(folder), "--port", "0"], stderr=subprocess.PIPE, text=True
     )

@@ -2,10 +2,13 @@ import pandas as pd
 import pytest
 from helpers import TINY
 from hypothesis import settings
+from PIL import Image
 
 import demur
 from demur.cohorts.phantoms import SECOND_SCANNER, write_phantoms
 from demur.errors import WeightsError
+from demur.images.boxes import Box
+from demur.images.crops import region
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -16,6 +19,13 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEMUR_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _figures_only_where_marked(request, monkeypatch):
+    """Drawing takes most of a small report's time. Wider fixtures are built first, and so draw theirs."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("demur.report.page.save_chart", lambda chart, folder: "data:,")
 
 
 @pytest.fixture(scope="session")
@@ -58,3 +68,13 @@ def dinov2_file():
         return locate_weights("dinov2-small", "")[0]
     except WeightsError:
         pytest.skip("DINOv2's weights can't be downloaded here")
+
+
+@pytest.fixture(scope="session")
+def lesion_crop(model, like_phantoms, tmp_path_factory):
+    """A lesion that the model decides, cut out with the model's own margin."""
+    table, listed = model.predict(like_phantoms), pd.read_csv(like_phantoms)
+    row = listed.loc[table.unfamiliarity[table.probability > 0.9].idxmin()]
+    image, path = Image.open(like_phantoms.parent / row.image), tmp_path_factory.mktemp("crop") / "crop.png"
+    image.crop(region(Box(row.xmin, row.ymin, row.xmax, row.ymax), model.card.trunks[0].crop, image.size)).save(path)
+    return path

@@ -15,7 +15,13 @@ from scipy.special import expit
 from demur.cli.main import main
 from demur.cohorts.reading import read_cohort
 from demur.cohorts.rows import ReadOptions
+from demur.features.cache import Cache
 from demur.progress import Notices
+from demur.schema.settings import load_recipe
+from demur.training.cases import training_cases
+from demur.training.crop_table import crop_cohort
+from demur.training.members import Trainer
+from demur.training.trunks import store_trunks
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("DEMUR_DATA", ROOT.parent / "shared" / "data"))
@@ -61,6 +67,13 @@ def run(*arguments):
 
 def read(source, mask_components=False, **options):
     return read_cohort([Path(source)], ReadOptions(**options), Notices(), mask_components)
+
+
+def trainer_for(source, recipe_name, settings, scratch, cache=None):
+    recipe, store, cohort = load_recipe(recipe_name, settings), Cache(cache), read(source)
+    trunks = store_trunks(recipe, store, Notices())
+    checks, table = crop_cohort(cohort, [trunk.spec.crop for trunk in trunks], recipe.slides, scratch)
+    return Trainer(training_cases(cohort, checks, [], recipe.seed, False, Notices()), table, recipe, trunks, store)
 
 
 def calibrated(cases, seed=0, spread=2.0):

@@ -14,6 +14,8 @@ from sklearn.calibration import calibration_curve
 
 import demur
 from demur.errors import InputError
+from demur.findings.targets import capacity
+from demur.schema.policy import PolicySettings
 
 
 def scores(folder, **columns):
@@ -43,6 +45,25 @@ def test_it_agrees_with_scikit_learn_and_statsmodels(tmp_path):
     assert found["policy"]["evidence"] == "exact" and y[p >= found["policy"]["rule_in"]["threshold"]].mean() > 0.95
 
 
+def test_logits_too_large_for_a_probability_keep_their_order(tmp_path):
+    label, truth = calibrated(1000)
+    z = 15 * special.logit(truth) + 40
+    found = demur.assess(pd.DataFrame({"label": label, "probability": z}), tmp_path, logits=True).findings
+    assert found["metrics"]["auroc"]["value"] == pytest.approx(metrics.roc_auc_score(label, z))
+    slope = sm.Logit(label.astype(int), sm.add_constant(z)).fit(disp=0).params[1]
+    assert found["metrics"]["calibration_slope"]["value"] == pytest.approx(slope, rel=1e-4)
+    assert found["recalibrated"]["calibration"]["verdict"] == "holds"
+
+
+def test_a_closed_tier_says_how_many_are_needed_and_what_to_try(tmp_path):
+    probability = np.append(np.linspace(0.01, 0.4, 280), np.linspace(0.6, 0.99, 120))
+    why, _, advice = demur.assess(
+        scores(tmp_path, label=1 * (probability > 0.5), probability=probability), tmp_path / "out"
+    ).findings["closed"]["rule_out"]
+    assert "299" in why and "120" in why and advice.endswith("--set policy.rule_out.target=0.95")
+    assert capacity(120, 400, PolicySettings())[1].endswith("--set policy.rule_out.target=0.95")
+
+
 def test_it_reads_our_own_predictions_and_never_calls_them_exact(trained, tmp_path):
     found = demur.assess(trained.out / "predictions.csv", tmp_path, independent=True, by="fold").findings
     assert found["policy"]["evidence"] == "cross-validated" and len(found["subgroups"]["fold"]) == 3
@@ -50,6 +71,7 @@ def test_it_reads_our_own_predictions_and_never_calls_them_exact(trained, tmp_pa
     assert found["triage"]["reasons"].get("unfamiliar") == trained.findings["triage"]["reasons"].get("unfamiliar")
 
 
+@pytest.mark.draws
 def test_a_handful_of_members_with_decimal_commas_and_an_unreadable_case(tmp_path):
     (tmp_path / "s.csv").write_text(
         "Label;Member 1;Member 2;reason\nBenign;0;0,2;\nmalignant;1;0,8;\nbenign;;;unreadable\n"
@@ -82,7 +104,7 @@ def test_it_will_not_write_over_its_input(trained):
         demur.assess(trained.out / "predictions.csv", trained.out, force=True)
 
 
-def test_help_and_assess_never_import_torch(tmp_path):
+def test_help_assess_and_the_estimator_never_import_torch(tmp_path):
     table = scores(tmp_path, label=[0, 1], probability=[0.2, 0.7])
     program = """
 import contextlib, sys
@@ -90,6 +112,8 @@ from demur.cli.main import main
 for arguments in (["--help"], sys.argv[1:]):
     with contextlib.suppress(SystemExit):
         main(arguments)
+import demur
+demur.TriagePolicy().fit([0.2, 0.7], [0, 1])
 sys.exit("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program, "assess", table, "--out", tmp_path / "out"]).returncode == 0

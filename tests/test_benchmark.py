@@ -4,11 +4,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import save
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
 
 import demur
 from demur.cohorts.episodes import Episode
 from demur.errors import InputError
+from demur.images.boxes import Box
+from demur.images.crops import region
 from demur.nets.fewshot import episode_logits
+from demur.schema.crop import Crop
 
 SUITE = """
 test = 0.15
@@ -51,7 +56,22 @@ def suite(phantoms, shifted_phantoms, tmp_path):
     return tmp_path / "suite.toml"
 
 
-def test_every_method_on_every_shift(suite, tmp_path, capsys):
+@pytest.fixture
+def right_by_colour(phantoms, shifted_phantoms):
+    """The share of each class at the second scanner that scikit-learn gets right from the crop's mean alone."""
+
+    def means(manifest):
+        table = pd.read_csv(manifest)
+        images = [Image.open(manifest.parent / name) for name in table.image]
+        boxes = map(Box._make, table[list(Box._fields)].to_numpy())
+        crops = (image.crop(region(box, Crop(), image.size)) for image, box in zip(images, boxes, strict=True))
+        return [[np.mean(crop)] for crop in crops], table.label
+
+    colours, truth = means(shifted_phantoms)
+    return (truth == LogisticRegression().fit(*means(phantoms)).predict(colours)).groupby(truth).mean()
+
+
+def test_every_method_on_every_shift(right_by_colour, suite, tmp_path, capsys):
     demur.benchmark(suite, tmp_path / "out")
     table = pd.read_csv(tmp_path / "out/results.csv")
     assert list(table) == ["method", "cohort", "subset", "metric", "value", "low", "high"]
@@ -59,10 +79,9 @@ def test_every_method_on_every_shift(suite, tmp_path, capsys):
     value = table.set_index(["method", "cohort", "subset", "metric"]).value.sort_index()
     assert value["histology", "internal", "all", "auroc"] > 0.85
     assert value["histology", "subtypes", "a", "ood_auroc_unfamiliarity"] > 0.95
-    assert (
-        np.isnan(value["histology", "subtypes", "all", "auroc"])
-        and 0 <= value["histology", "subtypes", "b", "sensitivity"] <= 1
-    )
+    assert np.isnan(value["histology", "subtypes", "all", "auroc"])
+    for subset, rate in {"malignant": "sensitivity", "benign": "specificity"}.items():
+        assert value["mean_colour", "site", subset, rate] == pytest.approx(right_by_colour[subset], abs=0.06)
     assert (
         value["histology", "subtypes", "all", "wrong_unreviewed_count"]
         == 0

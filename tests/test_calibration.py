@@ -55,16 +55,16 @@ def test_a_failed_fit_is_an_error(monkeypatch):
 
 def test_site_map_undoes_a_known_shift():
     label, truth = calibrated(8000)
-    found = fit_site_map(label, special.expit(2 * special.logit(truth) + 3))
+    found = fit_site_map(label, 2 * special.logit(truth) + 3)
     assert (found.slope, found.intercept) == pytest.approx((0.5, -1.5), abs=0.08)
 
 
 def test_site_map_never_reverses_ranks_and_fits_only_what_the_cases_support():
     label, probability = calibrated(500)
-    backwards = apply_site_map(fit_site_map(~label, probability), probability)
+    backwards = apply_site_map(fit_site_map(~label, special.logit(probability)), probability)
     assert (np.argsort(backwards) == np.argsort(probability)).all()
-    assert fit_site_map(label[:20], probability[:20]).slope == 1
-    assert fit_site_map(label[label], probability[label]) is None
+    assert fit_site_map(label[:20], special.logit(probability[:20])).slope == 1
+    assert fit_site_map(label[label], special.logit(probability[label])) is None
 
 
 def test_distance_matches_scikit_learns_shrunk_covariance():
@@ -89,7 +89,7 @@ def test_junk_cannot_disable_a_sites_gate():
 def batch(rng, size, shift=0.0):
     distance, probability = rng.normal(shift, 1, size), rng.random(size)
     tier = np.select([probability < 0.2, probability > 0.5], ["rule_out", "rule_in"], "review")
-    return distance, probability, tier, np.where(distance > 2.33, "unfamiliar", "")
+    return drift.Batch(distance, probability, tier, distance > 2.33)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def batch(rng, size, shift=0.0):
 def test_alarm_rate(size, shift, lowest, highest):
     """A shift that is real but trivial, the last case, raises no alarm however significant it is."""
     rng = np.random.default_rng(0)
-    trials = (drift.drift_tests(drift.summarise(*batch(rng, 600), 0.5), *batch(rng, size, shift)) for _ in range(150))
+    trials = (drift.drift_tests(drift.summarise(batch(rng, 600), 0.5), batch(rng, size, shift)) for _ in range(150))
     assert lowest <= np.mean([any(test.alarm for test in tests) for tests in trials]) <= highest
 
 

@@ -2,22 +2,16 @@
 
 import numpy as np
 import pytest
-from helpers import TINY, TINY_FINETUNE, read, save, texture
+from helpers import TINY, TINY_FINETUNE, save, texture, trainer_for
 
 import demur
 from demur.images.loading import load_view
 from demur.images.views import View
 from demur.nets.gradcam import gradcam
 from demur.nets.runtime import parallel_map
-from demur.progress import Notices
-from demur.schema.settings import load_recipe
-from demur.training.cache import Cache
 from demur.training.crossval import fit_partitions
 from demur.training.freeze import network_of
-from demur.training.material import gather
-from demur.training.members import Trainer
 from demur.training.partitions import partition
-from demur.training.trunks import store_trunks
 
 FINE_TUNED = TINY_FINETUNE | {"finetune.frozen_epochs": 0, "finetune.epochs": 5, "finetune.batch": 16, "members": 1}
 DINOV2 = {"backbone": "dinov2-small", "weights": "", "crop.size": 70}
@@ -47,11 +41,9 @@ def planted(tmp_path_factory):
     return folder
 
 
-def trained_network(cohort, settings):
-    recipe, cache = load_recipe("fast", settings), Cache()
-    material = gather(read(cohort), recipe, [], cache, False, Notices())
-    trainer = Trainer(material, recipe, store_trunks(recipe, cache), cache)
-    (fitted,) = fit_partitions(trainer, [partition(material, recipe, "all", np.arange(0))])
+def trained_network(cohort, settings, scratch):
+    trainer = trainer_for(cohort, "fast", settings, scratch)
+    (fitted,) = fit_partitions(trainer, [partition(trainer.cases, trainer.recipe, "all", np.arange(0))])
     return network_of(fitted).accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
@@ -68,7 +60,7 @@ def trained_network(cohort, settings):
 def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request):
     if not settings["weights"]:
         request.getfixturevalue("dinov2_file")
-    network, loss = trained_network(planted, settings | {"protocol": "holdout"})
+    network, loss = trained_network(planted, settings | {"protocol": "holdout"}, tmp_path)
     assert loss < 0.5, "a network that has learnt nothing has nothing to show"
 
     def heat_of(seed):

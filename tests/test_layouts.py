@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demur.cohorts.episodes import draw_episode
-from demur.cohorts.splits import patient_groups, split
+from demur.cohorts.identity import CaseKey, patient_groups
+from demur.cohorts.splits import split
 from demur.errors import InputError
 from demur.images import limits
 
@@ -138,7 +139,9 @@ def test_views_of_a_lesion_are_one_case_within_a_patient(tmp_path):
 
 
 def test_groups_join_through_patients_and_identical_images():
-    groups = patient_groups(["p", "P", "q", "", "", ""], [["a"], ["b"], ["b"], ["c"], ["c"], ["d"]])
+    groups = patient_groups(
+        [CaseKey("", name, "") for name in ("p", "p", "q", "", "", "")], [["a"], ["b"], ["b"], ["c"], ["c"], ["d"]]
+    )
     assert groups.tolist() == [0, 0, 0, 1, 1, 2]
 
 

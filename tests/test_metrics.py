@@ -1,6 +1,7 @@
 """Metrics against independent oracles and the papers' own numbers."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from helpers import calibrated
@@ -10,9 +11,10 @@ from scipy import special, stats
 from sklearn import metrics as oracle
 from statsmodels.stats.proportion import proportion_confint
 
-from demur.findings.cases import Triaged
-from demur.findings.performance import headline
-from demur.findings.triage import rates
+from demur.cohorts.rows import ReadOptions
+from demur.cohorts.scores import read_scores
+from demur.findings.given import as_given
+from demur.findings.performance import headline, rates
 from demur.stats import metrics
 from demur.stats.binomial import errors_allowed, exact_interval, trials_needed
 from demur.stats.bootstrap import resamples
@@ -51,6 +53,14 @@ def test_slope_and_intercept_match_statsmodels(seed, stretch, shift):
     assert special.expit(score + offset).sum() == pytest.approx(label.sum(), abs=1e-6)
 
 
+def test_a_slope_is_found_though_a_wrong_case_saturates():
+    label, probability = calibrated(20000)
+    score = special.logit(probability) / 8
+    label[0], score[0] = False, 6.0
+    line = sm.Logit(label.astype(float), sm.add_constant(score)).fit(disp=0, tol=1e-12).params
+    assert fit_line(label, score) == pytest.approx(tuple(line[::-1]), abs=1e-5)
+
+
 def test_separable_scores_have_no_slope():
     assert np.isnan(fit_line(np.array([False, False, True, True]), np.arange(4.0))).all()
 
@@ -76,7 +86,7 @@ def test_external_triage_of_the_paper():
     cells = [6, 72, 22, 164, 350]
     tier = np.repeat(["rule_out", "rule_in", "rule_in", "review", "review"], cells)
     found = rates(np.repeat([False, True, False, True, False], cells), tier, interval=True)
-    shown = found["review"]["value"], found["ppv"]["value"], found["npv"]["value"], found["npv"]["low"]
+    shown = found.review.value, found.ppv.value, found.npv.value, found.npv.low
     assert [round(100 * value, 1) for value in shown] == [83.7, 76.6, 100, 54.1]
 
 
@@ -98,10 +108,10 @@ def test_ece_bins_are_closed_at_both_ends():
 def test_ece_is_of_the_positive_class_and_says_so():
     # Top-label ECE would be 0 here: confidence 0.75, and three answers of four right.
     label, probability = np.array([True, True, True, False]), np.array([0.75, 0.75, 0.25, 0.25])
-    blank = np.full(4, "", dtype=object)
-    found = headline(Triaged(label, np.arange(4), probability, probability, probability, blank, blank))
-    assert found["metrics"]["ece"].value == pytest.approx(0.25)
-    assert "positive-class" in found["calibration"]["ece_variant"]
+    table = pd.DataFrame({"label": label, "probability": probability})
+    found = headline(as_given(read_scores(table, ReadOptions(), False, [], 0), ["1"]))
+    assert found.metrics.ece.value == pytest.approx(0.25)
+    assert "positive-class" in found.calibration.ece_variant
 
 
 def test_ece_floor_is_what_a_perfect_model_shows():

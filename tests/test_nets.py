@@ -167,7 +167,7 @@ def test_the_unshortened_paper_recipe_trains_convnext_and_unfreezes_it_at_epoch_
     recipe = load_recipe("thyroid-paper")
     trunk, rows = pretrained_trunk(recipe.backbone[0], "random", recipe.crop, None), np.arange(4)
     tuner = Finetuner(trunk, new_head(head_spec(recipe, trunk.spec, 2, True)), recipe.finetune, recipe.augment, CPU)
-    examples = Examples(crops(4, 224).numpy(), rows * 0.0, rows, rows % 2, rows, rows % 2, [1], rows, False)
+    examples = Examples(crops(4, 224).numpy(), rows * 0.0, rows, rows % 2, rows, rows % 2, [1])
     watched = trunk.backbone.stem[0].weight, tuner.head.excite[0].weight
     for finished, expected in ((14, [False, True]), (15, [True, True])):
         before = [weight.detach().clone() for weight in watched]
@@ -183,7 +183,7 @@ def test_clipping_works_on_a_device_without_foreach_kernels(monkeypatch):
     recipe, rows = load_recipe("fast", {"method": "finetune"}), np.arange(4)
     trunk = pretrained_trunk("test_resnet", "random", Crop(size=32), None)
     tuner = Finetuner(trunk, new_head(head_spec(recipe, trunk.spec, 2, True)), recipe.finetune, recipe.augment, CPU)
-    examples = Examples(crops(4, 32).numpy(), rows * 0.0, rows, rows % 2, rows, rows % 2, [1], rows, False)
+    examples = Examples(crops(4, 32).numpy(), rows * 0.0, rows, rows % 2, rows, rows % 2, [1])
     assert recipe.finetune.clip and np.isfinite(tuner.train_epoch(examples, [], 42))
 
 

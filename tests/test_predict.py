@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, contents, run, save
+from helpers import ROOT, TINY, contents, run, save
 from PIL import Image
 
 import demur
@@ -14,8 +14,10 @@ from demur.cohorts.phantoms import write_phantoms
 from demur.errors import InputError, ModelError
 from demur.images.views import View
 from demur.inference.folder import probe_logits, read_weights
-from demur.inference.model import Predictor
-from demur.inference.scoring import score_cases
+from demur.inference.model import predictor_of
+from demur.nets import packed
+from demur.nets.runtime import Runtime
+from demur.nets.trunk import Trunk
 from demur.schema.model import FORMAT
 
 EDGES = ["xmin", "ymin", "xmax", "ymax"]
@@ -38,7 +40,7 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_either_precision_gives_the_plain_networks_logits_on_any_cpu(model, precision, tolerance):
-    plain, fast = read_weights(model.path, model.card)[0], Predictor(model.path, precision=precision).network
+    plain, fast = read_weights(model.path, model.card)[0], predictor_of(model.path, precision=precision).network
     assert probe_logits(fast) == pytest.approx(probe_logits(plain), abs=tolerance)
 
 
@@ -53,15 +55,85 @@ def test_no_case_is_dropped_and_odd_ones_go_to_review(model, tmp_path, capsys):
         "stripes": "unfamiliar",
     }
     assert set(table.tier) == {"review"} and table.probability.isna().tolist() == [True, True, False]
-    assert "whole image is taken" in capsys.readouterr().err
+    assert "say nothing of whole frames" in capsys.readouterr().err
     with pytest.raises(InputError, match="No case could be read"):
         model.predict(tmp_path / "in/broken.png")
 
 
+def test_a_model_of_lesions_gives_a_whole_frame_no_tier(model, lesion_crop, rows, tmp_path, capsys):
+    frame, crop = model.predict(lesion_crop).iloc[0], model.predict(lesion_crop, cropped=True).iloc[0]
+    assert (frame.tier, frame.reason, crop.tier) == ("review", "no_box", "rule_in")
+    assert frame.probability == crop.probability and "with 30% of its width" in capsys.readouterr().err
+    frames = rows[:40].drop(columns=EDGES)
+    tested = demur.evaluate(model, frames, tmp_path / "test").findings
+    assert (
+        set(tested["triage"]["reasons"]) <= {"no_box", "unfamiliar"}
+        and not tested["triage"]["by_case"]["decided"]["count"]
+    )
+    with pytest.raises(InputError, match="No case has a box"):
+        demur.adapt(model, frames, tmp_path / "site")
+
+
+def test_whole_frames_among_boxed_lesions_set_no_threshold(rows, tmp_path):
+    rows = rows[:150].astype(dict.fromkeys(EDGES, float))
+    rows.loc[:29, EDGES] = np.nan
+    result = demur.train(rows, tmp_path, overrides=TINY | {"policy.familiarity_gate": False})
+    assert set(result.predictions.reason[:30]) == {"no_box"} and result.findings["policy"]["units"] == 120
+
+
+def test_a_loaded_model_honours_another_precision_and_device(model, rows, tmp_path):
+    loaded = demur.load(model.path, precision="bf16")
+    found = {
+        precision: demur.predict(loaded, rows[:5], out=tmp_path / f"{precision}.csv", precision=precision).predictions
+        for precision in ("auto", "fp32")
+    }
+    assert found["auto"].probability.tolist() == loaded.predict(rows[:5]).probability.tolist()
+    assert (
+        found["fp32"].probability.tolist()
+        == demur.load(model.path, precision="fp32").predict(rows[:5]).probability.tolist()
+    )
+    assert found["fp32"].probability.tolist() != found["auto"].probability.tolist()
+    with pytest.raises(InputError, match="no device 'cuda:7'"):
+        demur.evaluate(loaded, rows, tmp_path / "out", device="cuda:7")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_wrong_sign_in_the_stacked_heads_is_caught(model, monkeypatch, precision):
+    if not packed.available(Runtime("cpu", precision).dtype):
+        pytest.skip("this CPU does not use the fast kernels")
+    stacked = packed.StackedHeads.__call__
+    monkeypatch.setattr(packed.StackedHeads, "__call__", lambda self, tokens, aspect: stacked(self, tokens, -aspect))
+    with pytest.raises(ModelError, match="fast kernels"):
+        demur.load(model.path, precision=precision)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_probe_checks_the_network_that_serves(model, monkeypatch, precision):
+    def miswired(trunk, runtime):
+        trunk.std = -freeze(trunk, runtime).std
+
+    freeze = Trunk.freeze
+    monkeypatch.setattr(Trunk, "freeze", miswired)
+    with pytest.raises(ModelError, match="probe image"):
+        demur.load(model.path, precision=precision)
+
+
+def test_a_new_model_has_the_keys_of_its_format_and_no_others(model):
+    def keys(value, path=""):
+        if isinstance(value, list):
+            return {path}.union(*(keys(item, path) for item in value))
+        if not isinstance(value, dict) or path in (".provenance.recipe", ".provenance.findings", ".site_map"):
+            return {path}
+        return set().union(*(keys(item, f"{path}.{name}") for name, item in value.items()))
+
+    stored = ROOT / "tests" / "formats" / str(FORMAT) / "model"
+    assert keys(model.card.model_dump()) == keys(json.loads((stored / "model.json").read_text()))
+
+
 def test_a_lesions_logits_are_pooled_before_calibration(model, like_phantoms):
-    predictor = Predictor(model)
+    predictor = predictor_of(model)
     one, other = (View(path) for path in sorted((like_phantoms.parent / "images").iterdir())[:2])
-    first, second, both = score_cases(predictor.network, [[one], [other], [one, other]], model.card.inputs.slides)
+    first, second, both = predictor.score([[one], [other], [one, other]])
     assert both.logits == pytest.approx((first.logits + second.logits) / 2)
 
 
@@ -89,6 +161,7 @@ def test_the_model_folder_holds_no_patient_id_path_or_pickle(model, phantoms):
     [
         (lambda card: card.update(format=FORMAT + 1), "Upgrade"),
         (lambda card: card.pop("policy"), "damaged: policy"),
+        (lambda card: card["provenance"]["findings"].pop("metrics"), "damaged: provenance"),
         (lambda card: card["checksums"].update({"head-1.safetensors": "0"}), "fails its checksum"),
         (lambda card: card["trunks"][0].update(mean=[0.1] * 3), "probe image"),
     ],

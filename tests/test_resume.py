@@ -8,14 +8,14 @@ import sys
 import threading
 import time
 
-import numpy as np
 import pandas as pd
 import pytest
 from helpers import TINY, TINY_FINETUNE, flags, run
 
 import demur
 from demur.nets import checkpoint
-from demur.training.cache import Records
+from demur.nets.runtime import Runtime, thread_count, use_threads
+from demur.training import members
 
 SETTINGS = TINY_FINETUNE | {"finetune.epochs": 4}
 
@@ -68,13 +68,6 @@ def test_a_full_disk_is_a_message_and_a_changed_recipe_is_noticed(phantoms, unbr
     unbroken(tmp_path / "run")
 
 
-def test_a_half_written_feature_cache_is_completed(tmp_path):
-    records = Records(tmp_path / "tokens.bin", np.dtype(np.int64), 5)
-    records.path.write_bytes(np.arange(3).tobytes()[:-2])
-    records.fill(lambda first: [np.arange(first, 5)])
-    assert records.read().tolist() == [0, 1, 2, 3, 4]
-
-
 def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(phantoms, unbroken, tmp_path):
     distributed, psutil = pytest.importorskip("distributed"), pytest.importorskip("psutil")
     from demur.training.cluster import local_cluster
@@ -104,3 +97,24 @@ def test_cluster_local_trains_heads_as_one_process_does(phantoms, trained, tmp_p
         phantoms, tmp_path / "run", recipe="thyroid", overrides=TINY, cache=tmp_path / "cache", cluster="local"
     )
     pd.testing.assert_frame_equal(result.predictions, trained.predictions, check_exact=True)
+
+
+def test_a_login_node_imposes_neither_its_devices_nor_its_threads(phantoms, tmp_path, monkeypatch):
+    """The cluster is a stand-in that runs each job here, as a worker with a GPU and three threads would."""
+    asked, choose = [], Runtime.choose
+
+    def on_a_worker(jobs, address):
+        own = thread_count()
+        with monkeypatch.context() as worker:
+            worker.setattr(Runtime, "choose", lambda device, _: asked.append((device, thread_count())) or choose("cpu"))
+            use_threads(3)
+            try:
+                yield from (job.run() or asked.append(("after", thread_count())) for job in jobs)
+            finally:
+                use_threads(own)
+
+    monkeypatch.setattr(members, "run_on_cluster", on_a_worker)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    settings = TINY | {"device": "cuda", "members": 1}
+    demur.train(phantoms, tmp_path / "run", overrides=settings, cluster="tcp://127.0.0.1:1", cache=tmp_path / "cache")
+    assert set(asked) == {("cuda", 3), ("after", 3)}

@@ -13,7 +13,7 @@ from helpers import save, texture
 import demur
 from demur.errors import InputError
 from demur.images import limits
-from demur.inference.model import Predictor
+from demur.inference.model import predictor_of
 from demur.server import answers, forms
 from demur.server.app import create_app
 
@@ -21,7 +21,7 @@ EDGES = ["xmin", "ymin", "xmax", "ymax"]
 
 
 def client_for(model, **options):
-    return TestClient(create_app(Predictor(model), **options), base_url="http://127.0.0.1:8000")
+    return TestClient(create_app(predictor_of(model), **options), base_url="http://127.0.0.1:8000")
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,15 @@ def test_the_api_gives_the_row_of_predict(client, model, rows, tmp_path, views):
     assert set(expected.index) <= set(found) and found["explanation"]["heat"].startswith("data:image/png")
     answer = expected.drop(["image", "label"]).to_dict()
     assert {name: found[name] for name in answer} == pytest.approx(answer)
+
+
+def test_a_whole_frame_gets_no_tier_unless_it_is_said_to_be_a_crop(client, lesion_crop):
+    plain, cropped = (
+        client.post("/v1/predict", files={"image": lesion_crop.read_bytes()}, data=data).json()
+        for data in ({}, {"cropped": "true"})
+    )
+    assert (plain["tier"], plain["reason"]) == ("review", "no_box") and "cropped=true" in plain["notices"][0]
+    assert cropped["tier"] != "review" and cropped["probability"] == plain["probability"]
 
 
 def test_a_blank_image_goes_to_review(client, tmp_path):

@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 
 import demur
 from demur.errors import InputError
-from demur.findings.cases import proportion
-from demur.findings.triage import verdicts
+from demur.findings.performance import rates
+from demur.findings.triage import check_target
 
 
 @pytest.fixture
@@ -58,8 +58,23 @@ def test_an_external_test_fails_at_a_shifted_site(model, site, tmp_path):
     [(100, 100, "holds"), (5, 5, "too_few"), (82, 100, "too_few"), (60, 100, "fails"), (0, 0, "too_few")],
 )
 def test_verdicts(model, right, total, expected):
-    observed = dict.fromkeys(("sensitivity", "ppv"), proportion(right, total))
-    assert verdicts(model.card.policy, {"by_patient": observed})["rule_in"]["verdict"] == expected
+    seen = rates(np.arange(total) < right, np.full(total, "rule_in"), interval=True)
+    assert check_target(model.card.policy.rule_in, seen, 0.1).verdict == expected
+
+
+def test_a_tier_that_keeps_its_sensitivity_fails_above_its_ceiling(model):
+    cells = [980, 20, 10]
+    seen = rates(np.repeat([True, True, False], cells), np.repeat(["review", "rule_out", "rule_out"], cells), True)
+    assert [check_target(model.card.policy.rule_out, seen, ceiling).verdict for ceiling in (0.1, 0.9)] == [
+        "fails",
+        "holds",
+    ]
+
+
+def test_adapt_certifies_only_the_models_own_outcome(model, shifted_phantoms, tmp_path):
+    with pytest.raises(InputError, match=r"other way round.*--label-map"):
+        demur.adapt(model, shifted_phantoms, tmp_path, positive="benign")
+    assert not (tmp_path / "model").exists()
 
 
 def test_training_images_are_noticed_under_any_name_and_container(model, rows, site, tmp_path):
@@ -100,6 +115,7 @@ def test_no_alarm_on_like_cases_whatever_their_class_names(model, like_phantoms,
     assert "no proof of accuracy" in capsys.readouterr().out
 
 
+@pytest.mark.draws
 @pytest.mark.parametrize("command", [demur.evaluate, demur.adapt])
 @pytest.mark.parametrize("cases", [1, 70])
 def test_one_class_gives_what_is_defined(model, site, tmp_path, command, cases):

@@ -9,19 +9,15 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FINETUNE, contents, flags, read, run, save
+from helpers import TINY, TINY_FINETUNE, contents, flags, run, save, trainer_for
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import demur
 from demur.errors import InputError
+from demur.inference.model import predictor_of
 from demur.progress import Notices
-from demur.schema.settings import load_recipe
-from demur.training.cache import Cache
 from demur.training.crossval import fit_partitions
-from demur.training.material import gather
-from demur.training.members import Trainer
 from demur.training.partitions import fold_tests, partition, partitions
-from demur.training.trunks import store_trunks
 
 COLUMNS = (
     "id image label patient fold probability predicted_class mutual_information variance entropy unfamiliarity tier "
@@ -84,13 +80,6 @@ def test_shuffled_labels_give_chance_and_close_both_tiers(rows, tmp_path):
     assert found["policy"]["rule_out"]["threshold"] is found["policy"]["rule_in"]["threshold"] is None
 
 
-def trainer_for(manifest, settings, cache):
-    recipe, store = load_recipe("thyroid", settings), Cache(cache)
-    return Trainer(
-        gather(read(manifest), recipe, [], store, False, Notices()), recipe, store_trunks(recipe, store), store
-    )
-
-
 @pytest.mark.parametrize(
     "settings", [TINY | {"protocol": "holdout"}, TINY_FINETUNE | {"finetune.epochs": 2}], ids=["heads", "finetune"]
 )
@@ -101,8 +90,11 @@ def test_under_holdout_no_folds_labels_reach_its_weights_calibration_or_threshol
         labels = rows.label.copy()
         labels[flipped] = labels[flipped].map({"benign": "malignant", "malignant": "benign"})
         rows.assign(label=labels).to_csv(tmp_path / "m.csv", index=False)
-        trainer = trainer_for(tmp_path / "m.csv", settings | {"policy.kind": "paper"}, tmp_path / name)
-        (fold,) = fit_partitions(trainer, [partition(trainer.material, trainer.recipe, "fold", test)])
+        trainer = trainer_for(
+            tmp_path / "m.csv", "thyroid", settings | {"policy.kind": "paper"}, tmp_path, tmp_path / name
+        )
+        fold_cases = np.flatnonzero(np.isin(trainer.cases.row, test))
+        (fold,) = fit_partitions(trainer, [partition(trainer.cases, trainer.recipe, "fold", fold_cases)])
         weights = [(job.head_file.read_bytes(), job.trunk_file.read_bytes()) for job in fold.jobs]
         return weights, fold.decider.scalings, fold.decider.policy
 
@@ -111,16 +103,29 @@ def test_under_holdout_no_folds_labels_reach_its_weights_calibration_or_threshol
     assert all(one != other for one, other in zip(fitted_with_flipped(test + 1, "control"), honest, strict=True))
 
 
-def test_under_cross_fit_a_fold_is_judged_by_the_others_and_the_gate_by_cases_it_never_saw(phantoms):
-    trainer = trainer_for(phantoms, TINY, None)
-    material = trainer.material
-    *folds, final = fit_partitions(trainer, partitions(material, trainer.recipe, fold_tests(material, trainer.recipe)))
-    assert all(not set(fold.basis.patient) & set(material.group[fold.part.test]) for fold in folds)
-    assert len(final.basis) == len(final.part.train) == len(material)
+def test_under_cross_fit_a_fold_is_judged_by_the_others_and_the_gate_by_cases_it_never_saw(phantoms, tmp_path):
+    trainer = trainer_for(phantoms, "thyroid", TINY, tmp_path)
+    cases = trainer.cases
+    *folds, final = fit_partitions(trainer, partitions(cases, trainer.recipe, fold_tests(cases, trainer.recipe)))
+    assert all(np.array_equal(fold.basis.label, np.delete(cases.label, fold.part.test)) for fold in folds)
+    assert len(final.basis) == len(final.part.train) == len(cases)
     fitted_on = np.setdiff1d(final.part.train, final.gate.held_out)
     assert final.gate.familiarity.mean == pytest.approx(
-        trainer.embeddings(final.jobs, fitted_on).mean(axis=0), abs=1e-5
+        trainer.embeddings(final.jobs)[fitted_on].mean(axis=0), abs=1e-5
     )
+
+
+@pytest.mark.parametrize("settings", [TINY, TINY_FINETUNE | {"finetune.epochs": 1}], ids=["heads", "finetune"])
+def test_thresholds_are_set_on_the_very_logits_that_predict_gives(rows, tmp_path, settings):
+    rows = rows[:160].assign(lesion=np.arange(160) // 2, patient=np.arange(160) // 2)
+    rows["label"] = rows.label[::2].repeat(2).to_numpy()
+    rows.to_csv(tmp_path / "m.csv", index=False)
+    result = demur.train(tmp_path / "m.csv", tmp_path / "run", overrides=settings | {"protocol": "holdout"})
+    trainer = trainer_for(tmp_path / "m.csv", "fast", settings | {"protocol": "holdout"}, tmp_path)
+    (final,) = fit_partitions(trainer, partitions(trainer.cases, trainer.recipe, []))
+    served = predictor_of(result.out / "model").run(trainer.cases.cohort.take(final.part.held_out), Notices())[1]
+    assert np.array_equal(served.logits, final.measured.logits[final.part.held_out])
+    assert served.unfamiliarity == pytest.approx(final.measured.unfamiliarity[final.part.held_out], rel=1e-5)
 
 
 def test_a_messy_cohort_with_three_classes_lesions_and_a_test_split(rows, tmp_path):
@@ -154,12 +159,13 @@ def test_finished_results_are_kept_and_one_folder_takes_one_run(trained, phantom
     with pytest.raises(InputError, match="--force"):
         demur.train(phantoms, trained.out, overrides=TINY)
     assert contents(trained.out) == before
-    from demur.workflows.output import output_folder
+    from demur.workflows.folders import output_folder
 
     with output_folder(tmp_path, [], False), pytest.raises(InputError, match="Another run"):
         demur.train(phantoms, tmp_path, overrides=TINY)
 
 
+@pytest.mark.draws
 def test_fine_tuned_members_on_different_backbones_with_dropout_passes(phantoms, like_phantoms, tmp_path):
     settings = TINY_FINETUNE | {
         "backbone": "resnet10t,mobilenetv3_small_050",

@@ -12,12 +12,15 @@ from demur.version import __version__
 
 if TYPE_CHECKING:
     from demur.inference.model import Model, load
+    from demur.progress import quiet
     from demur.server.serve import serve
     from demur.workflows.adapt import adapt
     from demur.workflows.assess import assess
     from demur.workflows.audit import audit
     from demur.workflows.benchmark import benchmark
+    from demur.workflows.cache import cache
     from demur.workflows.demo import demo
+    from demur.workflows.estimator import TriagePolicy
     from demur.workflows.evaluate import evaluate
     from demur.workflows.export import export
     from demur.workflows.monitor import monitor
@@ -30,17 +33,20 @@ __all__ = [
     "DemurError",
     "Model",
     "Result",
+    "TriagePolicy",
     "__version__",
     "adapt",
     "assess",
     "audit",
     "benchmark",
+    "cache",
     "demo",
     "evaluate",
     "export",
     "load",
     "monitor",
     "predict",
+    "quiet",
     "screen",
     "serve",
     "train",
@@ -49,6 +55,8 @@ _ELSEWHERE = {
     "Model": "inference.model",
     "load": "inference.model",
     "Result": "workflows.output",
+    "TriagePolicy": "workflows.estimator",
+    "quiet": "progress",
     "serve": "server.serve",
 }
 

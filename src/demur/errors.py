@@ -9,6 +9,10 @@ class InputError(DemurError):
     """A file, an option or a recipe is wrong or ambiguous."""
 
 
+class ArgumentError(InputError, TypeError):
+    """A Python function was given an argument that it does not take, or one of the wrong type."""
+
+
 class LimitError(InputError):
     """An input is past one of the stated size limits."""
 

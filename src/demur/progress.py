@@ -9,8 +9,27 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 T = TypeVar("T")
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_console = Console(stderr=True, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LOG_EVERY_SECONDS = 20
+
+
+class quiet:
+    """Silence progress and notes, from now on or within a `with` block.
+
+    Errors are still raised, and notes are still in each result's `findings["notices"]`.
+
+    Args:
+        silent: False turns the messages on again.
+    """
+
+    def __init__(self, silent: bool = True) -> None:
+        self._before, _console.quiet = _console.quiet, silent
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        _console.quiet = self._before
 
 
 def say(text: str) -> None:
@@ -27,7 +46,7 @@ def duration(seconds: float) -> str:
 
 def track(items: Iterable[T], what: str, total: int) -> Iterator[T]:
     """Yield `items`, with a bar on a terminal and an occasional line in a log."""
-    if _console.is_terminal:
+    if _console.is_terminal and not _console.quiet:
         label = TextColumn("{task.description}", markup=False)
         with Progress(
             label, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), console=_console, transient=True

@@ -1,5 +1,6 @@
 """Copies within a cohort, and copies shared with another."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -7,8 +8,13 @@ import numpy as np
 
 from demur.auditing.near_duplicates import near_duplicates
 from demur.auditing.survey import Survey
-from demur.cohorts.cohort import Problem
-from demur.cohorts.splits import Numbers, patient_groups
+from demur.cohorts.cohort import Cohort, Problem
+from demur.cohorts.identity import patient_groups
+from demur.cohorts.reading import dicom_patient
+from demur.cohorts.splits import Numbers
+
+_SERIAL_NAME = re.compile(r"(dicom-patient|group)-\d{1,7}")
+"""Names that demur numbers within one run, so that two cohorts share them by chance."""
 
 
 @dataclass(frozen=True)
@@ -37,28 +43,41 @@ def _identical(survey: Survey, cases_of: dict[str, list[int]]) -> tuple[list[Pro
         boxes = {survey.cohort.views[case][0].box for case in cases}
         if len(cases) > 1 and (len(shown) > 1 or len(boxes) < len(cases)):
             groups += 1
-            detail = (
-                f"Identical group {groups}: {', '.join(ids[case] for case in cases[:8])}{', ...' * (len(cases) > 8)}."
-            )
+            members = sorted(ids[case] for case in cases)
+            detail = f"Identical group {groups}: {', '.join(members if len(members) <= 8 else [*members[:8], '...'])}."
             problems += [Problem(ids[case], "exact_duplicate", detail) for case in cases]
     return problems, groups
 
 
+def _patient_ids(cohort: Cohort) -> list[set[str]]:
+    """Every id that a case's patient goes by: in its table, in a table that it was audited from, and in DICOM."""
+    earlier = cohort.extra.get("source_patient", [""] * len(cohort))
+    found = []
+    for named, before, views in zip(cohort.cases.patient, earlier, cohort.views, strict=True):
+        given = {name for name in (named, before) if not _SERIAL_NAME.fullmatch(name)}
+        found.append({name.casefold() for name in given | {dicom_patient(view.path) for view in views}} - {""})
+    return found
+
+
 def _shared(survey: Survey, other: Survey, links: dict[str, dict[str, float]]) -> list[Problem]:
     theirs, their_ids = _cases_by_picture(other), other.cohort.cases.id.tolist()
-    patients = {name.casefold() for name in other.cohort.cases.patient if not name.startswith("dicom-patient-")} - {""}
-    problems = []
-    for case, digests in zip(survey.cohort.cases.itertuples(), survey.digests, strict=True):
-        same = [f"is identical to {their_ids[theirs[digest][0]]}" for digest in digests if digest in theirs]
-        near = [
-            f"is a near duplicate of {their_ids[theirs[twin][0]]}"
-            for digest in digests
-            for twin in links[digest]
-            if twin in theirs
+    their_patients = {name: case for case, names in enumerate(_patient_ids(other.cohort)) for name in names}
+    same_file, problems = survey.cases.seen_in(other.cases.fingerprints), []
+    own = zip(survey.cohort.cases.id, survey.digests, _patient_ids(survey.cohort), same_file, strict=True)
+    for case, digests, patients, in_their_files in own:
+        twins = [twin for digest in digests for twin in links[digest]]
+        how = [
+            *(f"is identical to {their_ids[theirs[digest][0]]}" for digest in digests if digest in theirs),
+            *(f"is a near duplicate of {their_ids[theirs[twin][0]]}" for twin in twins if twin in theirs),
+            *(
+                f"has the patient id of {their_ids[their_patients[name]]}"
+                for name in sorted(patients & their_patients.keys())
+            ),
         ]
-        named = [f"has the patient id {case.patient}, which is also"] * (case.patient.casefold() in patients)
-        if how := [*same, *near, *named]:
-            problems.append(Problem(case.id, "overlap", f"{case.id} {how[0]} in {other.cohort.name}."))
+        if in_their_files:
+            how.append("is of a cine or a slide that is also")
+        if how:
+            problems.append(Problem(case, "overlap", f"{case} {how[0]} in {other.cohort.name}."))
     return problems
 
 
@@ -80,7 +99,7 @@ def find_copies(survey: Survey, other: Survey | None) -> Copies:
     for one, two, correlation in near_duplicates(np.array(list(pictures.values()))):
         links[names[one]][names[two]] = links[names[two]][names[one]] = correlation
     problems, identical_groups = _identical(survey, cases_of)
-    keys, near = survey.digests, []
+    keys, near = [list(check.fingerprints) for check in survey.cases.checks], []
     for case, digests in enumerate(survey.digests):
         twins = [
             (score, twin)
@@ -100,6 +119,6 @@ def find_copies(survey: Survey, other: Survey | None) -> Copies:
                     f"{ids[case]} matches {ids[closest]} once aligned (correlation {score:.2f}).",
                 )
             )
-    group = patient_groups(survey.cohort.cases.patient.tolist(), keys)
+    group = patient_groups(survey.cohort.keys, keys)
     problems += _across_splits(survey, group) + (_shared(survey, other, links) if other else [])
     return Copies(problems, identical_groups, near, group)

@@ -4,91 +4,37 @@ from collections.abc import Sequence
 
 from PIL import Image
 
+from demur.auditing.findings import MEANINGS, Audit, audit_verdicts
 from demur.cohorts.cohort import Problem
-from demur.findings.cases import Finding
-from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table, Verdict
-from demur.report.text import estimate, number
+from demur.findings.text import estimate
+from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table
+from demur.report.model_card import problem_rows
 
 Pictures = Sequence[tuple[Image.Image, str]]
 
 _EXAMPLES = 5
-_MEANINGS = {
-    "missing_file": "The file is not there",
-    "unreadable": "The file can't be decoded",
-    "too_large": "The file is past a size limit",
-    "blank": "The image or its box is one flat shade",
-    "bad_annotation": "The box, mask or row can't be used",
-    "box_outside": "The box lies largely outside the image",
-    "missing_label": "There is no label",
-    "box_clipped": "The box overhangs the image, and is clipped",
-    "size_mismatch": "The annotation states another image size",
-    "exact_duplicate": "Identical pixels appear more than once",
-    "near_duplicate": "A flipped, rotated or re-encoded copy exists",
-    "conflicting_labels": "The same box has two labels",
-    "split_leak": "A patient or a copy is in two splits",
-    "overlap": "Also in the other cohort",
-}
 
 
-def _verdicts(found: Finding) -> list[Verdict]:
-    counts, bad = found["problems"], found["cases"] - found["usable"]
-    verdicts = [
-        Verdict("fails", f"{bad} of {found['cases']} cases can't be trained on, and are left out of the new manifest.")
-        if bad
-        else Verdict("holds", f"All {found['cases']} cases can be read.")
-    ]
-    if found["identical_groups"]:
-        verdicts.append(
-            Verdict(
-                "too_few",
-                f"{counts['exact_duplicate']} cases fall into {found['identical_groups']} groups of identical images.",
-            )
-        )
-    if "near_duplicate" in counts:
-        text = (
-            f"{counts['near_duplicate']} cases have near duplicates. Unless they are grouped, copies land on both "
-            "sides of a split."
-        )
-        verdicts.append(Verdict("fails", f"{text} The new manifest groups them."))
-    for kind in ("box_clipped", "size_mismatch", "conflicting_labels", "split_leak", "overlap"):
-        if kind in counts:
-            verdicts.append(
-                Verdict("too_few", f"{_MEANINGS[kind]}: {counts[kind]} {'case' if counts[kind] == 1 else 'cases'}.")
-            )
-    if found["against"] and "overlap" not in counts:
-        verdicts.append(Verdict("holds", f"No image or patient id is shared with {found['against']}."))
-    return verdicts + [
-        Verdict("fails", f"Possible shortcut: {probe['probe']} alone gives AUROC {number(probe['auroc']['value'])}.")
-        for probe in found["shortcuts"]
-        if probe["suspicious"]
-    ]
-
-
-def _problem_blocks(found: Finding, problems: Sequence[Problem]) -> list[Block]:
-    if not found["problems"]:
+def _problem_blocks(found: Audit, problems: Sequence[Problem]) -> list[Block]:
+    if not found.problems:
         return ["None was found."]
-    kinds = [kind for kind in _MEANINGS if kind in found["problems"]]
+    kinds = [kind for kind in MEANINGS if kind in found.problems]
+    counts = [[kind, MEANINGS[kind], str(found.problems[kind])] for kind in kinds]
     examples = [
         problem for kind in kinds for problem in [item for item in problems if item.problem == kind][:_EXAMPLES]
     ]
+    caption = f"Up to {_EXAMPLES} of each kind. findings.csv has them all."
     return [
-        Table(
-            "By kind.",
-            ["Problem", "Meaning", "Cases"],
-            [[kind, _MEANINGS[kind], str(found["problems"][kind])] for kind in kinds],
-            2,
-        ),
-        Table(
-            f"Up to {_EXAMPLES} of each kind. findings.csv has them all.", ["Case", "Problem", "Detail"], examples, 3
-        ),
+        Table("By kind.", ["Problem", "Meaning", "Cases"], counts, 2),
+        Table(caption, ["Case", "Problem", "Detail"], problem_rows(examples), 3),
     ]
 
 
-def audit_report(found: Finding, problems: Sequence[Problem], sheet: Pictures, twins: Pictures) -> Report:
-    classes = [[row["class"] or "(no label)", str(row["cases"]), str(row["patients"])] for row in found["classes"]]
+def audit_report(found: Audit, problems: Sequence[Problem], sheet: Pictures, twins: Pictures) -> Report:
+    classes = [[row.name or "(no label)", str(row.cases), str(row.patients)] for row in found.classes]
     probes = [
-        [probe["probe"], probe["class"], estimate(probe["auroc"]), "yes" if probe["suspicious"] else "no"]
-        for probe in found["shortcuts"]
+        [probe.probe, probe.target, estimate(probe.auroc), "yes" if probe.suspicious else "no"]
+        for probe in found.shortcuts
     ]
     caption = (
         "Five-fold AUROC of a logistic model that sees one thing only, with copies and patients kept together. A high "
@@ -102,7 +48,7 @@ def audit_report(found: Finding, problems: Sequence[Problem], sheet: Pictures, t
                 Table(
                     "Usable cases. A group is a patient, joined by any copies.", ["Class", "Cases", "Groups"], classes
                 ),
-                Bullets(found["capacity"]),
+                Bullets(found.capacity),
             ],
         ),
         Section(
@@ -124,4 +70,4 @@ def audit_report(found: Finding, problems: Sequence[Problem], sheet: Pictures, t
             else [],
         ),
     ]
-    return Report("Cohort audit", found["cohort"], _verdicts(found), sections, found["notices"])
+    return Report("Cohort audit", found.cohort, audit_verdicts(found), sections)

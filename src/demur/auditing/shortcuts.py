@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from demur.auditing.survey import Survey
 from demur.cohorts.splits import Numbers, assign_parts
-from demur.findings.cases import Finding
 from demur.findings.subgroups import as_numbers, column
+from demur.schema.findings import Interval, Record
 from demur.stats.arrays import Bools, Floats
 from demur.stats.bootstrap import bootstrap
 from demur.stats.discrimination import Ranking
@@ -23,11 +24,18 @@ _BINS = 8
 _MAX_CLASSES = 10
 
 
+class Shortcut(Record):
+    probe: str
+    target: str = Field(serialization_alias="class")
+    auroc: Interval
+    suspicious: bool
+
+
 def _probes(survey: Survey, kept: Bools) -> Iterator[tuple[str, Floats | list[str]]]:
-    facts = [views[0] for views, keep in zip(survey.facts, kept, strict=True) if keep]
-    yield "image size", np.log([view.size for view in facts])
+    checks = [min(survey.cases.checks[case].views, key=lambda view: view.content) for case in np.flatnonzero(kept)]
+    yield "image size", np.log([view.size for view in checks])
     if survey.cohort.boxed:
-        sides = np.log([(view.box.width, view.box.height) for view in facts if view.box])
+        sides = np.log([(view.box.width, view.box.height) for view in checks if view.box])
         yield "box size and shape", np.column_stack([sides, sides[:, 1] - sides[:, 0]])
     yield "mean colour", survey.colour[kept]
     extra = survey.cohort.extra[kept]
@@ -58,7 +66,7 @@ def _out_of_fold(design: sparse.csr_array, label: Bools, fold: Numbers) -> Float
     return score
 
 
-def shortcuts(survey: Survey, kept: Bools, group: Numbers, positive: Sequence[str], seed: int) -> list[Finding]:
+def shortcuts(survey: Survey, kept: Bools, group: Numbers, positive: Sequence[str], seed: int) -> list[Shortcut]:
     """Each probe's cross-validated AUROC. With no positive class, it is that of the class it picks out best."""
     labels, group = survey.cohort.cases.label[kept], group[kept]
     common = sorted(labels.value_counts().index[:_MAX_CLASSES])
@@ -74,12 +82,6 @@ def shortcuts(survey: Survey, kept: Bools, group: Numbers, positive: Sequence[st
                 (bootstrap(Ranking.of(label, _out_of_fold(design, label, fold)).areas, group, count=500)[0], target)
             )
         auroc, target = max(results)
-        found.append(
-            {
-                "probe": probe,
-                "class": target,
-                "auroc": auroc,
-                "suspicious": auroc.value >= SUSPICIOUS_AUROC and auroc.low > 0.5,
-            }
-        )
+        suspicious = auroc.value >= SUSPICIOUS_AUROC and auroc.low > 0.5
+        found.append(Shortcut(probe=probe, target=target, auroc=Interval.of_estimate(auroc), suspicious=suspicious))
     return found

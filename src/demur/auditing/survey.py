@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from PIL import ImageStat
 
 from demur.auditing.near_duplicates import Rings, rings
+from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Cohort
+from demur.images.checks import CaseCheck, ViewCheck
 from demur.images.crops import region
-from demur.images.loading import ViewCheck, examine
+from demur.images.loading import examine
 from demur.images.slides import SlideSetupError, expand
 from demur.images.views import View
 from demur.progress import track
@@ -22,44 +24,53 @@ _TILES_PER_SLIDE = 4
 
 @dataclass(frozen=True)
 class Survey:
-    """Lists have an entry for each case. `pictures` holds each distinct usable picture once, by its hash."""
+    """In key order. `pictures` holds each distinct usable picture once, by its hash."""
 
-    cohort: Cohort
-    views: list[list[View | None]]
-    facts: list[list[ViewCheck]]
+    cases: CheckedCohort
+    first_views: list[View | None]
+    """Each case's first view or tile, if it has one."""
     colour: NDArray[np.float64]
     pictures: dict[str, Rings]
 
     @property
+    def cohort(self) -> Cohort:
+        return self.cases.cohort
+
+    @property
     def digests(self) -> list[list[str]]:
         """Blank pictures are left out: they are all alike, and that says nothing."""
-        return [[view.digest for view in views if view.usable] for views in self.facts]
+        return [[view.digest for view in check.views if view.usable] for check in self.cases.checks]
 
 
 def survey(cohort: Cohort, recipe: Recipe) -> Survey:
-    tiling = recipe.slides.model_copy(update={"max_tiles": _TILES_PER_SLIDE})
+    tiling, crop = recipe.slides.model_copy(update={"max_tiles": _TILES_PER_SLIDE}), recipe.crop
     colour, pictures = np.full((len(cohort), 3), np.nan), {}
+    first_views: list[View | None] = [None] * len(cohort)
 
-    def look(case: int) -> list[tuple[View | None, ViewCheck]]:
-        seen: list[tuple[View | None, ViewCheck]] = []
+    def look(case: int) -> CaseCheck:
         try:
             pieces = [piece for view in cohort.views[case] for piece in expand(view, tiling)]
         except SlideSetupError as error:
             pieces = [("unreadable", str(error))]
+        checks, colours = [], []
         for piece in pieces:
-            facts, image = (
-                examine(piece, recipe.crop, True) if isinstance(piece, View) else (ViewCheck(dict([piece])), None)
-            )
-            seen.append((piece if isinstance(piece, View) else None, facts))
-            if image and facts.box and facts.usable:
-                colour[case] = ImageStat.Stat(image.crop(region(facts.box, recipe.crop, image.size))).mean
-                pictures[facts.digest] = rings(image)
-        return seen
+            if not isinstance(piece, View):
+                checks.append(ViewCheck(dict([piece])))
+                continue
+            check, image = examine(piece, crop, True)
+            checks.append(check)
+            first_views[case] = first_views[case] or piece
+            if image and check.box and check.usable:
+                colours.append(ImageStat.Stat(image.crop(region(check.box, crop, image.size))).mean)
+                pictures[check.digest] = rings(image)
+        if colours:
+            colour[case] = np.mean(colours, axis=0)
+        return CaseCheck(tuple(checks))
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:
-        looks = list(track(pool.map(look, range(len(cohort))), f"Reading {cohort.name}", len(cohort)))
+        checks = list(track(pool.map(look, range(len(cohort))), f"Reading {cohort.name}", len(cohort)))
     finally:
         pool.shutdown(cancel_futures=True)
-    views, facts = ([[item[part] for item in seen] for seen in looks] for part in (0, 1))
-    return Survey(cohort, views, facts, colour, dict(sorted(pictures.items())))  # type: ignore[arg-type]
+    cases = CheckedCohort.of(cohort, checks, {}, recipe.seed)
+    return Survey(cases, [first_views[row] for row in cases.row], colour[cases.row], dict(sorted(pictures.items())))

@@ -1,9 +1,13 @@
 """A suite's cohorts: found and checked before anything trains, and kept apart from the training cases."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Cohort
 from demur.cohorts.labels import class_key, class_names, listed, positive_classes
 from demur.cohorts.reading import read_cohort
@@ -11,10 +15,10 @@ from demur.cohorts.rows import ReadOptions
 from demur.cohorts.splits import split
 from demur.errors import InputError
 from demur.progress import Notices
-from demur.schema.recipe import Recipe
+from demur.schema.crop import Crop, Tiling
 from demur.schema.suite import INTERNAL, Source, Suite
-from demur.training.cache import Cache
-from demur.training.material import Material, gather, grouped, usable_cases
+from demur.training.cases import training_cases, usable_cases
+from demur.training.crop_table import CropTable, crop_cohort
 from demur.training.partitions import Partition
 
 
@@ -45,13 +49,15 @@ def read_suite_cohorts(suite: Suite, notices: Notices) -> dict[str, Cohort]:
     return {name: _read(source, root, notices) for name, source in sources.items()}
 
 
-def _unseen(shifted: Material, name: str, training: Material, notices: Notices) -> Material:
+def _unseen(
+    shifted: CheckedCohort, name: str, training: CheckedCohort, same_file: bool, notices: Notices
+) -> CheckedCohort:
     """Leave out a shifted cohort's cases that share an image with training, or a patient of the same file."""
-    hashes = {digest for digests in training.prepared.digests for digest in digests}
-    seen = np.array([not hashes.isdisjoint(digests) for digests in shifted.prepared.digests])
-    if shifted.cohort.sources == training.cohort.sources:
-        seen |= shifted.cohort.cases.patient.isin(set(training.cohort.cases.patient) - {""}).to_numpy()
-    seen = np.isin(shifted.group, shifted.group[seen])
+    seen = shifted.seen_in(training.fingerprints)
+    if same_file:
+        patients = {key.patient for key in training.cohort.keys} - {""}
+        seen |= np.array([key.patient in patients for key in shifted.cohort.keys], dtype=bool)
+    seen = shifted.same_patient_as(seen)
     if seen.all():
         raise InputError(f"Every case of the shift {name} is in the training cohort.")
     if seen.any():
@@ -62,20 +68,43 @@ def _unseen(shifted: Material, name: str, training: Material, notices: Notices) 
     return shifted.take(~seen)
 
 
-def suite_material(
-    suite: Suite, cohorts: dict[str, Cohort], recipe: Recipe, cache: Cache, skip_bad: bool, notices: Notices
-) -> tuple[Material, Partition, dict[str, Material]]:
-    """The training cohort with its partition, and the cohorts to test on, cropped as `recipe` crops."""
-    material = gather(cohorts[INTERNAL], recipe, suite.train.positive, cache, skip_bad, notices)
+class Cropped(NamedTuple):
+    cases: CheckedCohort
+    table: CropTable
+
+
+class SuiteData(NamedTuple):
+    """The training cohort with its partition, and the cohorts to test on."""
+
+    training: Cropped
+    part: Partition
+    tests: dict[str, Cropped]
+
+
+def crop_suite(
+    suite: Suite,
+    cohorts: dict[str, Cohort],
+    crops: Sequence[Crop],
+    tiling: Tiling,
+    scratch: Path,
+    skip_bad: bool,
+    notices: Notices,
+) -> SuiteData:
+    checks, table = crop_cohort(cohorts[INTERNAL], crops, tiling, scratch)
+    cases = training_cases(cohorts[INTERNAL], checks, suite.train.positive, suite.seed, skip_bad, notices)
     shares = [1 - suite.validation - suite.test, suite.validation, suite.test]
     side = split(
-        material.kind, material.group, shares, suite.seed, material.classes, "training, validation and test subsets"
+        cases.class_index, cases.group, shares, suite.seed, cases.classes, "training, validation and test subsets"
     )
     train, stop, test = (np.flatnonzero(side == number) for number in range(3))
-    tests, used = {INTERNAL: material.take(test)}, material.take(side < 2)
+    tests, used, root = {INTERNAL: Cropped(cases.take(test), table)}, cases.take(side < 2), Path(suite.data_root)
     for shift in suite.shifts:
-        prepared, left_out = usable_cases(cohorts[shift.name], recipe, cache, skip_bad, notices)
-        classes = class_names(cohorts[shift.name].cases.label)
-        shifted = grouped(prepared, classes, positive_classes(classes, shift.positive), left_out)
-        tests[shift.name] = _unseen(shifted, shift.name, used, notices)
-    return material, Partition("benchmark", train, stop, stop[:0], test), tests
+        cohort = cohorts[shift.name]
+        checks, own_table = crop_cohort(cohort, crops, tiling, scratch)
+        classes = class_names(cohort.cases.label)
+        positive = positive_classes(classes, shift.positive)
+        shifted = usable_cases(cohort, checks, suite.seed, skip_bad, notices)
+        shifted = replace(shifted, outcome={name: name in positive for name in classes})
+        same_file = (root / shift.cohort).samefile(root / suite.train.cohort)
+        tests[shift.name] = Cropped(_unseen(shifted, shift.name, used, same_file, notices), own_table)
+    return SuiteData(Cropped(cases, table), Partition("benchmark", train, stop, stop[:0], test), tests)

@@ -7,17 +7,19 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from demur.findings.cases import Finding
-from demur.report.blocks import Block, Chart, Gallery, Report, Section, Table, Verdict
+from demur.benchmarking.findings import Benchmark, SuiteCohort, benchmark_verdicts
+from demur.findings.text import NONE, estimate, number, rate, threshold
+from demur.report.blocks import Block, Chart, Gallery, Report, Section, Table
 from demur.report.model_card import left_out_table
 from demur.report.style import BLUE, panels
-from demur.report.text import NONE, estimate, number, rate, share, threshold
-from demur.schema.suite import FEW_SHOT, INTERNAL, MEAN_COLOUR
+from demur.schema.findings import Interval
+from demur.schema.recipe import Recipe
+from demur.schema.suite import FEW_SHOT, MEAN_COLOUR
 from demur.stats.arrays import Floats
 
-Results = dict[tuple[str, str, str], dict[str, Finding]]
+Results = dict[tuple[str, str, str], dict[str, Interval]]
 """(method, cohort, subset) to each of its metrics."""
-Columns = Mapping[str, tuple[str, Callable[[Finding], str]]]
+Columns = Mapping[str, tuple[str, Callable[[Interval], str]]]
 
 _SCORES = {
     "entropy": "Entropy",
@@ -52,7 +54,9 @@ def _table(
         for key in keys
     ]
     header = ["Cohort", "Method", "Subset"][:labels] + [title for title, _ in columns.values()]
-    return [Table(caption + note * any(key[0] == FEW_SHOT for key in keys), header, rows, labels)] if rows else []
+    if any(key[0] == FEW_SHOT for key in keys):
+        caption += note
+    return [Table(caption, header, rows, labels)] if rows else []
 
 
 def _entropy_by_cohort(entropies: Mapping[str, Mapping[str, Floats]]) -> Figure:
@@ -74,10 +78,8 @@ def _heat_map(results: Results, methods: Sequence[str], cohorts: Sequence[str]) 
     }
     figure, axes = panels(len(shown), 1.6 + 0.36 * len(methods))
     for axis, (metric, title) in zip(axes, shown.items(), strict=True):
-        grid = np.array(
-            [[results.get((m, c, "all"), {}).get(metric, {}).get("value") for c in cohorts] for m in methods],
-            dtype=float,
-        )
+        cells = [[results.get((method, cohort, "all"), {}).get(metric) for cohort in cohorts] for method in methods]
+        grid = np.array([[cell.value if cell else None for cell in line] for line in cells], dtype=float)
         axis.imshow(grid, cmap="cividis", vmin=0, vmax=1, aspect="auto")
         for (row, column), value in np.ndenumerate(grid):
             axis.text(
@@ -95,54 +97,27 @@ def _heat_map(results: Results, methods: Sequence[str], cohorts: Sequence[str]) 
     return figure
 
 
-def _verdicts(results: Results, methods: Sequence[str], shifts: Sequence[str]) -> list[Verdict]:
-    verdicts = []
-    for method in (method for method in methods if method != FEW_SHOT):
-        own = [results[method, shift, "all"] for shift in shifts]
-        cases = sum(row["cases"]["value"] for row in own)
-        wrong = sum(row["wrong_unreviewed_count"]["value"] for row in own)
-        reviewed, ungated = (
-            sum(row[name]["value"] * row["cases"]["value"] for row in own)
-            for name in ("reviewed", "wrong_unreviewed_without_gate")
-        )
-        text = (
-            f"{method}: {wrong:.0f} wrong answers pass unreviewed among {cases:.0f} shifted cases, with "
-            f"{share(reviewed / cases, 0)} sent to review"
-        )
-        verdicts.append(Verdict("info", f"{text}. Without the familiarity gate, {ungated:.0f} would."))
-    colour = results.get((MEAN_COLOUR, INTERNAL, "all"), {}).get("auroc", {}).get("value")
-    if colour and colour >= 0.9:
-        verdicts.append(
-            Verdict(
-                "too_few",
-                f"Mean colour alone gives an internal AUROC of {number(colour)}, so a high internal score "
-                "proves little here.",
-            )
-        )
-    return verdicts
+def _classes_in_words(cohort: SuiteCohort) -> str:
+    return ", ".join(
+        f"{row.name} (positive): {row.cases}" if row.name in cohort.positive else f"{row.name}: {row.cases}"
+        for row in cohort.classes
+    )
 
 
-def _design(found: Finding) -> list[Block]:
+def _design(found: Benchmark, recipes: Mapping[str, Recipe]) -> list[Block]:
     cohorts = [
-        [
-            own["name"],
-            own["purpose"],
-            ", ".join(
-                f"{row['class']}{' (positive)' * (row['class'] in own['positive'])}: {row['cases']}"
-                for row in own["classes"]
-            ),
-            str(sum(row["cases"] for row in own["classes"])),
-        ]
-        for own in found["cohorts"]
+        [own.name, own.purpose, _classes_in_words(own), str(sum(row.cases for row in own.classes))]
+        for own in found.cohorts
     ]
     policies = [
         [
             name,
-            "none" if name == MEAN_COLOUR else ", ".join(found["methods"][name]["backbone"]),
-            own["evidence"],
-            *(threshold(own[tier]["threshold"]) for tier in ("rule_out", "rule_in")),
+            "none" if name == MEAN_COLOUR else ", ".join(recipes[name].backbone),
+            own.evidence,
+            threshold(own.rule_out.threshold),
+            threshold(own.rule_in.threshold),
         ]
-        for name, own in found["policies"].items()
+        for name, own in found.policies.items()
     ]
     return [
         Table(
@@ -157,25 +132,31 @@ def _design(found: Finding) -> list[Block]:
             policies,
             3,
         ),
-        *left_out_table("Cases left out.", found),
+        *left_out_table("Cases left out.", found.left_out),
     ]
 
 
+def _few_shot_note(recipes: Mapping[str, Recipe]) -> str:
+    if FEW_SHOT not in recipes:
+        return ""
+    few = recipes[FEW_SHOT].few_shot
+    return (
+        f" † Few-shot saw {few.shots} labelled cases of each class from the shifted cohort; the others saw none. Its "
+        f"figures are means over {few.test_tasks} tasks, and its intervals cover only the choice of those cases."
+    )
+
+
 def shift_report(
-    found: Finding, entropies: Mapping[str, Mapping[str, Floats]], gallery: Sequence[tuple[Image.Image, str]]
+    found: Benchmark,
+    recipes: Mapping[str, Recipe],
+    entropies: Mapping[str, Mapping[str, Floats]],
+    gallery: Sequence[tuple[Image.Image, str]],
 ) -> Report:
     results: Results = {}
-    for row in found["results"]:
-        results.setdefault((row["method"], row["cohort"], row["subset"]), {})[row["metric"]] = row
-    methods, purposes = list(found["methods"]), {own["name"]: own["purpose"] for own in found["cohorts"][2:]}
-    cohorts, shifts = list(purposes), list(purposes)[1:]
-    few = found["methods"].get(FEW_SHOT, {}).get("few_shot", {})
-    note = (
-        f" † Few-shot saw {few.get('shots')} labelled cases of each class from the shifted cohort; the "
-        "others saw none. Its "
-        f"figures are means over {few.get('test_tasks')} tasks, and its intervals cover only the "
-        "choice of those cases."
-    )
+    for row in found.results:
+        results.setdefault((row.method, row.cohort, row.subset), {})[row.metric] = row
+    methods, purposes = list(recipes), {own.name: own.purpose for own in found.cohorts[2:]}
+    cohorts, shifts, note = list(purposes), list(purposes)[1:], _few_shot_note(recipes)
     table = partial(_table, results=results, note=note)
     areas: Columns = {"auroc": ("AUROC", estimate), "aupr": ("AUPR", estimate)}
     spread: Columns = {
@@ -185,7 +166,7 @@ def shift_report(
         "augrc": ("AUGRC", estimate),
     }
     passing: Columns = {
-        "wrong_unreviewed_count": ("Wrong, unreviewed", lambda row: f"{row['value']:.0f}"),
+        "wrong_unreviewed_count": ("Wrong, unreviewed", lambda row: number(row.value, 0)),
         "wrong_unreviewed": ("As a share of all", rate),
         "reviewed": ("Reviewed", rate),
         "wrong_unreviewed_without_gate": ("Wrong without the gate", rate),
@@ -200,7 +181,7 @@ def shift_report(
         Chart(
             "method_by_shift",
             "Brighter is better. An OOD AUROC below 0.5 means that the shift looks more familiar than the "
-            f"internal test.{note * bool(few)}",
+            f"internal test.{note}",
             partial(_heat_map, results, methods, cohorts),
         )
     ]
@@ -260,11 +241,9 @@ def shift_report(
         Section(
             "Cohorts and policies",
             [
-                *_design(found),
+                *_design(found, recipes),
                 Gallery("One case of each class, as the last method saw it (the paper's Figure 1).", gallery),
             ],
         ),
     ]
-    return Report(
-        "Uncertainty under shift", found["suite"], _verdicts(results, methods, shifts), sections, found["notices"]
-    )
+    return Report("Uncertainty under shift", found.suite, benchmark_verdicts(found), sections)

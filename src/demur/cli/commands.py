@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import demur
 from demur.cli import options as o
+from demur.nets.allocator import keep_freed_memory
 
 ALARM = 3
 
@@ -17,6 +18,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 def _run(name: str, given: dict[str, Any]) -> None:
     values = o.keywords(given)
     leading = [values.pop("model"), *values.pop("inputs")] if "inputs" in values else []
+    if name in ("train", "screen", "benchmark"):
+        keep_freed_memory()
     result = getattr(demur, name)(*leading, **values)
     typer.echo("\n".join(result.summary))
     if result.alarm:
@@ -76,6 +79,7 @@ def train(
     label_map: o.LabelMap = None,
     encoding: o.Encoding = "utf-8",
     mpp: o.Mpp = None,
+    cropped: o.Cropped = False,
     skip_bad: o.SkipBad = False,
     cache: o.Cache = None,
     cluster: o.Cluster = None,
@@ -103,7 +107,14 @@ def predict(
     label_map: o.LabelMap = None,
     encoding: o.Encoding = "utf-8",
     mpp: o.Mpp = None,
+    cropped: o.Cropped = False,
     skip_bad: o.SkipBad = False,
+    cache: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR", help="Keep features here, and reuse them. Default: keep none.", rich_help_panel="Running"
+        ),
+    ] = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
     force: o.Force = False,
@@ -128,7 +139,9 @@ def evaluate(
     label_map: o.LabelMap = None,
     encoding: o.Encoding = "utf-8",
     mpp: o.Mpp = None,
+    cropped: o.Cropped = False,
     skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
     no_images: o.NoImages = False,
@@ -150,7 +163,9 @@ def adapt(
     label_map: o.LabelMap = None,
     encoding: o.Encoding = "utf-8",
     mpp: o.Mpp = None,
+    cropped: o.Cropped = False,
     skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
     no_images: o.NoImages = False,
@@ -170,7 +185,9 @@ def monitor(
     label_map: o.LabelMap = None,
     encoding: o.Encoding = "utf-8",
     mpp: o.Mpp = None,
+    cropped: o.Cropped = False,
     skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
     no_images: o.NoImages = False,
@@ -248,6 +265,15 @@ def benchmark(
 def export(model: o.Model, out: o.OutFile, force: o.Force = False) -> None:
     """Write the calibrated ensemble as one ONNX file."""
     _run("export", locals())
+
+
+@app.command()
+def cache(
+    cache: o.Cache = None,
+    clear: Annotated[bool, Option("--clear", help="Remove all that demur has put there.")] = False,
+) -> None:
+    """Show what the cache holds, or clear it."""
+    _run("cache", locals())
 
 
 @app.command()

@@ -41,11 +41,11 @@ Encoding = Annotated[str, _reading(metavar="NAME", help="The encoding of text fi
 Mpp = Annotated[
     float | None, _reading(metavar="NUMBER", help="Slides' microns per pixel, in place of what they state.")
 ]
+Cropped = Annotated[bool, _reading("--cropped", help="Images with no box are crops of the lesion, not whole frames.")]
 SkipBad = Annotated[bool, _reading("--skip-bad", help="Go on past bad cases, and list them.")]
 
 Cache = Annotated[
-    Path | None,
-    _running(metavar="DIR", help="For crops, features and members. Default: DEMUR_CACHE, or your cache folder."),
+    Path | None, _running(metavar="DIR", help="For features and members. Default: DEMUR_CACHE, or your cache folder.")
 ]
 Cluster = Annotated[str | None, _running(metavar="ADDRESS", help="A Dask scheduler to train on, or local.")]
 Device = Annotated[str, _running(metavar="NAME", help="auto, cpu, cuda, cuda:N or mps.")]

@@ -1,20 +1,22 @@
 """A cohort: cases, the views of each, and what is wrong with them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from demur.cohorts.identity import CaseKey, Marks
 from demur.cohorts.rows import Row
 from demur.images.views import View
 from demur.progress import Notices
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Problem:
     """Something wrong with one case. `docs/audit.md` lists the kinds."""
 
     id: str
@@ -26,10 +28,15 @@ class Problem(NamedTuple):
 class Cohort:
     """`cases` has the text columns id, image, label, patient and split; empty text is unknown."""
 
-    sources: tuple[Path, ...]
+    name: str
     cases: pd.DataFrame
     extra: pd.DataFrame
     views: list[tuple[View, ...]]
+    keys: list[CaseKey]
+    unnamed: Marks
+    """Cases with no patient, from a table that names other cases' patients."""
+    files: frozenset[Path]
+    """Every file and folder that was read, which no output may replace."""
 
     def __len__(self) -> int:
         return len(self.views)
@@ -37,38 +44,48 @@ class Cohort:
     def take(self, rows: Any) -> "Cohort":
         kept = np.arange(len(self))[rows]
         cases, extra = (table.iloc[kept].reset_index(drop=True) for table in (self.cases, self.extra))
-        return Cohort(self.sources, cases, extra, [self.views[row] for row in kept])
+        views, keys = [self.views[row] for row in kept], [self.keys[row] for row in kept]
+        return replace(self, cases=cases, extra=extra, views=views, keys=keys, unnamed=self.unnamed[kept])
 
     @property
-    def name(self) -> str:
-        """Files get their folder too, since so many manifests are called cohort.csv."""
-        names = ["/".join(source.resolve().parts[-1 - source.is_file() :]) for source in self.sources[:3]]
-        return ", ".join(names) + ", ..." * (len(self.sources) > 3)
+    def has_box(self) -> Marks:
+        """Which cases have a box for each of their views."""
+        return np.array([all(view.box for view in views) for views in self.views], dtype=bool)
 
     @property
     def boxed(self) -> int:
-        """How many cases have a box for each of their views."""
-        return sum(all(view.box for view in views) for views in self.views)
+        return int(self.has_box.sum())
 
-    @property
-    def files(self) -> set[Path]:
-        return {view.path for views in self.views for view in views} | set(self.sources)
+
+def _patient(row: Row) -> str:
+    return (row.hidden_patient or row.patient).casefold()
 
 
 def _join_views(rows: Sequence[Row]) -> list[list[Row]]:
-    """Rows that share a lesion within a patient are one case.
+    """Rows that share a lesion, within a patient of one source, are one case.
 
     Rows without a patient join only if their lesion name is not one that several patients use.
     """
     owners = defaultdict(set)
     for row in rows:
-        if row.lesion and row.patient:
-            owners[row.lesion].add(row.patient)
+        if row.lesion and _patient(row):
+            owners[row.source, row.lesion].add(_patient(row))
     cases: dict[object, list[Row]] = defaultdict(list)
     for number, row in enumerate(rows):
-        joins = row.lesion and (row.patient or len(owners[row.lesion]) < 2)
-        cases[(row.patient, row.lesion) if joins else number].append(row)
+        joins = row.lesion and (_patient(row) or len(owners[row.source, row.lesion]) < 2)
+        cases[CaseKey(row.source, _patient(row), row.lesion) if joins else number].append(row)
     return list(cases.values())
+
+
+def _keys(groups: Sequence[Sequence[Row]]) -> list[CaseKey]:
+    """Cases that repeat an id, and name no patient, are taken for one patient's."""
+    ids = [min((row.id for row in group if row.id), default="") for group in groups]
+    uses = Counter((group[0].source, name) for group, name in zip(groups, ids, strict=True))
+    keys = []
+    for (row, *_), name in zip(groups, ids, strict=True):
+        stand_in = f"id {name}" if name and uses[row.source, name] > 1 else ""
+        keys.append(CaseKey(row.source, _patient(row) or stand_in, row.lesion))
+    return keys
 
 
 def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
@@ -99,22 +116,36 @@ def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
     return ids
 
 
-def assemble(sources: Sequence[Path], rows: Sequence[Row], notices: Notices) -> Cohort:
-    """Join rows into cases. A case's image and other columns are those of its first row."""
+def _view(row: Row) -> View:
+    return View(row.path, row.frame, row.box, row.stated_size, row.mpp, fault=row.fault, picture=row.picture)
+
+
+def _other_columns(group: Sequence[Row]) -> dict[str, str]:
+    """Where views differ, the first filled cell in the order of their images, not of their rows."""
+    cells: dict[str, str] = {}
+    for row in sorted(group, key=lambda row: (row.image, str(row.frame), str(row.box))):
+        cells |= {name: cell for name, cell in row.extra.items() if not cells.get(name)}
+    return cells
+
+
+def assemble(name: str, rows: Sequence[Row], notices: Notices, sources: Iterable[Path] = ()) -> Cohort:
+    """Join rows into cases. A case's image is that of its first row."""
     groups = _join_views(rows)
     firsts = [group[0] for group in groups]
     records, all_views = [], []
-    for name, group in zip(_unique_ids(firsts, notices), groups, strict=True):
-        views = [View(row.path, row.frame, row.box, row.stated_size, row.mpp, fault=row.fault) for row in group]
-        agreed = []
+    for case, group in zip(_unique_ids(firsts, notices), groups, strict=True):
+        views, agreed = [_view(row) for row in group], []
         for column in ("label", "split"):
             values = sorted({getattr(row, column) for row in group} - {""})
             if len(values) > 1:
-                fault = f"The views of lesion {name} disagree on the {column}: {' and '.join(values)}."
+                fault = f"The views of lesion {case} disagree on the {column}: {' and '.join(values)}."
                 views[0] = replace(views[0], fault=fault)
             agreed.append(values[0] if len(values) == 1 else "")
-        records.append((name, group[0].image, group[0].patient, *agreed))
+        records.append((case, group[0].image, group[0].patient, *agreed))
         all_views.append(tuple(views))
     cases = pd.DataFrame(records, columns=["id", "image", "patient", "label", "split"], dtype=object)
-    extra = pd.DataFrame([row.extra for row in firsts], index=cases.index, dtype=object).fillna("")
-    return Cohort(tuple(sources), cases, extra, all_views)
+    extra = pd.DataFrame(list(map(_other_columns, groups)), index=cases.index, dtype=object).fillna("")
+    naming = {row.source for row in rows if row.patient and not row.hidden_patient}
+    unnamed = np.array([row.source in naming and not _patient(row) for row in firsts], dtype=bool)
+    files = {path for row in rows for path in (row.path, row.mask, *row.annotations) if path}
+    return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, frozenset({*files, *sources}))

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from demur.cohorts.cohort import Cohort, Problem
 from demur.errors import InputError
-from demur.images.loading import ViewCheck
+from demur.images.checks import CaseCheck
 
 MIDDLE_FRAME = "Some files have several frames, and the middle one was used. A frame column picks another."
 _SAME_BOX = 0.5
@@ -45,18 +45,15 @@ def missing_labels(cohort: Cohort) -> list[Problem]:
     ]
 
 
-def file_problems(cohort: Cohort, facts: Sequence[Sequence[ViewCheck]]) -> list[Problem]:
-    """`facts` has a list for each case, with an entry for each of its views."""
-    named = zip(cohort.cases.id, facts, strict=True)
-    found = (Problem(name, *item) for name, views in named for view in views for item in view.problems.items())
-    return list(dict.fromkeys(found))
+def file_problems(ids: Iterable[str], checks: Iterable[CaseCheck]) -> list[Problem]:
+    return [Problem(name, *problem) for name, check in zip(ids, checks, strict=True) for problem in check.problems]
 
 
-def label_conflicts(cohort: Cohort, facts: Sequence[Sequence[ViewCheck]]) -> list[Problem]:
+def label_conflicts(cohort: Cohort, checks: Sequence[CaseCheck]) -> list[Problem]:
     """Copies of one image often box different nodules, so labels conflict only where boxes overlap."""
     ids, labels, by_image = cohort.cases.id.tolist(), cohort.cases.label.tolist(), defaultdict(list)
-    for case, views in enumerate(facts):
-        for view in views:
+    for case, check in enumerate(checks):
+        for view in check.views:
             if view.usable and view.digest and view.box and labels[case]:
                 by_image[view.digest].append((case, view.box))
     found: dict[int, Problem] = {}

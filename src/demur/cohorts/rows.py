@@ -4,6 +4,9 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypedDict
+
+from PIL import Image
 
 from demur.images.boxes import Box, Size
 
@@ -27,6 +30,22 @@ class Row:
     extra: dict[str, str] = field(default_factory=dict)
     fault: str = ""
     """Why this row's annotation can't be used."""
+    source: str = ""
+    hidden_patient: str = ""
+    """Who a DICOM header says this is. It groups cases, and is never shown."""
+    annotations: tuple[Path, ...] = ()
+    """The files that gave this row its label, box or split."""
+    picture: Image.Image | None = None
+
+
+class Reading(TypedDict, total=False):
+    """The keywords that say how to read a cohort."""
+
+    split: str | None
+    columns: Mapping[str, str] | None
+    encoding: str
+    label_map: Mapping[str, str] | None
+    mpp: float | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +57,19 @@ class ReadOptions:
     encoding: str = "utf-8"
     label_map: Mapping[str, str] = field(default_factory=dict)
     mpp: float | None = None
+
+    @classmethod
+    def of(cls, reading: Reading) -> "ReadOptions":
+        def as_text(pairs: Mapping[Any, Any] | None) -> dict[str, str]:
+            return {str(name): str(value) for name, value in (pairs or {}).items()}
+
+        return cls(
+            split=reading.get("split"),
+            columns=as_text(reading.get("columns")),
+            encoding=reading.get("encoding") or "utf-8",
+            label_map=as_text(reading.get("label_map")),
+            mpp=reading.get("mpp"),
+        )
 
 
 def _folded(name: str) -> str:

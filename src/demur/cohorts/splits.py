@@ -21,13 +21,6 @@ def linked_groups(cases: int, links: Iterable[tuple[int, object]]) -> Numbers:
     return np.asarray(connected_components(graph, directed=False)[1])
 
 
-def patient_groups(patients: Sequence[str], digests: Sequence[Iterable[str]] = ()) -> Numbers:
-    """Group by patient and by identical image. An empty patient id is no group."""
-    by_patient = [(case, ("patient", name.casefold())) for case, name in enumerate(patients) if name]
-    by_image = [(case, ("image", digest)) for case, known in enumerate(digests) for digest in known if digest]
-    return linked_groups(len(patients), by_patient + by_image)
-
-
 def assign_parts(classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int) -> Numbers:
     """Each case's part. Groups go, largest first, to the part that most lacks their classes."""
     group, kind = np.unique(groups, return_inverse=True)[1], np.unique(classes, return_inverse=True)[1]

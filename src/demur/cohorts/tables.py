@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from typing import TypeAlias
+
+import pandas as pd
 
 from demur.cohorts.cells import DELIMITERS, NumberedRow, Upload, text_rows, tidy, workbook_sheets
+from demur.cohorts.frames import FRAME_NAME, frame_rows
 from demur.errors import InputError
 from demur.images import limits
+
+TableSource: TypeAlias = Path | Upload | pd.DataFrame
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 _HEADER_WITHIN = 50
@@ -113,9 +119,11 @@ def _best_header(rows: Iterable[NumberedRow], role_of: Callable[[str], str | Non
 
 
 def _locate(
-    path: Path | Upload, role_of: Callable[[str], str | None], encoding: str
+    path: TableSource, role_of: Callable[[str], str | None], encoding: str
 ) -> tuple[Iterable[NumberedRow], int, str | None]:
     """The file's rows, the number of its header row, and its delimiter."""
+    if isinstance(path, pd.DataFrame):
+        return frame_rows(path), -1, None
     if path.suffix.lower() == ".xls":
         raise InputError(f"{path.name} is in Excel's old format. Save it as XLSX or CSV.")
     if path.suffix.lower() == ".xlsx":
@@ -131,41 +139,42 @@ def _locate(
 
 
 def read_table(
-    path: Path | Upload,
+    path: TableSource,
     roles: Sequence[str],
     columns: Mapping[str, str],
     encoding: str = "utf-8",
     keep: Sequence[str] | None = None,
 ) -> Table:
     """Read a CSV, TSV or XLSX table. `keep` names the columns without a role to hold; None holds all."""
+    source = FRAME_NAME if isinstance(path, pd.DataFrame) else path.name
     role_of = _role_finder(roles, columns)
     rows, header_at, delimiter = _locate(path, role_of, encoding)
     below = ((number, row) for number, row in rows if number >= header_at)
     headers = [tidy(cell) for cell in next(below, (0, []))[1]]
-    table = Table(path.name, [], {}, {}, [header for header in headers if header], delimiter)
+    table = Table(source, [], {}, {}, [header for header in headers if header], delimiter)
     wanted = None if keep is None else {key(name) for name in keep}
     held: list[tuple[int, list[str]]] = []
     for position, header in enumerate(headers):
         role = role_of(header)
         if role in table.roles:
-            raise InputError(f"{path.name} has two columns for {role}. Rename or remove one.")
+            raise InputError(f"{source} has two columns for {role}. Rename or remove one.")
         if role or (header and (wanted is None or key(header) in wanted)):
             name = role or (f"{header} ({position + 1})" if header in table.others else header)
             held.append((position, (table.roles if role else table.others).setdefault(name, [])))
     for role, header in columns.items():
         if role not in table.roles:
-            raise InputError(f"{path.name} has no column {header!r}. Its columns are: {', '.join(table.headers)}.")
+            raise InputError(f"{source} has no column {header!r}. Its columns are: {', '.join(table.headers)}.")
     width = max((position + 1 for position, header in enumerate(headers) if header), default=0)
     for number, row in below:
         if not "".join(row).strip():
             continue
         if table.roles and "".join(row[width:]).strip():
             raise InputError(
-                f"{path.name}, row {number}: more cells than the header's {width}. Does a value, such as a "
+                f"{source}, row {number}: more cells than the header's {width}. Does a value, such as a "
                 "decimal comma, hold the delimiter without quotes, or has a column no name?"
             )
         table.rows.append(number)
-        limits.check(len(table.rows), limits.ROWS, "rows or more", path.name)
+        limits.check(len(table.rows), limits.ROWS, "rows or more", source)
         for position, cells in held:
             cells.append(tidy(row[position]) if position < len(row) else "")
     return table

@@ -1,6 +1,7 @@
 """Results within the values of a column, and against another score."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,16 +9,37 @@ import pandas as pd
 from demur.cohorts.labels import listed, unify
 from demur.cohorts.tables import is_missing, key
 from demur.errors import InputError
-from demur.findings.cases import Finding, Triaged
-from demur.findings.performance import counts, headline
-from demur.findings.triage import rates
-from demur.stats.arrays import Floats, one_per_patient
+from demur.findings.cases import Triaged
+from demur.findings.performance import counts, headline, rates
+from demur.schema.findings import Counts, Headline, Interval, Rates, Record
+from demur.stats.arrays import Floats
 from demur.stats.metrics import auroc_difference
 
 _MAX_LEVELS = 30
 _MAX_NUMERIC_LEVELS = 8
 _MISSING = "(missing)"
 _GRADE = re.compile(r"[a-z\s-]*?(\d+)\s*([a-z]?)")
+
+
+class Subgroup(Headline, Counts):
+    level: str
+    triage: Rates
+
+
+class Comparison(Record):
+    """`order` has the other score's grades, if it is graded."""
+
+    cases: int
+    left_out: int
+    order: list[str]
+    model: Interval
+    other: Interval
+    difference: Interval
+
+
+class Breakdown(Record):
+    subgroups: dict[str, list[Subgroup]]
+    comparisons: dict[str, Comparison]
 
 
 def column(extra: pd.DataFrame, name: str, flag: str) -> list[str]:
@@ -55,13 +77,13 @@ def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
     return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
 
 
-def subgroups(cases: Triaged, groups: pd.Categorical, seed: int) -> list[Finding]:
+def subgroups(cases: Triaged, groups: pd.Categorical) -> list[Subgroup]:
     """The same case stands for each patient as in the whole cohort, so that the subgroups' counts add up to it."""
-    rows, chosen = [], one_per_patient(cases.patient, seed)
+    rows = []
     for level in groups.remove_unused_categories().categories:
-        inside = np.asarray(groups == level)
-        part, units = cases[inside], cases[inside & chosen]
-        rows.append({"level": level} | counts(part) | headline(part) | {"triage": rates(units.label, units.tier, True)})
+        part = cases[np.asarray(groups == level)]
+        triage = rates(part.units.label, part.units.tier, interval=True)
+        rows.append(Subgroup(**counts(part).fields(), **headline(part).fields(), level=level, triage=triage))
     return rows
 
 
@@ -82,9 +104,25 @@ def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[str]]:
     return ranks, [f"{number}{letter}" for number, letter in order]
 
 
-def comparison(cases: Triaged, score: Floats, order: list[str]) -> Finding:
+def comparison(cases: Triaged, score: Floats, order: list[str]) -> Comparison:
     """AUROCs on the cases that have both scores, with a paired interval for their difference."""
-    both = np.isfinite(score) & np.isfinite(cases.probability)
+    both = np.isfinite(score) & cases.has_score
     part = cases[both]
-    found = auroc_difference(part.label, part.probability, score[both], part.patient)
-    return {"cases": len(part), "left_out": int(np.sum(~both)), "order": order} | found
+    found = auroc_difference(part.label, part.ranking, score[both], part.patient)
+    areas = {name: Interval.of_estimate(estimate) for name, estimate in found.items()}
+    return Comparison(cases=len(part), left_out=int(np.sum(~both)), order=order, **areas)
+
+
+def check_columns(extra: pd.DataFrame, by: Sequence[str], compare: Sequence[str]) -> None:
+    """Refuse a column that can't serve, before any slow work."""
+    for name in by:
+        levels(extra, name)
+    for name in compare:
+        other_score(extra, name)
+
+
+def breakdown(cases: Triaged, extra: pd.DataFrame, by: Sequence[str], compare: Sequence[str]) -> Breakdown:
+    return Breakdown(
+        subgroups={name: subgroups(cases, levels(extra, name)) for name in by},
+        comparisons={name: comparison(cases, *other_score(extra, name)) for name in compare},
+    )

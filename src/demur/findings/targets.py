@@ -1,19 +1,23 @@
 """What other targets would give, and what to do about a closed tier."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import Field
 
-from demur.findings.cases import Finding
-from demur.findings.triage import rates
-from demur.schema.policy import Policy, PolicySettings, RuleIn, RuleOut
+from demur.findings.performance import rates
+from demur.findings.text import METRIC_NAMES, TIER_NAMES, percent
+from demur.schema.findings import Number, Rates, Record
+from demur.schema.model import SiteMap
+from demur.schema.policy import Metric, Policy, PolicySettings, RuleIn, RuleOut, TierName
+from demur.stats.arrays import Words
 from demur.stats.binomial import best_target, trials_needed
-from demur.stats.policy import Scored, fit_policy, triage
+from demur.stats.certify import choose_tier
+from demur.stats.policy import Scored, fit_policy, tiers_of
+from demur.stats.site import even_odds
 
-METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
-TIER_NAMES = {"rule_out": "Rule-out", "rule_in": "Rule-in"}
-_MENU = {
+_MENU: dict[TierName, dict[Metric, tuple[float, ...]]] = {
     "rule_out": {"sensitivity": (0.99, 0.98, 0.95, 0.9), "npv": (0.98, 0.95, 0.9)},
     "rule_in": {"ppv": (0.98, 0.95, 0.9, 0.8), "specificity": (0.98, 0.95, 0.9)},
 }
@@ -30,33 +34,52 @@ class Trial(NamedTuple):
 
     basis: Scored
     test: Scored
-    even_odds: float = 0.5
+    site_map: SiteMap | None = None
+
+    def policy(self, settings: PolicySettings) -> Policy:
+        return fit_policy(self.basis, settings, "cross-validated", even_odds(self.site_map), site_map=self.site_map)
+
+    def tiers(self, settings: PolicySettings) -> Words:
+        return tiers_of(self.policy(settings), self.test)
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.10g}%"
+class TargetRow(Record):
+    """One target of one tier. `final_share` is of the cases that set the threshold; the rest is cross-validated."""
+
+    tier: TierName
+    metric: Metric
+    target: float
+    chosen: bool
+    threshold: float | None
+    final_share: float
+    share: Number
+    decided: Number
+    observed: Number
+    flags: str = Field(serialization_alias="set")
 
 
 def _available(metric: str, positives: int, units: int) -> int:
     return positives if metric in ("sensitivity", "ppv") else units - positives
 
 
-def set_flags(name: str, goal: RuleOut | RuleIn, current: PolicySettings) -> str:
+def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> str:
     """The `--set` options that turn `current` into a certified policy with this goal."""
-    flags = ["policy.kind=certified"] * (current.kind != "certified")
-    flags += [f"policy.{name}.metric={goal.metric}"] * (goal.metric != getattr(current, name).metric)
+    flags = []
+    if current.kind != "certified":
+        flags.append("policy.kind=certified")
+    if goal.metric != current.goals[name].metric:
+        flags.append(f"policy.{name}.metric={goal.metric}")
     return " ".join(f"--set {flag}" for flag in [*flags, f"policy.{name}.target={goal.target:g}"])
 
 
 def capacity(positives: int, patients: int, settings: PolicySettings) -> list[str]:
     """What so many patients could certify at best, before any model exists."""
     lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
-    for name, title in TIER_NAMES.items():
-        goal = getattr(settings, name)
+    for name, goal in settings.goals.items():
         have, need = _available(goal.metric, positives, patients), trials_needed(goal.target, goal.confidence)
         line = (
-            f"{title} at {percent(goal.target)} {METRIC_NAMES[goal.metric]}, with {percent(goal.confidence)} "
-            f"confidence, needs at least {need} {_COUNTED[goal.metric]}"
+            f"{TIER_NAMES[name]} at {percent(goal.target)} {METRIC_NAMES[goal.metric]}, with "
+            f"{percent(goal.confidence)} confidence, needs at least {need} {_COUNTED[goal.metric]}"
         )
         if have >= need:
             lines.append(f"{line}: within reach, if the model makes few enough errors.")
@@ -68,79 +91,120 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
     return lines
 
 
-def tried(trials: Sequence[Trial], settings: PolicySettings, seed: int) -> list[tuple[Scored, np.ndarray]]:
-    """Each trial's test cases, with the tiers that thresholds from its basis give them."""
-    policies = (fit_policy(trial.basis, settings, "cross-validated", seed, trial.even_odds) for trial in trials)
-    return [(trial.test, triage(policy, trial.test)[0]) for trial, policy in zip(trials, policies, strict=True)]
+def pooled_rates(trials: Sequence[Trial], settings: PolicySettings) -> Rates:
+    label = np.concatenate([trial.test.label for trial in trials])
+    return rates(label, np.concatenate([trial.tiers(settings) for trial in trials]))
 
 
-def pooled_rates(trials: Sequence[Trial], settings: PolicySettings, seed: int) -> dict[str, Finding]:
-    results = tried(trials, settings, seed)
-    return rates(np.concatenate([test.label for test, _ in results]), np.concatenate([tier for _, tier in results]))
+def _customary_goals(settings: PolicySettings) -> Iterator[tuple[TierName, RuleOut | RuleIn]]:
+    """With the goals that were asked for among them."""
+    for name, own in settings.goals.items():
+        for metric, targets in _MENU[name].items():
+            asked = {own.target} if metric == own.metric else set()
+            for target in sorted({*targets, *asked}, reverse=True):
+                yield name, own.model_copy(update={"metric": metric, "target": target})
 
 
-def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings, seed: int) -> list[Finding]:
+def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings) -> list[TargetRow]:
     """A row for each customary target of one tier, with the other tier's target left as it is."""
     rows = []
-    for name, menu in _MENU.items():
-        own = getattr(settings, name)
-        for metric, targets in menu.items():
-            for target in sorted({*targets, *[own.target] * (metric == own.metric)}, reverse=True):
-                goal = own.model_copy(update={"metric": metric, "target": target})
-                changed = settings.model_copy(update={"kind": "certified", name: goal})
-                policy = fit_policy(final.basis, changed, "cross-validated", seed, final.even_odds)
-                seen = pooled_rates(trials, changed, seed) if trials else {}
-                rows.append(
-                    {
-                        "tier": name,
-                        "metric": metric,
-                        "target": target,
-                        "chosen": changed == settings,
-                        "threshold": policy.tiers[name].threshold,
-                        "final_share": float(np.mean(triage(policy, final.basis)[0] == name)),
-                        "share": seen.get(name, {}).get("value"),
-                        "decided": seen.get("decided", {}).get("value"),
-                        "observed": seen.get(metric, {}).get("value"),
-                        "set": set_flags(name, goal, settings),
-                    }
-                )
+    for name, goal in _customary_goals(settings):
+        changed = settings.model_copy(update={"kind": "certified", name: goal})
+        policy, seen = final.policy(changed), pooled_rates(trials, changed)
+        rows.append(
+            TargetRow(
+                tier=name,
+                metric=goal.metric,
+                target=goal.target,
+                chosen=changed == settings,
+                threshold=policy.tiers[name].threshold,
+                final_share=float(np.mean(tiers_of(policy, final.basis) == name)),
+                share=seen.share_in(name).value,
+                decided=seen.decided.value,
+                observed=seen.of_metric(goal.metric).value,
+                flags=set_flags(name, goal, settings),
+            )
+        )
     return rows
 
 
-def _why_closed(name: str, policy: Policy, settings: PolicySettings) -> str:
-    tier = policy.tiers[name]
+def _opens_alone(name: TierName, final: Trial, settings: PolicySettings) -> bool:
+    units = final.basis[final.basis.independent & ~final.basis.stopped]
+    if settings.kind == "paper":
+        return False
+    return choose_tier(
+        units.label, units.probability, settings.goals[name], settings.kind, even_odds(final.site_map)
+    ).is_open
+
+
+def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySettings) -> str:
+    tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
     goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    if _opens_alone(name, final, settings):
+        return (
+            f"{opening} the tier that shows {goal} takes cases that the other tier takes too, and no narrower one is "
+            "shown to keep it. A stricter target for the other tier would leave it room."
+        )
     if tier.closed_because == "one_class":
-        return "the cases that pass the gates do not include both classes"
+        return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few" and tier.confidence:
         have = _available(tier.metric, policy.positives, policy.units)
         return (
-            f"there are too few patients for {goal}. It needs at least {trials_needed(tier.target, tier.confidence)} "
-            f"{_COUNTED[tier.metric]}, and only {have} {_COUNTED[tier.metric].split()[0]} patients pass the gates"
+            f"{opening} there are too few patients for {goal}. It needs at least "
+            f"{trials_needed(tier.target, tier.confidence)} {_COUNTED[tier.metric]}, and only {have} "
+            f"{_COUNTED[tier.metric].split()[0]} patients pass the gates."
         )
     if tier.closed_because == "risk" and name == "rule_out":
-        ceiling = percent(settings.rule_out.ceiling)
-        return f"no tier that keeps {goal} is shown to have a risk below both the prevalence and the {ceiling} ceiling"
+        return (
+            f"{opening} no tier that keeps {goal} is shown to have a risk below both the prevalence and the "
+            f"{percent(settings.rule_out.ceiling)} ceiling."
+        )
     if tier.closed_because == "risk":
-        return f"no tier that keeps {goal} is shown to have a risk above the prevalence"
-    return f"even the most confident cases hold too many errors to show {goal}"
+        return f"{opening} no tier that keeps {goal} is shown to have a risk above the prevalence."
+    return f"{opening} even the most confident cases hold too many errors to show {goal}."
 
 
-def closed_tiers(policy: Policy, settings: PolicySettings, table: Sequence[Finding]) -> dict[str, list[str]]:
+def _what_is_supported(
+    name: TierName, final: Trial, policy: Policy, settings: PolicySettings, table: Sequence[TargetRow]
+) -> str:
+    tier = policy.tiers[name]
+    if supported := [row for row in table if row.tier == name and row.threshold is not None]:
+        best = max(supported, key=lambda row: (row.metric == tier.metric, row.target))
+        return f"These cases do support {percent(best.target)} {METRIC_NAMES[best.metric]}: try {best.flags}"
+    text = "These cases support none of the customary targets for it."
+    by_count = best_target(_available(tier.metric, policy.positives, policy.units), settings.goals[name].confidence)
+    if tier.closed_because != "too_few" or not by_count:
+        return text
+    goal = settings.goals[name].model_copy(update={"target": by_count})
+    lowered = settings.model_copy(update={name: goal})
+    if (tried := final.policy(lowered)).tiers[name].is_open:
+        return (
+            f"These cases do support {percent(by_count)} {METRIC_NAMES[goal.metric]}: try "
+            f"{set_flags(name, goal, settings)}"
+        )
+    obstacle = why_closed(name, final, tried, lowered).partition(": ")[2]
+    return f"{text} There are enough patients for a target of {percent(by_count)}, but {obstacle}"
+
+
+def closed_tiers(
+    final: Trial, policy: Policy, settings: PolicySettings, table: Sequence[TargetRow]
+) -> dict[TierName, list[str]]:
     """Sentences for each closed tier: why, and the strictest target that these cases do support."""
-    advice = {}
-    for name, tier in policy.tiers.items():
-        if tier.is_open:
-            continue
-        supported = [row for row in table if row["tier"] == name and row["threshold"] is not None]
-        if supported:
-            best = max(supported, key=lambda row: (row["metric"] == tier.metric, row["target"]))
-            text = f"These cases do support {percent(best['target'])} {METRIC_NAMES[best['metric']]}: try {best['set']}"
-        else:
-            text = "These cases support none of the customary targets for it."
-            have = _available(tier.metric, policy.positives, policy.units)
-            if tier.closed_because == "too_few" and (best_by_count := best_target(have, tier.confidence or 0.95)):
-                goal = getattr(settings, name).model_copy(update={"target": best_by_count})
-                text += f" Their number would allow {set_flags(name, goal, settings)}, but the model's errors do not."
-        advice[name] = [f"{TIER_NAMES[name]} is closed: {_why_closed(name, policy, settings)}.", text]
-    return advice
+    return {
+        name: [why_closed(name, final, policy, settings), _what_is_supported(name, final, policy, settings, table)]
+        for name, tier in policy.tiers.items()
+        if not tier.is_open
+    }
+
+
+class Thresholds(Record):
+    """A policy that was just set, and its alternatives."""
+
+    policy: Policy
+    targets: list[TargetRow]
+    closed: dict[TierName, list[str]]
+
+
+def thresholds(policy: Policy, final: Trial, trials: Sequence[Trial], settings: PolicySettings) -> Thresholds:
+    table = target_table(final, trials, settings)
+    return Thresholds(policy=policy, targets=table, closed=closed_tiers(final, policy, settings, table))

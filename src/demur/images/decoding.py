@@ -69,6 +69,18 @@ def _tiff_frames(image: Image.Image, name: str) -> int:
     return pages if image.size == size else 1
 
 
+def as_shown(image: Image.Image) -> Image.Image:
+    """Upright 8-bit RGB. It may change `image`."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode[0] not in "IF":
+        return flatten(image, "white")
+    values = np.asarray(image)
+    grey = to_8_bits(values, *value_range(values))
+    if _WHITE_IS_ZERO in getattr(image, "tag_v2", {}).items():
+        grey = 255 - grey
+    return Image.fromarray(grey).convert("RGB")
+
+
 def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
     """Decode by content, whatever the file is called. `name` is for messages."""
     if _has_dicom_mark(file):
@@ -79,14 +91,7 @@ def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
         frames = _tiff_frames(image, name) if image.format == "TIFF" else 1
         index = choose_frame(frame, frames, name)
         image.seek(index)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode[0] not in "IF":
-            return Decoded(flatten(image, "white"), index, frames)
-        values = np.asarray(image)
-        grey = to_8_bits(values, *value_range(values))
-        if _WHITE_IS_ZERO in getattr(image, "tag_v2", {}).items():
-            grey = 255 - grey
-        return Decoded(Image.fromarray(grey).convert("RGB"), index, frames)
+        return Decoded(as_shown(image), index, frames)
 
 
 def read_image(path: Path, frame: int | None = None) -> Decoded:

@@ -33,11 +33,11 @@ def _faults_named(name: str) -> Iterator[None]:
         raise InputError(f"{name} is not a readable DICOM image: {' '.join(str(error).split())}") from None
 
 
-def patient_id(path: Path) -> str:
-    """The header's patient id, or an empty string. It only ever groups cases, and is never shown."""
+def patient_of(path: Path) -> str:
+    """The header's patient id, else its study's, else an empty string. It only groups cases, and is never shown."""
     with _faults_named(path.name), warnings.catch_warnings(action="ignore"):
-        header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["PatientID"])
-        return str(header.get("PatientID") or "").strip()
+        header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=["PatientID", "StudyInstanceUID"])
+        return str(header.get("PatientID") or "").strip() or str(header.get("StudyInstanceUID") or "").strip()
 
 
 def _lift_frame_settings(dataset: pydicom.Dataset, frame: int) -> None:

@@ -150,7 +150,7 @@ def thumbnail(path: Path, side: int, longest: int = 900) -> Image.Image:
 
 def expand(view: View, tiling: Tiling) -> Iterator[View | tuple[str, str]]:
     """A view itself, or a slide's tiles. A slide that gives none yields its problem and detail instead."""
-    if view.fault or view.content is not None or not is_slide(view.path):
+    if view.fault or not view.on_disk or not is_slide(view.path):
         yield view
         return
     found = False

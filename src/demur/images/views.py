@@ -1,8 +1,10 @@
 """A view: where to find one look at a case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+from PIL import Image
 
 from demur.images.boxes import Box, Size
 
@@ -29,3 +31,9 @@ class View:
     fault: str = ""
     content: bytes | None = None
     """The file's bytes, for an upload that is never written to disk."""
+    picture: Image.Image | None = field(default=None, compare=False)
+    """The pixels themselves, for an image that was never a file."""
+
+    @property
+    def on_disk(self) -> bool:
+        return self.content is None and self.picture is None

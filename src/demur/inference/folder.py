@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +14,16 @@ from demur.errors import ModelError
 from demur.files import file_digest
 from demur.images.boxes import Box
 from demur.images.crops import cut, log_aspect
-from demur.nets.network import Network
-from demur.schema.model import FORMAT, ModelCard
+from demur.nets.network import Network, Readout
+from demur.nets.trunk import Trunk
+from demur.schema.model import FORMAT, Member, ModelCard, TrunkSpec
 from demur.stats.arrays import Floats
 from demur.stats.familiarity import Familiarity
 
 CARD_FILE = "model.json"
 GATE_FILE = "gate.safetensors"
+_BF16_TOLERANCE = 0.25
+_BF16_LEAST_SCALE = 3.0
 
 
 def trunk_file(index: int) -> str:
@@ -75,23 +78,41 @@ def read_card(folder: Path) -> ModelCard:
         raise ModelError(f"{folder / CARD_FILE} is damaged: {error!r}.") from None
 
 
+def load_network(
+    trunks: Sequence[TrunkSpec], trunk_files: Sequence[Path], members: Sequence[Member], head_files: Sequence[Path]
+) -> Network:
+    loaded = [Trunk.load(spec, file) for spec, file in zip(trunks, trunk_files, strict=True)]
+    return Network(loaded, Readout(members, head_files))
+
+
+def _made_with(card: ModelCard) -> str:
+    return f"It was made with {', '.join(f'{name} {version}' for name, version in card.provenance.versions.items())}."
+
+
+def check_probe(folder: Path, card: ModelCard, network: Network) -> None:
+    """The stored logits are fp32, so in bf16 only a gross fault shows here. The kernels have closer checks."""
+    tolerance = card.probe.tolerance
+    if network.runtime.precision == "bf16":
+        tolerance = _BF16_TOLERANCE * max(float(np.abs(card.probe.logits).max()), _BF16_LEAST_SCALE)
+    drift = float(np.abs(probe_logits(network) - card.probe.logits).max())
+    if not drift <= tolerance:
+        raise ModelError(
+            f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g} "
+            f"({network.runtime.device}, {network.runtime.precision}). Either {CARD_FILE} was edited or a library "
+            f"changed; --device cpu --precision fp32 is the safest way to run it. {_made_with(card)}"
+        )
+
+
 def read_weights(folder: Path, card: ModelCard) -> tuple[Network, Familiarity]:
     """The plain fp32 network and the gate, once their checksums and the probe have been checked."""
     for name in _files(card):
         if not (folder / name).is_file() or file_digest(folder / name) != card.checksums.get(name):
             raise ModelError(f"{folder / name} is missing or fails its checksum. Copy the whole model folder again.")
-    made_with = ", ".join(f"{name} {version}" for name, version in card.provenance.versions.items())
-    trunks = [folder / trunk_file(index) for index in range(len(card.trunks))]
+    trunk_files = [folder / trunk_file(index) for index in range(len(card.trunks))]
+    head_files = [folder / head_file(index) for index in range(len(card.members))]
     try:
-        network = Network(card.trunks, trunks, card.members, [folder / head_file(i) for i in range(len(card.members))])
+        network = load_network(card.trunks, trunk_files, card.members, head_files)
     except RuntimeError as error:
-        raise ModelError(
-            f"{folder} does not fit the installed timm ({str(error)[:200]}). It was made with {made_with}."
-        ) from None
-    drift = float(np.abs(probe_logits(network) - card.probe.logits).max())
-    if not drift <= card.probe.tolerance:
-        raise ModelError(
-            f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g}. "
-            f"Either {CARD_FILE} was edited or a library changed. It was made with {made_with}."
-        )
+        raise ModelError(f"{folder} does not fit the installed timm ({str(error)[:200]}). {_made_with(card)}") from None
+    check_probe(folder, card, network)
     return network, Familiarity(**safetensors.numpy.load_file(folder / GATE_FILE))

@@ -20,16 +20,10 @@ class Examples:
     stop: Ints
     stop_classes: Ints
     positive: list[int]
-    score: Ints
-    """The rows to give logits for."""
-    embed: bool
-    """Whether to give the embedding of every row too."""
 
 
 @dataclass
 class Trained:
     head: dict[str, Tensor]
-    logits: Floats
     history: list[dict[str, float]]
     trunk: dict[str, Tensor] = field(default_factory=dict)
-    embeddings: Floats | None = None

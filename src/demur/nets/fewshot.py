@@ -83,7 +83,7 @@ def train_prototypical(
         record |= _validate(held, examples.stop_classes, groups[examples.stop], settings, seed)
         state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
         on_epoch(state.history)
-    return Trained({}, np.zeros((0, 1, settings.ways)), state.history, state.best)
+    return Trained({}, state.history, state.best)
 
 
 def embed_crops(trunk: Trunk, crops: Sequence[Pixels], runtime: Runtime) -> Floats:

@@ -15,7 +15,7 @@ from demur.errors import FitError
 from demur.nets.augment import augment
 from demur.nets.checkpoint import Checkpoint
 from demur.nets.examples import Examples, Trained
-from demur.nets.heads import Head, new_head, pool_and_norm
+from demur.nets.heads import Head, new_head
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import Trunk
 from demur.schema.model import HeadSpec
@@ -174,9 +174,4 @@ def finetune(
         state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
         on_epoch(state.history)
     tuner.network.eval().load_state_dict(state.best)
-    logits = apply_in_batches(tuner.logits, examples, examples.score, runtime)
-    trained = Trained(tuner.head.state_dict(), logits, state.history, trunk.state_dict())
-    if examples.embed:
-        every_row = np.arange(len(examples.inputs))
-        trained.embeddings = apply_in_batches(lambda crops: pool_and_norm(trunk(crops)), examples, every_row, runtime)
-    return trained
+    return Trained(tuner.head.state_dict(), state.history, trunk.state_dict())

@@ -7,15 +7,13 @@ import torch
 from torch.nn import functional
 
 from demur.nets.examples import Examples, Trained
-from demur.nets.heads import Head, new_head
+from demur.nets.heads import new_head
 from demur.nets.runtime import Runtime
 from demur.nets.tokens import TokenReader
 from demur.schema.model import HeadSpec
 from demur.schema.recipe import Heads
-from demur.stats.arrays import Floats
 
 _WARM_UP = 0.3
-_SCORING_BATCH = 32
 
 
 def _one_cycle(progress: float) -> float:
@@ -23,18 +21,6 @@ def _one_cycle(progress: float) -> float:
     if progress < _WARM_UP:
         return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
     return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
-
-
-def _score(head: Head, examples: Examples, views: int, runtime: Runtime) -> Floats:
-    logits = [torch.zeros(0, max(head.spec.passes, 1), head.spec.classes)]
-    read = TokenReader(examples.inputs, _SCORING_BATCH * views, runtime)
-    for start in range(0, len(examples.score), _SCORING_BATCH):
-        rows = examples.score[start : start + _SCORING_BATCH]
-        tokens = read(rows.repeat(views), np.tile(np.arange(views), len(rows)))
-        aspect = torch.from_numpy(examples.aspect[rows]).to(runtime.device).repeat_interleave(views)
-        with torch.no_grad(), runtime.autocast():
-            logits.append(head(tokens, aspect).unflatten(0, (-1, views)).mean(dim=1).cpu())
-    return torch.cat(logits).numpy()
 
 
 def epochs_for(settings: Heads, examples: int) -> int:
@@ -66,4 +52,4 @@ def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, run
             optimizer.zero_grad()
             total += loss.detach()
         history.append({"epoch": epoch + 1.0, "loss": float(total) / steps})
-    return Trained(head.eval().state_dict(), _score(head, examples, views, runtime), history)
+    return Trained(head.eval().state_dict(), history)

@@ -8,11 +8,11 @@ import torch
 
 from demur.nets.finetune import seeded
 from demur.nets.heads import new_head
+from demur.nets.network import extract
 from demur.nets.runtime import Runtime
-from demur.nets.tokens import TokenReader, compute_tokens
+from demur.nets.tokens import TokenReader
 from demur.nets.trunk import Trunk
 from demur.schema.model import HeadSpec
-from demur.schema.recipe import Recipe
 
 _OVERHEAD = 1.25
 """What the timed step leaves out: fetching rows, augmentation, the optimiser and validation."""
@@ -22,10 +22,9 @@ def _per_image(step: Callable[[], object], images: int) -> float:
     return _OVERHEAD * min(timeit.repeat(step, number=1, repeat=3)) / images
 
 
-def token_seconds(trunk: Trunk, recipe: Recipe, runtime: Runtime) -> float:
+def token_seconds(trunk: Trunk, views: int, runtime: Runtime) -> float:
     crops = [np.zeros(trunk.spec.crop.shape, np.uint8)]
-    trunk.freeze(runtime)
-    return _per_image(lambda: compute_tokens(trunk, crops, recipe.heads.mirror, runtime), runtime.batch)
+    return _per_image(lambda: extract(trunk, crops, views, runtime), runtime.batch)
 
 
 def _backward(forward: Callable[[], torch.Tensor], runtime: Runtime) -> float:

@@ -1,20 +1,13 @@
 """What a report is made of. All text here is plain text, and the template escapes it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 from PIL import Image
 
-from demur.schema.recipe import Wording
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`status` is `holds`, `fails`, `too_few`, `closed` or `info`. The text says it too, so colour never must."""
-
-    status: str
-    text: str
+from demur.findings.verdicts import Verdict
+from demur.schema.model import TierWords
 
 
 @dataclass(frozen=True)
@@ -64,14 +57,13 @@ class Report:
     subject: str
     verdicts: Sequence[Verdict]
     sections: Sequence[Section]
-    notices: Sequence[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Terms:
     """The words for the tiers, and a sentence that says which class is positive."""
 
-    wording: Wording
+    wording: TierWords
     classes: Sequence[str]
     positive: Sequence[str]
 

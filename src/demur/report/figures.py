@@ -6,10 +6,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from demur.findings.cases import Finding, Triaged
+from demur.findings.cases import Triaged
 from demur.findings.performance import uncertainty_scores
+from demur.findings.site import LabellingForecast
+from demur.findings.text import SCORE_NAMES, estimate
 from demur.report.style import BLUE, DASHES, GREY, ORANGE, SERIES, TIER_COLOURS, panels, thinned
-from demur.report.text import LABELS, estimate
+from demur.schema.findings import Metrics
 from demur.schema.policy import Policy
 from demur.stats.arrays import Bools, Floats
 from demur.stats.binomial import exact_interval
@@ -18,14 +20,14 @@ from demur.stats.reliability import Reliability
 from demur.stats.selective import RiskCoverage
 
 
-def roc_and_precision(cases: Triaged, metrics: Finding) -> Figure:
+def roc_and_precision(cases: Triaged, metrics: Metrics) -> Figure:
     figure, (roc, precision) = panels(2)
-    curve = Curve.of(cases.label, cases.probability)
+    curve = Curve.of(cases.label, cases.ranking)
     false, found, precise = thinned(curve.false_positive_rate, curve.sensitivity, curve.precision)
-    roc.plot([0, *false], [0, *found], color=BLUE, label=f"AUROC {estimate(metrics['auroc'])}")
+    roc.plot([0, *false], [0, *found], color=BLUE, label=f"AUROC {estimate(metrics.auroc)}")
     roc.plot([0, 1], [0, 1], ":", color=GREY, label="Chance")
     roc.set(xlabel="1 - specificity", ylabel="Sensitivity", title="ROC curve")
-    label = f"Average precision {estimate(metrics['average_precision'])}"
+    label = f"Average precision {estimate(metrics.average_precision)}"
     precision.step([0, *found], [precise[0], *precise], where="pre", color=BLUE, label=label)
     precision.axhline(cases.label.mean(), linestyle=":", color=GREY, label="Prevalence")
     precision.set(
@@ -88,8 +90,8 @@ def risk_coverage(cases: Triaged) -> Figure:
         curve = RiskCoverage.of(cases.wrong, score)
         coverage, risk = thinned(curve.coverage, curve.risk)
         look = {"color": GREY, "linestyle": ":"} if name == "random" else {"color": colour, "linestyle": dashes}
-        selective.plot(coverage, risk, label=LABELS[name], **look)  # type: ignore[arg-type]
-        generalised.plot(coverage, risk * coverage, label=LABELS[name], **look)  # type: ignore[arg-type]
+        selective.plot(coverage, risk, label=SCORE_NAMES[name], **look)  # type: ignore[arg-type]
+        generalised.plot(coverage, risk * coverage, label=SCORE_NAMES[name], **look)  # type: ignore[arg-type]
     selective.set(
         xlabel="Coverage: share of cases kept", ylabel="Error rate among the kept cases", title="Selective risk (AURC)"
     )
@@ -153,20 +155,15 @@ def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], monitor:
     return figure
 
 
-def labelling_forecast(forecast: Finding) -> Figure:
+def labelling_forecast(forecast: LabellingForecast) -> Figure:
     figure, (decided, opens) = panels(2, 3.1)
-    decided.plot(forecast["patients"], forecast["decided"], "o-", color=BLUE, ms=3)
-    for (name, chances), marks in zip(forecast["opens"].items(), ("o-", "s--"), strict=True):
+    decided.plot(forecast.patients, forecast.decided, "o-", color=BLUE, ms=3)
+    for (name, chances), marks in zip(forecast.opens.items(), ("o-", "s--"), strict=True):
         opens.plot(
-            forecast["patients"],
-            chances,
-            marks,
-            color=TIER_COLOURS[name],
-            ms=3,
-            label=name.replace("_", "-").capitalize(),
+            forecast.patients, chances, marks, color=TIER_COLOURS[name], ms=3, label=name.replace("_", "-").capitalize()
         )
     for axis, title in ((decided, "Cases decided without review"), (opens, "Chance that the tier opens")):
-        axis.axvline(forecast["have"], linestyle=":", color=GREY, label="Labelled so far")
+        axis.axvline(forecast.have, linestyle=":", color=GREY, label="Labelled so far")
         axis.set(xscale="log", xlabel="Patients labelled", ylabel=title, ylim=(-0.03, 1.03))
         axis.xaxis.set_major_formatter("{x:,.0f}")
         axis.xaxis.set_minor_formatter("")

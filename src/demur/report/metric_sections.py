@@ -1,93 +1,66 @@
 """What a report says of the probabilities themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TypeVar
 
-from demur.findings.cases import Finding, Triaged
+from demur.findings.cases import Triaged
+from demur.findings.subgroups import Breakdown, Comparison, Subgroup
+from demur.findings.text import NONE, SCORE_NAMES, counted, estimate, number, rate, share
+from demur.findings.verdicts import circularity_warning
 from demur.report import figures
-from demur.report.blocks import Block, Chart, Section, Table, Verdict
-from demur.report.text import LABELS, NONE, counted, estimate, number, rate, share
+from demur.report.blocks import Block, Chart, Section, Table
+from demur.schema.findings import BinaryRates, Headline, Interval, Metrics, Performance
 from demur.schema.policy import Policy
 from demur.stats.arrays import Floats
 
-_MEANINGS = {
-    "auroc": "1 ranks perfectly; 0.5 is chance",
-    "average_precision": "1 is perfect; chance is the prevalence",
-    "ece": "0 is perfect",
-    "brier": "0 is perfect",
-    "calibration_slope": "1 is perfect; below 1 is overconfident",
-    "calibration_intercept": "0 is perfect; above 0, risk is underestimated",
-    "observed_expected": "1 is perfect; above 1, risk is underestimated",
-}
+_METRICS: list[tuple[str, str, Callable[[Metrics], Interval]]] = [
+    ("AUROC", "1 ranks perfectly; 0.5 is chance", lambda found: found.auroc),
+    ("Average precision", "1 is perfect; chance is the prevalence", lambda found: found.average_precision),
+    ("ECE", "0 is perfect", lambda found: found.ece),
+    ("Brier score", "0 is perfect", lambda found: found.brier),
+    ("Calibration slope", "1 is perfect; below 1 is overconfident", lambda found: found.calibration_slope),
+    (
+        "Calibration intercept",
+        "0 is perfect; above 0, risk is underestimated",
+        lambda found: found.calibration_intercept,
+    ),
+    ("Observed : expected", "1 is perfect; above 1, risk is underestimated", lambda found: found.observed_expected),
+]
+_BINARY_RATES = ("Accuracy", "Sensitivity", "Specificity", "PPV", "NPV")
+T = TypeVar("T")
 
 
-def discrimination_verdict(found: Finding, development: Finding | None = None) -> Verdict:
-    auroc = found["metrics"]["auroc"]
-    if auroc["value"] is None:
-        return Verdict("too_few", found["undefined"][0])
-    text = f"AUROC is {estimate(auroc)}"
-    if development:
-        text += f", against {number(development['metrics']['auroc']['value'])} for the model's own cases"
-    if auroc["low"] is not None and auroc["low"] <= 0.5:
-        backwards = auroc["high"] < 0.5
-        more = (
-            "That is worse than chance. Is the right class positive?"
-            if backwards
-            else "That is not shown to beat chance."
-        )
-        return Verdict("fails", f"{text}. {more}")
-    return Verdict("info", f"{text}.")
-
-
-def calibration_verdict(found: Finding, subject: str = "Calibration") -> Verdict:
-    verdict, metrics = found["calibration"]["verdict"], found["metrics"]
-    opening = {
-        "holds": f"{subject} holds",
-        "fails": f"{subject} fails, so the probabilities can't be taken at face value",
-        "too_few": f"{subject} has too few cases, or too few errors, to tell",
-    }[verdict]
-    return Verdict(
-        verdict,
-        f"{opening}: slope {estimate(metrics['calibration_slope'], 2)}, intercept "
-        f"{estimate(metrics['calibration_intercept'], 2)}, ECE {number(metrics['ece']['value'])}.",
-    )
-
-
-def metrics_table(columns: Mapping[str, Finding]) -> Table:
-    rows = [
-        [LABELS[name], meaning, *(estimate(found["metrics"][name]) for found in columns.values())]
-        for name, meaning in _MEANINGS.items()
-    ]
-    for name, text in (
-        ("ece_floor", "ECE of a perfect model on this many cases"),
-        ("brier_of_prevalence", "Brier score of the prevalence alone"),
-    ):
-        rows.append(["For comparison", text, *(number(found["calibration"][name]) for found in columns.values())])
-    first = next(iter(columns.values()))
+def metrics_table(columns: Mapping[str, Headline]) -> Table:
+    results = list(columns.values())
+    rows = [[title, meaning, *(estimate(pick(own.metrics)) for own in results)] for title, meaning, pick in _METRICS]
+    floors = (number(own.calibration.ece_floor) for own in results)
+    briers = (number(own.calibration.brier_of_prevalence) for own in results)
+    rows.append(["For comparison", "ECE of a perfect model on this many cases", *floors])
+    rows.append(["For comparison", "Brier score of the prevalence alone", *briers])
     caption = (
-        f"With 95% intervals from {first['resamples']:,} bootstrap resamples of patients. ECE is of the "
-        f"{first['calibration']['ece_variant']}."
+        f"With 95% intervals from {results[0].resamples:,} bootstrap resamples of patients. ECE is of the "
+        f"{results[0].calibration.ece_variant}."
     )
     return Table(caption, ["Metric", "How to read it", *columns], rows, 2)
 
 
 def performance_section(
-    cases: Triaged, columns: Mapping[str, Finding], curves: Mapping[str, Floats], policy: Policy
+    cases: Triaged, columns: Mapping[str, Headline], curves: Mapping[str, Floats], policy: Policy
 ) -> Section:
     """The first of `columns` are the findings of `cases`. `curves` are the probabilities for reliability plots."""
     found, scored = next(iter(columns.values())), cases.scored
-    blocks: list[Block] = [metrics_table(columns), *found["undefined"]]
+    blocks: list[Block] = [metrics_table(columns), *found.undefined]
     if len(scored) < len(cases):
         blocks.append(
             f"{len(cases) - len(scored)} blank or unreadable cases have no score. They count in the tiers only."
         )
-    defined = found["metrics"]["auroc"]["value"] is not None
+    defined = found.metrics.auroc.value is not None
     if defined:
         caption = "The closer a curve runs to the top, the better the model ranks positives above negatives."
-        blocks.append(Chart("roc_and_precision", caption, partial(figures.roc_and_precision, scored, found["metrics"])))
+        blocks.append(Chart("roc_and_precision", caption, partial(figures.roc_and_precision, scored, found.metrics)))
     if len(scored):
-        has_score = cases.probability == cases.probability
-        kept = {title: probability[has_score] for title, probability in curves.items()}
+        kept = {title: probability[cases.has_score] for title, probability in curves.items()}
         caption = (
             "Points on the diagonal mean that probabilities match what happened. Bars are 95% intervals over cases; "
             "the grey numbers count them."
@@ -101,85 +74,73 @@ def performance_section(
     return Section("Discrimination and calibration", blocks)
 
 
-def half_section(found: Finding, beside: Mapping[str, Finding]) -> Section:
-    cells, patients = found["at_half"]["by_case"], found["at_half"]["by_patient"]
-    matrix = [["Positive", str(cells["tp"]), str(cells["fn"])], ["Negative", str(cells["fp"]), str(cells["tn"])]]
-    others = [other["at_half"] for other in beside.values()]
-    rows = [
-        [LABELS[name], share(cells[name]), counted(item), *(rate(other["by_patient"][name]) for other in others)]
-        for name, item in patients.items()
+def _binary_rates(rates: BinaryRates[T]) -> tuple[T, ...]:
+    return rates.accuracy, rates.sensitivity, rates.specificity, rates.ppv, rates.npv
+
+
+def half_section(found: Performance, beside: Mapping[str, Performance]) -> Section:
+    cells, others = found.at_half.by_case, [other.at_half for other in beside.values()]
+    matrix = [["Positive", str(cells.tp), str(cells.fn)], ["Negative", str(cells.fp), str(cells.tn)]]
+    columns = [
+        [*_BINARY_RATES, "MCC"],
+        [*map(share, _binary_rates(cells)), number(cells.mcc)],
+        [*map(counted, _binary_rates(found.at_half.by_patient)), NONE],
+        *([*map(rate, _binary_rates(other.by_patient)), number(other.by_case.mcc)] for other in others),
     ]
-    rows.append(["MCC", number(cells["mcc"]), NONE, *(number(other["by_case"]["mcc"]) for other in others)])
+    header = ["", "Every case", "One case per patient (95% CI)", *beside]
     return Section(
         "If every case were decided at 0.5",
         [
             Table("The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix),
-            Table("Its rates.", ["", "Every case", "One case per patient (95% CI)", *beside], rows),
+            Table("Its rates.", header, list(zip(*columns, strict=True))),
         ],
     )
 
 
-def selective_section(cases: Triaged, found: Finding, beside: Mapping[str, Finding]) -> Section:
-    if not found["selective"]:
+def selective_section(cases: Triaged, found: Performance, beside: Mapping[str, Performance]) -> Section:
+    if not found.selective:
         return Section("Risk and coverage", [])
-    rows = [
-        [LABELS[name], *(estimate(areas[area], 4) for area in ("aurc", "augrc"))]
-        + [
-            number(other["selective"].get(name, {}).get(area, {}).get("value"), 4)
-            for other in beside.values()
-            for area in ("aurc", "augrc")
-        ]
-        for name, areas in found["selective"].items()
-    ]
+    rows = []
+    for name, areas in found.selective.items():
+        rows.append([SCORE_NAMES[name], estimate(areas.aurc, 4), estimate(areas.augrc, 4)])
+        for theirs in (other.selective.get(name) for other in beside.values()):
+            rows[-1] += [number(theirs.aurc.value, 4), number(theirs.augrc.value, 4)] if theirs else [NONE, NONE]
     header = ["Score", "AURC", "AUGRC", *(f"{title}: {area}" for title in beside for area in ("AURC", "AUGRC"))]
     caption = (
         "Cases are kept from the most to the least certain. A lower curve means that the score puts the mistakes last."
     )
-    return Section(
-        "Risk and coverage",
+    chart = Chart("risk_coverage", caption, partial(figures.risk_coverage, cases.scored))
+    caption = "Areas under the two curves, for errors at 0.5. Lower is better. Entropy ranks cases as MSP does."
+    return Section("Risk and coverage", [chart, Table(caption, header, rows)])
+
+
+def _subgroup_table(name: str, levels: list[Subgroup]) -> Table:
+    rows = [
         [
-            Chart("risk_coverage", caption, partial(figures.risk_coverage, cases.scored)),
-            Table(
-                "Areas under the two curves, for errors at 0.5. Lower is better. Entropy ranks cases as MSP does.",
-                header,
-                rows,
-            ),
-        ],
-    )
-
-
-def subgroup_section(found: Finding) -> Section:
-    blocks: list[Block] = []
-    for name, levels in found["subgroups"].items():
-        rows = [
-            [level["level"], f"{level['cases']} ({level['positives']})"]
-            + [estimate(level["metrics"][metric], 2) for metric in ("auroc", "calibration_intercept")]
-            + [
-                share(level["triage"]["decided"]["value"]),
-                rate(level["triage"]["sensitivity"]),
-                rate(level["triage"]["ppv"]),
-            ]
-            for level in levels
+            level.level,
+            f"{level.cases} ({level.positives})",
+            estimate(level.metrics.auroc, 2),
+            estimate(level.metrics.calibration_intercept, 2),
+            share(level.triage.decided.value),
+            rate(level.triage.sensitivity),
+            rate(level.triage.ppv),
         ]
-        header = [name, "Cases (positive)", "AUROC", "Calibration intercept", "Decided", "Sensitivity", "Rule-in PPV"]
-        blocks.append(
-            Table(f"By {name}. No threshold is certified within a subgroup; a dash is undefined there.", header, rows)
-        )
-    for name, compared in found["comparisons"].items():
-        order = f" Its grades were ordered {' < '.join(compared['order'])}." if compared["order"] else ""
-        caption = (
-            f"The model against {name}, on the {compared['cases']} cases that have both "
-            f"({compared['left_out']} do not).{order}"
-        )
-        blocks.append(
-            Table(
-                caption,
-                ["", "Model", name, "Difference, paired"],
-                [["AUROC", *(estimate(compared[part]) for part in ("model", "other", "difference"))]],
-            )
-        )
-        if compared["other"]["value"] in (0, 1):
-            blocks.append(
-                f"{name} separates the classes perfectly. If the labels were made from it, this comparison is circular."
-            )
+        for level in levels
+    ]
+    header = [name, "Cases (positive)", "AUROC", "Calibration intercept", "Decided", "Sensitivity", "Rule-in PPV"]
+    return Table(f"By {name}. No threshold is certified within a subgroup; a dash is undefined there.", header, rows)
+
+
+def _comparison_table(name: str, compared: Comparison) -> Table:
+    caption = f"The model against {name}, on the {compared.cases} cases that have both ({compared.left_out} do not)."
+    if compared.order:
+        caption += f" Its grades were ordered {' < '.join(compared.order)}."
+    row = ["AUROC", estimate(compared.model), estimate(compared.other), estimate(compared.difference)]
+    return Table(caption, ["", "Model", name, "Difference, paired"], [row])
+
+
+def subgroup_section(found: Breakdown) -> Section:
+    blocks: list[Block] = [_subgroup_table(name, levels) for name, levels in found.subgroups.items()]
+    for name, compared in found.comparisons.items():
+        blocks += [_comparison_table(name, compared), *circularity_warning(name, compared)]
     return Section("Subgroups and comparisons", blocks)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from demur.cohorts.cohort import Problem
-from demur.findings.cases import Finding
-from demur.findings.targets import METRIC_NAMES, percent
+from demur.findings.description import Description
+from demur.findings.text import METRIC_NAMES, percent, share, threshold
 from demur.report.blocks import Block, Bullets, Section, Table, Terms
-from demur.report.text import share, threshold
+from demur.schema.crop import Crop
+from demur.schema.findings import Counts
 from demur.schema.model import ModelCard
 
 _MAX_LISTED = 500
@@ -37,65 +38,73 @@ def terms_of(card: ModelCard) -> Terms:
     return Terms(card.wording, card.classes, card.positive)
 
 
-def left_out_table(caption: str, found: Finding) -> list[Block]:
-    problems = [Problem(**item) for item in found["left_out"]]
+def problem_rows(problems: Sequence[Problem]) -> list[list[str]]:
+    return [[problem.id, problem.problem, problem.detail] for problem in problems]
+
+
+def left_out_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
     if len(problems) > _MAX_LISTED:
         caption += f" The first {_MAX_LISTED} of {len(problems)}; metrics.json has them all."
-    return [Table(caption, ["Case", "Problem", "Detail"], problems[:_MAX_LISTED], 3)] if problems else []
+    return [Table(caption, ["Case", "Problem", "Detail"], problem_rows(problems[:_MAX_LISTED]), 3)] if problems else []
 
 
-def cohort_section(found: Finding, more: Sequence[Block] = ()) -> Section:
+def cohort_section(cohort: Description, totals: Counts, more: Sequence[Block] = ()) -> Section:
     rows = [
         [
-            row["class"],
-            "positive" if row["class"] in found["positive"] else "negative",
-            str(row["cases"]),
-            str(row["patients"]),
-            share(row["cases"] / found["cases"]),
+            row.name,
+            "positive" if row.name in cohort.positive else "negative",
+            str(row.cases),
+            str(row.patients),
+            share(row.cases / totals.cases),
         ]
-        for row in found["classes"]
+        for row in cohort.classes
     ]
-    rows.append(["All", "", str(found["cases"]), str(found["patients"]), share(1)])
+    rows.append(["All", "", str(totals.cases), str(totals.patients), share(1)])
     caption = "The cases by reference standard. Cases that share a patient or an identical image count as one patient."
     table = Table(caption, ["Class", "Counts as", "Cases", "Patients", "Share"], rows, 2)
-    return Section("Cohort", [table, *more, *left_out_table("Cases left out, or sent to review unscored.", found)])
+    left_out = left_out_table("Cases left out, or sent to review unscored.", cohort.left_out)
+    return Section("Cohort", [table, *more, *left_out])
+
+
+def _crop_in_words(crop: Crop) -> str:
+    switches = {"square": crop.square, "grey": crop.grayscale, "autocontrast": crop.autocontrast}
+    return ", ".join(
+        [
+            f"{crop.size} px",
+            f"{percent(crop.margin)} margin",
+            crop.resize,
+            *(name for name, on in switches.items() if on),
+        ]
+    )
+
+
+def _networks_in_words(card: ModelCard) -> str:
+    head, trunks = (
+        card.members[0].head,
+        dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks),
+    )
+    text = f"{len(card.members)} {'heads on frozen' if head.kind == 'tokens' else 'fine-tuned'} {', '.join(trunks)}"
+    return f"{text}, with {head.passes} dropout passes each." if head.passes else f"{text}."
 
 
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     """The model in plain words, for reports and for the web page."""
-    source, recipe, gate = card.provenance, card.provenance.recipe, card.gate
-    trunks = dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks)
-    crops = dict.fromkeys(
-        f"{crop.size} px, {'square, ' * crop.square}{percent(crop.margin)} margin, "
-        f"{crop.resize}{', grey' * crop.grayscale}{', autocontrast' * crop.autocontrast}"
-        for crop in (trunk.crop for trunk in card.trunks)
-    )
-    frozen, passes = card.members[0].head.kind == "tokens", card.members[0].head.passes
+    source, recipe, gate, terms = card.provenance, card.provenance.recipe_outline, card.gate, terms_of(card)
+    crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
+    class_counts = ", ".join(f"{name}: {count}" for name, count in source.class_counts.items())
     tiers = (
-        f"{terms_of(card).tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold "
-        f"{threshold(tier.threshold)}"
+        f"{terms.tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold {threshold(tier.threshold)}"
         for name, tier in card.policy.tiers.items()
     )
     rows = [
-        ("Task", f"Triage among the classes {', '.join(card.classes)}. Positive: {terms_of(card).positive_class}."),
-        (
-            "Input",
-            f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {'; '.join(crops)}.",
-        ),
-        (
-            "Networks",
-            f"{len(card.members)} {'heads on frozen' if frozen else 'fine-tuned'} "
-            f"{', '.join(trunks)}{f', with {passes} dropout passes each' * bool(passes)}.",
-        ),
-        (
-            "Trained on",
-            f"{source.cases} cases of {source.patients} patients "
-            f"({', '.join(f'{name}: {count}' for name, count in source.class_counts.items())}).",
-        ),
+        ("Task", f"Triage among the classes {', '.join(card.classes)}. Positive: {terms.positive_class}."),
+        ("Input", f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {crops}."),
+        ("Networks", _networks_in_words(card)),
+        ("Trained on", f"{source.cases} cases of {source.patients} patients ({class_counts})."),
         (
             "Method",
-            f"Recipe {recipe['name']}: {recipe['protocol']}, {recipe['folds']} folds, calibration: "
-            f"{recipe['calibration']}, seed {card.seed}.",
+            f"Recipe {recipe.name}: {recipe.protocol}, {recipe.folds} folds, calibration: {recipe.calibration}, "
+            f"seed {card.seed}.",
         ),
         ("Policy", f"{card.policy.kind.capitalize()}, evidence: {card.policy.evidence}. {'. '.join(tiers)}."),
         (
@@ -110,16 +119,15 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
             ("Adapted", f"From model {source.parent}, on {source.site_patients} local patients, with {mapped}.")
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
-    limits += (
-        " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning." * frozen
-    )
+    if card.members[0].head.kind == "tokens":
+        limits += " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
     made = f"{source.created[:10]}, with {', '.join(f'{name} {version}' for name, version in source.versions.items())}."
     return [*rows, ("Limits", limits), ("Made", made)]
 
 
 def closing_sections(rows: Sequence[tuple[str, str]], own_model: bool = True) -> list[Section]:
-    covered = (*_COVERED, *_COVERED_WITH_MODEL * own_model)
-    left = (*_COVERED_WITH_MODEL * (not own_model), *_FOR_AUTHORS)
+    covered = (*_COVERED, *_COVERED_WITH_MODEL) if own_model else _COVERED
+    left = _FOR_AUTHORS if own_model else (*_COVERED_WITH_MODEL, *_FOR_AUTHORS)
     return [
         Section("Model card", [Table("", ["Item", "This model"], rows, 2)]),
         Section(

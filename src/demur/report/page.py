@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from demur.files import atomic
 from demur.report.blocks import Chart, Gallery, Report, Section
 from demur.report.style import STYLE
 from demur.schema.model import RESEARCH_NOTICE
@@ -32,9 +34,11 @@ def save_chart(chart: Chart, folder: Path) -> str:
     """Write both files, and return the SVG as a data URI."""
     with matplotlib.rc_context(STYLE):
         figure = chart.draw()
-        figure.savefig(folder / f"{chart.name}.png", dpi=150)
+        with atomic(folder / f"{chart.name}.png") as png:
+            figure.savefig(png, dpi=150)
         figure.set_layout_engine("none")
-        figure.savefig(folder / f"{chart.name}.svg", metadata={"Date": None, "Creator": None})
+        with atomic(folder / f"{chart.name}.svg") as svg:
+            figure.savefig(svg, metadata={"Date": None, "Creator": None})
     return _data_uri((folder / f"{chart.name}.svg").read_bytes(), "svg+xml")
 
 
@@ -42,7 +46,7 @@ def _shows_patients(block: Any) -> bool:
     return isinstance(block, Gallery) or (isinstance(block, Chart) and block.patient_pixels)
 
 
-def write_report(report: Report, folder: Path, images: bool = True) -> None:
+def write_report(report: Report, notices: Sequence[str], folder: Path, images: bool = True) -> None:
     kept = (
         Section(part.title, [b for b in part.blocks if images or not _shows_patients(b)]) for part in report.sections
     )
@@ -54,6 +58,7 @@ def write_report(report: Report, folder: Path, images: bool = True) -> None:
     )
     html = environment.get_template("report.html.jinja").render(
         report=report,
+        notices=notices,
         sections=sections,
         charts={chart.name: save_chart(chart, folder / "figures") for chart in charts},
         kind=lambda block: type(block).__name__,

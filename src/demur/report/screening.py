@@ -2,59 +2,60 @@
 
 from functools import partial
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from demur.findings.cases import Finding
-from demur.report.blocks import Chart, Report, Section, Table, Verdict
+from demur.findings.screening import BackboneRow, Screening
+from demur.findings.text import estimate, number, share
+from demur.findings.verdicts import screening_verdicts
+from demur.report.blocks import Chart, Report, Section, Table
 from demur.report.model_card import left_out_table
 from demur.report.style import BLUE, panels
-from demur.report.text import LABELS, estimate
-from demur.report.training import classification_cell
 
-_PLAIN = ("accuracy", "sensitivity", "specificity", "mcc", "ece", "brier")
+_HEADER = (
+    "Backbone",
+    "AUROC",
+    "Behind the best",
+    "Average precision",
+    "Accuracy",
+    "Sensitivity",
+    "Specificity",
+    "MCC",
+    "ECE",
+    "Brier score",
+)
 
 
-def _forest(rows: list[Finding]) -> Figure:
+def _forest(rows: list[BackboneRow]) -> Figure:
     figure, (axis,) = panels(1, 1 + 0.4 * len(rows), width=7)
     for place, row in enumerate(rows):
-        axis.plot([row["auroc"]["low"], row["auroc"]["high"]], [place, place], color=BLUE)
-        axis.plot(row["auroc"]["value"], place, "o", color=BLUE)
-    axis.set_yticks(range(len(rows)), [row["backbone"] for row in rows])
+        low, value, high = np.array([row.auroc.low, row.auroc.value, row.auroc.high], dtype=float)
+        axis.plot([low, high], [place, place], color=BLUE)
+        axis.plot(value, place, "o", color=BLUE)
+    axis.set_yticks(range(len(rows)), [row.backbone for row in rows])
     axis.set(xlabel="Validation AUROC", ylim=(len(rows) - 0.5, -0.5))
     return figure
 
 
-def screening_report(found: Finding) -> Report:
-    rows = found["backbones"]
-    verdicts = [Verdict("info", f"{rows[0]['backbone']} has the highest AUROC: {estimate(rows[0]['auroc'])}.")]
-    if close := [row["backbone"] for row in rows[1:] if (row["behind_best"]["low"] or 0) <= 0]:
-        verdicts.append(Verdict("too_few", f"These cases can't tell it from {', '.join(close)}."))
-    verdicts += [Verdict("closed", f"{name} was not run. {why}") for name, why in found["skipped"].items()]
+def screening_report(found: Screening) -> Report:
     cells = [
-        [row["backbone"], *(estimate(row[name]) for name in ("auroc", "behind_best", "average_precision"))]
-        + [classification_cell(name, row[name]) for name in _PLAIN]
-        for row in rows
+        [
+            row.backbone,
+            *map(estimate, (row.auroc, row.behind_best, row.average_precision)),
+            *map(share, (row.accuracy, row.sensitivity, row.specificity)),
+            *(number(value, 4) for value in (row.mcc, row.ece, row.brier)),
+        ]
+        for row in found.backbones
     ]
     caption = (
-        f"One uncalibrated member each, trained on {found['trained_on']} cases and scored on "
-        f"{found['cases']} others, with class "
-        f"{', '.join(found['positive'])} positive and rates at 0.5. Choosing on these cases makes a later "
-        "cross-validation "
-        "of the winner a little optimistic."
+        f"One uncalibrated member each, trained on {found.trained_on} cases and scored on {found.cases} others, with "
+        f"class {', '.join(found.positive)} positive and rates at 0.5. Choosing on these cases makes a later "
+        "cross-validation of the winner a little optimistic."
     )
     blocks = [
-        Table(
-            caption,
-            ["Backbone", "AUROC", "Behind the best", "Average precision", *map(LABELS.__getitem__, _PLAIN)],
-            cells,
-        ),
-        Chart("backbones", "AUROC with its 95% interval. Further right is better.", partial(_forest, rows)),
-        *left_out_table("Cases left out.", found),
+        Table(caption, _HEADER, cells),
+        Chart("backbones", "AUROC with its 95% interval. Further right is better.", partial(_forest, found.backbones)),
+        *left_out_table("Cases left out.", found.left_out),
     ]
-    return Report(
-        "Backbone screening",
-        f"{found['cohort']}, recipe {found['recipe']}",
-        verdicts,
-        [Section("Backbones", blocks)],
-        found["notices"],
-    )
+    subject = f"{found.cohort}, recipe {found.recipe}"
+    return Report("Backbone screening", subject, screening_verdicts(found), [Section("Backbones", blocks)])

@@ -1,50 +1,47 @@
 """The report of `train`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from demur.findings.cases import Finding, Triaged
-from demur.findings.targets import percent
+from PIL import Image
+
+from demur.findings.cases import Triaged
+from demur.findings.commands import Development
+from demur.findings.folds import BothPolicies, ClassificationByFold, OverFolds, TriageByFold
+from demur.findings.text import NONE, number, percent, share
+from demur.findings.triage import FrozenTest
+from demur.findings.verdicts import development_verdicts, frozen_verdicts
 from demur.report import figures
-from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table, Terms, Verdict
-from demur.report.metric_sections import (
-    calibration_verdict,
-    discrimination_verdict,
-    metrics_table,
-    performance_section,
-    selective_section,
-)
+from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table, Terms
+from demur.report.metric_sections import metrics_table, performance_section, selective_section
 from demur.report.model_card import card_rows, closing_sections, cohort_section, terms_of
-from demur.report.text import LABELS, NONE, number, share
-from demur.report.triage_sections import (
-    decided_sentence,
-    outcome_blocks,
-    outcome_section,
-    policy_verdicts,
-    target_verdicts,
-    targets_section,
-)
+from demur.report.triage_sections import outcome_blocks, outcome_section, targets_section
 from demur.schema.model import ModelCard
+from demur.schema.policy import PolicySettings
+from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats
 
-_PERCENTAGES = ("accuracy", "sensitivity", "specificity")
-_TRIAGE_COLUMNS = ("rule_out", "rule_in", "review", "sensitivity", "npv", "ppv")
+Panel = Sequence[tuple[str, Sequence[Image.Image]]]
 
 
-def classification_cell(name: str, value: float | None) -> str:
-    return share(value) if name in _PERCENTAGES else number(value, 4)
+def _folds_section(found: ClassificationByFold) -> Section:
+    def row(
+        title: str, spread: OverFolds, show: Callable[[float | None], str] = lambda value: number(value, 4)
+    ) -> list[str]:
+        return [title, *map(show, spread.folds), f"{show(spread.mean)} ± {show(spread.sd)}"]
 
-
-def _folds_section(found: Finding) -> Section:
     rows = [
-        [
-            LABELS[name],
-            *(classification_cell(name, value) for value in item["folds"]),
-            f"{classification_cell(name, item['mean'])} ± {classification_cell(name, item['sd'])}",
-        ]
-        for name, item in found["folds"].items()
+        row("AUROC", found.auroc),
+        row("Average precision", found.average_precision),
+        row("Youden threshold", found.youden_threshold),
+        row("Accuracy", found.accuracy, share),
+        row("Sensitivity", found.sensitivity, share),
+        row("Specificity", found.specificity, share),
+        row("MCC", found.mcc),
+        row("ECE", found.ece),
+        row("Brier score", found.brier),
     ]
-    header = ["Metric", *(f"Fold {n}" for n in range(1, len(rows[0]) - 1)), "Mean ± SD"]
+    header = ["Metric", *(f"Fold {n}" for n in range(1, len(found.auroc.folds) + 1)), "Mean ± SD"]
     caption = (
         "Each fold's held-out cases. The Youden threshold comes from cases outside the fold. The SD is the "
         "population's."
@@ -52,67 +49,48 @@ def _folds_section(found: Finding) -> Section:
     return Section("Fold by fold", [Table(caption, header, rows)])
 
 
-def _policies_section(found: Finding, card: ModelCard, terms: Terms) -> Section:
-    settings, both = card.policy_settings, found["policies"]
-    named = [(f"Paper's rule, {percent(row['retention'])} retention", row) for row in both["paper"]] + [
-        ("Certified", both["certified"])
-    ]
-    rows = [
-        [
-            title,
-            *(
-                NONE if row[name]["mean"] is None else f"{share(row[name]['mean'])} ± {100 * row[name]['sd']:.1f}"
-                for name in _TRIAGE_COLUMNS
-            ),
-            "met" if row["capture_met"] else "not met",
-        ]
-        for title, row in named
-    ]
-    used = (
-        "Certified"
-        if settings.kind == "certified"
-        else f"Paper's rule, {percent(settings.paper.retention)} retention" * (settings.kind == "paper")
-    )
-    header = [
-        "Policy",
-        *map(terms.tier, _TRIAGE_COLUMNS[:3]),
-        "Capture (sensitivity)",
-        "NPV",
-        "PPV",
-        f"{percent(settings.paper.capture)} capture",
-    ]
+def _policy_row(title: str, found: TriageByFold) -> list[str]:
+    spreads = found.rule_out, found.rule_in, found.review, found.sensitivity, found.npv, found.ppv
+    cells = (NONE if own.sd is None else f"{share(own.mean)} ± {100 * own.sd:.1f}" for own in spreads)
+    return [title, *cells, "met" if found.capture_met else "not met"]
+
+
+def _policies_section(both: BothPolicies, settings: PolicySettings, terms: Terms) -> Section:
+    paper = settings.paper
+    rows = [_policy_row(f"Paper's rule, {percent(row.retention)} retention", row) for row in both.paper]
+    used = [at for at, row in enumerate(both.paper) if settings.kind == "paper" and row.retention == paper.retention]
+    if settings.kind == "certified":
+        used = [len(rows)]
+    rows.append(_policy_row("Certified", both.certified))
+    tiers = map(terms.tier, ("rule_out", "rule_in", "review"))
+    header = ["Policy", *tiers, "Capture (sensitivity)", "NPV", "PPV", f"{percent(paper.capture)} capture"]
     caption = (
         "Mean ± SD over folds; the marked row is the model's. The paper's rule keeps the share of cases with the least "
-        f"mutual information, then takes the widest thresholds that show {percent(settings.paper.npv)} NPV and "
-        f"{percent(settings.paper.ppv)} PPV, with no bound."
+        f"mutual information, then takes the widest thresholds that show {percent(paper.npv)} NPV and "
+        f"{percent(paper.ppv)} PPV, with no bound."
     )
-    return Section(
-        "Both policies",
-        [Table(caption, header, rows, marked=[at for at, (title, _) in enumerate(named) if title == used])],
-    )
+    return Section("Both policies", [Table(caption, header, rows, marked=used)])
 
 
-def _test_section(found: Finding, terms: Terms) -> Section:
-    test = found["test"]
+def _test_section(test: FrozenTest | None, terms: Terms) -> Section:
     blocks: list[Block] = []
     if test:
-        opening = f"The final model on the {test['cases']} cases of your test split, which nothing above has seen."
-        verdicts = [discrimination_verdict(test), calibration_verdict(test), *target_verdicts(test)]
-        blocks = [opening, *verdicts, *outcome_blocks(test, terms, {}), metrics_table({"Test split": test})]
+        opening = f"The final model on the {test.cases} cases of your test split, which nothing above has seen."
+        blocks = [
+            opening,
+            *frozen_verdicts(test),
+            *outcome_blocks(test, terms, {}),
+            metrics_table({"Test split": test}),
+        ]
     return Section("Your test split", blocks)
 
 
-def _training_section(found: Finding, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]) -> Section:
-    draw = partial(figures.learning_curves, found["histories"], card.provenance.recipe["finetune"]["monitor"])
-    blocks: list[Block] = [
-        Chart(
-            "learning_curves",
-            "One line for each member of each fold. Lines that part widely mean that training was unstable.",
-            draw,
-        )
-    ]
+def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Section:
+    caption = "One line for each member of each fold. Lines that part widely mean that training was unstable."
+    curves = partial(figures.learning_curves, found.histories, recipe.finetune.monitor)
+    blocks: list[Block] = [Chart("learning_curves", caption, curves)]
     if panel:
-        whose = "the ensemble's mean" if card.explain == "ensemble" else "the first member's"
+        whose = "the ensemble's mean" if recipe.explain == "ensemble" else "the first member's"
         caption = (
             f"Held-out cases, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and "
             "validate no sign."
@@ -122,38 +100,22 @@ def _training_section(found: Finding, card: ModelCard, panel: Sequence[tuple[str
 
 
 def training_report(
-    found: Finding, cases: Triaged, uncalibrated: Floats, card: ModelCard, panel: Sequence[tuple[str, Sequence[object]]]
+    found: Development, cases: Triaged, uncalibrated: Floats, card: ModelCard, recipe: Recipe, panel: Panel
 ) -> Report:
     terms = terms_of(card)
-    verdicts = [
-        Verdict("info", f"Out of fold, {decided_sentence(found)}"),
-        *policy_verdicts(card.policy, found),
-        discrimination_verdict(found),
-        calibration_verdict(found),
-        Verdict(
-            "info",
-            "This is internal validation. Before use at another site, run an external test there with demur evaluate.",
-        ),
-    ]
     opening = "Each case was scored, calibrated and triaged by members and thresholds from outside its fold."
-    columns = {"Calibrated": found, "Before calibration": found["uncalibrated"]}
+    columns = {"Calibrated": found, "Before calibration": found.uncalibrated}
     curves = {"Before calibration": uncalibrated, "After calibration": cases.probability}
     sections = [
         outcome_section("Triage, out of fold", opening, cases, found, terms, {}),
-        targets_section(card.policy, found),
-        _policies_section(found, card, terms),
+        targets_section(found),
+        _policies_section(found.policies, recipe.policy, terms),
         performance_section(cases, columns, curves, card.policy),
-        _folds_section(found),
+        _folds_section(found.folds),
         selective_section(cases, found, {}),
-        _test_section(found, terms),
-        _training_section(found, card, panel),
-        cohort_section(found, [Bullets(found["capacity"])]),
+        _test_section(found.test, terms),
+        _training_section(found, recipe, panel),
+        cohort_section(found, found, [Bullets(found.capacity)]),
         *closing_sections(card_rows(card)),
     ]
-    return Report(
-        "Development report",
-        f"{found['cohort']}, recipe {card.provenance.recipe['name']}",
-        verdicts,
-        sections,
-        found["notices"],
-    )
+    return Report("Development report", f"{found.cohort}, recipe {recipe.name}", development_verdicts(found), sections)

@@ -1,11 +1,17 @@
-"""`model.json`: the format of a model folder. Every later release must read format 1."""
+"""`model.json`: the format of a model folder. Every later release must read format 1.
 
-from typing import Any, Literal
+The types here stand apart from a recipe's, so a new recipe key changes no stored file. `Crop` and
+`Tiling` alone serve both: they say what a model does to pixels, so a new key there is a new format.
+"""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
 
 from demur.schema.base import Strict
 from demur.schema.crop import Crop, MaskCases, Tiling
-from demur.schema.policy import Policy, PolicySettings
-from demur.schema.recipe import Wording
+from demur.schema.findings import Performance, Record
+from demur.schema.policy import Policy
 
 FORMAT = 1
 RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
@@ -74,6 +80,10 @@ class Gate(Strict):
     cutoff: float
     development_cutoff: float
 
+    @property
+    def limit(self) -> float | None:
+        return self.cutoff if self.enabled else None
+
 
 class Reference(Strict):
     """What `monitor` compares a batch with."""
@@ -98,6 +108,56 @@ class Probe(Strict):
     tolerance: float = 0.02
 
 
+class TierWords(Strict):
+    """What reports and the page call the tiers. `positive` is empty to use the class names."""
+
+    rule_out: str
+    rule_in: str
+    review: str
+    positive: str
+
+
+class StoredRuleOut(Strict):
+    metric: Literal["sensitivity", "npv"]
+    target: float
+    confidence: float
+    ceiling: float
+
+
+class StoredRuleIn(Strict):
+    metric: Literal["ppv", "specificity"]
+    target: float
+    confidence: float
+
+
+class StoredPaperRule(Strict):
+    retention: float
+    grid: list[float]
+    npv: float
+    ppv: float
+    capture: float
+
+
+class StoredPolicySettings(Strict):
+    """What the policy was asked to achieve, which `adapt` starts from."""
+
+    kind: Literal["certified", "empirical", "paper"]
+    rule_out: StoredRuleOut
+    rule_in: StoredRuleIn
+    paper: StoredPaperRule
+    familiarity_gate: bool
+    familiar_share: float
+
+
+class RecipeOutline(Record):
+    """The part of a stored recipe that demur reads back. The rest is kept for people."""
+
+    name: str
+    protocol: str
+    folds: int
+    calibration: str
+
+
 class Provenance(Strict):
     """`findings` are the model's own figures: from development, or from the site that it was adapted to."""
 
@@ -111,12 +171,27 @@ class Provenance(Strict):
     parent: str | None = None
     site_patients: int | None = None
 
+    @property
+    def performance(self) -> Performance:
+        return Performance.model_validate(self.findings)
+
+    @property
+    def recipe_outline(self) -> RecipeOutline:
+        return RecipeOutline.model_validate(self.recipe)
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        """Released programs read these two as dicts, so they stay so, and are checked here."""
+        Performance.model_validate(self.findings)
+        RecipeOutline.model_validate(self.recipe)
+        return self
+
 
 class ModelCard(Strict):
     format: int = FORMAT
     classes: list[str]
     positive: list[str]
-    wording: Wording
+    wording: TierWords
     inputs: Inputs
     explain: Literal["member", "ensemble"]
     trunks: list[TrunkSpec]
@@ -124,7 +199,7 @@ class ModelCard(Strict):
     site_map: SiteMap | None = None
     gate: Gate
     policy: Policy
-    policy_settings: PolicySettings
+    policy_settings: StoredPolicySettings
     seed: int
     reference: Reference
     probe: Probe

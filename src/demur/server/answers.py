@@ -5,6 +5,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
@@ -15,15 +16,15 @@ from demur.cohorts.layouts.manifest import read_manifest
 from demur.cohorts.problems import MIDDLE_FRAME
 from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError, LimitError
-from demur.findings.cases import plain
-from demur.images.loading import UNUSABLE, picture
+from demur.findings.text import EVIDENCE
+from demur.images.checks import UNUSABLE
+from demur.images.loading import picture
 from demur.images.views import View
 from demur.inference.explain import explain
-from demur.inference.model import NO_BOX, RANDOM_WEIGHTS, Predictor
-from demur.inference.scoring import batched, pool, score_views
+from demur.inference.predictor import RANDOM_WEIGHTS, Predictor
+from demur.inference.table import answer_columns
 from demur.progress import Notices
 from demur.report.model_card import card_rows
-from demur.report.text import EVIDENCE
 from demur.schema.model import RESEARCH_NOTICE
 from demur.server.schemas import ModelInfo
 
@@ -39,36 +40,45 @@ def _png_uri(image: Image.Image) -> str:
 def describe(predictor: Predictor) -> ModelInfo:
     card = predictor.card
     return ModelInfo(
-        id=predictor.model.id,
+        id=predictor.id,
         **{name: getattr(card, name) for name in ("classes", "positive", "wording", "policy", "gate")},
         trained_on_boxes=card.inputs.trained_on_boxes,
         adapted=card.site_map is not None,
         evidence=EVIDENCE[card.policy.evidence],
         card=card_rows(card),
-        metrics=card.provenance.findings["metrics"],
+        metrics=card.provenance.performance.metrics,
         notice=RESEARCH_NOTICE,
     )
 
 
+def _json_value(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        return float(value) if np.isfinite(value) else None
+    return value
+
+
 def predict(predictor: Predictor, views: Sequence[View], with_explanation: bool) -> dict[str, Any]:
     """A blank image gets a tier, as in `demur predict`. One that can't be used at all is the sender's to fix."""
-    network, card = predictor.network, predictor.card
-    batches = batched(((0, view) for view in views), network.runtime.batch)
-    score = pool(network, (scored for batch in batches for scored in score_views(network, batch, False)))
-    for kind, detail in score.problems.items():
+    card, has_box = predictor.card, np.array([all(view.box for view in views)])
+    (score,) = predictor.score([views], on_workers=False)
+    for kind, detail in score.check.problems:
         if kind in UNUSABLE and kind != "blank":
             raise LimitError(detail) if kind == "too_large" else InputError(detail)
-    answer = {name: values[0] for name, values in predictor.columns([score]).items()}
-    notices = [*score.problems.values(), *[MIDDLE_FRAME] * score.middle_frame, *[RANDOM_WEIGHTS] * card.random_weights]
-    if card.inputs.trained_on_boxes and not all(view.box for view in views):
-        notices.append(NO_BOX.format("this case has"))
-    shown = None
-    if with_explanation and answer["predicted_class"]:
-        shown = explain(network, views[0], predictor.towards(answer["predicted_class"]), card.explain == "ensemble")
-    case = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
-    more = {"notices": notices, "explanation": shown and {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)}}
-    found: dict[str, Any] = plain(case | answer | ({"class": ""} if len(card.classes) > 2 else {}) | more)
-    return found
+    decisions = predictor.decider.decide(predictor.measure([score], has_box))
+    notices = [detail for _, detail in score.check.problems] + predictor.box_notices(has_box, "cropped=true")
+    if score.check.middle_frame:
+        notices.append(MIDDLE_FRAME)
+    if card.random_weights:
+        notices.append(RANDOM_WEIGHTS)
+    explanation, predicted = None, decisions.predicted_class[0]
+    if with_explanation and predicted:
+        shown = explain(predictor.network, views[0], [card.classes.index(predicted)], card.explain == "ensemble")
+        explanation = {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
+    answer = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
+    answer |= {name: _json_value(values[0]) for name, values in answer_columns(decisions, card.classes).items()}
+    if len(card.classes) > 2:
+        answer["class"] = ""
+    return answer | {"notices": notices, "explanation": explanation}
 
 
 def preview(view: View) -> dict[str, Any]:
@@ -87,7 +97,7 @@ def manifest_cases(manifest: Upload, classes: Sequence[str]) -> list[dict[str, A
         row.label = spelling.get(class_key(row.label), row.label)
         if row.mask and not row.box:
             row.fault = "The page takes boxes, not masks. demur audit writes a manifest with each mask's box."
-    cohort = assemble([], rows, notices)
+    cohort = assemble(manifest.name, rows, notices)
     table: pd.DataFrame = cohort.cases[["id", "label", "patient"]]
     return [
         case

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from fastapi.staticfiles import StaticFiles
 
 from demur.errors import InputError, LimitError
 from demur.images.boxes import Box
-from demur.inference.model import Predictor
+from demur.inference.predictor import Predictor
 from demur.nets.runtime import workers
 from demur.schema.model import RESEARCH_NOTICE
 from demur.server import answers
@@ -29,10 +30,10 @@ def create_app(predictor: Predictor, token: str | None = None, any_host: bool = 
     app = FastAPI(title="demur", version=__version__, description=RESEARCH_NOTICE, docs_url=None, redoc_url=None)
     app.add_middleware(Guard, token=token, any_host=any_host, queue=queue)
     app.mount("/static", StaticFiles(directory=_STATIC))
-    info, pool = answers.describe(predictor), workers()
+    info = answers.describe(predictor)
 
     async def work(function: Callable[..., Any], *arguments: Any) -> JSONResponse:
-        return JSONResponse(await asyncio.wrap_future(pool.submit(function, *arguments)))
+        return JSONResponse(await asyncio.wrap_future(workers().submit(function, *arguments)))
 
     @app.exception_handler(InputError)
     async def refuse(_: Request, error: InputError) -> JSONResponse:
@@ -50,8 +51,9 @@ def create_app(predictor: Predictor, token: str | None = None, any_host: bool = 
     @app.post("/v1/predict", response_model=Prediction, responses=REFUSALS, openapi_extra=PREDICT_REQUEST)
     async def predict(request: Request) -> JSONResponse:
         """Triage one case. The upload is neither kept nor logged."""
-        form = await read_form(request, "image", *Box._fields, "frame", "explain")
-        return await work(answers.predict, predictor, form.views(), form.flag("explain"))
+        form = await read_form(request, "image", *Box._fields, "frame", "cropped", "explain")
+        own = replace(predictor, cropped=form.flag("cropped"))
+        return await work(answers.predict, own, form.views(), form.flag("explain"))
 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:

@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from demur.images.boxes import Box
-from demur.schema.model import Gate
+from demur.schema.findings import Metrics
+from demur.schema.model import Gate, TierWords
 from demur.schema.policy import Policy
-from demur.schema.recipe import Wording
 
 
 class Explanation(BaseModel):
@@ -42,14 +42,14 @@ class ModelInfo(BaseModel):
     id: str
     classes: list[str]
     positive: list[str]
-    wording: Wording
+    wording: TierWords
     policy: Policy
     gate: Gate
     trained_on_boxes: bool
     adapted: bool = Field(description="If so, `probability` is recalibrated for a site and the members' are not.")
     evidence: str = Field(description="What stands behind the thresholds, in words.")
     card: list[tuple[str, str]]
-    metrics: dict[str, dict[str, float | None]]
+    metrics: Metrics
     notice: str
 
 
@@ -73,6 +73,7 @@ _FIELDS = {
         for edge in Box._fields
     },
     "frame": {"type": "integer", "minimum": 0, "description": "Of a cine. The middle one by default."},
+    "cropped": {"type": "boolean", "default": False, "description": "With no box: the image is a crop of the lesion."},
     "explain": {"type": "boolean", "default": False},
 }
 _FORM = {"type": "object", "required": ["image"], "properties": _FIELDS, "additionalProperties": False}

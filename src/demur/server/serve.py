@@ -4,14 +4,18 @@ import socket
 
 import uvicorn
 
+from demur.arguments import checks_arguments
+from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.inference.model import Model, Predictor
+from demur.inference.model import Model, predictor_of
 from demur.progress import say
 from demur.server.app import create_app
 from demur.server.guard import is_loopback
 
 
+@checks_arguments
+@documented(port="0 picks a free one.", host="The address to listen on.", token="A secret that clients must send.")
 def serve(
     model: Model | PathLike,
     *,
@@ -24,7 +28,7 @@ def serve(
     """Serve until interrupted. Any `host` but loopback needs a `token`."""
     if not is_loopback(host) and not token:
         raise InputError(f"Serving on {host} lets other machines in, so it needs a secret: set DEMUR_TOKEN or --token.")
-    app = create_app(Predictor(model, device, precision), token, any_host=not is_loopback(host))
+    app = create_app(predictor_of(model, device, precision), token, any_host=not is_loopback(host))
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -32,4 +36,5 @@ def serve(
     with listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]} until Ctrl-C.")
-        uvicorn.Server(uvicorn.Config(app, access_log=False, log_level="warning", server_header=False)).run([listener])
+        # With no logging settings, uvicorn leaves the host program's loggers as they are.
+        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, server_header=False)).run([listener])

@@ -1,6 +1,8 @@
 """Names for the arrays that the statistics pass around, and the logit."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,21 @@ Bools = NDArray[np.bool_]
 Words = NDArray[np.object_]
 
 _EPSILON = 1e-15
+
+
+@dataclass(frozen=True)
+class PerCase:
+    """A record of arrays that each have one entry for each case."""
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
 
 def logit(probability: Floats) -> Floats:

@@ -6,15 +6,14 @@ import numpy as np
 from scipy import stats
 
 from demur.schema.model import Reference
-from demur.stats.arrays import Floats
-from demur.stats.policy import Words
+from demur.stats.arrays import Bools, Floats, PerCase, Words
+from demur.stats.decisions import Decisions
 
 FALSE_ALARM_RATE = 0.05
 MIN_DISTRIBUTION_SHIFT = 0.2
 MIN_RATE_SHIFT = 0.15
 MIN_STOPPED_RISE = 0.05
 _MAX_REFERENCE_VALUES = 5000
-_GATES = ("unfamiliar", "blank", "unreadable")
 
 
 @dataclass(frozen=True)
@@ -34,39 +33,51 @@ class DriftTest:
         return self.p_value <= self.level and self.effect >= self.min_effect
 
 
-def _counts(tier: Words, reason: Words) -> dict[str, int]:
-    stopped = int(np.isin(reason, _GATES).sum())
-    return {"rule_out": int(np.sum(tier == "rule_out")), "rule_in": int(np.sum(tier == "rule_in")), "stopped": stopped}
+@dataclass(frozen=True)
+class Batch(PerCase):
+    """One case for each patient, as `monitor` watches it. Cases without a score carry NaN."""
+
+    unfamiliarity: Floats
+    probability: Floats
+    tier: Words
+    stopped: Bools
+
+    @classmethod
+    def of(cls, decisions: Decisions) -> "Batch":
+        return cls(decisions.unfamiliarity, decisions.probability, decisions.tier, decisions.stopped_by != "")
+
+    @property
+    def counts(self) -> dict[str, int]:
+        tiers = {name: int(np.sum(self.tier == name)) for name in ("rule_out", "rule_in")}
+        return tiers | {"stopped": int(self.stopped.sum())}
 
 
-def summarise(unfamiliarity: Floats, probability: Floats, tier: Words, reason: Words, prevalence: float) -> Reference:
-    """What a model keeps of one case per patient: sorted values and counts, tied to no one."""
+def summarise(batch: Batch, prevalence: float, probabilities: Floats | None = None) -> Reference:
+    """What a model keeps: sorted values and counts, tied to no one. More `probabilities` may replace the batch's."""
 
     def kept(values: Floats) -> list[float]:
         ranks = np.linspace(0, len(values) - 1, min(len(values), _MAX_REFERENCE_VALUES)).round().astype(int)
         return [float(f"{value:.7g}") for value in np.sort(values)[ranks]]
 
     return Reference(
-        unfamiliarity=kept(unfamiliarity),
-        probability=kept(probability),
-        patients=len(tier),
-        counts=_counts(tier, reason),
+        unfamiliarity=kept(batch.unfamiliarity),
+        probability=kept(batch.probability if probabilities is None else probabilities),
+        patients=len(batch),
+        counts=batch.counts,
         prevalence=prevalence,
     )
 
 
-def drift_tests(
-    reference: Reference, unfamiliarity: Floats, probability: Floats, tier: Words, reason: Words
-) -> list[DriftTest]:
-    """Compare one case per patient with the reference. Cases without a score carry NaN.
+def drift_tests(reference: Reference, batch: Batch) -> list[DriftTest]:
+    """Compare a batch with the reference.
 
     The tests share `FALSE_ALARM_RATE` equally (Bonferroni), so it covers all of them together.
     """
     distributions = {
-        "unfamiliarity": (reference.unfamiliarity, unfamiliarity),
-        "probability": (reference.probability, probability),
+        "unfamiliarity": (reference.unfamiliarity, batch.unfamiliarity),
+        "probability": (reference.probability, batch.probability),
     }
-    counts = _counts(tier, reason)
+    counts = batch.counts
     level = FALSE_ALARM_RATE / (len(distributions) + len(counts))
     tests = []
     for name, (known, values) in distributions.items():
@@ -78,9 +89,9 @@ def drift_tests(
             )
     for name, count in counts.items():
         known_count, one_sided = reference.counts[name], name == "stopped"
-        table = [[count, len(tier) - count], [known_count, reference.patients - known_count]]
+        table = [[count, len(batch) - count], [known_count, reference.patients - known_count]]
         p_value = float(stats.fisher_exact(table, alternative="greater" if one_sided else "two-sided").pvalue)
-        before, now = known_count / reference.patients, count / len(tier)
+        before, now = known_count / reference.patients, count / len(batch)
         least = MIN_STOPPED_RISE if one_sided else MIN_RATE_SHIFT
         tests.append(DriftTest(name, before, now, abs(now - before), least, p_value, level))
     return tests

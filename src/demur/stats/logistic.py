@@ -38,9 +38,10 @@ def fit_line(label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0
         return np.nan, np.nan
     line, step, best = np.array(start), np.zeros(2), -np.inf
     for _ in range(_STEPS):
-        fitted = expit(line[0] * score + line[1])
+        linear = line[0] * score + line[1]
+        fitted = expit(linear)
         residual = label - fitted
-        likelihood = np.log(np.maximum(1 - np.abs(residual), 1e-300)).sum()
+        likelihood = -np.logaddexp(0, np.where(label, -linear, linear)).sum()
         if likelihood < best - 1e-6:
             step /= 2
             line = line - step

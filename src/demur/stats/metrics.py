@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from demur.stats.arrays import Bools, Floats, Ints, divide, logit
+from demur.stats.arrays import Bools, Floats, Ints, divide
 from demur.stats.bootstrap import Estimate, bootstrap
 from demur.stats.discrimination import Ranking
 from demur.stats.logistic import fit_intercept, fit_line
@@ -15,9 +15,9 @@ def discrimination(label: Bools, score: Floats, patient: Ints, seed: int = 0) ->
     return dict(zip(("auroc", "average_precision"), estimates, strict=True))
 
 
-def calibration(label: Bools, probability: Floats, patient: Ints, seed: int = 0) -> dict[str, Estimate]:
-    """ECE, Brier score, calibration slope and intercept, and observed over expected positives."""
-    score, bins = logit(probability), bin_of(probability)
+def calibration(label: Bools, probability: Floats, score: Floats, patient: Ints, seed: int = 0) -> dict[str, Estimate]:
+    """ECE, Brier score, calibration slope and intercept, and observed over expected. `score` is the log odds."""
+    bins = bin_of(probability)
     line, offset = fit_line(label, score), fit_intercept(label, score)
 
     def statistic(rows: Ints) -> Floats:

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from demur.errors import DemurError, InputError
-from demur.nets.runtime import gpu_count, worker_count
+from demur.nets.allocator import keep_freed_memory
+from demur.nets.runtime import gpu_count, thread_count, worker_count
 from demur.training.jobs import Job
 
 _LOCAL_WORKERS = 4
@@ -30,10 +31,13 @@ def local_cluster(workers: int | None = None) -> Any:
     places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in visible[: gpu_count()]]
     # Workers share the cores, so idle threads must sleep and not spin.
     places = places or [{"OMP_WAIT_POLICY": "PASSIVE"}] * (workers or min(max(worker_count(), 2), _LOCAL_WORKERS))
+    threads = {"OMP_NUM_THREADS": str(thread_count()), "MKL_NUM_THREADS": str(thread_count())}
     options = loopback | {"nthreads": 1, "memory_limit": 0}
     return SpecCluster(
         scheduler={"cls": Scheduler, "options": loopback | {"port": 0}},
-        workers={index: {"cls": Nanny, "options": options | {"env": env}} for index, env in enumerate(places)},
+        workers={
+            index: {"cls": Nanny, "options": options | {"env": threads | env}} for index, env in enumerate(places)
+        },
         silence_logs=logging.CRITICAL,
     )
 
@@ -48,7 +52,10 @@ def _client(address: str) -> Iterator[Any]:
             client = Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise InputError(f"No Dask scheduler answers at {address}: {error}") from None
-        yield stack.enter_context(client)
+        stack.enter_context(client)
+        if address == "local":
+            client.run(keep_freed_memory)
+        yield client
 
 
 def run_on_cluster(jobs: Sequence[Job], address: str) -> Iterator[None]:

@@ -1,23 +1,22 @@
 """From members' logits to each fold's calibration, gate and policy, and to the final model's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
+from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.splits import assign_parts
-from demur.inference.decide import Decider, prediction_table
-from demur.schema.model import Scaling
+from demur.inference.decide import Decider
 from demur.schema.policy import Evidence
 from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats, Ints
 from demur.stats.calibration import calibrate, fit_members, positive_share
+from demur.stats.decisions import Decisions, Measured
 from demur.stats.familiarity import Familiarity, cutoff
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.uncertainty import Ensemble
-from demur.training.jobs import Job
-from demur.training.material import Material
+from demur.training.jobs import MemberJob
 from demur.training.members import Trainer
 from demur.training.partitions import Partition
 
@@ -32,6 +31,7 @@ class FittedGate:
     cutoff: float
     held_out: Ints
     distances: Floats
+    """For every case; NaN for those that the distance was fitted on."""
 
 
 @dataclass(frozen=True)
@@ -39,101 +39,100 @@ class Fitted:
     """A partition's members and statistics. `basis` are the cases that set its thresholds."""
 
     part: Partition
-    jobs: list[Job]
+    jobs: list[MemberJob]
     gate: FittedGate
     decider: Decider
     basis: Scored
-    logits: Floats
-    unfamiliarity: Floats
-    """Like `logits`, for the partition's test cases."""
+    measured: Measured
+    """For every case, with NaN for the logits of those that the members trained on."""
 
-    def answers(self) -> pd.DataFrame:
-        return self.decider.answers(self.logits, self.unfamiliarity)
+    def test_decisions(self) -> Decisions:
+        return self.decider.decide(self.measured[self.part.test])
 
 
-def fit_gate(trainer: Trainer, part: Partition, jobs: Sequence[Job]) -> FittedGate:
+def fit_gate(cases: CheckedCohort, recipe: Recipe, part: Partition, embeddings: Floats) -> FittedGate:
     """Cases held out of training set the cut-off. Where all train, the trunk is frozen and any will do."""
     fit, held_out = part.train, np.concatenate([part.stop, part.calibrate])
     if not len(held_out):
-        side = assign_parts(
-            np.zeros_like(fit), trainer.material.group[fit], (1 - _GATE_HELD_OUT, _GATE_HELD_OUT), trainer.recipe.seed
-        )
+        side = assign_parts(np.zeros_like(fit), cases.group[fit], (1 - _GATE_HELD_OUT, _GATE_HELD_OUT), recipe.seed)
         fit, held_out = fit[side == 0], fit[side == 1]
-    familiarity = Familiarity.fit(trainer.embeddings(jobs, fit))
-    distances = familiarity.distance(trainer.embeddings(jobs, held_out))
-    return FittedGate(familiarity, cutoff(distances, trainer.recipe.policy.familiar_share), held_out, distances)
+    familiarity, distances = Familiarity.fit(embeddings[fit]), np.full(len(cases), np.nan)
+    unseen = np.append(held_out, part.test)
+    distances[unseen] = familiarity.distance(embeddings[unseen])
+    return FittedGate(familiarity, cutoff(distances[held_out], recipe.policy.familiar_share), held_out, distances)
 
 
-def settle(
-    material: Material,
-    recipe: Recipe,
-    calibration: Ints,
-    thresholds: Ints,
-    logits: Floats,
-    strangeness: Floats,
-    gate: FittedGate,
+def relative_to_cutoff(measured: Measured, gate: FittedGate) -> Measured:
+    """With the unfamiliarity as a multiple of the cut-off, so that several folds' cases can be pooled."""
+    return replace(measured, unfamiliarity=measured.unfamiliarity / max(gate.cutoff, 1e-12))
+
+
+def fit_decider(
+    cases: CheckedCohort, recipe: Recipe, calibration: Ints, thresholds: Ints, relative: Measured, gate: FittedGate
 ) -> tuple[Decider, Scored]:
-    """Calibrate on some cases and set thresholds on some. `strangeness` is distance over cut-off."""
-    scalings: list[Scaling] = fit_members(
-        logits[calibration], material.kind[calibration], recipe.calibration, recipe.passes
-    )
-    ensemble = Ensemble.of(positive_share(calibrate(logits[thresholds], scalings), material.positive_kinds))
-    gated = recipe.policy.familiarity_gate
+    """Calibrate on some cases and set thresholds on some. `relative` is as `relative_to_cutoff` gives it."""
+    logits, gated = relative.logits, recipe.policy.familiarity_gate
+    scalings = fit_members(logits[calibration], cases.class_index[calibration], recipe.calibration, recipe.passes)
+    ensemble = Ensemble.of(positive_share(calibrate(logits[thresholds], scalings), cases.positive_indices))
     basis = Scored(
-        material.label[thresholds],
-        ensemble.probability,
-        ensemble.mutual_information,
-        (strangeness[thresholds] > 1) & gated,
-        material.group[thresholds],
+        label=cases.label[thresholds],
+        probability=ensemble.probability,
+        mutual_information=ensemble.mutual_information,
+        stopped=relative[thresholds].stopped_by(1 if gated else None) != "",
+        independent=cases.patients.independent[thresholds],
     )
     evidence: Evidence = "cross-validated" if recipe.protocol == "cross-fit" else "held-out"
-    policy = fit_policy(basis, recipe.policy, evidence, recipe.seed)
-    return Decider(material.classes, material.positive, scalings, gate.cutoff if gated else None, policy), basis
+    policy = fit_policy(basis, recipe.policy, evidence)
+    return Decider(cases.classes, cases.positive, scalings, gate.cutoff if gated else None, policy), basis
 
 
-def fit_partitions(trainer: Trainer, parts: Sequence[Partition], cluster: str | None = None) -> list[Fitted]:
-    """Train and settle every partition.
+def pooled_over_folds(parts: Sequence[Partition], measured: Sequence[Measured]) -> Measured:
+    """Each case as the fold that tests it measured it."""
+    tests = [own[part.test] for part, own in zip(parts, measured, strict=True)]
+    return Measured.joined(tests)[np.argsort(np.concatenate([part.test for part in parts]))]
+
+
+def fit_partitions(trainer: Trainer, parts: Sequence[Partition]) -> list[Fitted]:
+    """Train every partition's members, then fit its statistics.
 
     Under `holdout` each has its own calibration and threshold cases. Under `cross-fit` each takes
     both from the out-of-fold logits of all the other folds, so the final model takes them from all.
     """
+    cases, recipe = trainer.cases, trainer.recipe
     jobs = [trainer.jobs(part) for part in parts]
-    trainer.run([job for own in jobs for job in own], cluster)
-    gates = [fit_gate(trainer, part, own) for part, own in zip(parts, jobs, strict=True)]
-    logits = [trainer.logits(part, own) for part, own in zip(parts, jobs, strict=True)]
-    distances = np.full((len(parts), len(trainer.material)), np.nan)
-    out_of_fold, strangeness = np.full_like(logits[0], np.nan), distances[0].copy()
-    for index, (part, gate) in enumerate(zip(parts, gates, strict=True)):
-        distances[index, part.held_out] = gate.familiarity.distance(trainer.embeddings(jobs[index], part.held_out))
-        out_of_fold[part.test] = logits[index][part.test]
-        strangeness[part.test] = distances[index, part.test] / max(gate.cutoff, 1e-12)
+    trainer.run([job for own in jobs for job in own])
+    shared = trainer.embeddings(jobs[0]) if recipe.method == "heads" else None
+    gates, measured, readable = [], [], np.full(len(cases), "", dtype=object)
+    for part, own in zip(parts, jobs, strict=True):
+        gates.append(fit_gate(cases, recipe, part, trainer.embeddings(own) if shared is None else shared))
+        measured.append(Measured(trainer.logits(part, own), gates[-1].distances, readable, trainer.no_box))
+    relative = [relative_to_cutoff(own, gate) for own, gate in zip(measured, gates, strict=True)]
     fitted = []
     for index, (part, gate) in enumerate(zip(parts, gates, strict=True)):
-        if trainer.recipe.protocol == "holdout":
-            own = distances[index] / max(gate.cutoff, 1e-12)
-            decider, basis = settle(
-                trainer.material,
-                trainer.recipe,
-                part.calibrate if len(part.calibrate) else part.stop,
-                part.stop,
-                logits[index],
-                own,
-                gate,
-            )
+        if recipe.protocol == "holdout":
+            calibration = part.calibrate if len(part.calibrate) else part.stop
+            decider, basis = fit_decider(cases, recipe, calibration, part.stop, relative[index], gate)
         else:
-            others = np.setdiff1d(np.arange(len(trainer.material)), part.test)
-            decider, basis = settle(trainer.material, trainer.recipe, others, others, out_of_fold, strangeness, gate)
-        fitted.append(
-            Fitted(part, jobs[index], gate, decider, basis, logits[index][part.test], distances[index, part.test])
-        )
+            others = np.setdiff1d(np.arange(len(cases)), part.test)
+            decider, basis = fit_decider(cases, recipe, others, others, pooled_over_folds(parts, relative), gate)
+        fitted.append(Fitted(part, jobs[index], gate, decider, basis, measured[index]))
     return fitted
 
 
-def out_of_fold_table(trainer: Trainer, folds: Sequence[Fitted]) -> pd.DataFrame:
-    """The folds' test predictions, indexed by case number and in the cohort's order."""
-    material, tables = trainer.material, []
-    for number, fold in enumerate(folds, 1):
-        cases = material.cohort.cases.iloc[fold.part.test].assign(fold=number)
-        table = prediction_table(cases, material.outcome, fold.answers(), len(material.classes) > 2)
-        tables.append(table.set_index(fold.part.test))
-    return pd.concat(tables).sort_index()
+@dataclass(frozen=True)
+class OutOfFold:
+    """The cases that some fold tested, each with that fold's number and answers."""
+
+    cases: CheckedCohort
+    fold: Ints
+    logits: Floats
+    decisions: Decisions
+
+    @classmethod
+    def of(cls, cases: CheckedCohort, folds: Sequence[Fitted]) -> "OutOfFold":
+        tested = np.concatenate([fold.part.test for fold in folds])
+        order = np.argsort(tested)
+        number = np.repeat(np.arange(1, len(folds) + 1), [len(fold.part.test) for fold in folds])
+        logits = np.concatenate([fold.measured.logits[fold.part.test] for fold in folds])
+        decisions = Decisions.joined([fold.test_decisions() for fold in folds])
+        return cls(cases.take(tested[order]), number[order], logits[order], decisions[order])

@@ -1,65 +1,69 @@
 """One member of one fold: an independent job that reads and writes only the cache."""
 
 import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from demur.errors import InputError
-from demur.files import write_atomic
+from demur.features.cache import claimed, read_sealed, write_sealed
+from demur.features.scoring import Scorer, Scores
+from demur.files import file_digest, write_atomic
+from demur.inference.folder import load_network
 from demur.nets.examples import Examples, Trained
 from demur.nets.fewshot import train_prototypical
 from demur.nets.finetune import History, finetune
 from demur.nets.fit_head import fit_head
-from demur.nets.runtime import Runtime, use_threads
+from demur.nets.runtime import Runtime, thread_count, use_threads
 from demur.nets.weights import save_tensors
 from demur.progress import duration, say
-from demur.schema.model import HeadSpec
+from demur.schema.model import HeadSpec, Member, Scaling
 from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats, Ints
-from demur.training.cache import Records, claimed
+from demur.training.crop_table import CropTable, Records
 from demur.training.trunks import StoredTrunk
+
+_RECEIPT = "done"
+
+
+class LabelledRows(NamedTuple):
+    """Rows of the crop table, with their classes. A job is given no other label."""
+
+    rows: Ints
+    classes: Ints
 
 
 @dataclass(frozen=True)
-class Job:
-    """Rows are rows of `inputs`. The job is given no label of any row but its `train` and `stop` rows.
-
-    With no `head`, it trains a prototypical network, for which `groups` gives each row's patient.
-    """
-
+class Job(ABC):
     name: str
     folder: Path
     recipe: Recipe
     trunk: StoredTrunk
-    head: HeadSpec | None
-    inputs: Records
-    aspect: Floats
-    train: Ints
-    train_classes: Ints
-    stop: Ints
-    stop_classes: Ints
-    positive: list[int]
-    score: Ints
-    embed: bool
-    groups: Ints | None
     seed: int
-    threads: int
+    train: LabelledRows
 
     @property
-    def frozen(self) -> bool:
-        return self.head is not None and self.head.kind == "tokens"
+    @abstractmethod
+    def input_file(self) -> Path: ...
 
     @property
-    def done(self) -> bool:
-        return (self.folder / "history.json").exists()
+    @abstractmethod
+    def images_shown(self) -> int:
+        """How many images the network sees, if it does not stop early."""
 
-    @property
-    def started(self) -> bool:
-        return self._checkpoint.exists()
+    @abstractmethod
+    def _train(self, runtime: Runtime) -> Trained: ...
+
+    def _save(self, trained: Trained, runtime: Runtime) -> None:
+        save_tensors(trained.head, self.head_file)
+        if trained.trunk:
+            save_tensors(trained.trunk, self.trunk_file)
 
     @property
     def head_file(self) -> Path:
@@ -67,60 +71,183 @@ class Job:
 
     @property
     def trunk_file(self) -> Path:
-        return self.trunk.file if self.frozen else self.folder / "trunk.safetensors"
+        return self.folder / "trunk.safetensors"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    def _checksums(self) -> dict[str, str]:
+        results = (file for file in self.folder.glob("*.safetensors") if file != self.checkpoint_file)
+        return {file.name: file_digest(file) for file in results if not file.name.startswith(".")}
+
+    def is_done(self) -> bool:
+        """Whether it has finished, and its files are still as it left them."""
+        receipt = read_sealed(self.folder / _RECEIPT)
+        return receipt is not None and json.loads(bytes(receipt))["checksums"] == self._checksums()
 
     @property
     def history(self) -> History:
-        history: History = json.loads((self.folder / "history.json").read_bytes())
+        history: History = json.loads(bytes(read_sealed(self.folder / _RECEIPT) or b""))["history"]
         return history
 
-    @property
-    def _checkpoint(self) -> Path:
-        return self.folder / "checkpoint.safetensors"
-
-    def output(self, name: str) -> Floats:
-        """`logits` of the `score` rows, or `embeddings` of every row."""
-        return safetensors.numpy.load_file(self.folder / "outputs.safetensors")[name]
-
-    def examples(self) -> Examples:
-        inputs = self.inputs.read()["tokens" if self.frozen else self.trunk.crop_field]
-        labelled = self.train, self.train_classes, self.stop, self.stop_classes
-        return Examples(inputs, self.aspect, *labelled, self.positive, self.score, self.embed)
-
-    def _train(self, runtime: Runtime) -> Trained:
-        recipe, last = self.recipe, [monotonic()]
-
-        def report(history: History) -> None:
-            took, last[0], now = monotonic() - last[0], monotonic(), history[-1]
-            say(
-                f"{self.name}, epoch {len(history)}: loss {now['loss']:.3f}, validation {now['monitored']:.3f} "
-                f"({duration(took)})"
-            )
-
-        rest = recipe.augment, self.seed, runtime, self._checkpoint, report
-        if self.head is None:
-            assert self.groups is not None
-            return train_prototypical(self.trunk.load(), self.examples(), self.groups, recipe.few_shot, *rest)
-        if self.frozen:
-            return fit_head(self.head, self.examples(), recipe.heads, self.seed, runtime)
-        return finetune(self.trunk.load(), self.head, self.examples(), recipe.finetune, *rest)
-
     def run(self) -> None:
-        """Train, unless it is done. The history is written last, and marks the job as finished."""
-        if not self.inputs.path.exists():
-            raise InputError(f"A worker can't see {self.inputs.path}. Give --cache a folder that all machines share.")
-        use_threads(self.threads)
+        """Train, unless it is done, on the device that the recipe picks on this machine."""
+        if not self.input_file.exists():
+            raise InputError(f"A worker can't see {self.input_file}. Give --cache a folder that all machines share.")
         with claimed(self.folder):
-            if self.done:
+            if self.is_done():
                 return
             for scrap in self.folder.glob(".*"):
                 scrap.unlink()
-            trained = self._train(Runtime.choose(self.recipe.device, self.recipe.precision))
-            save_tensors(trained.head, self.head_file)
-            if trained.trunk:
-                save_tensors(trained.trunk, self.trunk_file)
-            outputs = {"logits": trained.logits, "embeddings": trained.embeddings}
-            arrays = {name: np.ascontiguousarray(values) for name, values in outputs.items() if values is not None}
-            write_atomic(self.folder / "outputs.safetensors", safetensors.numpy.save(arrays))
-            write_atomic(self.folder / "history.json", json.dumps(trained.history).encode())
-            self._checkpoint.unlink(missing_ok=True)
+            runtime = Runtime.choose(self.recipe.device, self.recipe.precision)
+            trained = self._train(runtime)
+            self._save(trained, runtime)
+            receipt = {"history": trained.history, "checksums": self._checksums()}
+            write_sealed(self.folder / _RECEIPT, json.dumps(receipt).encode())
+            self.checkpoint_file.unlink(missing_ok=True)
+
+
+def uncalibrated_member(job: "HeadJob | FinetuneJob", trunk: int) -> Member:
+    mirrored = isinstance(job, HeadJob) and job.recipe.heads.mirror
+    identity = Scaling(scale=[1.0] * job.head.classes, bias=[0.0] * job.head.classes)
+    return Member(
+        trunk=trunk,
+        head=job.head,
+        views=["plain", "mirror"] if mirrored else ["plain"],
+        seed=job.seed,
+        calibration=identity,
+    )
+
+
+@dataclass(frozen=True)
+class HeadJob(Job):
+    """A light head on a frozen trunk's tokens."""
+
+    head: HeadSpec
+    tokens: Records
+    aspect: Floats
+
+    @property
+    def input_file(self) -> Path:
+        return self.tokens.path
+
+    @property
+    def trunk_file(self) -> Path:
+        return self.trunk.file
+
+    @property
+    def images_shown(self) -> int:
+        return len(self.train.rows) * self.recipe.heads.epochs
+
+    def _train(self, runtime: Runtime) -> Trained:
+        """On one thread wherever it runs, so that the head does not depend on the number of cores."""
+        nothing, own_threads = self.train.rows[:0], thread_count()
+        examples = Examples(self.tokens.read()["tokens"], self.aspect, *self.train, nothing, nothing, [])
+        use_threads(1)
+        try:
+            return fit_head(self.head, examples, self.recipe.heads, self.seed, runtime)
+        finally:
+            use_threads(own_threads)
+
+
+@dataclass(frozen=True)
+class NetworkJob(Job):
+    """A whole network, trained on crops. It carries on from its last finished epoch."""
+
+    table: CropTable
+    stop: LabelledRows
+    positive: list[int]
+
+    @property
+    def input_file(self) -> Path:
+        return self.table.records.path
+
+    def examples(self) -> Examples:
+        return Examples(
+            self.table.pixels(self.trunk.spec.crop), self.table.aspect, *self.train, *self.stop, self.positive
+        )
+
+    def _epoch_reporter(self) -> Callable[[History], None]:
+        started = monotonic()
+
+        def report(history: History) -> None:
+            nonlocal started
+            took, started, last = monotonic() - started, monotonic(), history[-1]
+            say(
+                f"{self.name}, epoch {len(history)}: loss {last['loss']:.3f}, validation {last['monitored']:.3f} "
+                f"({duration(took)})"
+            )
+
+        return report
+
+
+@dataclass(frozen=True)
+class FinetuneJob(NetworkJob):
+    """It also scores the cases `to_score`, as the machine that trains it is the one that is fast enough."""
+
+    head: HeadSpec
+    to_score: Ints
+
+    @property
+    def images_shown(self) -> int:
+        return len(self.train.rows) * self.recipe.finetune.epochs
+
+    @property
+    def _scores_file(self) -> Path:
+        return self.folder / "scores.safetensors"
+
+    def _train(self, runtime: Runtime) -> Trained:
+        settings, changes = self.recipe.finetune, self.recipe.augment
+        return finetune(
+            self.trunk.load(),
+            self.head,
+            self.examples(),
+            settings,
+            changes,
+            self.seed,
+            runtime,
+            self.checkpoint_file,
+            self._epoch_reporter(),
+        )
+
+    def _save(self, trained: Trained, runtime: Runtime) -> None:
+        super()._save(trained, runtime)
+        network = load_network([self.trunk.spec], [self.trunk_file], [uncalibrated_member(self, 0)], [self.head_file])
+        scores = self.table.score(Scorer.of(network.accelerate(runtime), [""]), self.to_score)
+        write_atomic(
+            self._scores_file, safetensors.numpy.save({"logits": scores.logits, "embeddings": scores.embeddings})
+        )
+
+    def scores(self) -> Scores:
+        arrays = safetensors.numpy.load_file(self._scores_file)
+        return Scores(arrays["logits"], arrays["embeddings"], np.full(len(self.to_score), "", dtype=object))
+
+
+@dataclass(frozen=True)
+class FewShotJob(NetworkJob):
+    """A prototypical network. `groups` gives each row's patient."""
+
+    groups: Ints
+
+    @property
+    def images_shown(self) -> int:
+        settings = self.recipe.few_shot
+        return settings.episodes * settings.ways * (settings.shots + settings.queries)
+
+    def _train(self, runtime: Runtime) -> Trained:
+        settings, changes = self.recipe.few_shot, self.recipe.augment
+        return train_prototypical(
+            self.trunk.load(),
+            self.examples(),
+            self.groups,
+            settings,
+            changes,
+            self.seed,
+            runtime,
+            self.checkpoint_file,
+            self._epoch_reporter(),
+        )
+
+
+MemberJob = HeadJob | FinetuneJob

@@ -3,22 +3,29 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from demur.cohorts.checked import CheckedCohort
+from demur.features.cache import Cache
+from demur.features.extraction import Extractor
+from demur.features.scoring import Scorer
 from demur.nets.backbones import timm_name
-from demur.nets.runtime import Runtime, parallel_map, thread_count
+from demur.nets.network import Readout
+from demur.nets.runtime import Runtime, parallel_map
 from demur.progress import track
 from demur.schema.model import HeadSpec, TrunkSpec
 from demur.schema.recipe import Recipe
-from demur.stats.arrays import Floats, Ints
-from demur.training.cache import Cache, Records
+from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.cluster import require_dask, run_on_cluster
+from demur.training.crop_table import CropTable
 from demur.training.estimate import announce
-from demur.training.jobs import Job
-from demur.training.material import Material
+from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, uncalibrated_member
 from demur.training.partitions import Partition
-from demur.training.trunks import StoredTrunk, fill_tokens, token_store
+from demur.training.tokens import TokenTable
+from demur.training.trunks import StoredTrunk
 
 
 def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> HeadSpec:
@@ -34,103 +41,164 @@ def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> He
     return HeadSpec(kind="tokens", width=heads.width, hidden=heads.hidden, dropout=dropout, aspect=aspect, **shared)
 
 
+def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
+    """On another machine's cluster the recipe's device is the workers'. This one uses whatever it has."""
+    return Runtime.choose(
+        recipe.device if cluster in (None, "local") or recipe.device == "cpu" else "auto", recipe.precision
+    )
+
+
+def check_resources(recipe: Recipe, cluster: str | None) -> None:
+    """Fail before any slow work on a device, a backbone name or an extra that is not there."""
+    local_runtime(recipe, cluster)
+    for backbone in recipe.backbone:
+        timm_name(backbone)
+    if cluster:
+        require_dask()
+
+
+def _digest(values: Ints) -> str:
+    return hashlib.sha256(values.tobytes()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Trainer:
-    material: Material
+    """Partitions number the cases as `cases` has them."""
+
+    cases: CheckedCohort
+    table: CropTable
     recipe: Recipe
     trunks: Sequence[StoredTrunk]
     cache: Cache
+    cluster: str | None = None
+    cropped: bool = False
 
-    @property
+    @cached_property
     def runtime(self) -> Runtime:
-        return Runtime.choose(self.recipe.device, self.recipe.precision)
+        return local_runtime(self.recipe, self.cluster)
 
-    def _inputs(self, trunk: StoredTrunk) -> Records:
-        if self.recipe.method == "finetune":
-            return self.material.prepared.crops
-        return token_store(trunk, self.material.prepared, self.recipe, self.runtime, self.cache)
+    @cached_property
+    def needs_box(self) -> bool:
+        """Whether the model is one of lesions, and not of whole images."""
+        return self.cropped or 2 * self.cases.cohort.boxed > len(self.cases)
 
-    def job(self, part: Partition, member: int, few_shot: bool = False) -> Job:
-        recipe, material, prepared = self.recipe, self.material, self.material.prepared
-        trunk, frozen = self.trunks[member % len(self.trunks)], recipe.method == "heads"
-        head = None if few_shot else head_spec(recipe, trunk.spec, len(material.classes), material.cohort.boxed > 0)
-        (train, train_cases), (stop, stop_cases) = (
-            prepared.view_rows(part.train),
-            prepared.view_rows(part.stop[: 0 if frozen else None]),
-        )
-        score, groups = prepared.view_rows(part.held_out)[0], None
-        if few_shot:
-            groups = np.full(prepared.crops.count, -1)
-            groups[train], groups[stop] = material.group[train_cases], material.group[stop_cases]
-        inputs, seed, embed = self._inputs(trunk), recipe.seed_of(member), member == 0 and not frozen
-        labelled = train, material.kind[train_cases], stop, material.kind[stop_cases]
-        rows = [
-            hashlib.sha256(array.tobytes()).hexdigest() for array in (*labelled, score, groups) if array is not None
+    @cached_property
+    def no_box(self) -> Bools:
+        """Whole frames among boxed lesions. They train, but set no threshold and get no tier."""
+        return ~self.cases.cohort.has_box & (self.needs_box and not self.cropped)
+
+    @cached_property
+    def _token_tables(self) -> list[TokenTable]:
+        """One for each frozen trunk."""
+        if self.recipe.method != "heads":
+            return []
+        views = 2 if self.recipe.heads.mirror else 1
+        return [
+            TokenTable.of(
+                Extractor(trunk.load().freeze(self.runtime), trunk.digest, views, self.runtime, self.cache),
+                self.table,
+                self.cases.row,
+            )
+            for trunk in self.trunks
         ]
-        sections = {"heads"} if frozen else {"few_shot" if few_shot else "finetune", "augment"}
-        settings = (
-            recipe.model_dump(include=sections),
-            head and head.model_dump(),
-            not frozen and material.positive_kinds,
-        )
-        folder = self.cache.entry(
-            "members", inputs.path.parent.name, trunk.identity, rows, settings, seed, embed, repr(self.runtime)
-        )
-        return Job(
-            f"{part.name.capitalize()}, member {member + 1}",
-            *(
-                folder,
-                recipe,
-                trunk,
-                head,
-                inputs,
-                prepared.aspect,
-                *labelled,
-                material.positive_kinds,
-                score,
-                embed,
-                groups,
-                seed,
-            ),
-            threads=1 if frozen else thread_count(),
+
+    @cached_property
+    def _heads(self) -> list[HeadSpec]:
+        classes, boxed = len(self.cases.classes), self.cases.cohort.boxed > 0
+        return [head_spec(self.recipe, trunk.spec, classes, boxed) for trunk in self.trunks]
+
+    def _labelled(self, cases: Ints) -> LabelledRows:
+        rows, place = self.table.rows_of(self.cases.row[cases])
+        return LabelledRows(rows, self.cases.class_index[cases][place])
+
+    def _folder(self, trunk: StoredTrunk, seed: int, labelled: Sequence[LabelledRows], *settings: object) -> Path:
+        """Named by what the member sees, in the order that it sees it, and not by where that lies."""
+        seen = [(self.table.content_of(rows), _digest(classes)) for rows, classes in labelled]
+        return self.cache.entry(
+            "members", trunk.identity, seed, seen, self.recipe.device, self.recipe.precision, settings
         )
 
-    def jobs(self, part: Partition) -> list[Job]:
-        return [self.job(part, member) for member in range(self.recipe.members)]
+    def _job(self, part: Partition, member: int) -> MemberJob:
+        recipe, index = self.recipe, member % len(self.trunks)
+        trunk, head, seed, train = (
+            self.trunks[index],
+            self._heads[index],
+            recipe.seed_of(member),
+            self._labelled(part.train),
+        )
+        name = f"{part.name.capitalize()}, member {member + 1}"
+        if recipe.method == "heads":
+            tokens = self._token_tables[index]
+            folder = self._folder(
+                trunk, seed, [train], recipe.heads.model_dump(), head.model_dump(), tokens.extractor.identity
+            )
+            return HeadJob(name, folder, recipe, trunk, seed, train, head, tokens.records, self.table.aspect)
+        # The first member's embeddings make the gate, so it scores every case.
+        to_score = self.cases.row if member == 0 else self.cases.row[part.held_out]
+        scored_rows, scored_cases = self.table.rows_of(to_score)
+        stop, positive = self._labelled(part.stop), self.cases.positive_indices
+        settings = recipe.model_dump(include={"finetune", "augment"})
+        folder = self._folder(
+            trunk,
+            seed,
+            [train, stop],
+            settings,
+            head.model_dump(),
+            positive,
+            self.table.content_of(scored_rows),
+            _digest(scored_cases),
+        )
+        return FinetuneJob(name, folder, recipe, trunk, seed, train, self.table, stop, positive, head, to_score)
 
-    def run(self, jobs: Sequence[Job], cluster: str | None = None) -> None:
+    def jobs(self, part: Partition) -> list[MemberJob]:
+        return [self._job(part, member) for member in range(self.recipe.members)]
+
+    def few_shot_job(self, part: Partition) -> FewShotJob:
+        recipe, trunk, train, stop = self.recipe, self.trunks[0], self._labelled(part.train), self._labelled(part.stop)
+        rows, place = self.table.rows_of(self.cases.row)
+        groups = np.full(len(self.table.aspect), -1)
+        groups[rows] = self.cases.group[place]
+        seed, settings = recipe.seed_of(0), recipe.model_dump(include={"few_shot", "augment"})
+        folder = self._folder(trunk, seed, [train, stop], settings, _digest(groups[np.append(train.rows, stop.rows)]))
+        name = f"{part.name.capitalize()}, member 1"
+        return FewShotJob(
+            name, folder, recipe, trunk, seed, train, self.table, stop, self.cases.positive_indices, groups
+        )
+
+    def run(self, jobs: Sequence[Job]) -> None:
         """Do whatever of `jobs` the cache does not hold yet."""
-        left = [job for job in jobs if not job.done]
-        announce(jobs, self.material.prepared, self.runtime)
-        if self.recipe.method == "heads":
-            for trunk in self.trunks:
-                fill_tokens(self._inputs(trunk), trunk, self.material.prepared, self.recipe, self.runtime)
+        left = [job for job in jobs if not job.is_done()]
+        elsewhere = self.cluster not in (None, "local")
+        announce(len(jobs), left, self._token_tables, self.cache, None if elsewhere else self.runtime)
+        if not left:
+            return
+        for tokens in self._token_tables:
+            tokens.fill()
         finished: Iterator[None]
-        if cluster and left:
-            finished = run_on_cluster(left, cluster)
+        if self.cluster:
+            finished = run_on_cluster(left, self.cluster)
         else:
             finished = parallel_map(Job.run, left) if self.recipe.method == "heads" else map(Job.run, left)
         for _ in track(finished, "Training members", len(left)):
             pass
 
-    def logits(self, part: Partition, jobs: Sequence[Job]) -> Floats:
+    def _head_scorer(self, jobs: Sequence[MemberJob]) -> Scorer:
+        members = [uncalibrated_member(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
+        readout = Readout(members, [job.head_file for job in jobs]).accelerate(self.runtime)
+        extractors = [tokens.extractor for tokens in self._token_tables[: len(jobs)]]
+        return Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
+
+    def logits(self, part: Partition, jobs: Sequence[MemberJob]) -> Floats:
         """`(cases, members, classes)` for every case; NaN for those that the members trained on."""
-        held = np.concatenate([job.output("logits") for job in jobs], axis=1).astype(float)
-        logits = np.full((len(self.material), *held.shape[1:]), np.nan)
-        if len(held):
-            logits[part.held_out] = self.material.prepared.pool(held, part.held_out)
+        logits = np.full((len(self.cases), len(jobs) * self.recipe.passes, len(self.cases.classes)), np.nan)
+        if tuned := [job.scores().logits for job in jobs if isinstance(job, FinetuneJob)]:
+            logits[part.held_out] = np.concatenate([tuned[0][part.held_out], *tuned[1:]], axis=1)
+        elif len(part.held_out):
+            logits[part.held_out] = self.table.score(self._head_scorer(jobs), self.cases.row[part.held_out]).logits
         return logits
 
-    def embeddings(self, jobs: Sequence[Job], cases: Ints) -> Floats:
-        """From the first member's trunk."""
-        by_row = jobs[0].inputs.read()["embedding"] if jobs[0].frozen else jobs[0].output("embeddings")
-        return self.material.prepared.pool(by_row[self.material.prepared.view_rows(cases)[0]], cases)
-
-
-def check_resources(recipe: Recipe, cluster: str | None) -> None:
-    """Fail before any slow work on a device, a backbone name or an extra that is not there."""
-    Runtime.choose(recipe.device, recipe.precision)
-    for backbone in recipe.backbone:
-        timm_name(backbone)
-    if cluster:
-        require_dask()
+    def embeddings(self, jobs: Sequence[MemberJob]) -> Floats:
+        """Of every case, from the first member's trunk. A frozen trunk's are the same in every fold."""
+        if isinstance(jobs[0], FinetuneJob):
+            return jobs[0].scores().embeddings
+        return self.table.score(self._head_scorer(jobs[:1]), self.cases.row).embeddings

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.splits import split
 from demur.schema.recipe import Recipe
 from demur.stats.arrays import Ints
-from demur.training.material import Material
 
 _NONE = np.zeros(0, dtype=int)
 
@@ -27,9 +27,9 @@ class Partition:
         return np.concatenate([self.stop, self.calibrate, self.test])
 
 
-def partition(material: Material, recipe: Recipe, name: str, test: Ints) -> Partition:
+def partition(cases: CheckedCohort, recipe: Recipe, name: str, test: Ints) -> Partition:
     """Divide the cases that are not in `test`, looking at their labels only."""
-    rest = np.setdiff1d(np.arange(len(material)), test)
+    rest = np.setdiff1d(np.arange(len(cases)), test)
     if recipe.protocol == "holdout":
         shares, what = (
             [recipe.holdout.stop, recipe.holdout.calibrate],
@@ -40,19 +40,17 @@ def partition(material: Material, recipe: Recipe, name: str, test: Ints) -> Part
     else:
         return Partition(name, rest, _NONE, _NONE, test)
     part = split(
-        material.kind[rest], material.group[rest], [1 - sum(shares), *shares], recipe.seed, material.classes, what
+        cases.class_index[rest], cases.group[rest], [1 - sum(shares), *shares], recipe.seed, cases.classes, what
     )
     return Partition(name, rest[part == 0], rest[part == 1], rest[part == 2], test)
 
 
-def fold_tests(material: Material, recipe: Recipe) -> list[Ints]:
-    fold = split(
-        material.kind, material.group, [1 / recipe.folds] * recipe.folds, recipe.seed, material.classes, "folds"
-    )
+def fold_tests(cases: CheckedCohort, recipe: Recipe) -> list[Ints]:
+    fold = split(cases.class_index, cases.group, [1 / recipe.folds] * recipe.folds, recipe.seed, cases.classes, "folds")
     return [np.flatnonzero(fold == number) for number in range(recipe.run_folds or recipe.folds)]
 
 
-def partitions(material: Material, recipe: Recipe, tests: list[Ints]) -> list[Partition]:
+def partitions(cases: CheckedCohort, recipe: Recipe, tests: list[Ints]) -> list[Partition]:
     """A partition for each fold, and last the final model's."""
-    folds = [partition(material, recipe, f"fold {number}", test) for number, test in enumerate(tests, 1)]
-    return [*folds, partition(material, recipe, "final model", _NONE)]
+    folds = [partition(cases, recipe, f"fold {number}", test) for number, test in enumerate(tests, 1)]
+    return [*folds, partition(cases, recipe, "final model", _NONE)]

@@ -6,155 +6,161 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from demur.cohorts.cohort import Problem
+from demur.arguments import checks_arguments
+from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.reading import CohortSource, paths_among
+from demur.cohorts.rows import Reading, ReadOptions
+from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.findings.cases import Finding, Triaged, plain
-from demur.findings.local import Local, localise, on_mapped_scale, options
-from demur.findings.monitoring import reference_of
+from demur.findings.cases import Triaged
+from demur.findings.commands import Adaptation
+from demur.findings.description import describe
 from demur.findings.performance import performance
-from demur.findings.triage import frozen_findings, triage_outcomes
+from demur.findings.site import SiteStudy, on_mapped_scale, site_thresholds
+from demur.findings.triage import frozen_test
+from demur.inference.decide import Decider
 from demur.inference.folder import GATE_FILE, write_folder
-from demur.inference.model import Model, Predictor
+from demur.inference.model import Model, predictor_of
+from demur.inference.predictor import Predictor
+from demur.inference.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.external import adaptation_report
-from demur.schema.model import Gate, ModelCard, Reference
+from demur.schema.findings import Performance
+from demur.schema.model import Gate, ModelCard, StoredPolicySettings
 from demur.schema.policy import PolicySettings
 from demur.schema.settings import Overrides
-from demur.stats.arrays import one_per_patient
+from demur.stats import drift
+from demur.stats.decisions import Decisions, Measured
 from demur.stats.familiarity import site_cutoff
-from demur.stats.policy import triage
-from demur.stats.site import apply_site_map
 from demur.training.freeze import today
-from demur.workflows.labelled import Labelled, keep_labelled, predict_labelled
-from demur.workflows.options import Names, Reading, changed_policy, names, read_options
-from demur.workflows.output import Result, document, output_folder
+from demur.workflows.folders import output_folder
+from demur.workflows.options import Names, changed_policy, names
+from demur.workflows.output import Result, publish
+from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, score_cohort
 
-_MIN_FAMILIAR = 0.5
+_MOST_UNFAMILIAR = 0.5
 
 
-def _without_training_images(labelled: Labelled, card: ModelCard, notices: Notices) -> Labelled:
+def _new_cases(
+    checked: CheckedCohort, measured: Measured, card: ModelCard, notices: Notices
+) -> tuple[CheckedCohort, Measured]:
     """An exact bound needs cases that the model has never seen. Their patients' other cases go too."""
-    seen = np.isin(labelled.group, labelled.group[labelled.seen_in(card.training_images)])
+    seen = checked.same_patient_as(checked.seen_in(card.training_images))
     if seen.all():
         raise InputError("Every case has an image that the model was trained on. Adaptation needs new cases.")
-    dropped = [
-        Problem(case, "in_training", "An image of this patient was in the training set.")
-        for case in labelled.table.id[seen]
-    ]
-    if dropped:
-        notices.add(f"{len(dropped)} cases are left out, as an image of their patient was in the training set.")
-    return replace(labelled.take(~seen), left_out=labelled.left_out + dropped)
+    if seen.any():
+        notices.add(f"{seen.sum()} cases are left out, as an image of their patient was in the training set.")
+    if (measured.status[~seen] != "").all():
+        raise InputError("Every case is blank or unreadable, so there is nothing to adapt to.")
+    return checked.without(seen, "in_training", "An image of this patient was in the training set."), measured[~seen]
 
 
-def _local_gate(labelled: Labelled, card: ModelCard, settings: PolicySettings) -> Gate:
-    distances = labelled.table.unfamiliarity[one_per_patient(labelled.group, card.seed)].dropna().to_numpy()
+def _site_gate(checked: CheckedCohort, measured: Measured, card: ModelCard, settings: PolicySettings) -> Gate:
+    distances = measured.unfamiliarity[checked.patients.drawn & (measured.status == "") & ~measured.no_box]
     cutoff = site_cutoff(distances, settings.familiar_share, card.gate.development_cutoff)
     return card.gate.model_copy(update={"cutoff": cutoff, "enabled": settings.familiarity_gate})
 
 
-def _before_any_site(labelled: Labelled, gate: Gate) -> Triaged:
-    """The ensemble's own mean, under the local gate. A new site map replaces an old one; they never stack."""
-    table = labelled.table
-    unfamiliar = (table.unfamiliarity > gate.cutoff) & gate.enabled
-    reason = table.reason.where(table.probability.isna(), "").mask(unfamiliar, "unfamiliar")
-    probability = table.filter(regex=r"^member_\d+$").to_numpy().mean(axis=1)
-    return Triaged.of(table.assign(probability=probability, reason=reason), labelled.group)
-
-
-def _site_reference(labelled: Labelled, cases: Triaged, local: Local, seed: int) -> Reference:
-    tier, reason = triage(local.policy, cases.for_policy())
-    rows = labelled.table.assign(
-        probability=apply_site_map(local.site_map, cases.probability), tier=tier, reason=reason
+def _adapted_card(
+    predictor: Predictor, checked: CheckedCohort, measured: Measured, study: SiteStudy, gate: Gate, own: Performance
+) -> ModelCard:
+    parent = predictor.card
+    history = {"created": today(), "parent": predictor.id, "site_patients": own.patients, "findings": own.model_dump()}
+    card = parent.model_copy(
+        update={
+            "site_map": study.fit.site_map,
+            "gate": gate,
+            "policy": study.fit.mapped_policy,
+            "policy_settings": StoredPolicySettings.taken_from(study.settings),
+            "provenance": parent.provenance.model_copy(update=history),
+            "adaptation_images": checked.fingerprints,
+        }
     )
-    chosen = one_per_patient(labelled.group, seed)
-    return reference_of(rows[chosen & rows.probability.notna()], float(cases.label[chosen].mean()))
+    drawn = checked.patients.drawn
+    scored = measured.status == ""
+    watched = drawn & scored if (drawn & scored).any() else scored
+    batch = drift.Batch.of(Decider.of(card).decide(measured[watched]))
+    return card.model_copy(update={"reference": drift.summarise(batch, float(checked.label[drawn].mean()))})
 
 
-def _cross_fitted_table(labelled: Labelled, local: Local, card: ModelCard) -> pd.DataFrame:
-    table, adapted = labelled.table.copy(), local.cross_fitted
-    table.insert(4, "fold", local.fold)
-    table = table.assign(frozen_probability=table.probability, frozen_tier=table.tier)
-    table = table.assign(probability=adapted.probability, tier=adapted.tier, reason=adapted.reason)
-    is_positive = np.isin(card.classes, card.positive)
-    by_class = np.where(is_positive, adapted.probability[:, None], 1 - adapted.probability[:, None])
-    if len(card.classes) > 2:
-        columns = [f"probability_{name}" for name in card.classes]
-        frozen = table.frozen_probability.to_numpy()[:, None]
-        by_class *= table[columns].to_numpy() / np.maximum(np.where(is_positive, frozen, 1 - frozen), 1e-300)
-        table[columns] = by_class
-    predicted = np.array(card.classes, dtype=object)[by_class.argmax(axis=1)]
-    return table.assign(predicted_class=np.where(np.isfinite(adapted.probability), predicted, ""))
+def _cross_fitted_table(
+    checked: CheckedCohort, measured: Measured, card: ModelCard, study: SiteStudy, adapted: Triaged, frozen: Triaged
+) -> pd.DataFrame:
+    by_fold = [replace(Decider.of(card), site_map=fit.site_map).decide(measured[test]) for test, fit in study.folds]
+    order = np.argsort(np.concatenate([np.flatnonzero(test) for test, _ in study.folds]))
+    decisions = replace(Decisions.joined(by_fold)[order], tier=adapted.tier, reason=adapted.reason)
+    table, before = table_in_input_order(checked, decisions, card.classes, study.fold), frozen[checked.input_order]
+    return table.assign(frozen_probability=before.probability, frozen_tier=before.tier)
 
 
+@checks_arguments
+@documented(overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.')
 def adapt(
     model: Model | PathLike,
-    cohort: PathLike,
+    cohort: CohortSource,
     out: PathLike,
     *,
     overrides: Overrides = None,
     positive: Names = None,
+    cropped: bool = False,
     skip_bad: bool = False,
     images: bool = True,
+    cache: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
     force: bool = False,
     **reading: Unpack[Reading],
 ) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
-    predictor, notices = Predictor(model, device, precision), Notices()
-    parent, seed = predictor.card, predictor.card.seed
-    settings = changed_policy(parent.policy_settings.model_copy(update={"kind": "certified"}), overrides)
-    with output_folder(out, [cohort, predictor.model.path], force, ["model"]) as output:
-        read = predictor.read([cohort], read_options(reading), notices, skip_bad=skip_bad)
+    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
+    parent = predictor.card
+    inherited = PolicySettings.taken_from(parent.policy_settings).model_copy(update={"kind": "certified"})
+    settings = changed_policy(inherited, overrides)
+    if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
+        raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
+    with output_folder(out, paths_among([cohort, predictor.path]), force, ["model"]) as output:
+        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad)
         output.spare(read.files)
-        labelled = predict_labelled(predictor, *keep_labelled(read, skip_bad, notices), names(positive), notices)
-        labelled = _without_training_images(labelled, parent, notices)
-        if labelled.table.probability.isna().all():
-            raise InputError("Every case is blank or unreadable, so there is nothing to adapt to.")
-        gate = _local_gate(labelled, parent, settings)
-        cases = _before_any_site(labelled, gate)
-        if (stopped := cases.for_policy().unfamiliar.mean()) > _MIN_FAMILIAR:
-            notices.add(
-                f"{stopped:.0%} of these cases are stopped even by the widest gate allowed. Train a model "
-                "on images like them."
+        read, left_out = keep_labelled(read, skip_bad, notices)
+        outcome = cohort_outcome(read, parent, names(positive))
+        if flipped := contradiction(outcome, parent):
+            raise InputError(
+                f"{flipped} Thresholds can only be certified for the model's own outcome. If this cohort codes its "
+                "classes differently, rename them with --label-map OLD=NEW."
             )
-        local = localise(cases, settings, "exact", seed)
-        policy = on_mapped_scale(local.policy, local.site_map)
-        frozen = frozen_findings(labelled.judged, parent.policy, seed)
-        own = performance(local.cross_fitted, seed) | {"triage": triage_outcomes(local.cross_fitted, seed)}
-        # The deployed map keeps every rank. Pooling five folds' maps would shuffle a few, and misreport that.
-        own["metrics"] |= {name: frozen["metrics"][name] for name in ("auroc", "average_precision")}
-        history = {
-            "created": today(),
-            "parent": predictor.model.id,
-            "site_patients": own["patients"],
-            "findings": plain(own),
-        }
-        card = parent.model_copy(
-            update={
-                "site_map": local.site_map,
-                "gate": gate,
-                "policy": policy,
-                "policy_settings": settings,
-                "reference": _site_reference(labelled, cases, local, seed),
-                "provenance": parent.provenance.model_copy(update=history),
-                "adaptation_images": sorted({digest for digests in labelled.digests for digest in digests}),
-            }
+        if parent.inputs.trained_on_boxes and not (cropped or read.boxed):
+            raise InputError(
+                "No case has a box, so none could get a tier. Give boxes, or --cropped if these are crops."
+            )
+        checked, measured = _new_cases(
+            *score_cohort(predictor, read, outcome, left_out, cache, notices), parent, notices
         )
-        weights = {name: predictor.model.path / name for name in parent.checksums if name != GATE_FILE}
+        gate = _site_gate(checked, measured, parent, settings)
+
+        # A new site map replaces an old one; they never stack.
+        unmapped = Triaged.of(checked, replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured))
+        if (unfamiliar := np.mean(unmapped.stopped_by == "unfamiliar")) > _MOST_UNFAMILIAR:
+            notices.add(
+                f"{unfamiliar:.0%} of these cases are stopped even by the widest gate allowed. Train a model on "
+                "images like them."
+            )
+        study = SiteStudy.of(
+            unmapped, settings, "exact" if checked.patients.fairly_drawn else "unverified", parent.seed
+        )
+        frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
+        own = performance(adapted)
+        card = _adapted_card(predictor, checked, measured, study, gate, own)
+        weights = {name: predictor.path / name for name in parent.checksums if name != GATE_FILE}
         write_folder(output.staging / "model", card, weights, predictor.familiarity)
-        findings: Finding = own | labelled.description | options(local, settings, seed)
-        for row in findings["targets"]:
-            if row["threshold"] is not None:
-                row["threshold"] = apply_site_map(local.site_map, np.array([row["threshold"]]))[0]
-        findings |= {
-            "parent": predictor.model.id,
-            "policy": policy,
-            "site_map": local.site_map,
-            "gate": gate,
-            "frozen": frozen,
-        }
-        found = document("adapt", findings, notices)
-        report = adaptation_report(found, labelled.judged, local.cross_fitted, card)
-        return output.publish(found, report, _cross_fitted_table(labelled, local, card), images)
+        found = Adaptation(
+            **own.fields(),
+            **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),
+            **describe(checked).fields(),
+            parent=predictor.id,
+            gate=gate,
+            frozen=frozen_test(frozen_cases, parent),
+        )
+        report = adaptation_report(found, frozen_cases, adapted, card)
+        table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
+        return publish(output, "adapt", found, report, notices, table, images)

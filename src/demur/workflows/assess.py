@@ -7,57 +7,81 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from demur.arguments import checks_arguments
+from demur.cohorts.frames import FRAME_NAME
 from demur.cohorts.labels import class_names, positive_classes
 from demur.cohorts.problems import refuse
-from demur.cohorts.scores import Scores, read_scores
-from demur.cohorts.splits import patient_groups
+from demur.cohorts.reading import CohortSource, paths_among
+from demur.cohorts.rows import Reading, ReadOptions
+from demur.cohorts.scores import ScoreTable, read_scores
+from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.cases import Triaged
-from demur.findings.local import localise, options
-from demur.findings.performance import class_table, headline, performance
-from demur.findings.subgroups import comparison, levels, other_score, subgroups
-from demur.findings.triage import triage_outcomes
+from demur.findings.commands import Assessment
+from demur.findings.description import class_table
+from demur.findings.given import as_given, evidence_of
+from demur.findings.performance import headline, performance
+from demur.findings.site import SiteStudy, site_thresholds
+from demur.findings.subgroups import breakdown, check_columns
 from demur.progress import Notices
 from demur.report.blocks import Terms
 from demur.report.external import assessment_report
-from demur.schema.policy import Evidence, PolicySettings
+from demur.schema.model import TierWords
+from demur.schema.policy import PolicySettings
 from demur.schema.recipe import Recipe, Wording
 from demur.schema.settings import Overrides
-from demur.stats.uncertainty import Ensemble, binary_entropy
-from demur.workflows.options import Names, Reading, changed_policy, names, read_options
-from demur.workflows.output import Result, document, output_folder
-
-_GATE_REASONS = ("unfamiliar", "blank", "unreadable")
-
-
-def _evidence(scores: Scores, independent: bool, notices: Notices) -> Evidence:
-    if not scores.has_folds:
-        return "exact" if independent else "unverified"
-    if independent:
-        notices.add("--independent is not granted: the table has a fold column, so its scores are cross-validated.")
-    return "cross-validated"
+from demur.stats.uncertainty import binary_entropy
+from demur.workflows.folders import output_folder
+from demur.workflows.options import Names, changed_policy, names
+from demur.workflows.output import Result, publish
 
 
-def _as_given(scores: Scores, positive: list[str]) -> pd.DataFrame:
-    """Cases that a gate stopped, by our own `reason` column, stay stopped."""
-    cases, unknown = scores.cases, np.full(len(scores.cases), np.nan)
-    spread = None if scores.members is None else Ensemble.of(scores.members)
-    table = cases[["id"]].assign(label=cases.label.isin(positive).astype(int), patient=cases.patient)
+def _notes(scores: ScoreTable, independent: bool) -> list[str]:
+    notes = scores.patients.caveats(scores.keys)
+    if scores.problems:
+        notes.append(
+            f"{len(scores.problems)} empty labels or scores: those rows are left out, and listed in the report."
+        )
+    if repeats := int(np.sum(~scores.patients.drawn & (scores.cases.patient == ""))):
+        notes.append(f"{repeats} rows repeat another's id or image and name no patient, so they count as one with it.")
+    if independent and scores.has_folds:
+        notes.append("--independent is not granted: the table has a fold column, so its scores are cross-validated.")
+    elif independent and not scores.patients.fairly_drawn:
+        notes.append("--independent is not granted, as too many rows name no patient.")
+    if scores.log_odds is not None and (rounded := int(np.sum(scores.probability == 1))):
+        notes.append(
+            f"{rounded} logits are so large that their probability rounds to 1. The metrics tell them apart, but "
+            "thresholds are probabilities and can't. Divide all the logits by one number to let them."
+        )
+    return notes
+
+
+def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.DataFrame:
+    table = scores.cases[["id"]].assign(label=given.label.astype(int), patient=scores.cases.patient)
     if scores.has_folds:
-        table["fold"] = cases.fold
-    return table.assign(
-        probability=scores.probability,
-        mutual_information=spread.mutual_information if spread else unknown,
-        variance=spread.variance if spread else unknown,
-        entropy=binary_entropy(scores.probability),
-        tier="review",
-        reason=cases.reason.where(cases.reason.isin(_GATE_REASONS), ""),
+        table["fold"] = scores.cases.fold
+    table = table.assign(
+        probability=given.probability,
+        mutual_information=given.mutual_information,
+        variance=given.variance,
+        entropy=binary_entropy(given.probability),
+        tier=given.tier,
+        reason=given.reason,
+        recalibrated_probability=recalibrated.probability,
     )
+    return table.iloc[np.argsort(scores.row)]
 
 
+@checks_arguments
+@documented(
+    scores="A table or a DataFrame with `label`, and `probability` or `member_1`, `member_2` and so on.",
+    logits="The scores are log odds.",
+    independent="These cases played no part in training or selecting the model.",
+    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
+)
 def assess(
-    scores: PathLike,
+    scores: CohortSource,
     out: PathLike,
     *,
     logits: bool = False,
@@ -71,51 +95,36 @@ def assess(
     force: bool = False,
     **reading: Unpack[Reading],
 ) -> Result:
-    """Measure the scores as given, then show what recalibration and a certified policy would give.
-
-    `independent` declares that these cases played no part in training or selecting the model.
-    """
+    """Measure the scores as given, then show what recalibration and a certified policy would give."""
     settings, notices, seed = changed_policy(PolicySettings(), overrides), Notices(), Recipe().seed
-    with output_folder(out, [scores], force) as output:
-        read = read_scores(Path(scores), read_options(reading), logits, [*names(by), *names(compare)])
+    source = scores if isinstance(scores, pd.DataFrame) else Path(scores)
+    with output_folder(out, paths_among([scores]), force) as output:
+        read = read_scores(source, ReadOptions.of(reading), logits, [*names(by), *names(compare)], seed)
         if not skip_bad or read.cases.empty:
             refuse(read.problems)
-        elif read.problems:
-            notices.add(
-                f"{len(read.problems)} empty labels or scores: those rows are left out, and listed in the report."
-            )
+        check_columns(read.extra, names(by), names(compare))
         classes = class_names(read.cases.label)
         positives = positive_classes(classes, names(positive))
-        table = _as_given(read, positives)
-        if settings.kind == "paper" and not table.variance.any():
+        given = as_given(read, positives)
+        if settings.kind == "paper" and not np.nan_to_num(given.variance).any():
             raise InputError(
                 "The paper's policy gates on disagreement, so it needs the columns member_1, member_2 and so on."
             )
-        given = Triaged.of(table, patient_groups(read.cases.patient.tolist()))
-        if not read.cases.patient.any():
-            notices.add(
-                "No patient column, so each row counts as one patient. If some share one, the bounds are too narrow."
-            )
-        local = localise(given, settings, _evidence(read, independent, notices), seed)
-        given = replace(given, tier=local.cross_fitted.tier, reason=local.cross_fitted.reason)
-        findings = performance(given, seed) | options(local, settings, seed)
-        findings |= {
-            "cohort": Path(scores).name,
-            "classes": class_table(read.cases.label.tolist(), given.patient),
-            "positive": positives,
-            "policy": local.policy,
-            "triage": triage_outcomes(given, seed),
-            "site_map": local.site_map,
-            "recalibrated": headline(local.cross_fitted),
-            "subgroups": {name: subgroups(given, levels(read.extra, name), seed) for name in names(by)},
-            "comparisons": {name: comparison(given, *other_score(read.extra, name)) for name in names(compare)},
-            "left_out": read.problems,
-        }
-        found = document("assess", findings, notices)
+        notices.add(*_notes(read, independent))
+        study = SiteStudy.of(given, settings, evidence_of(read, independent), seed)
+        recalibrated = study.cross_fitted()
+        given = replace(given, tier=recalibrated.tier, reason=recalibrated.reason)
+        found = Assessment(
+            **performance(given).fields(),
+            **site_thresholds(study, seed).fields(),
+            **breakdown(given, read.extra, names(by), names(compare)).fields(),
+            cohort=source.name if isinstance(source, Path) else FRAME_NAME,
+            classes=class_table(read.cases.label.tolist(), read.patients),
+            positive=positives,
+            left_out=read.problems,
+            recalibrated=headline(recalibrated),
+        )
         report = assessment_report(
-            found, given, local.cross_fitted, local.policy, local.site_map, Terms(Wording(), classes, positives)
+            found, given, recalibrated, Terms(TierWords.taken_from(Wording()), classes, positives)
         )
-        table = table.assign(
-            tier=given.tier, reason=given.reason, recalibrated_probability=local.cross_fitted.probability
-        )
-        return output.publish(found, report, table, images)
+        return publish(output, "assess", found, report, notices, _table(read, given, recalibrated), images)

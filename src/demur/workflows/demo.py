@@ -6,7 +6,9 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from demur.arguments import checks_arguments
 from demur.cohorts.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
+from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.inference.model import load
@@ -54,6 +56,8 @@ def _write_cohorts(folder: Path, force: bool) -> list[Path]:
     return [folder / manifest for manifest in manifests]
 
 
+@checks_arguments
+@documented()
 def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False) -> Result:
     """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
     folder = Path(out)
@@ -72,10 +76,12 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
     model = load(folder / "train" / "model")
     say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
     steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
-    steps["3. Monitor the second scanner, without labels"] = monitor(model, site, folder / "monitor", force=force)
-    steps["4. External test there"] = evaluate(model, site, folder / "evaluate", force=force)
+    steps["3. Monitor the second scanner, without labels"] = monitor(
+        model, site, folder / "monitor", cache=cache, force=force
+    )
+    steps["4. External test there"] = evaluate(model, site, folder / "evaluate", cache=cache, force=force)
     steps["5. Adapt to it, with targets that 500 cases can certify"] = adapt(
-        model, site, folder / "adapt", overrides=_SITE_TARGETS, force=force
+        model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=cache, force=force
     )
     summary = ["All of this is synthetic data, and says nothing about real patients."]
     for title, result in steps.items():

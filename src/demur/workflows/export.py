@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.arguments import checks_arguments
 from demur.cohorts.phantoms import FIRST_SCANNER, phantom
+from demur.documented import documented
 from demur.errors import DemurError, InputError
 from demur.files import PathLike, atomic
 from demur.images.crops import cut, log_aspect
@@ -15,10 +17,12 @@ from demur.inference.decide import Decider
 from demur.inference.folder import read_card, read_weights
 from demur.inference.model import Model
 from demur.nets.network import Network
-from demur.nets.onnx_graph import OUTPUTS, input_names, write_onnx
+from demur.nets.onnx_graph import input_names, write_onnx
 from demur.schema.model import RESEARCH_NOTICE, ModelCard
+from demur.stats.decisions import Measured
 from demur.stats.familiarity import Familiarity
-from demur.workflows.output import Result, new_file
+from demur.workflows.folders import new_file
+from demur.workflows.output import Result
 
 _TOLERANCE = 1e-3
 _CHECKED_IMAGES = 3
@@ -37,7 +41,7 @@ def _metadata(card: ModelCard, network: Network) -> dict[str, str]:
             "autocontrast": "1% cut off at each end, before resizing",
             "log_aspect": "float32, (batch,): ln(height / width) of the box without its margin",
         },
-        "policy": card.policy.model_dump() | {"max_unfamiliarity": card.gate.cutoff if card.gate.enabled else None},
+        "policy": card.policy.model_dump() | {"max_unfamiliarity": card.gate.limit},
         "wording": card.wording.model_dump(),
     }
     return {name: json.dumps(value) for name, value in described.items()} | {"notice": RESEARCH_NOTICE}
@@ -45,6 +49,7 @@ def _metadata(card: ModelCard, network: Network) -> dict[str, str]:
 
 def _largest_difference(path: Path, card: ModelCard, network: Network, familiarity: Familiarity) -> float:
     """Between ONNX Runtime and the model, over every output, on generated pictures."""
+    # This stays set for as long as ONNX Runtime is loaded, so that it never calls home.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
@@ -53,8 +58,9 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
     crops = [{crop: cut(image.convert("RGB"), box, crop) for crop in network.crops} for image, box in drawn]
     aspects = [log_aspect(box) for _, box in drawn]
     logits, embeddings = network.run(crops, aspects)
-    answers = Decider.of(card).answers(logits.astype(float), familiarity.distance(embeddings))
-    expected = [answers.filter(regex=r"^member_\d+$").to_numpy(), *(answers[name].to_numpy() for name in OUTPUTS[1:])]
+    usable = np.full(len(drawn), ""), np.full(len(drawn), False)
+    answers = Decider.of(card).decide(Measured(logits.astype(float), familiarity.distance(embeddings), *usable))
+    expected = [answers.members, answers.probability, answers.mutual_information, answers.unfamiliarity]
     inputs = [*(np.stack([view[crop] for view in crops]) for crop in network.crops), np.array(aspects, np.float32)]
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     found = session.run(None, dict(zip(input_names(network), inputs, strict=True)))
@@ -63,6 +69,8 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
     )
 
 
+@checks_arguments
+@documented(out="The ONNX file to write.")
 def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Result:
     """Write `out`, but only if ONNX Runtime gives the model's own fp32 answers with it."""
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):

@@ -2,47 +2,60 @@
 
 from typing import Unpack
 
-from demur.cohorts.splits import patient_groups
+from demur.arguments import checks_arguments
+from demur.cohorts.reading import CohortSource, paths_among
+from demur.cohorts.rows import Reading, ReadOptions
+from demur.documented import documented
 from demur.files import PathLike
+from demur.findings.commands import Monitoring
 from demur.findings.monitoring import drift_findings
-from demur.images.loading import UNUSABLE
-from demur.inference.model import Model, Predictor
+from demur.inference.model import Model, predictor_of
+from demur.inference.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.monitoring import monitoring_report
-from demur.stats.arrays import one_per_patient
-from demur.workflows.options import Reading, read_options
-from demur.workflows.output import Result, document, output_folder
+from demur.stats.drift import Batch
+from demur.workflows.folders import output_folder
+from demur.workflows.output import Result, publish
+from demur.workflows.scored import score_cohort
 
 
+@checks_arguments
+@documented()
 def monitor(
     model: Model | PathLike,
-    cohort: PathLike,
+    cohort: CohortSource,
     out: PathLike,
     *,
+    cropped: bool = False,
     skip_bad: bool = False,
     images: bool = True,
+    cache: PathLike | None = None,
     device: str = "auto",
     precision: str = "auto",
     force: bool = False,
     **reading: Unpack[Reading],
 ) -> Result:
     """Compare a batch with the model's reference. The result's `alarm` says whether it has moved."""
-    predictor, notices = Predictor(model, device, precision), Notices()
+    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
     card = predictor.card
-    with output_folder(out, [cohort, predictor.model.path], force) as output:
-        read = predictor.read([cohort], read_options(reading), notices, skip_bad=skip_bad)
+    with output_folder(out, paths_among([cohort, predictor.path]), force) as output:
+        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad)
         output.spare(read.files)
-        predicted = predictor.run(read, predictor.known_outcomes(read, notices), notices, digests=True)
-        known = set(card.training_images)
-        if seen := sum(not known.isdisjoint(own) for own in predicted.digests):
+        checked, measured = score_cohort(predictor, read, predictor.known_outcomes(read, notices), [], cache, notices)
+        if seen := checked.seen_in(card.training_images).sum():
             notices.add(
                 f"{seen} cases were in the training set. They look more familiar than new ones, which can "
                 "raise an alarm."
             )
-        batch = predicted.table[
-            one_per_patient(patient_groups(read.cases.patient.tolist(), predicted.digests), card.seed)
-        ]
-        findings = {"cases": len(read), "cohort": read.name, "model": predictor.model.id, "policy": card.policy}
-        unscored = [problem for problem in predicted.problems if problem.problem in UNUSABLE]
-        found = document("monitor", findings | drift_findings(batch, card.reference) | {"left_out": unscored}, notices)
-        return output.publish(found, monitoring_report(found, batch, card), predicted.table, images)
+        decisions = predictor.decider.decide(measured)
+        batch = Batch.of(decisions[checked.patients.drawn])
+        found = Monitoring(
+            **drift_findings(batch, card.reference).fields(),
+            cases=len(read),
+            cohort=read.name,
+            model=predictor.id,
+            policy=card.policy,
+            left_out=checked.left_out,
+        )
+        table = table_in_input_order(checked, decisions, card.classes)
+        return publish(output, "monitor", found, monitoring_report(found, batch, card), notices, table, images)

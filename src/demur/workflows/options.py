@@ -1,35 +1,47 @@
 """Keyword arguments that several commands share."""
 
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from numbers import Integral
+from pathlib import Path
 
-from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError
+from demur.features.cache import Cache
+from demur.files import PathLike
+from demur.progress import Notices
 from demur.schema.policy import PolicySettings
 from demur.schema.recipe import Recipe
 from demur.schema.settings import Overrides, as_tables, merged, validated
 
-Names = str | Sequence[str] | None
-
-
-class Reading(TypedDict, total=False):
-    """How to read a cohort: `--split`, `--column`, `--encoding`, `--label-map` and `--mpp`."""
-
-    split: str | None
-    columns: Mapping[str, str] | None
-    encoding: str
-    label_map: Mapping[str, str] | None
-    mpp: float | None
-
-
-def read_options(reading: Reading) -> ReadOptions:
-    given = {name: value for name, value in reading.items() if value is not None}
-    return ReadOptions(**given)  # type: ignore[arg-type]
+Names = str | Collection[str] | None
 
 
 def names(value: Names) -> list[str]:
     """One name or several."""
-    return [] if value is None else [str(value)] if isinstance(value, str | int) else list(map(str, value))
+    if value is None:
+        return []
+    return [str(value)] if isinstance(value, str | Integral) else list(map(str, value))
+
+
+def recipe_files(recipe: PathLike, plan: Recipe) -> list[Path]:
+    """What a recipe reads, which no output may replace."""
+    return [Path(recipe), Path(plan.weights).expanduser()] if plan.weights else [Path(recipe)]
+
+
+@contextmanager
+def optional_cache(root: PathLike | None, notices: Notices) -> Iterator[Cache | None]:
+    """For commands that only save time by it, and so go on if the default folder can't be written."""
+    cache = Cache(root)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(cache.in_use())
+        except OSError as error:
+            if root is not None:
+                raise
+            notices.add(f"No features are kept, as the cache can't be used: {error.strerror}.")
+            yield None
+        else:
+            yield cache
 
 
 def changed_policy(settings: PolicySettings, overrides: Overrides) -> PolicySettings:

@@ -1,33 +1,34 @@
 """`demur screen`: compare backbones under one recipe, as in the thyroid paper's Table 5."""
 
-from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
-from demur.cohorts.reading import read_cohort
+from demur.cohorts.reading import CohortSource, paths_among, read_cohort
+from demur.cohorts.rows import Reading, ReadOptions
+from demur.documented import documented
 from demur.errors import FitError, InputError, WeightsError
+from demur.features.cache import Cache
 from demur.files import PathLike
-from demur.findings.cases import Finding
-from demur.inference.model import RANDOM_WEIGHTS
+from demur.findings.screening import Screening, ranked_backbones
+from demur.inference.predictor import RANDOM_WEIGHTS
 from demur.progress import Notices, say
 from demur.report.screening import screening_report
 from demur.schema.settings import Overrides, load_recipe
 from demur.stats.arrays import Floats
 from demur.stats.calibration import positive_share
-from demur.stats.discrimination import confusion
-from demur.stats.metrics import auroc_difference, discrimination
-from demur.stats.reliability import brier, ece
-from demur.training.cache import Cache
-from demur.training.material import Material, gather, set_test_split_aside
+from demur.training.cases import check_classes_early, set_test_split_aside, training_cases
+from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, check_resources
-from demur.training.partitions import fold_tests, partition
+from demur.training.partitions import Partition, fold_tests, partition
 from demur.training.trunks import store_trunks
-from demur.workflows.options import Names, Reading, names, read_options
-from demur.workflows.output import Result, document, output_folder
+from demur.workflows.folders import output_folder
+from demur.workflows.options import Names, names, recipe_files
+from demur.workflows.output import Result, publish
 
 PAPER_BACKBONES = (
     "convnext_tiny.fb_in1k",
@@ -38,23 +39,17 @@ PAPER_BACKBONES = (
 )
 
 
-def _ranked(validation: Material, scores: dict[str, Floats]) -> list[Finding]:
-    label, group, rows = validation.label, validation.group, []
-    for backbone, probability in scores.items():
-        table = confusion(label, probability >= 0.5)
-        rates = {name: table[name] for name in ("accuracy", "sensitivity", "specificity", "mcc")}
-        calibration = {"ece": ece(label, probability), "brier": brier(label, probability)}
-        rows.append({"backbone": backbone} | discrimination(label, probability, group) | rates | calibration)
-    rows.sort(key=lambda row: -row["auroc"].value)  # type: ignore[union-attr]
-    best = scores[str(rows[0]["backbone"])]
-    return [
-        row | {"behind_best": auroc_difference(label, best, scores[str(row["backbone"])], group)["difference"]}
-        for row in rows
-    ]
+def _probabilities(trainer: Trainer, part: Partition) -> Floats:
+    jobs = trainer.jobs(part)
+    trainer.run(jobs)
+    logits = trainer.logits(part, jobs)[part.test]
+    return np.asarray(positive_share(softmax(logits, axis=2), trainer.cases.positive_indices).mean(axis=1))
 
 
+@checks_arguments
+@documented(backbone="timm backbones. Default: the thyroid paper's five.")
 def screen(
-    cohort: PathLike,
+    cohort: CohortSource,
     out: PathLike,
     *,
     backbone: Names = None,
@@ -69,51 +64,51 @@ def screen(
     **reading: Unpack[Reading],
 ) -> Result:
     """Train one member on each backbone, and score it, uncalibrated, on the recipe's first fold."""
-    backbones = list(dict.fromkeys(names(backbone) or PAPER_BACKBONES))
-    plan, notices = (load_recipe(recipe, overrides).model_copy(update={"members": 1, "more_crops": []}), Notices())
+    backbones, notices, store = list(dict.fromkeys(names(backbone) or PAPER_BACKBONES)), Notices(), Cache(cache)
+    plan = load_recipe(recipe, overrides).model_copy(update={"members": 1, "more_crops": []})
     check_resources(plan.model_copy(update={"backbone": backbones}), cluster)
-    with output_folder(out, [cohort], force, ["results.csv"]) as output:
-        read, store = (
-            read_cohort([Path(cohort)], read_options(reading), notices, plan.mask_cases == "components"),
-            Cache(cache),
-        )
+    inputs = [*paths_among([cohort]), *recipe_files(recipe, plan)]
+    with output_folder(out, inputs, force, ["results.csv"]) as output, store.in_use() as scratch:
+        read = read_cohort([cohort], ReadOptions.of(reading), notices, plan.mask_cases == "components")
         output.spare(read.files)
-        material = set_test_split_aside(
-            gather(read, plan, names(positive), store, skip_bad, notices), plan.test_split, notices
-        )[0]
-        part = partition(material, plan, "screening", fold_tests(material, plan)[0])
+        check_classes_early(read, names(positive))
+        checks, table = crop_cohort(read, plan.crops, plan.slides, scratch)
+        checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
+        cases = set_test_split_aside(checked, plan.test_split, notices)[0]
+        part = partition(cases, plan, "screening", fold_tests(cases, plan)[0])
         if plan.weights == "random":
             notices.add(RANDOM_WEIGHTS)
         scores, skipped = {}, {}
         for name in backbones:
             own = plan.model_copy(update={"backbone": [name]})
             try:
-                trainer = Trainer(material, own, store_trunks(own, store), store)
-                trainer.run(jobs := trainer.jobs(part), cluster)
+                (trunk,) = store_trunks(own, store, notices)
+                fits = trunk.spec.crop in table.crops  # A transformer fits the size to its patches.
+                crops = table if fits else crop_cohort(read, [trunk.spec.crop], plan.slides, scratch)[1]
+                scores[name] = _probabilities(Trainer(cases, crops, own, [trunk], store, cluster), part)
             except (WeightsError, FitError, InputError) as error:
                 skipped[name] = str(error)
                 say(f"Skipping {name}. {error}")
-                continue
-            logits = trainer.logits(part, jobs)[part.test]
-            scores[name] = np.asarray(positive_share(softmax(logits, axis=2), material.positive_kinds).mean(axis=1))
         if not scores:
             raise WeightsError("No backbone could be run, for the reasons above.")
-        validation = material.take(part.test)
-        findings = {
-            "cases": len(validation),
-            "cohort": read.name,
-            "recipe": plan.name,
-            "trained_on": len(part.train),
-            "positive": material.positive,
-        }
-        found = document(
-            "screen",
-            findings | {"backbones": _ranked(validation, scores), "skipped": skipped, "left_out": material.left_out},
-            notices,
+        tested = cases.take(part.test)
+        found = Screening(
+            cases=len(tested),
+            cohort=read.name,
+            recipe=plan.name,
+            trained_on=len(part.train),
+            positive=cases.positive,
+            backbones=ranked_backbones(tested.label, tested.group, scores),
+            skipped=skipped,
+            left_out=cases.left_out,
         )
-        write_csv(pd.json_normalize(found["backbones"], sep="_"), output.staging / "results.csv")
-        table = validation.cohort.cases[["id", "image"]].assign(
-            label=validation.label.astype(int), patient=validation.cohort.cases.patient
+        results = pd.json_normalize([row.model_dump() for row in found.backbones], sep="_")
+        write_csv(results, output.staging / "results.csv")
+        predictions = tested.cohort.cases[["id", "image"]].assign(
+            label=tested.label.astype(int),
+            patient=tested.cohort.cases.patient,
+            **{f"probability_{name}": score for name, score in scores.items()},
         )
-        table = table.assign(**{f"probability_{name}": score for name, score in scores.items()})
-        return output.publish(found, screening_report(found), table, images)
+        return publish(
+            output, "screen", found, screening_report(found), notices, predictions.iloc[tested.input_order], images
+        )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from demur.cohorts.cells import Upload
 from demur.cohorts.rows import PathFinder, ReadOptions, Row
-from demur.cohorts.tables import Table, read_table
+from demur.cohorts.tables import Table, TableSource, read_table
 from demur.errors import InputError
 from demur.images.boxes import Box, checked_box
 from demur.progress import Notices
@@ -30,8 +30,8 @@ def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
         row.mpp = table.number("mpp", index)
 
 
-def read_manifest(path: Path | Upload, options: ReadOptions, notices: Notices) -> list[Row]:
-    """The files that an uploaded manifest names are not looked for on this machine."""
+def read_manifest(path: TableSource, options: ReadOptions, notices: Notices) -> list[Row]:
+    """A DataFrame's paths start from the working folder. An upload's are not looked for on this machine."""
     table = read_table(path, ROLES, options.columns, options.encoding)
     if "image" not in table.roles:
         raise table.lacks("image")
@@ -43,8 +43,10 @@ def read_manifest(path: Path | Upload, options: ReadOptions, notices: Notices) -
         text["patient"] = text["group"]
     elif "group" in table.roles:
         others["group"] = text["group"]
-        notices.add(f"{path.name} has both a patient and a group column. Cases are grouped by patient.")
-    find: Callable[[str], Path] = PathFinder(path.parent) if isinstance(path, Path) else Path
+        notices.add(f"{table.name} has both a patient and a group column. Cases are grouped by patient.")
+    find: Callable[[str], Path] = Path
+    if not isinstance(path, Upload):
+        find = PathFinder(path.parent if isinstance(path, Path) else Path())
     rows = []
     for index, written in enumerate(table.roles["image"]):
         row = Row(written.replace("\\", "/"), find(written))

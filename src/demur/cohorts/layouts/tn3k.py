@@ -26,10 +26,13 @@ def _labels(path: Path, encoding: str) -> dict[str, str]:
 def read_tn3k(root: Path, options: ReadOptions) -> list[Row]:
     rows = []
     for split in tn3k_splits(root):
-        labels = _labels(root / f"label4{split}.csv", options.encoding)
+        table = root / f"label4{split}.csv"
+        labels = _labels(table, options.encoding)
         masks = {path.stem: path for path in files_under(root / f"{split}-mask")}
         names = {path.name for path in files_under(root / f"{split}-image") if is_image(path)}
         for name in sorted(names | labels.keys()):
             image, mask = f"{split}-image/{name}", masks.get(Path(name).stem, root / f"{split}-mask" / name)
-            rows.append(Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask))
+            rows.append(
+                Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask, annotations=(table,))
+            )
     return rows

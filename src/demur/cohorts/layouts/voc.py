@@ -68,7 +68,8 @@ def _objects(annotation: Element, name: str, whole: Row) -> list[Row]:
 
 def read_annotations(root: Path, annotations: dict[Path, Path], images: dict[Path, Path]) -> list[Row]:
     """Both mappings are keyed on a path without its suffix. An image with no XML is an unlabelled row."""
-    rows, unclaimed = [], dict(images)
+    rows: list[Row] = []
+    unclaimed = dict(images)
 
     def row_for(path: Path) -> Row:
         return Row(path.relative_to(root).as_posix(), path, split=split_in(path.relative_to(root)))
@@ -83,7 +84,7 @@ def read_annotations(root: Path, annotations: dict[Path, Path], images: dict[Pat
         except InputError as error:
             found = [replace(row_for(images.get(stem, path)), fault=str(error))]
         unclaimed.pop(match, None)
-        rows.extend(found)
+        rows.extend(replace(row, annotations=(path,)) for row in found)
     return rows + [row_for(path) for path in unclaimed.values()]
 
 
@@ -117,7 +118,9 @@ def read_voc(root: Path, options: ReadOptions) -> list[Row]:
         stems = (stem if stem in annotations else stem.with_suffix("") for stem in lists[name])
         split_of.update(dict.fromkeys(stems, name))
     rows = read_annotations(root, annotations, images)
+    list_files = tuple((root / "ImageSets" / "Main").glob("*.txt"))
     for row in rows:
+        row.annotations += list_files
         row.split = split_of.get(Path(*Path(row.image).parts[1:]).with_suffix(""), "")
     for stem in sorted(split_of.keys() - annotations.keys() - images.keys()):
         rows.append(Row(f"JPEGImages/{stem}.jpg", pictures / f"{stem}.jpg", split=split_of[stem]))

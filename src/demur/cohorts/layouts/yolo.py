@@ -68,7 +68,7 @@ def read_yolo(root: Path, files: list[Path], options: ReadOptions) -> list[Row]:
     rows = []
     for path in filter(is_image, files):
         relative, labels = path.relative_to(root), _label_file(root, path)
-        whole, found = Row(relative.as_posix(), path, split=split_in(relative)), []
+        whole, found = Row(relative.as_posix(), path, split=split_in(relative), annotations=(labels, *listings)), []
         for number, line in enumerate(read_text(labels, options.encoding) if labels.exists() else (), 1):
             if line.strip():
                 try:

@@ -30,11 +30,11 @@ export const preview = (file, frame) => call("page/preview", form([["image", fil
 export const manifest = (file) => call("page/manifest", form([["manifest", file]]));
 
 // Each view is { file, box, frame }. Several are one lesion.
-export function predict(views, explain) {
+export function predict(views, explain, cropped = false) {
   const fields = views.flatMap(({ file, box, frame }) => [
     ["image", file],
     ["frame", frame],
     ...EDGES.map((edge, at) => [edge, box?.[at]]),
   ]);
-  return call("v1/predict", form([...fields, ["explain", explain]]));
+  return call("v1/predict", form([...fields, ["explain", explain], ["cropped", cropped]]));
 }

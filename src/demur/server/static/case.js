@@ -48,7 +48,7 @@ export function casePage(model) {
   function triage() {
     const view = { file: shown.file, frame: shown.frame, box };
     const record = (result) => ({ ...result, box: view.box, frame: view.frame });
-    return latest("Working…", () => api.predict([view], true), (result) => showResult(panel, model, record(result)));
+    return latest("Working…", () => api.predict([view], true, byId("cropped").checked), (result) => showResult(panel, model, record(result)));
   }
 
   function show(file, frame) {
@@ -105,12 +105,15 @@ export function casePage(model) {
     setBox(null);
     triage();
   };
+  byId("cropped-row").hidden = !model.trained_on_boxes;
+  byId("cropped").onchange = () => box || triage();
   byId("frame").onchange = () => show(shown.file, byId("frame").valueAsNumber);
   forget("The result appears here.");
 
   return function open([file, ...others]) {
     if (others.length) return showError("This page takes one file. The worklist takes many.");
     setBox(null);
+    byId("cropped").checked = false;
     byId("case-name").textContent = "One case";
     byId("case-viewer").hidden = true;
     byId("case-empty").hidden = false;

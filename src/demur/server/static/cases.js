@@ -4,6 +4,7 @@ import * as api from "./api.js";
 
 const TABLES = /\.(csv|tsv|txt|xlsx)$/i;
 const CLUTTER = /^(\.|thumbs\.db$|desktop\.ini$)/i;
+const FORMULA = /^(?=['\s]*[=+\-@]|'*[\t\r])|[;\t][ "]*(?='*(?:[=+@]|-(?![\d.]+(?:[;\t]|\s*$))))/g;
 const baseName = (path) => path.split("/").pop().normalize("NFC").toLowerCase();
 
 // Scanners reuse names such as IM0001, so a saved label is tied to the file's content too.
@@ -95,7 +96,7 @@ export class Cases {
 
   manifest() {
     // The apostrophe stops a spreadsheet from running text as a formula. demur removes it when reading.
-    const text = (value) => (typeof value === "string" ? value.replace(/^(?='*[=+\-@\t\r])/, "'") : String(value ?? ""));
+    const text = (value) => (typeof value === "string" ? value.replace(FORMULA, "$&'") : String(value ?? ""));
     const line = (cells) => cells.map((cell) => `"${text(cell).replaceAll('"', '""')}"`).join(",");
     const rows = this.exportable.flatMap(({ id, label, patient, views }) =>
       views.map(({ image, frame, box }) => [image, id, label, patient, views.length > 1 ? id : "", frame, ...(box ?? ["", "", "", ""])]),

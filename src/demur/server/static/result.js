@@ -9,7 +9,9 @@ const REASONS = {
   disagreement: "The ensemble's members disagree.",
   unfamiliar: "The image is unlike those that the model was trained on.",
   blank: "The image is blank.",
+  no_box: "There is no box round the lesion, and the thresholds say nothing of whole frames.",
 };
+const DOUBTS = { unfamiliar: " Do not rely on it for an unfamiliar image.", no_box: " Do not rely on it without a box." };
 const BEFORE_ADAPTATION = "The members are shown before this site's recalibration, so the probability is not their mean.";
 const DECIDED = {
   rule_out: "The probability is below the rule-out threshold.",
@@ -81,7 +83,7 @@ function explanation({ crop, heat }) {
 
 function scores(model, result) {
   const positive = model.positive.map((name) => className(model, name)).join(" or ");
-  const doubt = result.reason === "unfamiliar" ? " Do not rely on it for an unfamiliar image." : "";
+  const doubt = DOUBTS[result.reason] ?? "";
   const limit = model.gate.enabled ? ` of ${model.gate.cutoff.toFixed(2)}` : "";
   return [
     element("h2", {}, `Probability of ${positive}`),

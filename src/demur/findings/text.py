@@ -1,33 +1,29 @@
-"""Numbers and terms as a report shows them."""
+"""Numbers and terms as verdicts and reports show them."""
 
-from demur.findings.cases import Finding
+from demur.schema.findings import Interval, Proportion
 
 NONE = "–"
-LABELS = {
-    "auroc": "AUROC",
-    "average_precision": "Average precision",
-    "ece": "ECE",
-    "brier": "Brier score",
-    "calibration_slope": "Calibration slope",
-    "calibration_intercept": "Calibration intercept",
-    "observed_expected": "Observed : expected",
-    "youden_threshold": "Youden threshold",
-    "accuracy": "Accuracy",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "ppv": "PPV",
-    "npv": "NPV",
-    "mcc": "MCC",
+METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
+TIER_NAMES = {"rule_out": "Rule-out", "rule_in": "Rule-in"}
+SCORE_NAMES = {
     "msp": "MSP",
     "entropy": "Entropy",
     "variance": "Variance",
     "mutual_information": "Mutual information",
     "random": "Random order",
 }
+DRIFT_NAMES = {
+    "unfamiliarity": "unfamiliarity",
+    "probability": "probability",
+    "rule_out": "share ruled out",
+    "rule_in": "share ruled in",
+    "stopped": "share stopped by a gate",
+}
 REASONS = {
     "unreadable": "could not be read",
     "blank": "blank",
     "unfamiliar": "unlike the training images",
+    "no_box": "a whole frame, with no box",
     "disagreement": "the members disagree",
     "tier_closed": "its tier is closed",
     "gray_zone": "between the thresholds",
@@ -38,7 +34,7 @@ EVIDENCE = {
     "held-out": "Held out: these cases were not trained on, but they helped to choose checkpoints or to set the "
     "gate, so the bound is approximate.",
     "unverified": "Unverified: the bound holds only if these cases played no part in training or selecting the "
-    "model. If you know that to be so, add --independent.",
+    "model (if you know that to be so, add --independent), and each row names its patient.",
     "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
 }
 
@@ -57,20 +53,23 @@ def share(value: float | None, digits: int = 1) -> str:
     return f">{100 - step:.{digits}f}%" if 100 - step / 2 <= 100 * value < 100 else f"{100 * value:.{digits}f}%"
 
 
-def estimate(found: Finding, digits: int = 3) -> str:
-    interval = "" if found["low"] is None else f" ({number(found['low'], digits)} to {number(found['high'], digits)})"
-    return number(found["value"], digits) + interval
+def percent(exact: float) -> str:
+    """A target or a setting, with just the digits that it has."""
+    return f"{100 * exact:.10g}%"
 
 
-def rate(found: Finding) -> str:
+def estimate(found: Interval, digits: int = 3) -> str:
+    interval = "" if found.low is None else f" ({number(found.low, digits)} to {number(found.high, digits)})"
+    return number(found.value, digits) + interval
+
+
+def rate(found: Interval) -> str:
     """A proportion with its interval, if it has one."""
-    return share(found["value"]) + (
-        "" if found["low"] is None else f" ({share(found['low'])} to {share(found['high'])})"
-    )
+    return share(found.value) + ("" if found.low is None else f" ({share(found.low)} to {share(found.high)})")
 
 
-def counted(found: Finding) -> str:
-    return f"{rate(found)}, {found['count']}/{found['of']}" if found["of"] else NONE
+def counted(found: Proportion) -> str:
+    return f"{rate(found)}, {found.count}/{found.of}" if found.of else NONE
 
 
 def threshold(value: float | None) -> str:

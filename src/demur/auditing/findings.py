@@ -1,0 +1,62 @@
+"""What `audit` finds, and its verdicts."""
+
+from demur.auditing.shortcuts import Shortcut
+from demur.findings.description import ClassCount
+from demur.findings.text import number
+from demur.findings.verdicts import Verdict, worst_first
+from demur.schema.findings import Record
+
+MEANINGS = {
+    "missing_file": "The file is not there",
+    "unreadable": "The file can't be decoded",
+    "too_large": "The file is past a size limit",
+    "blank": "The image or its box is one flat shade",
+    "bad_annotation": "The box, mask or row can't be used",
+    "box_outside": "The box lies largely outside the image",
+    "missing_label": "There is no label",
+    "box_clipped": "The box overhangs the image, and is clipped",
+    "size_mismatch": "The annotation states another image size",
+    "exact_duplicate": "Identical pixels appear more than once",
+    "near_duplicate": "A flipped, rotated or re-encoded copy exists",
+    "conflicting_labels": "The same box has two labels",
+    "split_leak": "A patient or a copy is in two splits",
+    "overlap": "Also in the other cohort",
+}
+
+
+class Audit(Record):
+    """`problems` counts the cases that have each kind."""
+
+    cases: int
+    cohort: str
+    against: str | None
+    usable: int
+    problems: dict[str, int]
+    identical_groups: int
+    classes: list[ClassCount]
+    capacity: list[str]
+    shortcuts: list[Shortcut]
+
+
+def audit_verdicts(found: Audit) -> list[Verdict]:
+    counts, verdicts = found.problems, []
+    if bad := found.cases - found.usable:
+        text = f"{bad} of {found.cases} cases can't be trained on, and are left out of the new manifest."
+        verdicts.append(Verdict("fails", text))
+    else:
+        verdicts.append(Verdict("holds", f"All {found.cases} cases can be read."))
+    if found.identical_groups:
+        text = f"{counts['exact_duplicate']} cases fall into {found.identical_groups} groups of identical images."
+        verdicts.append(Verdict("too_few", text))
+    if near := counts.get("near_duplicate"):
+        text = f"{near} cases have near duplicates. Unless they are grouped, copies land on both sides of a split."
+        verdicts.append(Verdict("fails", f"{text} The new manifest groups them."))
+    for kind in ("box_clipped", "size_mismatch", "conflicting_labels", "split_leak", "overlap"):
+        if count := counts.get(kind):
+            verdicts.append(Verdict("too_few", f"{MEANINGS[kind]}: {count} {'case' if count == 1 else 'cases'}."))
+    if found.against and "overlap" not in counts:
+        verdicts.append(Verdict("holds", f"No image or patient id is shared with {found.against}."))
+    for probe in (probe for probe in found.shortcuts if probe.suspicious):
+        text = f"Possible shortcut: {probe.probe} alone gives AUROC {number(probe.auroc.value)}."
+        verdicts.append(Verdict("fails", text))
+    return worst_first(verdicts)

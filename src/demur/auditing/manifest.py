@@ -1,0 +1,56 @@
+"""The manifest that `audit` offers for training."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import pandas as pd
+
+from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.identity import Patients
+from demur.files import content_key
+from demur.images.boxes import Box
+
+
+def _group_names(cases: CheckedCohort, patients: Patients) -> list[str]:
+    """Named by their pictures, so that two audited manifests can be joined without merging strangers.
+
+    A case that may be any patient's gets no name, so that no bound counts it later either.
+    """
+    pictures: dict[int, set[str]] = defaultdict(set)
+    for group, check in zip(patients.group, cases.checks, strict=True):
+        pictures[group] |= check.fingerprints
+    names = {group: f"group-{content_key(min(own))[:12]}" for group, own in pictures.items()}
+    return [
+        "" if unknown else names[group] for group, unknown in zip(patients.group, patients.unattributed, strict=True)
+    ]
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.10g}"
+
+
+def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> pd.DataFrame:
+    """A row for each view of these usable cases. Masks have become boxes, and `group` stands in for the patient."""
+    cohort, groups, rows = cases.cohort, _group_names(cases, patients), []
+    records, extras = list(cohort.cases.itertuples()), cohort.extra.to_numpy()
+    for place in cases.input_order:
+        case, views = records[place], cohort.views[place]
+        for view in views:
+            row = {
+                "image": Path(os.path.relpath(view.path.resolve(), folder.resolve())).as_posix(),
+                "id": case.id,
+                "label": case.label,
+                "group": groups[place],
+                "lesion": case.id if len(views) > 1 else "",
+                "split": case.split,
+                "source_patient": case.patient,
+                "frame": _number(view.frame),
+                "mpp": _number(view.mpp),
+            }
+            row |= zip(Box._fields, map(_number, view.box or [None] * 4), strict=True)
+            for name, value in zip(cohort.extra, extras[place], strict=True):
+                row[f"source_{name}" if name.casefold() in row else name] = value
+            rows.append(row)
+    table = pd.DataFrame(rows, columns=None if rows else ["image"], dtype=object)
+    return table.loc[:, (table != "").any() | (table.columns == "image")]

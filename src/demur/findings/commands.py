@@ -1,0 +1,53 @@
+"""What each command finds: the content of its `metrics.json`."""
+
+from demur.cohorts.cohort import Problem
+from demur.findings.description import Description
+from demur.findings.folds import BothPolicies, ClassificationByFold
+from demur.findings.monitoring import Drift
+from demur.findings.site import SiteThresholds
+from demur.findings.subgroups import Breakdown
+from demur.findings.targets import Thresholds
+from demur.findings.triage import FrozenTest
+from demur.schema.findings import Headline, Performance
+from demur.schema.model import Gate
+from demur.schema.policy import Policy
+
+
+class Development(Description, Thresholds, Performance):
+    """From `train`. The performance is out of fold."""
+
+    policies: BothPolicies
+    folds: ClassificationByFold
+    uncalibrated: Headline
+    test: FrozenTest | None
+    histories: list[list[dict[str, float]]]
+    capacity: list[str]
+
+
+class Evaluation(Breakdown, Description, FrozenTest):
+    model: str
+    policy: Policy
+    development: Performance
+    warnings: list[str]
+
+
+class Adaptation(Description, SiteThresholds, Performance):
+    """The performance is cross-fitted, and `frozen` is the parent's."""
+
+    parent: str
+    gate: Gate
+    frozen: FrozenTest
+
+
+class Assessment(Breakdown, Description, SiteThresholds, Performance):
+    """The metrics are of the scores as given, and the tiers are cross-fitted."""
+
+    recalibrated: Headline
+
+
+class Monitoring(Drift):
+    cases: int
+    cohort: str
+    model: str
+    policy: Policy
+    left_out: list[Problem]

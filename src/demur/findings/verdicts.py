@@ -1,0 +1,247 @@
+"""Every verdict, as a sentence. Reports, the console and `metrics.json` all show these and decide nothing."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from demur.findings.commands import Adaptation, Assessment, Development, Evaluation, Monitoring
+from demur.findings.screening import Screening
+from demur.findings.subgroups import Comparison
+from demur.findings.targets import Thresholds
+from demur.findings.text import DRIFT_NAMES, METRIC_NAMES, TIER_NAMES, estimate, number, percent, rate, share, threshold
+from demur.findings.triage import FrozenTest, TargetCheck
+from demur.schema.findings import Headline, Performance, Rates, Standing
+from demur.schema.model import SiteMap
+from demur.schema.policy import Evidence, Tier, TierName
+from demur.stats.site import CASES_FOR_INTERCEPT
+
+_SMALL_BATCH = 30
+
+
+class Verdict(NamedTuple):
+    """The text gives the status too, so that colour never must."""
+
+    status: Standing | Literal["closed", "info"]
+    text: str
+
+
+def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    return sorted(verdicts, key=lambda verdict: verdict.status != "fails")
+
+
+def discrimination_verdict(found: Headline, development: Headline | None = None) -> Verdict:
+    auroc = found.metrics.auroc
+    if auroc.value is None:
+        return Verdict("too_few", found.undefined[0])
+    text = f"AUROC is {estimate(auroc)}"
+    if development:
+        text += f", against {number(development.metrics.auroc.value)} for the model's own cases"
+    if auroc.high is not None and auroc.high < 0.5:
+        return Verdict("fails", f"{text}. That is worse than chance. Is the right class positive?")
+    if auroc.low is not None and auroc.low <= 0.5:
+        return Verdict("fails", f"{text}. That is not shown to beat chance.")
+    return Verdict("info", f"{text}.")
+
+
+def calibration_verdict(found: Headline, subject: str = "the calibration") -> Verdict:
+    standing, metrics, opening_subject = found.calibration.verdict, found.metrics, subject[0].upper() + subject[1:]
+    opening = {
+        "holds": f"{opening_subject} holds",
+        "fails": f"{opening_subject} fails, so the probabilities can't be taken at face value",
+        "too_few": f"There are too few cases, or too few errors, to tell whether {subject} holds",
+    }[standing]
+    return Verdict(
+        standing,
+        f"{opening}: slope {estimate(metrics.calibration_slope, 2)}, intercept "
+        f"{estimate(metrics.calibration_intercept, 2)}, ECE {number(metrics.ece.value)}.",
+    )
+
+
+def decided_sentence(found: Performance) -> str:
+    rates = found.triage.by_case
+    return (
+        f"{share(rates.decided.value)} of {found.cases} cases are decided without review: "
+        f"{share(rates.rule_out.value)} ruled out and {share(rates.rule_in.value)} ruled in."
+    )
+
+
+def _beside(name: TierName, rates: Rates) -> str:
+    """A rule-out figure means little without the NPV and the prevalence."""
+    npv = f"NPV {share(rates.npv.value)}, " if name == "rule_out" and rates.npv.of else ""
+    return f"({npv}prevalence {share(rates.prevalence.value)})"
+
+
+def open_tier_sentence(name: TierName, tier: Tier, evidence: Evidence) -> str:
+    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    backing = f"set for {goal} with no confidence bound"
+    if tier.confidence:
+        backing = f"certified for {goal} at {percent(tier.confidence)} confidence (evidence: {evidence})"
+    side = "below" if name == "rule_out" else "from"
+    return f"{TIER_NAMES[name]} is open {side} a probability of {threshold(tier.threshold)}, {backing}."
+
+
+def policy_verdicts(found: Thresholds, rates: Rates) -> list[Verdict]:
+    """For thresholds that were just set: each tier's backing, and its `rates` on cases that did not set it."""
+    verdicts = []
+    for name, tier in found.policy.tiers.items():
+        in_tier = rates.share_in(name)
+        if tier.threshold is None:
+            verdicts.append(Verdict("closed", " ".join(found.closed[name])))
+            if in_tier.count:
+                text = (
+                    f"It did open in some folds. The {share(in_tier.value)} of cases that it took there will go "
+                    "to review."
+                )
+                verdicts.append(Verdict("closed", text))
+            continue
+        text = open_tier_sentence(name, tier, found.policy.evidence)
+        if in_tier.count:
+            text += (
+                f" In cross-validation the {METRIC_NAMES[tier.metric]} was {share(rates.of_metric(tier.metric).value)}"
+            )
+        else:
+            text += " With one fold fewer it stayed closed, so cross-validation shows none of it"
+        text += f" {_beside(name, rates)}."
+        if (tier.threshold > 0.5) == (name == "rule_out") and tier.threshold != 0.5:
+            text += (
+                " Its threshold lies past one half: the target holds for the tier as a whole, not for each case in it."
+            )
+        verdicts.append(Verdict("holds" if tier.confidence else "info", text))
+    return verdicts
+
+
+def _target_verdict(name: TierName, check: TargetCheck, rates: Rates) -> Verdict:
+    tier, goal, observed = TIER_NAMES[name], f"{percent(check.target)} {METRIC_NAMES[check.metric]}", check.observed
+    if check.verdict == "closed":
+        return Verdict("closed", f"{tier} is closed in this model, so there is no target to test.")
+    if not rates.share_in(name).count:
+        return Verdict("too_few", f"No patient reached {tier.lower()}, so these cases do not test it.")
+    seen = "no patient here bears on it"
+    if observed.of:
+        seen = f"it is {rate(observed)}, {observed.count} of {observed.of} patients {_beside(name, rates)}"
+    if check.above_ceiling:
+        missed = rates.npv.of - rates.npv.count
+        return Verdict(
+            "fails",
+            f"{tier} fails: {missed} of the {rates.npv.of} patients that it ruled out were positive, which is "
+            "above its "
+            f"ceiling on risk. As for its target of {goal}, {seen}.",
+        )
+    opening = {
+        "holds": f"{tier} reaches its target of {goal}",
+        "fails": f"{tier} fails its target of {goal}",
+        "too_few": f"There are too few patients to tell whether {tier.lower()} reaches {goal}",
+    }[check.verdict]
+    return Verdict(check.verdict, f"{opening}: {seen}.")
+
+
+def target_verdicts(found: FrozenTest) -> list[Verdict]:
+    """For frozen thresholds on new cases: holds, fails, or too few cases to tell."""
+    return [_target_verdict(name, check, found.triage.by_patient) for name, check in found.verdicts.items()]
+
+
+def frozen_verdicts(found: FrozenTest, development: Headline | None = None) -> list[Verdict]:
+    calibration = calibration_verdict(found, "the frozen calibration")
+    return worst_first([calibration, *target_verdicts(found), discrimination_verdict(found, development)])
+
+
+def circularity_warning(name: str, compared: Comparison) -> list[str]:
+    if compared.other.value not in (0, 1):
+        return []
+    return [f"{name} separates the classes perfectly. If the labels were made from it, this comparison is circular."]
+
+
+def _recalibration_verdict(site_map: SiteMap | None, before: Headline, after: Headline) -> Verdict:
+    if site_map is None:
+        return Verdict(
+            "too_few",
+            f"Nothing is recalibrated: that needs at least {CASES_FOR_INTERCEPT} cases of each class that pass "
+            "the gate.",
+        )
+    return Verdict(
+        "info",
+        f"Recalibration takes ECE from {number(before.metrics.ece.value)} to {number(after.metrics.ece.value)} and the "
+        f"Brier score from {number(before.metrics.brier.value)} to {number(after.metrics.brier.value)}, cross-fitted "
+        f"(the prevalence alone scores {number(after.calibration.brier_of_prevalence)}). The ranking is unchanged.",
+    )
+
+
+def development_verdicts(found: Development) -> list[Verdict]:
+    on_test = frozen_verdicts(found.test) if found.test else []
+    return worst_first(
+        [
+            *(Verdict("fails", f"On your test split: {own.text}") for own in on_test if own.status == "fails"),
+            Verdict("info", f"Out of fold, {decided_sentence(found)}"),
+            *policy_verdicts(found, found.triage.by_case),
+            discrimination_verdict(found),
+            calibration_verdict(found),
+            Verdict(
+                "info",
+                "This is internal validation. Before use at another site, run an external test there with demur "
+                "evaluate.",
+            ),
+        ]
+    )
+
+
+def evaluation_verdicts(found: Evaluation) -> list[Verdict]:
+    verdicts = [*frozen_verdicts(found, found.development), Verdict("info", decided_sentence(found))]
+    if verdicts[0].status == "fails":
+        advice = (
+            "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds for this site."
+        )
+        verdicts.append(Verdict("fails", advice))
+    return [*(Verdict("fails", warning) for warning in found.warnings), *verdicts]
+
+
+def adaptation_verdicts(found: Adaptation) -> list[Verdict]:
+    return worst_first(
+        [
+            _recalibration_verdict(found.site_map, found.frozen, found),
+            *policy_verdicts(found, found.triage.by_case),
+            Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}"),
+            discrimination_verdict(found),
+        ]
+    )
+
+
+def assessment_verdicts(found: Assessment) -> list[Verdict]:
+    return worst_first(
+        [
+            discrimination_verdict(found),
+            calibration_verdict(found, "the calibration of the scores as given"),
+            _recalibration_verdict(found.site_map, found, found.recalibrated),
+            *policy_verdicts(found, found.triage.by_case),
+            Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
+        ]
+    )
+
+
+def monitoring_verdicts(found: Monitoring) -> list[Verdict]:
+    if moved := [DRIFT_NAMES[test.name] for test in found.tests if test.alarm]:
+        text = f"Alarm: this batch differs from the model's reference in {'; '.join(moved)}."
+        verdicts = [Verdict("fails", f"{text} Label some of its cases and run demur evaluate.")]
+    else:
+        verdicts = [Verdict("holds", f"No alarm in {found.patients} patients.")]
+        if found.patients < _SMALL_BATCH:
+            verdicts.append(Verdict("too_few", "With so few patients, only a gross change would raise one."))
+    return [
+        *verdicts,
+        Verdict(
+            "info",
+            f"If nothing has changed, at most {percent(found.false_alarm_rate)} of batches raise an alarm, over all "
+            "the tests together.",
+        ),
+        Verdict(
+            "info",
+            "No alarm is no proof of accuracy: a model can go wrong on images that look as they always did. "
+            "Only labels can show that.",
+        ),
+    ]
+
+
+def screening_verdicts(found: Screening) -> list[Verdict]:
+    best, *others = found.backbones
+    verdicts = [Verdict("info", f"{best.backbone} has the highest AUROC: {estimate(best.auroc)}.")]
+    if close := [row.backbone for row in others if (row.behind_best.low or 0) <= 0]:
+        verdicts.append(Verdict("too_few", f"These cases can't tell it from {', '.join(close)}."))
+    return verdicts + [Verdict("closed", f"{name} was not run. {why}") for name, why in found.skipped.items()]

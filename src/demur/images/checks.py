@@ -1,0 +1,64 @@
+"""What was found in a view's file, and in all the views of a case."""
+
+from dataclasses import dataclass, field
+
+from demur.images.boxes import Box, Size
+
+UNUSABLE = ("missing_file", "unreadable", "too_large", "bad_annotation", "box_outside", "blank")
+
+
+@dataclass
+class ViewCheck:
+    """`problems` maps each kind to its detail. The hashes are empty unless they were asked for."""
+
+    problems: dict[str, str] = field(default_factory=dict)
+    size: Size = (0, 0)
+    box: Box | None = None
+    aspect: float = 0.0
+    middle_frame: bool = False
+    digest: str = ""
+    """Of the pixels, whatever the file's name and format."""
+    file_digest: str = ""
+    """Of the whole cine or slide that the picture is a part of."""
+
+    @property
+    def usable(self) -> bool:
+        return not self.problems.keys() & UNUSABLE
+
+    @property
+    def content(self) -> str:
+        """What the view shows, wherever its file and its row lie."""
+        return f"{self.digest} {self.box}"
+
+
+@dataclass(frozen=True)
+class CaseCheck:
+    views: tuple[ViewCheck, ...]
+
+    @property
+    def problems(self) -> list[tuple[str, str]]:
+        return list(dict.fromkeys(problem for view in self.views for problem in view.problems.items()))
+
+    @property
+    def status(self) -> str:
+        """`blank` or `unreadable` if any view can't be used, and empty otherwise.
+
+        A lesion with a missing view is not the case that a policy was certified on.
+        """
+        faults = {kind for kind, _ in self.problems if kind in UNUSABLE}
+        if not faults:
+            return ""
+        return "blank" if faults == {"blank"} else "unreadable"
+
+    @property
+    def middle_frame(self) -> bool:
+        return any(view.middle_frame for view in self.views)
+
+    @property
+    def fingerprints(self) -> set[str]:
+        """Cases that share one show the same patient. Blank pictures have none: they are all alike."""
+        return {own for view in self.views if view.usable for own in (view.digest, view.file_digest) if own}
+
+    @property
+    def content(self) -> str:
+        return "; ".join(sorted(view.content for view in self.views))

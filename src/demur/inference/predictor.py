@@ -1,0 +1,164 @@
+"""A model folder at work: the steps from a cohort to its decisions. Not public."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from demur.cohorts.cohort import Cohort, Problem
+from demur.cohorts.labels import class_names, listed, outcomes
+from demur.cohorts.problems import MIDDLE_FRAME, file_problems, refuse, summarise
+from demur.cohorts.reading import Source, read_cohort
+from demur.cohorts.rows import ReadOptions
+from demur.errors import InputError
+from demur.features.cache import Cache
+from demur.features.cropping import crop_piece, pieces
+from demur.features.scoring import CaseScore, Scorer, Scores, batched
+from demur.files import file_digest
+from demur.images.boxes import checked_box
+from demur.images.checks import CaseCheck
+from demur.images.views import View
+from demur.inference.decide import Decider
+from demur.inference.folder import CARD_FILE, check_probe, read_card, read_weights, trunk_file
+from demur.nets.network import Network
+from demur.nets.runtime import Runtime
+from demur.progress import Notices, track
+from demur.schema.model import ModelCard
+from demur.stats.arrays import Bools
+from demur.stats.decisions import Measured
+from demur.stats.familiarity import Familiarity
+
+_CHUNK = 256
+RANDOM_WEIGHTS = "This model's trunk started from random weights, not pretrained ones. It is for tests only."
+NO_BOX = (
+    "This model was trained on boxed lesions, and {} no box. Its thresholds say nothing of whole frames, so "
+    "{} to review as no_box. Give a box, or say with {} that the image is already a crop of the lesion."
+)
+CROPPED = (
+    "Images with no box are taken as crops of the lesion. The model's bounds cover them only if they are cut like "
+    "its own: the lesion's box, with {} of its width and height added on each side."
+)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some consecutive cases of a cohort, scored."""
+
+    rows: slice
+    scores: list[CaseScore]
+    measured: Measured
+
+
+@dataclass(frozen=True)
+class Predictor:
+    path: Path
+    id: str
+    card: ModelCard
+    network: Network
+    familiarity: Familiarity
+    scorer: Scorer
+    cropped: bool = False
+    """Images with no box are crops of the lesion already."""
+
+    @classmethod
+    def load(cls, path: Path, runtime: Runtime) -> "Predictor":
+        card = read_card(path)
+        network, familiarity = read_weights(path, card)
+        check_probe(path, card, network.accelerate(runtime))
+        model_id = file_digest(path / CARD_FILE)[:16]
+        return cls(path, model_id, card, network, familiarity, _scorer(card, network, None))
+
+    @property
+    def decider(self) -> Decider:
+        return Decider.of(self.card)
+
+    def with_cache(self, cache: Cache) -> "Predictor":
+        return replace(self, scorer=replace(_scorer(self.card, self.network, cache), crops=self.scorer.crops))
+
+    def resized(self, resize: str) -> "Predictor":
+        """The same model, fed crops that are resized another way."""
+        crops = [crop.model_copy(update={"resize": resize}) for crop in self.scorer.crops]
+        return replace(self, scorer=replace(self.scorer, crops=crops))
+
+    def box_notices(self, has_box: Bools, option: str = "--cropped") -> list[str]:
+        """What to say of inputs that are not of the kind that the model was trained on."""
+        whole = int(np.sum(~has_box))
+        if not self.card.inputs.trained_on_boxes:
+            cut = f"This model was trained on whole images, and {int(has_box.sum())} cases are cropped to a box."
+            return [cut] if has_box.any() else []
+        if not whole:
+            return []
+        if self.cropped:
+            return [CROPPED.format(f"{self.scorer.crops[0].margin:.0%}")]
+        if len(has_box) == 1:
+            return [NO_BOX.format("this case has", "it goes", option)]
+        return [NO_BOX.format(f"{whole} of {len(has_box)} cases have", "they go", option)]
+
+    def read(
+        self,
+        inputs: Sequence[Source],
+        options: ReadOptions,
+        notices: Notices,
+        box: Sequence[float] | None = None,
+        skip_bad: bool = False,
+    ) -> Cohort:
+        """A malformed annotation stops everything, as it often means that the other rows are misread too."""
+        if not inputs or (box is not None and len(box) != 4):
+            raise InputError("Give at least one input, and a box as four numbers: xmin, ymin, xmax, ymax.")
+        checked = None if box is None else checked_box("--box", *box)
+        cohort = read_cohort(inputs, options, notices, self.card.inputs.mask_cases == "components", checked)
+        named = zip(cohort.cases.id, cohort.views, strict=True)
+        faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
+        if not skip_bad:
+            refuse(faults, "send them to review")
+        if self.card.random_weights:
+            notices.add(RANDOM_WEIGHTS)
+        notices.add(*self.box_notices(cohort.has_box))
+        return cohort
+
+    def known_outcomes(self, cohort: Cohort, notices: Notices) -> dict[str, bool]:
+        names = class_names(cohort.cases.label)
+        known = outcomes(names, self.card.classes, self.card.positive)
+        if unknown := [name for name in names if name not in known]:
+            notices.add(f"The model has no class {listed(unknown)}, so those cases are left without a label.")
+        return known
+
+    def score(
+        self, cases: Iterable[Sequence[View]], fingerprint: bool = False, on_workers: bool = True
+    ) -> Iterator[CaseScore]:
+        crop = partial(crop_piece, crops=list(dict.fromkeys(self.scorer.crops)), fingerprint=fingerprint)
+        return self.scorer.cases(pieces(cases, self.card.inputs.slides), crop, on_workers)
+
+    def measure(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
+        scores, needs_box = Scores.of(cases), self.card.inputs.trained_on_boxes and not self.cropped
+        return Measured(
+            scores.logits, self.familiarity.distance(scores.embeddings), scores.status, ~has_box & needs_box
+        )
+
+    def stream(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> Iterator[Chunk]:
+        """A few hundred cases at a time. It ends in an error if not one of them could be read."""
+        scored = track(self.score(cohort.views, fingerprint), "Predicting", len(cohort))
+        has_box, readable, problems = cohort.has_box, False, []
+        for number, scores in enumerate(batched(scored, _CHUNK)):
+            rows, checks = slice(number * _CHUNK, (number + 1) * _CHUNK), [score.check for score in scores]
+            problems += file_problems(cohort.cases.id[rows], checks)
+            readable |= any(check.status != "unreadable" for check in checks)
+            if any(check.middle_frame for check in checks):
+                notices.add(MIDDLE_FRAME)
+            yield Chunk(rows, scores, self.measure(scores, has_box[rows]))
+        if not readable:
+            raise InputError(f"No case could be read. {problems[0].detail}")
+        notices.add(*summarise(problems))
+
+    def run(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> tuple[list[CaseCheck], Measured]:
+        checks, parts = [], []
+        for chunk in self.stream(cohort, notices, fingerprint):
+            checks += [score.check for score in chunk.scores]
+            parts.append(chunk.measured)
+        return checks, Measured.joined(parts)
+
+
+def _scorer(card: ModelCard, network: Network, cache: Cache | None) -> Scorer:
+    return Scorer.of(network, [card.checksums[trunk_file(index)] for index in range(len(card.trunks))], cache)

@@ -1,0 +1,53 @@
+"""The columns of `predictions.csv`. They are an output: no step of demur reads them back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from demur.cohorts.checked import CheckedCohort
+from demur.stats.arrays import Ints
+from demur.stats.decisions import Decisions
+
+
+def answer_columns(decisions: Decisions, classes: Sequence[str]) -> dict[str, NDArray[Any]]:
+    columns: dict[str, NDArray[Any]] = {
+        "probability": decisions.probability,
+        "predicted_class": decisions.predicted_class,
+        "mutual_information": decisions.mutual_information,
+        "variance": decisions.variance,
+        "entropy": decisions.entropy,
+        "unfamiliarity": decisions.unfamiliarity,
+        "tier": decisions.tier,
+        "reason": decisions.reason,
+    }
+    columns |= {f"member_{number}": column for number, column in enumerate(decisions.members.T, 1)}
+    if len(classes) > 2:
+        columns |= {f"probability_{name}": column for name, column in zip(classes, decisions.by_class.T, strict=True)}
+    return columns
+
+
+def prediction_table(
+    cases: pd.DataFrame,
+    outcome: Mapping[str, bool],
+    decisions: Decisions,
+    classes: Sequence[str],
+    fold: Ints | None = None,
+) -> pd.DataFrame:
+    """Each case's id, image, label, patient and any fold, then its answers. Unknown labels are empty."""
+    cases = cases.reset_index(drop=True)
+    front = cases[["id", "image"]].assign(label=cases.label.map(outcome).astype("Int64"), patient=cases.patient)
+    if fold is not None:
+        front["fold"] = fold
+    table = pd.concat([front, pd.DataFrame(answer_columns(decisions, classes))], axis=1)
+    if len(classes) > 2:
+        table["class"] = cases.label
+    return table
+
+
+def table_in_input_order(
+    checked: CheckedCohort, decisions: Decisions, classes: Sequence[str], fold: Ints | None = None
+) -> pd.DataFrame:
+    table = prediction_table(checked.cohort.cases, checked.outcome, decisions, classes, fold)
+    return table.iloc[checked.input_order].reset_index(drop=True)

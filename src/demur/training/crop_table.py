@@ -1,0 +1,101 @@
+"""A cohort decoded once for training: its crops lie in a scratch file for as long as the run lasts."""
+
+import hashlib
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.cohorts.cohort import Cohort
+from demur.features.cropping import CroppedView, crop_piece, pieces
+from demur.features.scoring import Scorer, Scores
+from demur.images.checks import CaseCheck, ViewCheck
+from demur.images.pixels import Pixels
+from demur.nets.runtime import parallel_map
+from demur.progress import track
+from demur.schema.crop import Crop, Tiling
+from demur.stats.arrays import Floats, Ints
+
+
+@dataclass(frozen=True)
+class Records:
+    """A file of fixed-size records, read through a memory map so that it costs no private memory."""
+
+    path: Path
+    dtype: np.dtype[Any]
+
+    def write(self, records: Iterable[NDArray[Any]]) -> None:
+        """Plain writes make a full disk an error, not a crash."""
+        with self.path.open("wb") as file:
+            file.writelines(record.tobytes() for record in records)
+
+    def read(self) -> NDArray[Any]:
+        return np.asarray(np.memmap(self.path, self.dtype, "r"))
+
+
+@dataclass(frozen=True)
+class CropTable:
+    """A record for each view. Cases are numbered as they were read, as in `CheckedCohort.row`."""
+
+    records: Records
+    crops: Sequence[Crop]
+    views_of: list[list[int]]
+    """Each case's records, in the order of what they show and not of their rows."""
+    aspect: Floats
+    digests: NDArray[np.bytes_]
+    """Of each record's pixels and aspect."""
+
+    def pixels(self, crop: Crop) -> Pixels:
+        return self.records.read()[f"crop{self.crops.index(crop)}"]
+
+    def rows_of(self, cases: Ints) -> tuple[Ints, Ints]:
+        """The records of these cases' views, and for each the place of its case in `cases`."""
+        rows = np.array([row for case in cases for row in self.views_of[case]], dtype=int)
+        return rows, np.repeat(np.arange(len(cases)), [len(self.views_of[case]) for case in cases]).astype(int)
+
+    def content_of(self, rows: Ints) -> str:
+        return hashlib.sha256(self.digests[rows].tobytes()).hexdigest()
+
+    def score(self, scorer: Scorer, cases: Ints) -> Scores:
+        """By the path that `predict` takes, from the crop onward."""
+        pixels = {crop: self.pixels(crop) for crop in scorer.crops}
+
+        def cropped(view: tuple[int, int]) -> CroppedView:
+            row, place = view
+            return CroppedView(
+                place, ViewCheck(aspect=float(self.aspect[row])), {c: own[row] for c, own in pixels.items()}
+            )
+
+        return Scores.of(scorer.cases(zip(*self.rows_of(cases), strict=True), cropped))
+
+
+def crop_cohort(
+    cohort: Cohort, crops: Sequence[Crop], tiling: Tiling, scratch: Path
+) -> tuple[list[CaseCheck], CropTable]:
+    """What was found in each case's files, and its crops. An unusable view's record is black."""
+    crops, views = list(dict.fromkeys(crops)), list(pieces(cohort.views, tiling))
+    record = np.dtype([(f"crop{index}", np.uint8, crop.shape) for index, crop in enumerate(crops)])
+    checks: list[ViewCheck] = []
+    digests: list[bytes] = []
+
+    def filled() -> Iterator[NDArray[Any]]:
+        cut = parallel_map(partial(crop_piece, crops=crops, fingerprint=True), views)
+        for view in track(cut, "Reading images", len(views)):
+            pixels = np.array([tuple(view.crops.values())], record) if view.crops else np.zeros(1, record)
+            checks.append(view.check)
+            digests.append(hashlib.sha256(pixels.tobytes() + repr(view.check.aspect).encode()).digest()[:16])
+            yield pixels
+
+    records = Records(scratch / f"crops-{uuid.uuid4().hex[:8]}.bin", record)
+    records.write(filled())
+    views_of: list[list[int]] = [[] for _ in cohort.views]
+    for row in sorted(range(len(views)), key=digests.__getitem__):
+        views_of[views[row][0]].append(row)
+    aspect = np.array([check.aspect for check in checks], dtype=np.float32)
+    table = CropTable(records, crops, views_of, aspect, np.array(digests, dtype="S16"))
+    return [CaseCheck(tuple(checks[row] for row in sorted(rows))) for rows in views_of], table

@@ -1,0 +1,63 @@
+"""The pictures that `predict` can write: Grad-CAM for images, and heat maps for slides."""
+
+import math
+import re
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from demur.features.scoring import CaseScore
+from demur.files import atomic, content_key
+from demur.images import slides
+from demur.images.views import View
+from demur.inference.explain import explain
+from demur.inference.predictor import Predictor
+from demur.nets.runtime import parallel_map
+from demur.report.blocks import Chart
+from demur.report.page import save_chart
+from demur.report.slides import heat_maps
+from demur.stats.decisions import Measured
+
+Explained = tuple[str, str, tuple[View, ...]]
+"""A case's id, its predicted class (empty if it has none) and its views."""
+
+
+def _file_stem(case: str, view: int, views: int) -> str:
+    """An id as a file name. One that had to change gets a hash, so that two ids never share a name."""
+    stem = re.sub(r"[^\w#-]", "_", case)[:60]
+    if stem != case:
+        stem += f"-{content_key(case)[:6]}"
+    return f"{stem}.view{view}" if views > 1 else stem
+
+
+def write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: Path) -> None:
+    for number, (slide, scored) in enumerate(score.tiles.items(), 1):
+        tiles, logits = [tile for tile, _ in scored], np.stack([logits for _, logits in scored])
+        count, side = len(tiles), tiles[0].side
+        answers = predictor.decider.decide(Measured(logits, np.zeros(count), np.full(count, ""), np.full(count, False)))
+        maps = {
+            "Probability": (answers.probability, 1.0),
+            "Entropy (nats)": (answers.entropy, math.log(2)),
+            "Mutual information (nats)": (
+                answers.mutual_information,
+                max(float(answers.mutual_information.max()), 0.01),
+            ),
+        }
+        draw = partial(heat_maps, slides.thumbnail(slide, side), slides.grid_shape(slide, side), tiles, maps)
+        save_chart(Chart(_file_stem(case, number, len(score.tiles)), "", draw), folder)
+
+
+def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder: Path, whole_ensemble: bool) -> None:
+    def write(item: Explained) -> None:
+        case, predicted, views = item
+        for number, view in enumerate(views if predicted else (), 1):
+            if slides.is_slide(view.path):
+                continue
+            if shown := explain(predictor.network, view, [predictor.card.classes.index(predicted)], whole_ensemble):
+                with atomic(folder / f"{_file_stem(case, number, len(views))}.png") as scratch:
+                    shown.side_by_side.save(scratch)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    list(parallel_map(write, cases))

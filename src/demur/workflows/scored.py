@@ -1,0 +1,78 @@
+"""A model's measurements of a whole cohort: the first step of `evaluate`, `adapt` and `monitor`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.cohort import Cohort, Problem
+from demur.cohorts.labels import class_names, listed, outcomes, positive_classes
+from demur.cohorts.problems import file_problems, missing_labels, refuse
+from demur.errors import InputError
+from demur.files import PathLike
+from demur.images.checks import UNUSABLE
+from demur.inference.predictor import Predictor
+from demur.progress import Notices
+from demur.schema.model import ModelCard
+from demur.stats.decisions import Measured
+from demur.workflows.options import optional_cache
+
+
+def cohort_outcome(cohort: Cohort, card: ModelCard, positive: list[str]) -> dict[str, bool]:
+    """Whether each of the cohort's classes is positive: as `positive` says, or else as the model has it."""
+    classes = class_names(cohort.cases.label)
+    if positive:
+        named = positive_classes(classes, positive)
+        return {name: name in named for name in classes}
+    known = outcomes(classes, card.classes, card.positive)
+    if unknown := [name for name in classes if name not in known]:
+        raise InputError(
+            f"The model has no class {listed(unknown)}; its classes are {listed(card.classes)}. Rename them with "
+            "--label-map OLD=NEW, or name this cohort's positive classes with --positive."
+        )
+    return known
+
+
+def contradiction(outcome: Mapping[str, bool], card: ModelCard) -> str:
+    """Says so if `--positive` counts one of the model's own classes the other way round."""
+    known = outcomes(list(outcome), card.classes, card.positive)
+    if flipped := [name for name in known if known[name] != outcome[name]]:
+        return (
+            f"--positive counts {listed(flipped)} the other way round from the model, whose positive class is "
+            f"{listed(card.positive)}."
+        )
+    return ""
+
+
+def keep_labelled(cohort: Cohort, skip_bad: bool, notices: Notices) -> tuple[Cohort, list[Problem]]:
+    unlabelled = (cohort.cases.label == "").to_numpy()
+    if unlabelled.all():
+        raise InputError(
+            f"{cohort.name} has no labels. Name their column with --column label=NAME, or use demur "
+            "monitor, which needs none."
+        )
+    if not skip_bad:
+        refuse(missing_labels(cohort))
+    left_out = [
+        Problem(case.id, "missing_label", f"{case.image} has no usable label.")
+        for case in cohort.cases[unlabelled].itertuples()
+    ]
+    if left_out:
+        notices.add(f"{len(left_out)} cases have no label and are left out. The report lists them.")
+    return cohort.take(~unlabelled), left_out
+
+
+def score_cohort(
+    predictor: Predictor,
+    cohort: Cohort,
+    outcome: Mapping[str, bool],
+    left_out: list[Problem],
+    cache: PathLike | None,
+    notices: Notices,
+) -> tuple[CheckedCohort, Measured]:
+    """Both in key order. Unusable cases stay, to go to review, and are listed with those `left_out`."""
+    with optional_cache(cache, notices) as store:
+        checks, measured = (predictor.with_cache(store) if store else predictor).run(cohort, notices, fingerprint=True)
+    checked = CheckedCohort.of(cohort, checks, outcome, predictor.card.seed)
+    notices.add(*checked.patients.caveats(checked.cohort.keys))
+    unscored = [problem for problem in file_problems(cohort.cases.id, checks) if problem.problem in UNUSABLE]
+    return replace(checked, left_out=left_out + unscored), measured[checked.row]
