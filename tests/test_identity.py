@@ -133,17 +133,26 @@ def twenty_rows_a_patient():
     return table.loc[table.index.repeat(20)].reset_index(drop=True)
 
 
-@pytest.mark.parametrize("fault", ["merged cells", "id", "image"])
+@pytest.mark.parametrize("fault", ["merged cells", "merged ids", "id", "numbered id", "image", "group"])
 def test_no_bound_counts_rows_that_may_be_one_patients(twenty_rows_a_patient, tmp_path, fault):
     table = twenty_rows_a_patient
-    if fault == "merged cells":
-        table["patient"] = table.patient.mask(table.patient.duplicated())
-    else:
-        table = table.rename(columns={"patient": fault})
+    patient = table.pop("patient")
+    first_only = patient.mask(patient.duplicated())
+    table = table.assign(
+        **{
+            "merged cells": {"patient": first_only},
+            "merged ids": {"id": first_only},
+            "id": {"id": patient},
+            "numbered id": {"id": [f"{name}#{row}" for row, name in patient.items()]},
+            "image": {"image": patient},
+            "group": {"patient": None, "group": patient},
+        }[fault]
+    )
     found = demur.assess(table, tmp_path, independent=True).findings
     assert found["patients"] == found["policy"]["units"] == 60 and found["policy"]["rule_out"]["threshold"] is None
-    assert found["policy"]["evidence"] == ("unverified" if fault == "merged cells" else "exact")
-    assert ("fill the patient down" if fault == "merged cells" else "repeat another's id") in " ".join(found["notices"])
+    assert found["policy"]["evidence"] == ("unverified" if "merged" in fault else "exact")
+    why = "fill the patient down" if "merged" in fault else "repeat another's id"
+    assert fault == "group" or why in " ".join(found["notices"])
 
 
 def test_a_manifests_unnamed_and_repeated_cases_count_no_more_than_a_score_tables(model, shifted_phantoms, tmp_path):
@@ -154,6 +163,21 @@ def test_a_manifests_unnamed_and_repeated_cases_count_no_more_than_a_score_table
     assert (adapted["patients"], adapted["policy"]["evidence"]) == (20, "unverified")
     repeated = site.drop(columns="patient").assign(id=site.index // 4)
     assert demur.evaluate(model, repeated, tmp_path / "repeated", images=False).findings["patients"] == 15
+
+
+def test_patients_who_are_also_in_another_split_give_no_exact_bound(model, shifted_phantoms, tmp_path):
+    site = pd.read_csv(shifted_phantoms)[:60]
+    site = site.assign(image=[shifted_phantoms.parent / name for name in site.image], split=["train", "site"] * 30)
+    for patient, evidence in ((site.index, "exact"), (site.index // 2, "unverified")):
+        found = demur.adapt(model, site.assign(patient=patient), tmp_path / evidence, split="site").findings
+        assert found["policy"]["evidence"] == evidence
+
+
+def test_force_spares_a_projects_own_figures(tmp_path):
+    thesis = save(tmp_path / "figures/thesis.png")
+    with pytest.raises(InputError, match="not even --force"):
+        demur.assess(pd.DataFrame({"label": [0, 1], "probability": [0.2, 0.7]}), tmp_path, force=True)
+    assert thesis.exists()
 
 
 def test_an_output_never_lands_on_a_mask_or_an_annotation(model, tmp_path):

@@ -19,6 +19,7 @@ from demur.nets.onnx_graph import write_onnx
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import pretrained_trunk
 from demur.schema.crop import Crop
+from demur.schema.model import HeadSpec
 from demur.schema.recipe import Finetune
 from demur.schema.settings import load_recipe
 from demur.training.members import head_spec
@@ -230,3 +231,12 @@ def test_a_model_too_large_for_onnx_is_refused_before_the_export(trained, tmp_pa
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("the export began"))
     with pytest.raises(DemurError, match=r"2\.0\d GiB of weights"):
         write_onnx(network, card, familiarity, {}, tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("grid", [7, 8])
+def test_a_head_computes_in_training_what_it_computes_in_service(grid):
+    spec = HeadSpec(kind="tokens", channels=12, grid=grid, classes=2, width=5, hidden=6, dropout=(0, 0), aspect=True)
+    steps, aspect = torch.randint(-127, 128, (3, grid, grid, 12)).float(), torch.tensor([-0.3, 0, 0.4])
+    head = new_head(spec)
+    served = head(steps / 16, aspect)
+    assert torch.allclose(head.train().from_steps(steps, 1 / 16, aspect), served, atol=1e-5)

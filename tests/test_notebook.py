@@ -24,6 +24,13 @@ def test_a_dataframe_serves_as_its_saved_table_does(model, rows, tmp_path):
     assert found.patient[:3].tolist() == ["7", "7", ""] and found.label.tolist() == rows.label.astype(int).tolist()
 
 
+def test_answers_keep_their_rows_index_and_a_box_its_names(model, rows):
+    shuffled = rows[:6].sort_values("xmin")
+    assert shuffled.assign(answered=model.predict(shuffled).image).eval("image == answered").all()
+    by_name = model.predict(rows.image[0], box=rows.loc[0, EDGES[::-1]])
+    assert by_name.probability[0] == model.predict(rows.iloc[0]).probability[0]
+
+
 def test_arrays_and_pil_images_give_their_files_answer(model, rows):
     image, box = Image.open(rows.image[0]), rows.loc[0, EDGES]
     grey, expected = np.asarray(image), model.predict(rows.image[0], box=box).probability[0]
@@ -58,6 +65,11 @@ def test_arrays_and_pil_images_give_their_files_answer(model, rows):
         (lambda model, out: demur.evaluate(model, "a.csv", out, columns=["image"]), "columns takes a dict"),
         (lambda model, out: demur.evaluate(3, "a.csv", out), "model takes"),
         (lambda model, out: demur.assess("a.csv", out, independent="no"), "True or False"),
+        (lambda model, out: model.predict("a.png", box=pd.Series({"x": 1, "y": 1, "w": 9, "h": 9})), "needs xmin"),
+        (lambda model, out: demur.TriagePolicy(independent="no").fit([0.1], [0]), "True or False"),
+        (lambda model, out: demur.TriagePolicy().fit([0.1, 0.2], [0, 1], [None, np.nan]), "values is missing"),
+        (lambda model, out: demur.TriagePolicy(positive=0).fit([[0.1, 0.9]], [0]), "Which of the two columns"),
+        (lambda model, out: demur.TriagePolicy().fit(pd.Series([0.1, 0.2]), pd.Series([0, 1])[::-1]), "Align them"),
         (lambda model, out: demur.load(None), "path takes"),
         (lambda model, out: demur.serve(model, port=70000), "port takes"),
         (lambda model, out: demur.TriagePolicy(rule_out_target=99).fit([0.1], [0]), "target is 99"),
@@ -112,3 +124,9 @@ def test_the_estimator_says_why_a_tier_is_closed():
     policy = demur.TriagePolicy().fit([0.1, 0.2, 0.9], ["benign", "benign", "malignant"])
     assert policy.rule_out_threshold_ is None and "299 positive patients" in policy.summary_[0]
     assert set(policy.predict([0, 1])) == {"review"}
+
+
+def test_a_masked_score_goes_to_review():
+    label, probability = calibrated(3000, spread=4)
+    policy = demur.TriagePolicy().fit(probability, label)
+    assert policy.predict(np.ma.array([0.0, 0.0], mask=[True, False])).tolist() == ["review", "rule_out"]

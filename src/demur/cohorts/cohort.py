@@ -35,6 +35,8 @@ class Cohort:
     keys: list[CaseKey]
     unnamed: Marks
     """Cases with no patient, from a table that names other cases' patients."""
+    in_another_split: Marks
+    """Cases whose patient is also in a split that was not kept."""
     files: frozenset[Path]
     """Every file and folder that was read, which no output may replace."""
 
@@ -45,7 +47,15 @@ class Cohort:
         kept = np.arange(len(self))[rows]
         cases, extra = (table.iloc[kept].reset_index(drop=True) for table in (self.cases, self.extra))
         views, keys = [self.views[row] for row in kept], [self.keys[row] for row in kept]
-        return replace(self, cases=cases, extra=extra, views=views, keys=keys, unnamed=self.unnamed[kept])
+        return replace(
+            self,
+            cases=cases,
+            extra=extra,
+            views=views,
+            keys=keys,
+            unnamed=self.unnamed[kept],
+            in_another_split=self.in_another_split[kept],
+        )
 
     @property
     def has_box(self) -> Marks:
@@ -57,23 +67,16 @@ class Cohort:
         return int(self.has_box.sum())
 
 
-def _patient(row: Row) -> str:
-    return (row.hidden_patient or row.patient).casefold()
-
-
 def _join_views(rows: Sequence[Row]) -> list[list[Row]]:
     """Rows that share a lesion, within a patient of one source, are one case.
 
-    Rows without a patient join only if their lesion name is not one that several patients use.
+    Rows without a patient join only if no patient has a lesion of that name, which could be theirs.
     """
-    owners = defaultdict(set)
-    for row in rows:
-        if row.lesion and _patient(row):
-            owners[row.source, row.lesion].add(_patient(row))
+    owned = {(row.source, row.lesion) for row in rows if row.patient_key}
     cases: dict[object, list[Row]] = defaultdict(list)
     for number, row in enumerate(rows):
-        joins = row.lesion and (_patient(row) or len(owners[row.source, row.lesion]) < 2)
-        cases[CaseKey(row.source, _patient(row), row.lesion) if joins else number].append(row)
+        joins = row.lesion and (row.patient_key or (row.source, row.lesion) not in owned)
+        cases[CaseKey(row.source, row.patient_key, row.lesion) if joins else number].append(row)
     return list(cases.values())
 
 
@@ -84,7 +87,7 @@ def _keys(groups: Sequence[Sequence[Row]]) -> list[CaseKey]:
     keys = []
     for (row, *_), name in zip(groups, ids, strict=True):
         stand_in = f"id {name}" if name and uses[row.source, name] > 1 else ""
-        keys.append(CaseKey(row.source, _patient(row) or stand_in, row.lesion))
+        keys.append(CaseKey(row.source, row.patient_key or stand_in, row.lesion))
     return keys
 
 
@@ -116,6 +119,19 @@ def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
     return ids
 
 
+def _unnamed(groups: Sequence[Sequence[Row]]) -> Marks:
+    """Merged cells leave gaps in the patient column, or in the id column where that is all there is."""
+    rows = [row for group in groups for row in group]
+    with_patients = {row.source for row in rows if row.patient and not row.hidden_patient}
+    with_ids = {row.source for row in rows if row.id}
+
+    def is_gap(group: Sequence[Row]) -> bool:
+        source, has_id = group[0].source, any(row.id for row in group)
+        return not group[0].patient_key and (source in with_patients or (source in with_ids and not has_id))
+
+    return np.array(list(map(is_gap, groups)), dtype=bool)
+
+
 def _view(row: Row) -> View:
     return View(row.path, row.frame, row.box, row.stated_size, row.mpp, fault=row.fault, picture=row.picture)
 
@@ -145,7 +161,6 @@ def assemble(name: str, rows: Sequence[Row], notices: Notices, sources: Iterable
         all_views.append(tuple(views))
     cases = pd.DataFrame(records, columns=["id", "image", "patient", "label", "split"], dtype=object)
     extra = pd.DataFrame(list(map(_other_columns, groups)), index=cases.index, dtype=object).fillna("")
-    naming = {row.source for row in rows if row.patient and not row.hidden_patient}
-    unnamed = np.array([row.source in naming and not _patient(row) for row in firsts], dtype=bool)
+    unnamed, elsewhere = _unnamed(groups), np.array([row.in_another_split for row in firsts], dtype=bool)
     files = {path for row in rows for path in (row.path, row.mask, *row.annotations) if path}
-    return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, frozenset({*files, *sources}))
+    return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, elsewhere, frozenset({*files, *sources}))

@@ -28,7 +28,7 @@ def _text(value: Any) -> str:
 
 
 def frame_rows(frame: pd.DataFrame) -> list[NumberedRow]:
-    """The header as row -1, then each row under its position. A named index counts as columns."""
+    """The header as row -1, then each row under its position, as `iloc` counts. A named index counts as columns."""
     named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     if named_levels:
         frame = frame.reset_index(named_levels)

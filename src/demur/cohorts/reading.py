@@ -87,7 +87,10 @@ def _keep_split(rows: list[Row], split: str) -> list[Row]:
     if not kept:
         names = sorted({row.split for row in rows} - {""})
         raise InputError(f"There is no split {split!r}. " + (f"Found: {listed(names)}." if names else "None is named."))
-    return kept
+    others = {(row.source, row.patient_key) for row in rows if row.split.casefold() != split.casefold()}
+    return [
+        replace(row, in_another_split=bool(row.patient_key) and (row.source, row.patient_key) in others) for row in kept
+    ]
 
 
 def dicom_patient(path: Path) -> str:
@@ -130,6 +133,8 @@ def as_sources(inputs: Sequence[object]) -> list[Source]:
     """Inputs as a program may give them: one by one, in lists, or as a stack of images with four axes."""
     sources: list[Source] = []
     for given in inputs:
+        if isinstance(given, pd.Series) and "image" in given.index:
+            given = given.to_frame().T
         is_stack = isinstance(given, np.ndarray) and (given.ndim == 4 or given.dtype.kind in "OU")
         if is_stack or isinstance(given, list | tuple | Iterator | pd.Series):
             sources += as_sources(list(cast(Iterable[object], given)))
@@ -165,6 +170,7 @@ def read_cohort(
         if len(rows) > 1 or rows[0].box or rows[0].mask:
             raise InputError("--box is for one image file. For several, list their boxes in a manifest.")
         rows[0].box = box
+    _group_by_dicom_patient(rows, notices)
     if options.split is not None:
         rows = _keep_split(rows, options.split)
     written = [row.label for row in rows]
@@ -172,7 +178,6 @@ def read_cohort(
         notices.add(f"--label-map names {listed(unused)}, which no case has.")
     for row, label in zip(rows, unify(written, options.label_map), strict=True):
         row.label, row.mpp = label, row.mpp or options.mpp
-    _group_by_dicom_patient(rows, notices)
     if any(row.mask for row in rows):
         masked = track(rows, "Reading masks", len(rows))
         rows = [part for row in masked for part in _boxes_from_mask(row, mask_components)]

@@ -36,6 +36,11 @@ class Row:
     annotations: tuple[Path, ...] = ()
     """The files that gave this row its label, box or split."""
     picture: Image.Image | None = None
+    in_another_split: bool = False
+
+    @property
+    def patient_key(self) -> str:
+        return (self.hidden_patient or self.patient).casefold()
 
 
 class Reading(TypedDict, total=False):

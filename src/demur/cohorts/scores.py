@@ -1,5 +1,6 @@
 """A table of anyone's scores, for `assess`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from demur.errors import InputError
 
 _ROLES = ("label", "probability", "member_", "id", "image", "patient", "group", "fold", "split", "reason")
 _UNSCORED = ("blank", "unreadable")
+_REPEAT_NUMBER = re.compile(r"(?<=.)#\d+$")
 _Values = NDArray[np.float64]
 
 
@@ -94,8 +96,9 @@ def _rows_to_use(table: Table, cases: pd.DataFrame, score: _Values, split: str |
 
 
 def _links(table: Table, cases: pd.DataFrame, rows: Numbers) -> Iterator[list[str]]:
-    """Rows that name no patient are one patient's if they repeat an id or an image."""
-    names, patients = {role: table.text(role) for role in ("id", "image")}, cases.patient.tolist()
+    """Rows that name no patient are one patient's if they repeat an image or an id, also as `a` and `a#2`."""
+    names = {"id": [_REPEAT_NUMBER.sub("", name) for name in table.text("id")], "image": table.text("image")}
+    patients = cases.patient.tolist()
     for row in rows:
         yield [f"{role} {cells[row]}" for role, cells in names.items() if cells[row] and not patients[row]]
 
@@ -113,7 +116,7 @@ def read_scores(
     if not table.rows:
         raise InputError(f"{table.name} has a header and no rows.")
     cases = pd.DataFrame({role: table.text(role) for role in ("patient", "fold", "reason", "split")}, dtype=object)
-    if "patient" not in table.roles:
+    if not cases.patient.any():
         cases["patient"] = table.text("group")
     cases["id"] = [name or f"row {number}" for name, number in zip(table.text("id"), table.rows, strict=True)]
     cases["label"] = unify(table.text("label"), options.label_map)
@@ -121,7 +124,8 @@ def read_scores(
     keys = [CaseKey("", patient.casefold(), "") for patient in cases.patient[rows]]
     order = key_order(keys, list(map(repr, score[rows].tolist())), cases.label[rows].tolist(), seed)
     rows, keys = rows[order], [keys[place] for place in order]
-    unnamed = (cases.patient[rows] == "").to_numpy() & cases.patient.any()
+    named = np.array([bool(cell) for cell in (cases.patient if cases.patient.any() else table.text("id"))])
+    unnamed = ~named[rows] & named.any()
     grouping = {role: table.roles[role] for role in ("fold", "split", "group", "image") if role in table.roles}
     extra = pd.DataFrame(table.others | grouping, index=cases.index, dtype=object)
     if logits and members is not None:

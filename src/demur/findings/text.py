@@ -34,7 +34,7 @@ EVIDENCE = {
     "held-out": "Held out: these cases were not trained on, but they helped to choose checkpoints or to set the "
     "gate, so the bound is approximate.",
     "unverified": "Unverified: the bound holds only if these cases played no part in training or selecting the "
-    "model (if you know that to be so, add --independent), and each row names its patient.",
+    "model, and each row names its patient. The notes say what is in doubt; assess needs --independent.",
     "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
 }
 

@@ -46,10 +46,18 @@ class Model:
         A case that can't be read keeps its row and goes to review. The notes are in `attrs["notices"]`.
         """
         notices, predictor = Notices(), predictor_of(self, cropped=cropped)
-        cohort = predictor.read(as_sources(inputs), ReadOptions.of(reading), notices, box, skip_bad)
+        sources = as_sources(inputs)
+        cohort = predictor.read(sources, ReadOptions.of(reading), notices, box, skip_bad)
         outcome = predictor.known_outcomes(cohort, notices)
         decisions = predictor.decider.decide(predictor.run(cohort, notices)[1])
         table = prediction_table(cohort.cases, outcome, decisions, self.card.classes)
+        if len(sources) == 1 and isinstance(frame := sources[0], pd.DataFrame):
+            if len(frame) != len(table):
+                notices.add(
+                    f"The {len(frame)} rows make {len(table)} cases, so join the answers on id, not on position."
+                )
+            elif not set(frame.index.names) & set(table.columns):
+                table.index = frame.index
         table.attrs["notices"] = list(notices)
         return table
 

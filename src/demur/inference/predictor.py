@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from demur.cohorts.cohort import Cohort, Problem
 from demur.cohorts.labels import class_names, listed, outcomes
@@ -17,7 +18,7 @@ from demur.features.cache import Cache
 from demur.features.cropping import crop_piece, pieces
 from demur.features.scoring import CaseScore, Scorer, Scores, batched
 from demur.files import file_digest
-from demur.images.boxes import checked_box
+from demur.images.boxes import Box, checked_box
 from demur.images.checks import CaseCheck
 from demur.images.views import View
 from demur.inference.decide import Decider
@@ -34,7 +35,7 @@ _CHUNK = 256
 RANDOM_WEIGHTS = "This model's trunk started from random weights, not pretrained ones. It is for tests only."
 NO_BOX = (
     "This model was trained on boxed lesions, and {} no box. Its thresholds say nothing of whole frames, so "
-    "{} to review as no_box. Give a box, or say with {} that the image is already a crop of the lesion."
+    "{} to review. Give a box (xmin, ymin, xmax, ymax), or say with {} that the image is already a crop of the lesion."
 )
 CROPPED = (
     "Images with no box are taken as crops of the lesion. The model's bounds cover them only if they are cut like "
@@ -107,7 +108,7 @@ class Predictor:
         """A malformed annotation stops everything, as it often means that the other rows are misread too."""
         if not inputs or (box is not None and len(box) != 4):
             raise InputError("Give at least one input, and a box as four numbers: xmin, ymin, xmax, ymax.")
-        checked = None if box is None else checked_box("--box", *box)
+        checked = None if box is None else checked_box("--box", *_edges(box))
         cohort = read_cohort(inputs, options, notices, self.card.inputs.mask_cases == "components", checked)
         named = zip(cohort.cases.id, cohort.views, strict=True)
         faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
@@ -115,6 +116,11 @@ class Predictor:
             refuse(faults, "send them to review")
         if self.card.random_weights:
             notices.add(RANDOM_WEIGHTS)
+        if unnamed := (cohort.unnamed & np.array([bool(key.lesion) for key in cohort.keys])).sum():
+            notices.add(
+                f"{unnamed} cases name a lesion but no patient, so they may be views of another case. If cells "
+                "were merged, fill the patient down."
+            )
         notices.add(*self.box_notices(cohort.has_box))
         return cohort
 
@@ -158,6 +164,15 @@ class Predictor:
             checks += [score.check for score in chunk.scores]
             parts.append(chunk.measured)
         return checks, Measured.joined(parts)
+
+
+def _edges(box: Sequence[float]) -> list[float]:
+    """A row of a DataFrame is read by its names, not by their order."""
+    if not isinstance(box, pd.Series) or not any(isinstance(name, str) for name in box.index):
+        return list(box)
+    if set(box.index) != set(Box._fields):
+        raise InputError(f"The box has {', '.join(map(str, box.index))}. It needs xmin, ymin, xmax and ymax.")
+    return [box[edge] for edge in Box._fields]
 
 
 def _scorer(card: ModelCard, network: Network, cache: Cache | None) -> Scorer:

@@ -7,9 +7,10 @@ import torch
 from torch.nn import functional
 
 from demur.nets.examples import Examples, Trained
-from demur.nets.heads import new_head
+from demur.nets.heads import TokenHead
 from demur.nets.runtime import Runtime
 from demur.nets.tokens import TokenReader
+from demur.nets.trunk import TOKEN_STEPS
 from demur.schema.model import HeadSpec
 from demur.schema.recipe import Heads
 
@@ -31,7 +32,7 @@ def epochs_for(settings: Heads, examples: int) -> int:
 def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, runtime: Runtime) -> Trained:
     """Each epoch shows every image once, and moves on to the next of its cached views."""
     rng, count, views = np.random.default_rng(seed), len(examples.train), examples.inputs.shape[1]
-    head = new_head(spec, seed).to(runtime.device).train()
+    head = TokenHead(spec, seed).to(runtime.device).train()
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
     epochs, steps = epochs_for(settings, count), math.ceil(count / settings.batch)
     first_view, history = rng.integers(views, size=count), []
@@ -45,7 +46,7 @@ def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, run
             optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / steps) / epochs)
             tokens = read(examples.train[batch], (first_view[batch] + epoch) % views)
             with runtime.autocast():
-                logits = head(tokens, aspect[batch])[:, 0]
+                logits = head.from_steps(tokens, 1 / TOKEN_STEPS, aspect[batch])[:, 0]
             loss = functional.cross_entropy(logits, classes[batch], label_smoothing=settings.label_smoothing)
             loss.backward()
             optimizer.step()

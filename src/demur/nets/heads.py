@@ -72,6 +72,11 @@ class TokenHead(Head):
         """What the head makes of each token alone."""
         return functional.gelu(self.reduce(features))
 
+    def from_steps(self, steps: Tensor, step: float, aspect: Tensor) -> Tensor:
+        """`forward` in training, on tokens that are `steps * step`. Scaling the weights is less work."""
+        local = functional.gelu(functional.linear(steps, self.reduce.weight * step, self.reduce.bias))
+        return self.conclude(local, aspect)
+
     def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
         mixed = functional.gelu(self.mix(self.drop_tokens(local).permute(0, 3, 1, 2)))
         logits: Tensor = self.output(self.drop(mixed.permute(0, 2, 3, 1).flatten(1)[:, None])).float()

@@ -17,7 +17,7 @@ def token_bytes(tokens: Features) -> NDArray[np.int8]:
 
 
 class TokenReader:
-    """Batches of such tokens as the trunk gave them. Each batch is good until the next is read.
+    """Batches of whole steps, in the runtime's type. Each batch is good until the next is read.
 
     The buffers are reused because fresh ones of this size come from the operating system page by
     page, which took longer than the head's arithmetic.
@@ -31,4 +31,4 @@ class TokenReader:
         for place, at in enumerate(zip(rows.tolist(), views.tolist(), strict=True)):
             self._steps[place] = self._tokens[at]
         steps = torch.from_numpy(self._steps[: len(rows)]).to(self._restored.device)
-        return self._restored[: len(rows)].copy_(steps).mul_(1 / TOKEN_STEPS)
+        return self._restored[: len(rows)].copy_(steps)

@@ -101,11 +101,12 @@ def fit_partitions(trainer: Trainer, parts: Sequence[Partition]) -> list[Fitted]
     cases, recipe = trainer.cases, trainer.recipe
     jobs = [trainer.jobs(part) for part in parts]
     trainer.run([job for own in jobs for job in own])
-    shared = trainer.embeddings(jobs[0]) if recipe.method == "heads" else None
-    gates, measured, readable = [], [], np.full(len(cases), "", dtype=object)
-    for part, own in zip(parts, jobs, strict=True):
-        gates.append(fit_gate(cases, recipe, part, trainer.embeddings(own) if shared is None else shared))
-        measured.append(Measured(trainer.logits(part, own), gates[-1].distances, readable, trainer.no_box))
+    logits = [trainer.logits(part, own) for part, own in zip(parts, jobs, strict=True)]
+    gates = [fit_gate(cases, recipe, part, trainer.embeddings(own)) for part, own in zip(parts, jobs, strict=True)]
+    readable = np.full(len(cases), "", dtype=object)
+    measured = [
+        Measured(own, gate.distances, readable, trainer.no_box) for own, gate in zip(logits, gates, strict=True)
+    ]
     relative = [relative_to_cutoff(own, gate) for own, gate in zip(measured, gates, strict=True)]
     fitted = []
     for index, (part, gate) in enumerate(zip(parts, gates, strict=True)):

@@ -182,11 +182,19 @@ class Trainer:
         for _ in track(finished, "Training members", len(left)):
             pass
 
-    def _head_scorer(self, jobs: Sequence[MemberJob]) -> Scorer:
+    @cached_property
+    def _frozen_embeddings(self) -> Floats:
+        """They are the same in every fold, so each case's is kept from when it is first scored."""
+        return np.full((len(self.cases), self.trunks[0].spec.channels), np.nan, dtype=np.float32)
+
+    def _score_with_heads(self, jobs: Sequence[MemberJob], cases: Ints) -> Floats:
         members = [uncalibrated_member(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
         readout = Readout(members, [job.head_file for job in jobs]).accelerate(self.runtime)
         extractors = [tokens.extractor for tokens in self._token_tables[: len(jobs)]]
-        return Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
+        scorer = Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
+        scores = self.table.score(scorer, self.cases.row[cases])
+        self._frozen_embeddings[cases] = scores.embeddings
+        return scores.logits
 
     def logits(self, part: Partition, jobs: Sequence[MemberJob]) -> Floats:
         """`(cases, members, classes)` for every case; NaN for those that the members trained on."""
@@ -194,11 +202,13 @@ class Trainer:
         if tuned := [job.scores().logits for job in jobs if isinstance(job, FinetuneJob)]:
             logits[part.held_out] = np.concatenate([tuned[0][part.held_out], *tuned[1:]], axis=1)
         elif len(part.held_out):
-            logits[part.held_out] = self.table.score(self._head_scorer(jobs), self.cases.row[part.held_out]).logits
+            logits[part.held_out] = self._score_with_heads(jobs, part.held_out)
         return logits
 
     def embeddings(self, jobs: Sequence[MemberJob]) -> Floats:
-        """Of every case, from the first member's trunk. A frozen trunk's are the same in every fold."""
+        """Of every case, from the first member's trunk."""
         if isinstance(jobs[0], FinetuneJob):
             return jobs[0].scores().embeddings
-        return self.table.score(self._head_scorer(jobs[:1]), self.cases.row).embeddings
+        if len(unscored := np.flatnonzero(np.isnan(self._frozen_embeddings[:, 0]))):
+            self._score_with_heads(jobs[:1], unscored)
+        return self._frozen_embeddings

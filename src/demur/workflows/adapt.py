@@ -145,9 +145,8 @@ def adapt(
                 f"{unfamiliar:.0%} of these cases are stopped even by the widest gate allowed. Train a model on "
                 "images like them."
             )
-        study = SiteStudy.of(
-            unmapped, settings, "exact" if checked.patients.fairly_drawn else "unverified", parent.seed
-        )
+        known_to_be_new = checked.patients.fairly_drawn and not checked.cohort.in_another_split.any()
+        study = SiteStudy.of(unmapped, settings, "exact" if known_to_be_new else "unverified", parent.seed)
         frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
         own = performance(adapted)
         card = _adapted_card(predictor, checked, measured, study, gate, own)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from demur.cohorts.labels import class_names, positive_classes
+from demur.cohorts.labels import class_key, class_names, listed, positive_classes
 from demur.cohorts.rows import ReadOptions
 from demur.cohorts.scores import read_scores
 from demur.errors import InputError
@@ -18,20 +18,34 @@ from demur.findings.verdicts import open_tier_sentence
 from demur.schema.policy import PolicySettings
 from demur.schema.settings import validated
 from demur.stats.arrays import Floats, Words
-from demur.stats.policy import assign, fit_policy
+from demur.stats.policy import assign
+from demur.stats.site_fit import fit_site
+
+
+def _name(label: object) -> str:
+    return str(int(label) if isinstance(label, bool | np.bool_) else label)
+
+
+def _check_alignment(*given: object) -> None:
+    """Cases are paired by position. Series that pandas would pair another way are a mistake."""
+    first, *others = [own.index for own in given if isinstance(own, pd.Series | pd.DataFrame)] or [None]
+    if any(not own.equals(first) and set(own) == set(first) for own in others):
+        raise InputError("probability, label and groups have the same index in different orders. Align them first.")
 
 
 class UnfittedError(InputError, NotFittedError):  # type: ignore[misc]
     """`predict` was called before `fit`."""
 
 
-def _probabilities(given: ArrayLike) -> Floats:
-    """One for each case. Two columns are `predict_proba`'s, of which the second is the positive class."""
+def _probabilities(given: ArrayLike, positive: object) -> Floats:
+    """One for each case. Two columns are `predict_proba`'s, of which the second is the class 1."""
     try:
-        values = np.asarray(given, dtype=float)
+        values: Floats = np.ma.filled(np.ma.asarray(given, dtype=float), np.nan)
     except (TypeError, ValueError):
         raise InputError("probability must be numbers.") from None
     if values.ndim == 2 and values.shape[1] == 2 and np.allclose(values.sum(axis=1), 1, atol=1e-3):
+        if positive is not None and class_key(_name(positive)) != "1":
+            raise InputError(f"Which of the two columns is {positive!r}? Give that column alone.")
         values = values[:, 1]
     elif values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -40,7 +54,9 @@ def _probabilities(given: ArrayLike) -> Floats:
             f"probability has the shape {values.shape}. Give one for each case, or predict_proba's two columns."
         )
     if ((values < 0) | (values > 1)).any():
-        raise InputError("probability has values outside 0 to 1. If these are logits, apply scipy.special.expit first.")
+        raise InputError(
+            "probability has values outside 0 to 1. Divide percentages by 100, and put logits through expit."
+        )
     return values
 
 
@@ -105,6 +121,8 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
         self.seed = seed
 
     def _settings(self) -> PolicySettings:
+        if not isinstance(self.independent, bool | np.bool_):
+            raise InputError(f"TriagePolicy: independent is True or False, not {self.independent!r}.")
         if self.kind == "paper":
             raise InputError("The paper's policy needs each member's probability. Use demur.assess.")
         rule_out = {"metric": self.rule_out_metric, "target": self.rule_out_target, "ceiling": self.ceiling}
@@ -124,20 +142,21 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
             label: Each case's true class.
             groups: Each case's patient. Without it, every case counts as another patient.
         """
-        settings, table = self._settings(), pd.DataFrame({"probability": _probabilities(probability)})
+        _check_alignment(probability, label, groups)
+        settings, table = self._settings(), pd.DataFrame({"probability": _probabilities(probability, self.positive)})
         table["label"] = _column(label, "label", len(table))
         if groups is not None:
             table["patient"] = _column(groups, "groups", len(table))
         scores = read_scores(table, ReadOptions(), False, [], self.seed)
         if scores.problems:
             raise InputError(f"Every case needs a probability and a label. {scores.problems[0].detail}")
-        named = (
-            []
-            if self.positive is None
-            else [str(int(self.positive) if isinstance(self.positive, bool) else self.positive)]
-        )
-        cases = as_given(scores, positive_classes(class_names(scores.cases.label), named)).for_policy()
-        policy, every_case = fit_policy(cases, settings, evidence_of(scores, self.independent)), Trial(cases, cases)
+        if groups is not None and not scores.cases.patient.any():
+            raise InputError("groups is given, but every one of its values is missing.")
+        classes = class_names(scores.cases.label)
+        positive = positive_classes(classes, [] if self.positive is None else [_name(self.positive)])
+        cases = as_given(scores, positive)
+        fit = fit_site(cases.for_policy(), cases.log_odds, settings, evidence_of(scores, self.independent))
+        policy, every_case = fit.policy, Trial(cases.for_policy(), cases.for_policy(), fit.site_map)
         self.policy_, self.evidence_ = policy, policy.evidence
         self.rule_out_threshold_, self.rule_in_threshold_ = policy.rule_out.threshold, policy.rule_in.threshold
         self.summary_ = [
@@ -146,6 +165,8 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
             else why_closed(name, every_case, policy, settings)
             for name, tier in policy.tiers.items()
         ]
+        if len(classes) > 2:
+            self.summary_.append(f"Counted as negative: {listed([name for name in classes if name not in positive])}.")
         if groups is not None:
             self.summary_ += scores.patients.caveats(scores.keys)
         return self
@@ -158,5 +179,5 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
         """
         if not hasattr(self, "policy_"):
             raise UnfittedError("This TriagePolicy has no thresholds yet. Call fit first.")
-        values = _probabilities(probability)
+        values = _probabilities(probability, self.positive)
         return assign(self.policy_, values, np.zeros(len(values)), np.full(len(values), "", dtype=object)).tier

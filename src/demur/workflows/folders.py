@@ -129,9 +129,19 @@ class Output:
 
     def _refuse_to_overwrite(self) -> None:
         """An unfinished run keeps everything in `staging`, so it gives no right to anything in the folder."""
+        self._refuse_to_delete_other_folders()
         taken = [name for name in self._names if os.path.lexists(self.folder / name)]
         if taken and not self._force:
             raise already_holds(self.folder, taken)
+
+    def _refuse_to_delete_other_folders(self) -> None:
+        """A project may have a `figures` or a `model` of its own, and --force is no leave to delete that."""
+        ours = _finished_run(self.folder)[1]
+        for path in (self.folder / name for name in self._names if name not in ours):
+            if path.is_dir() and not path.is_symlink() and not is_model(path) and any(path.iterdir()):
+                raise InputError(
+                    f"{path} is not part of demur's results, so not even --force replaces it. Choose another --out."
+                )
 
 
 @contextmanager

@@ -74,5 +74,10 @@ def score_cohort(
         checks, measured = (predictor.with_cache(store) if store else predictor).run(cohort, notices, fingerprint=True)
     checked = CheckedCohort.of(cohort, checks, outcome, predictor.card.seed)
     notices.add(*checked.patients.caveats(checked.cohort.keys))
+    if shared := cohort.in_another_split.sum():
+        notices.add(
+            f"{shared} cases are of patients who are also in another split. A model keeps no patient ids, so if it was "
+            "trained on that split, these results are too good and no bound here is exact."
+        )
     unscored = [problem for problem in file_problems(cohort.cases.id, checks) if problem.problem in UNUSABLE]
     return replace(checked, left_out=left_out + unscored), measured[checked.row]

@@ -39,7 +39,7 @@ def read_manifest(path: TableSource, options: ReadOptions, notices: Notices) -> 
         raise table.lacks(absent[0])
     text = {role: table.text(role) for role in ROLES}
     others = dict(table.others)
-    if "patient" not in table.roles or ("group" in options.columns and "patient" not in options.columns):
+    if not any(text["patient"]) or ("group" in options.columns and "patient" not in options.columns):
         text["patient"] = text["group"]
     elif "group" in table.roles:
         others["group"] = text["group"]
