@@ -162,5 +162,5 @@ def assemble(name: str, rows: Sequence[Row], notices: Notices, sources: Iterable
     cases = pd.DataFrame(records, columns=["id", "image", "patient", "label", "split"], dtype=object)
     extra = pd.DataFrame(list(map(_other_columns, groups)), index=cases.index, dtype=object).fillna("")
     unnamed, elsewhere = _unnamed(groups), np.array([row.in_another_split for row in firsts], dtype=bool)
-    files = {path for row in rows for path in (row.path, row.mask, *row.annotations) if path}
+    files = {path for row in rows for path in (row.path, row.mask) if path}
     return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, elsewhere, frozenset({*files, *sources}))

@@ -17,6 +17,7 @@ from demur.cohorts.cohort import Cohort, assemble
 from demur.cohorts.labels import class_key, listed, unify
 from demur.cohorts.layouts import coco, folders, manifest, tn3k, voc, yolo
 from demur.cohorts.rows import ReadOptions, Row
+from demur.cohorts.walking import files_under, is_image
 from demur.errors import ArgumentError, InputError
 from demur.files import PathLike
 from demur.images.arrays import picture_of
@@ -34,11 +35,11 @@ def _read_folder(root: Path, options: ReadOptions, notices: Notices) -> list[Row
         return voc.read_voc(nested, options)
     if tn3k.tn3k_splits(root):
         return tn3k.read_tn3k(root, options)
-    files = folders.files_under(root)
+    files = files_under(root)
     if yolo.is_yolo(root, files):
         return yolo.read_yolo(root, files, options)
     if annotations := voc.xml_files(files):
-        pictures = [path for path in files if folders.is_image(path) and path.suffix.lower() != ".svs"]
+        pictures = [path for path in files if is_image(path) and path.suffix.lower() != ".svs"]
         if {path.with_suffix("") for path in annotations} & {path.with_suffix("") for path in pictures}:
             return voc.read_annotations(root, voc.by_stem(root, annotations), voc.by_stem(root, pictures))
     return folders.read_folders(root, files, notices)

@@ -1,6 +1,5 @@
 """What every layout's reader produces, before rows are joined into cases."""
 
-import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +7,8 @@ from typing import Any, TypedDict
 
 from PIL import Image
 
+from demur.errors import InputError
+from demur.files import PathLike
 from demur.images.boxes import Box, Size
 
 
@@ -33,8 +34,6 @@ class Row:
     source: str = ""
     hidden_patient: str = ""
     """Who a DICOM header says this is. It groups cases, and is never shown."""
-    annotations: tuple[Path, ...] = ()
-    """The files that gave this row its label, box or split."""
     picture: Image.Image | None = None
     in_another_split: bool = False
 
@@ -51,6 +50,9 @@ class Reading(TypedDict, total=False):
     encoding: str
     label_map: Mapping[str, str] | None
     mpp: float | None
+    image_dir: PathLike | None
+    mask_dir: PathLike | None
+    class_level: int | None
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,19 @@ class ReadOptions:
     encoding: str = "utf-8"
     label_map: Mapping[str, str] = field(default_factory=dict)
     mpp: float | None = None
+    image_dir: Path | None = None
+    mask_dir: Path | None = None
+    class_level: int | None = None
 
     @classmethod
     def of(cls, reading: Reading) -> "ReadOptions":
         def as_text(pairs: Mapping[Any, Any] | None) -> dict[str, str]:
             return {str(name): str(value) for name, value in (pairs or {}).items()}
+
+        def as_folder(given: PathLike | None, flag: str) -> Path | None:
+            if given is not None and not Path(given).is_dir():
+                raise InputError(f"{flag} {given}: there is no such folder.")
+            return None if given is None else Path(given)
 
         return cls(
             split=reading.get("split"),
@@ -74,34 +84,7 @@ class ReadOptions:
             encoding=reading.get("encoding") or "utf-8",
             label_map=as_text(reading.get("label_map")),
             mpp=reading.get("mpp"),
+            image_dir=as_folder(reading.get("image_dir"), "--image-dir"),
+            mask_dir=as_folder(reading.get("mask_dir"), "--mask-dir"),
+            class_level=reading.get("class_level"),
         )
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-class PathFinder:
-    """Finds files named on another system: with backslashes, other letter case or other accents' encoding."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._listings: dict[Path, dict[str, list[Path]]] = {}
-
-    def __call__(self, written: str) -> Path:
-        path = self._root / written.replace("\\", "/")
-        try:
-            return self._nearest(path)
-        except (OSError, ValueError):
-            return path
-
-    def _nearest(self, path: Path) -> Path:
-        if path.exists() or path.parent == path:
-            return path
-        folder = self._nearest(path.parent)
-        if folder not in self._listings:
-            self._listings[folder] = {}
-            for entry in folder.iterdir():
-                self._listings[folder].setdefault(_folded(entry.name), []).append(entry)
-        matches = self._listings[folder].get(_folded(path.name), [])
-        return matches[0] if len(matches) == 1 else path

@@ -16,10 +16,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from demur.errors import InputError, LimitError
 from demur.images import limits
+from demur.images.formats import PICTURE_SUFFIXES
 from demur.images.pixels import Decoded, choose_frame, to_8_bits, value_range
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp")
-DICOM_SUFFIXES = (".dcm", ".dicom")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
 _WHITE_IS_ZERO = (262, 0)
 

@@ -6,7 +6,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from demur.cohorts.cells import read_text
-from demur.cohorts.rows import PathFinder, ReadOptions, Row
+from demur.cohorts.locating import PathFinder
+from demur.cohorts.rows import ReadOptions, Row
 from demur.errors import InputError
 from demur.images import limits
 from demur.images.boxes import Box, checked_box

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from demur.cohorts.cells import Upload
-from demur.cohorts.rows import PathFinder, ReadOptions, Row
+from demur.cohorts.locating import PathFinder
+from demur.cohorts.rows import ReadOptions, Row
 from demur.cohorts.tables import Table, TableSource, read_table
 from demur.errors import InputError
 from demur.images.boxes import Box, checked_box

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from demur.cohorts.cells import read_text
-from demur.cohorts.layouts.folders import files_under, is_image
 from demur.cohorts.rows import ReadOptions, Row
+from demur.cohorts.walking import files_under, is_image
 from demur.errors import InputError
 
 
@@ -32,7 +32,5 @@ def read_tn3k(root: Path, options: ReadOptions) -> list[Row]:
         names = {path.name for path in files_under(root / f"{split}-image") if is_image(path)}
         for name in sorted(names | labels.keys()):
             image, mask = f"{split}-image/{name}", masks.get(Path(name).stem, root / f"{split}-mask" / name)
-            rows.append(
-                Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask, annotations=(table,))
-            )
+            rows.append(Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask))
     return rows

@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import ElementTree
 
 from demur.cohorts.cells import read_text
-from demur.cohorts.layouts.folders import files_under, is_clutter, is_image, split_in
 from demur.cohorts.rows import ReadOptions, Row
+from demur.cohorts.walking import files_under, is_clutter, is_image, split_in
 from demur.errors import InputError
 from demur.images import limits
 from demur.images.boxes import Box, checked_box
@@ -84,7 +84,7 @@ def read_annotations(root: Path, annotations: dict[Path, Path], images: dict[Pat
         except InputError as error:
             found = [replace(row_for(images.get(stem, path)), fault=str(error))]
         unclaimed.pop(match, None)
-        rows.extend(replace(row, annotations=(path,)) for row in found)
+        rows.extend(found)
     return rows + [row_for(path) for path in unclaimed.values()]
 
 
@@ -118,9 +118,7 @@ def read_voc(root: Path, options: ReadOptions) -> list[Row]:
         stems = (stem if stem in annotations else stem.with_suffix("") for stem in lists[name])
         split_of.update(dict.fromkeys(stems, name))
     rows = read_annotations(root, annotations, images)
-    list_files = tuple((root / "ImageSets" / "Main").glob("*.txt"))
     for row in rows:
-        row.annotations += list_files
         row.split = split_of.get(Path(*Path(row.image).parts[1:]).with_suffix(""), "")
     for stem in sorted(split_of.keys() - annotations.keys() - images.keys()):
         rows.append(Row(f"JPEGImages/{stem}.jpg", pictures / f"{stem}.jpg", split=split_of[stem]))

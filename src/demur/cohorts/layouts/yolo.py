@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from demur.cohorts.cells import read_text
-from demur.cohorts.layouts.folders import is_image, split_in
 from demur.cohorts.rows import ReadOptions, Row
+from demur.cohorts.walking import is_image, split_in
 from demur.errors import InputError
 from demur.images.boxes import Box, checked_box
 from demur.images.decoding import image_size
@@ -68,7 +68,7 @@ def read_yolo(root: Path, files: list[Path], options: ReadOptions) -> list[Row]:
     rows = []
     for path in filter(is_image, files):
         relative, labels = path.relative_to(root), _label_file(root, path)
-        whole, found = Row(relative.as_posix(), path, split=split_in(relative), annotations=(labels, *listings)), []
+        whole, found = Row(relative.as_posix(), path, split=split_in(relative)), []
         for number, line in enumerate(read_text(labels, options.encoding) if labels.exists() else (), 1):
             if line.strip():
                 try:

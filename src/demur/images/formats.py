@@ -1,0 +1,53 @@
+"""Kinds of file, by name: those that demur reads, and what to do about those that it does not."""
+
+from pathlib import Path, PurePath
+
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp")
+DICOM_SUFFIXES = (".dcm", ".dicom")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi")
+SLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".mrxs", ".bif", ".btf", ".tf8")
+VOLUME_SUFFIXES = (".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
+"""These are read as masks only."""
+IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *DICOM_SUFFIXES, *VIDEO_SUFFIXES, *SLIDE_SUFFIXES)
+
+_AS_PICTURES = "Save its pictures as PNG or TIFF, with ImageJ or QuPath for one."
+_UNREAD = {
+    (".nii.gz", ".nii", ".seg.nrrd", ".nrrd"): (
+        "a NIfTI or NRRD image",
+        "Only masks may be. Export it as DICOM or PNG.",
+    ),
+    (".mha", ".mhd", ".nhdr"): ("an ITK image", "Save a mask as .nrrd or .nii.gz, and an image as DICOM or PNG."),
+    (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".psd"): ("a picture in another format", "Save it as PNG."),
+    (".czi", ".lif", ".nd2", ".vsi", ".isyntax", ".kfb"): ("a microscope's own format", _AS_PICTURES),
+    (".wmv", ".mkv", ".webm", ".mpg", ".mpeg"): ("a video in another format", "Convert it: ffmpeg -i FILE out.mp4"),
+    (".npy", ".npz", ".mat", ".h5", ".hdf5"): ("a file of arrays", "Save each as PNG, or give them to Model.predict."),
+    (".pdf",): ("a PDF document", "Export the images themselves from the archive."),
+    (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar"): ("an archive", "Unpack it first."),
+    (".xls", ".ods", ".numbers", ".sav", ".dta", ".sas7bdat", ".parquet"): (
+        "a table in another format",
+        "Save it as CSV or XLSX.",
+    ),
+}
+
+
+def known_suffix(path: PurePath) -> str:
+    """The end of a name that gives its format, as written. A UID's last part is no suffix."""
+    name = path.name.lower()
+    ending = next((own for own in (*IMAGE_SUFFIXES, *VOLUME_SUFFIXES) if name.endswith(own)), "")
+    return path.name[len(name) - len(ending) :]
+
+
+def stem_of(path: PurePath) -> str:
+    return path.name.removesuffix(known_suffix(path))
+
+
+def is_volume(path: PurePath) -> bool:
+    return known_suffix(path).lower() in VOLUME_SUFFIXES
+
+
+def why_unread(path: Path) -> str:
+    """What a file of a known kind that demur does not read is, and how to convert it. Empty for any other."""
+    for suffixes, (kind, advice) in _UNREAD.items():
+        if suffix := next((own for own in suffixes if path.name.lower().endswith(own)), ""):
+            return f"{kind} ({suffix}), which demur does not read. {advice}"
+    return ""
