@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
 from demur.cli.main import main
-from demur.cohorts.reading import read_cohort
+from demur.cohorts.reading import Purpose, read_cohort
 from demur.cohorts.rows import ReadOptions
 from demur.features.cache import Cache
 from demur.progress import Notices
@@ -66,7 +66,7 @@ def run(*arguments):
 
 
 def read(source, mask_components=False, **options):
-    return read_cohort([Path(source)], ReadOptions(**options), Notices(), mask_components)
+    return read_cohort([Path(source)], ReadOptions(**options), Notices(), Purpose(mask_components=mask_components))
 
 
 def trainer_for(source, recipe_name, settings, scratch, cache=None):

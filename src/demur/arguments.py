@@ -46,6 +46,11 @@ READING = {
     "encoding": _optional(_TEXT),
     "label_map": _optional(_PAIRS),
     "mpp": _optional(_Expected("a number above 0", lambda value: isinstance(value, Real) and float(value) > 0)),
+    "image_dir": _optional(_PATH),
+    "mask_dir": _optional(_PATH),
+    "class_level": _optional(
+        _Expected("a whole number from 0", lambda value: isinstance(value, Integral) and int(value) >= 0)
+    ),
 }
 _EXPECTED = {
     **READING,

@@ -13,6 +13,9 @@ _READING = {
     "encoding": "The encoding of text files.",
     "label_map": 'New names for classes, as in `{"cancer": "malignant"}`.',
     "mpp": "Slides' microns per pixel, in place of what they state.",
+    "image_dir": "Where the images lie, if more than one place fits.",
+    "mask_dir": "Where the masks lie, if more than one place fits.",
+    "class_level": "Which level of folders names the classes, from 1. 0 says that none does.",
 }
 _SHARED = {
     **_READING,

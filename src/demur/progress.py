@@ -68,9 +68,12 @@ class Notices(list[str]):
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
 
+    def tell(self, text: str, prefix: str = "") -> None:
+        if text not in self:
+            self.append(text)
+            if not self._quiet:
+                say(prefix + text)
+
     def add(self, *texts: str) -> None:
         for text in texts:
-            if text not in self:
-                self.append(text)
-                if not self._quiet:
-                    say(f"Note: {text}")
+            self.tell(text, "Note: ")

@@ -10,8 +10,9 @@ from demur.auditing.near_duplicates import near_duplicates
 from demur.auditing.survey import Survey
 from demur.cohorts.cohort import Cohort, Problem
 from demur.cohorts.identity import patient_groups
-from demur.cohorts.reading import dicom_patient
+from demur.cohorts.patient_ids import is_placeholder
 from demur.cohorts.splits import Numbers
+from demur.images.dicom_header import read_header
 
 _SERIAL_NAME = re.compile(r"(dicom-patient|group)-\d{1,7}")
 """Names that demur numbers within one run, so that two cohorts share them by chance."""
@@ -55,7 +56,9 @@ def _patient_ids(cohort: Cohort) -> list[set[str]]:
     found = []
     for named, before, views in zip(cohort.cases.patient, earlier, cohort.views, strict=True):
         given = {name for name in (named, before) if not _SERIAL_NAME.fullmatch(name)}
-        found.append({name.casefold() for name in given | {dicom_patient(view.path) for view in views}} - {""})
+        headers = [read_header(view.path) for view in views]
+        given |= {own for header in headers for own in (header.patient, header.study)}
+        found.append({name.casefold() for name in given if name and not is_placeholder(name)})
     return found
 
 

@@ -30,6 +30,10 @@ class Audit(Record):
     cases: int
     cohort: str
     against: str | None
+    layout: str
+    masks: int
+    annotations: int
+    set_aside: dict[str, int]
     usable: int
     problems: dict[str, int]
     identical_groups: int
@@ -45,6 +49,9 @@ def audit_verdicts(found: Audit) -> list[Verdict]:
         verdicts.append(Verdict("fails", text))
     else:
         verdicts.append(Verdict("holds", f"All {found.cases} cases can be read."))
+    if found.set_aside:
+        text = f"{sum(found.set_aside.values())} files or rows are no cases, and were set aside. files.csv says why."
+        verdicts.append(Verdict("info", text))
     if found.identical_groups:
         text = f"{counts['exact_duplicate']} cases fall into {found.identical_groups} groups of identical images."
         verdicts.append(Verdict("too_few", text))

@@ -1,4 +1,4 @@
-"""The manifest that `audit` offers for training."""
+"""The tables that `audit` writes: a manifest for training, and what became of every file."""
 
 import os
 from collections import defaultdict
@@ -7,7 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.cohort import Cohort
 from demur.cohorts.identity import Patients
+from demur.cohorts.locating import is_file
 from demur.files import content_key
 from demur.images.boxes import Box
 
@@ -26,6 +28,10 @@ def _group_names(cases: CheckedCohort, patients: Patients) -> list[str]:
     ]
 
 
+def _from(folder: Path, path: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+
+
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.10g}"
 
@@ -38,7 +44,7 @@ def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> 
         case, views = records[place], cohort.views[place]
         for view in views:
             row = {
-                "image": Path(os.path.relpath(view.path.resolve(), folder.resolve())).as_posix(),
+                "image": _from(folder, view.path),
                 "id": case.id,
                 "label": case.label,
                 "group": groups[place],
@@ -54,3 +60,16 @@ def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> 
             rows.append(row)
     table = pd.DataFrame(rows, columns=None if rows else ["image"], dtype=object)
     return table.loc[:, (table != "").any() | (table.columns == "image")]
+
+
+def file_table(cohort: Cohort, folder: Path) -> pd.DataFrame:
+    """What each file was taken for, and why any file or row was set aside. Paths start from `folder`."""
+    account = cohort.account
+    images = (view.path for views in cohort.views for view in views if is_file(view.path))
+    used = {"case": dict.fromkeys(images), "mask": sorted(account.masks), "annotation": sorted(account.annotations)}
+    rows = [(_from(folder, path), role, "") for role, paths in used.items() for path in paths]
+    rows += [
+        (_from(folder, what) if isinstance(what, Path) else what, "set_aside", reason)
+        for what, reason in account.set_aside
+    ]
+    return pd.DataFrame(rows, columns=["file", "role", "reason"])

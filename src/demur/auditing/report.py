@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from PIL import Image
 
 from demur.auditing.findings import MEANINGS, Audit, audit_verdicts
+from demur.cohorts.account import shown
 from demur.cohorts.cohort import Problem
+from demur.cohorts.listing import SetAside
 from demur.findings.text import estimate
 from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table
 from demur.report.model_card import problem_rows
@@ -30,7 +32,23 @@ def _problem_blocks(found: Audit, problems: Sequence[Problem]) -> list[Block]:
     ]
 
 
-def audit_report(found: Audit, problems: Sequence[Problem], sheet: Pictures, twins: Pictures) -> Report:
+def _reading_blocks(found: Audit, set_aside: Sequence[SetAside]) -> list[Block]:
+    rows = [
+        ["Cases", "", f"{found.cases:,}"],
+        ["Masks", "", f"{found.masks:,}"],
+        ["Annotation files and tables", "", f"{found.annotations:,}"],
+    ]
+    for reason, count in found.set_aside.items():
+        examples = sorted(shown(what) for what, own in set_aside if own == reason)[:_EXAMPLES]
+        rows.append([f"Set aside: {reason}", ", ".join(examples), f"{count:,}"])
+    return [
+        Table(f"It was read as {found.layout}. files.csv lists every file.", ["Taken for", "Such as", "Count"], rows, 2)
+    ]
+
+
+def audit_report(
+    found: Audit, problems: Sequence[Problem], set_aside: Sequence[SetAside], sheet: Pictures, twins: Pictures
+) -> Report:
     classes = [[row.name or "(no label)", str(row.cases), str(row.patients)] for row in found.classes]
     probes = [
         [probe.probe, probe.target, estimate(probe.auroc), "yes" if probe.suspicious else "no"]
@@ -41,6 +59,7 @@ def audit_report(found: Audit, problems: Sequence[Problem], sheet: Pictures, twi
         "value may be a true sign, such as a nodule's shape, or an accident of collection that a network will learn."
     )
     sections = [
+        Section("What was read", _reading_blocks(found, set_aside)),
         Section("Problems", _problem_blocks(found, problems)),
         Section(
             "Classes, and what they could certify",

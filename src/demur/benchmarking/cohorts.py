@@ -10,7 +10,7 @@ import numpy as np
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Cohort
 from demur.cohorts.labels import class_key, class_names, listed, positive_classes
-from demur.cohorts.reading import read_cohort
+from demur.cohorts.reading import Purpose, read_cohort
 from demur.cohorts.rows import ReadOptions
 from demur.cohorts.splits import split
 from demur.errors import InputError
@@ -23,8 +23,11 @@ from demur.training.partitions import Partition
 
 
 def _read(source: Source, root: Path, notices: Notices) -> Cohort:
-    options = ReadOptions(source.split, source.columns, source.encoding, mpp=source.mpp)
-    cohort = read_cohort([root / source.cohort], options, notices)
+    image_dir, mask_dir = (root / folder if folder else None for folder in (source.image_dir, source.mask_dir))
+    options = ReadOptions(
+        source.split, source.columns, source.encoding, {}, source.mpp, image_dir, mask_dir, source.class_level
+    )
+    cohort = read_cohort([root / source.cohort], options, notices, Purpose(source.positive, source.classes))
     present = class_names(cohort.cases.label)
     if absent := [
         name for name in (*source.classes, *source.positive) if class_key(name) not in map(class_key, present)

@@ -18,7 +18,7 @@ def _running(*names: str, **details: Any) -> Any:
 
 Texts = list[str] | None
 
-Cohort = Annotated[Path, Argument(help="A manifest, class folders, or a VOC, COCO, YOLO or TN3K layout.")]
+Cohort = Annotated[Path, Argument(help="A manifest, a folder of images or classes, or a labelling tool's export.")]
 Model = Annotated[Path, Argument(help="A model folder, such as run/model.")]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="The folder for the results.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
@@ -35,12 +35,18 @@ Force = Annotated[bool, Option("--force", help="Replace finished results.")]
 NoImages = Annotated[bool, Option("--no-images", help="Keep patient pixels out of the report.")]
 
 Split = Annotated[str | None, _reading(metavar="NAME", help="Keep only this split.")]
-Column = Annotated[Texts, _reading(metavar="ROLE=NAME", help="Give a column of another name a role. Repeatable.")]
+Column = Annotated[
+    Texts,
+    _reading(metavar="ROLE=NAME", help="Give a column of another name a role; ROLE=none takes it away. Repeatable."),
+]
 LabelMap = Annotated[Texts, _reading(metavar="OLD=NEW", help="Rename a class. Repeatable.")]
 Encoding = Annotated[str, _reading(metavar="NAME", help="The encoding of text files.")]
 Mpp = Annotated[
     float | None, _reading(metavar="NUMBER", help="Slides' microns per pixel, in place of what they state.")
 ]
+ImageDir = Annotated[Path | None, _reading(metavar="DIR", help="Where the images lie, if more than one place fits.")]
+MaskDir = Annotated[Path | None, _reading(metavar="DIR", help="Where the masks lie, if more than one place fits.")]
+ClassLevel = Annotated[int | None, _reading(metavar="N", help="Which level of folders names the classes. 0 for none.")]
 Cropped = Annotated[bool, _reading("--cropped", help="Images with no box are crops of the lesion, not whole frames.")]
 SkipBad = Annotated[bool, _reading("--skip-bad", help="Go on past bad cases, and list them.")]
 

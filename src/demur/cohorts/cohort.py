@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from demur.cohorts.account import Account
 from demur.cohorts.identity import CaseKey, Marks
 from demur.cohorts.rows import Row
+from demur.images.formats import known_suffix
 from demur.images.views import View
 from demur.progress import Notices
 
@@ -39,6 +41,7 @@ class Cohort:
     """Cases whose patient is also in a split that was not kept."""
     files: frozenset[Path]
     """Every file and folder that was read, which no output may replace."""
+    account: Account
 
     def __len__(self) -> int:
         return len(self.views)
@@ -91,9 +94,15 @@ def _keys(groups: Sequence[Sequence[Row]]) -> list[CaseKey]:
     return keys
 
 
+def _without_suffix(image: str) -> str:
+    """The last part of a DICOM UID is no suffix."""
+    suffix = PurePosixPath(image).suffix
+    return image if suffix[1:].isdigit() else image.removesuffix(suffix)
+
+
 def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
     """The id, else the lesion, else the image's stem. Shared names grow a patient or a path, then `#2`."""
-    short = [row.id or row.lesion or PurePosixPath(row.image).stem or "unnamed" for row in firsts]
+    short = [row.id or row.lesion or PurePosixPath(_without_suffix(row.image)).name or "unnamed" for row in firsts]
     shared = {name for name, count in Counter(short).items() if count > 1}
     if repeated := sorted(shared & {row.id for row in firsts}):
         notices.add(f"Several cases share an id, such as {repeated[0]}; later ones get #2, #3 and so on.")
@@ -107,7 +116,7 @@ def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
             return name
         if row.lesion:
             return f"{row.patient}/{name}" if row.patient else name
-        return row.image.removesuffix(PurePosixPath(row.image).suffix) if len(pictures[name]) > 1 else name
+        return _without_suffix(row.image) if len(pictures[name]) > 1 else name
 
     names = [longer(name, row) for name, row in zip(short, firsts, strict=True)]
     reserved, uses, ids = set(names), Counter[str](), []
@@ -144,7 +153,9 @@ def _other_columns(group: Sequence[Row]) -> dict[str, str]:
     return cells
 
 
-def assemble(name: str, rows: Sequence[Row], notices: Notices, sources: Iterable[Path] = ()) -> Cohort:
+def assemble(
+    name: str, rows: Sequence[Row], notices: Notices, account: Account, sources: Iterable[Path] = ()
+) -> Cohort:
     """Join rows into cases. A case's image is that of its first row."""
     groups = _join_views(rows)
     firsts = [group[0] for group in groups]
@@ -162,5 +173,6 @@ def assemble(name: str, rows: Sequence[Row], notices: Notices, sources: Iterable
     cases = pd.DataFrame(records, columns=["id", "image", "patient", "label", "split"], dtype=object)
     extra = pd.DataFrame(list(map(_other_columns, groups)), index=cases.index, dtype=object).fillna("")
     unnamed, elsewhere = _unnamed(groups), np.array([row.in_another_split for row in firsts], dtype=bool)
-    files = {path for row in rows for path in (row.path, row.mask) if path}
-    return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, elsewhere, frozenset({*files, *sources}))
+    unused_images = (what for what, _ in account.set_aside if isinstance(what, Path) and known_suffix(what))
+    files = {row.path for row in rows} | account.masks | account.annotations | {*unused_images, *sources}
+    return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, elsewhere, frozenset(files), account)

@@ -1,6 +1,5 @@
 """Find the files that a table or an annotation names, though a name may lack its folder or its suffix."""
 
-import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -52,6 +51,14 @@ class Located(NamedTuple):
 
     paths: list[Path]
     notes: list[str]
+
+
+def is_file(path: Path) -> bool:
+    """A cell may hold text that is too long to be a path."""
+    try:
+        return path.is_file()
+    except OSError:
+        return False
 
 
 def _parts(name: str) -> _Parts:
@@ -128,7 +135,7 @@ def locate(
     """
     folder, find = given or near or Path(), PathFinder(given or near or Path())
     as_written = [find(name) for name in names]
-    there = [bool(name) and os.path.isfile(path) for name, path in zip(names, as_written, strict=True)]
+    there = [bool(name) and is_file(path) for name, path in zip(names, as_written, strict=True)]
     if 2 * sum(there) > sum(map(bool, names)) or not any(names) or not (given or near):
         return Located(as_written, [])
     files = files_under(folder, _DEPTH) if given else _nearby_files(folder)

@@ -11,6 +11,7 @@ from demur.images.checks import CaseCheck
 MIDDLE_FRAME = "Some files have several frames, and the middle one was used. A frame column picks another."
 _SAME_BOX = 0.5
 _SHOWN = 8
+_ELSEWHERE = "If the images are elsewhere, name their folder with --image-dir DIR."
 
 
 def refuse(problems: Sequence[Problem], instead: str = "go on without them") -> None:
@@ -20,7 +21,16 @@ def refuse(problems: Sequence[Problem], instead: str = "go on without them") -> 
     count = len({problem.id for problem in problems})
     lines = [f"  {problem.detail}" for problem in problems[:_SHOWN]] + ["  ..."] * (len(problems) > _SHOWN)
     opening = f"{count} {'case' if count == 1 else 'cases'} can't be used:"
+    if 2 * sum(problem.problem == "missing_file" for problem in problems) > max(len(problems), _SHOWN):
+        lines.append(_ELSEWHERE)
     raise InputError("\n".join([opening, *lines, f"Fix them, or add --skip-bad to {instead}."]))
+
+
+def nothing_usable(name: str, problems: Sequence[Problem]) -> InputError:
+    lines = [f"  {problem.detail}" for problem in problems[:_SHOWN]]
+    if any(problem.problem == "missing_file" for problem in problems):
+        lines.append(_ELSEWHERE)
+    return InputError("\n".join([f"No case could be read from {name}:", *lines]))
 
 
 def summarise(problems: Iterable[Problem]) -> list[str]:

@@ -24,7 +24,7 @@ from demur.version import __version__
 LIMIT_VARIABLE = "DEMUR_CACHE_GB"
 _DEFAULT_LIMIT_GB = 20
 _SEAL_BYTES = 32
-_ENTRY_NAME = re.compile(r"[0-9a-f]{24}(\.[0-9a-f]{8})?")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
 _PLACES = {
     "features": "features/*/*",
     "members": "members/*",
@@ -50,14 +50,10 @@ def _seal(path: Path, content: bytes | memoryview) -> bytes:
 
 
 def write_sealed(path: Path, content: bytes) -> None:
-    """It needs no flush to disk, since `read_sealed` notices whatever a crash loses."""
+    """It needs no flush and no rename: `read_sealed` notices a file that is half written, or that a crash has cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        partial.write_bytes(content + _seal(path, content))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with path.open("wb") as file:
+        file.writelines([content, _seal(path, content)])
 
 
 def read_sealed(path: Path) -> memoryview | None:

@@ -10,8 +10,8 @@ import pandas as pd
 
 from demur.cohorts.cohort import Cohort, Problem
 from demur.cohorts.labels import class_names, listed, outcomes
-from demur.cohorts.problems import MIDDLE_FRAME, file_problems, refuse, summarise
-from demur.cohorts.reading import Source, read_cohort
+from demur.cohorts.problems import MIDDLE_FRAME, file_problems, nothing_usable, refuse, summarise
+from demur.cohorts.reading import Purpose, Source, read_cohort
 from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError
 from demur.features.cache import Cache
@@ -104,12 +104,22 @@ class Predictor:
         notices: Notices,
         box: Sequence[float] | None = None,
         skip_bad: bool = False,
+        positive: Sequence[str] | None = None,
     ) -> Cohort:
-        """A malformed annotation stops everything, as it often means that the other rows are misread too."""
+        """A malformed annotation stops everything, as it often means that the other rows are misread too.
+
+        A command that rests on the labels gives `positive`, which is empty for the model's own.
+        """
         if not inputs or (box is not None and len(box) != 4):
             raise InputError("Give at least one input, and a box as four numbers: xmin, ymin, xmax, ymax.")
         checked = None if box is None else checked_box("--box", *_edges(box))
-        cohort = read_cohort(inputs, options, notices, self.card.inputs.mask_cases == "components", checked)
+        purpose = Purpose(
+            positive=positive or self.card.positive,
+            classes=self.card.classes,
+            mask_components=self.card.inputs.mask_cases == "components",
+            rests_on_labels=positive is not None,
+        )
+        cohort = read_cohort(inputs, options, notices, purpose, checked)
         named = zip(cohort.cases.id, cohort.views, strict=True)
         faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
         if not skip_bad:
@@ -155,7 +165,7 @@ class Predictor:
                 notices.add(MIDDLE_FRAME)
             yield Chunk(rows, scores, self.measure(scores, has_box[rows]))
         if not readable:
-            raise InputError(f"No case could be read. {problems[0].detail}")
+            raise nothing_usable(cohort.name, problems)
         notices.add(*summarise(problems))
 
     def run(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> tuple[list[CaseCheck], Measured]:

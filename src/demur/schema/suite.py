@@ -33,6 +33,9 @@ class Source(Strict):
     columns: dict[str, str] = Field(default_factory=dict)
     encoding: str = "utf-8"
     mpp: Positive | None = None
+    image_dir: str = ""
+    mask_dir: str = ""
+    class_level: Natural | None = None
 
     @field_validator("positive", "classes", mode="before")
     @classmethod

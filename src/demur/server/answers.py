@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
+from demur.cohorts.account import Account
 from demur.cohorts.cells import Upload
 from demur.cohorts.cohort import assemble
 from demur.cohorts.labels import class_key
@@ -83,7 +84,8 @@ def predict(predictor: Predictor, views: Sequence[View], with_explanation: bool)
 
 def preview(view: View) -> dict[str, Any]:
     """The picture as the model decodes it, so that a box drawn on it lands on the same pixels."""
-    image, frame, frames = picture(view)
+    decoded = picture(view)
+    image, frame, frames = decoded.image, decoded.frame, decoded.frames
     width, height = image.size
     image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
     return {"picture": _png_uri(image), "width": width, "height": height, "frame": frame, "frames": frames}
@@ -92,12 +94,12 @@ def preview(view: View) -> dict[str, Any]:
 def manifest_cases(manifest: Upload, classes: Sequence[str]) -> list[dict[str, Any]]:
     """A manifest's cases, read as every command reads them. Labels take the model's spelling."""
     notices, spelling = Notices(quiet=True), {class_key(name): name for name in classes}
-    rows = read_manifest(manifest, ReadOptions(), notices)
+    rows = read_manifest(manifest, ReadOptions()).rows
     for row in rows:
         row.label = spelling.get(class_key(row.label), row.label)
         if row.mask and not row.box:
             row.fault = "The page takes boxes, not masks. demur audit writes a manifest with each mask's box."
-    cohort = assemble(manifest.name, rows, notices)
+    cohort = assemble(manifest.name, rows, notices, Account())
     table: pd.DataFrame = cohort.cases[["id", "label", "patient"]]
     return [
         case

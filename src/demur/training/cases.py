@@ -8,7 +8,15 @@ import numpy as np
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Cohort
 from demur.cohorts.labels import class_names, listed, positive_classes
-from demur.cohorts.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, refuse, summarise
+from demur.cohorts.problems import (
+    MIDDLE_FRAME,
+    file_problems,
+    label_conflicts,
+    missing_labels,
+    nothing_usable,
+    refuse,
+    summarise,
+)
 from demur.errors import InputError
 from demur.images.checks import UNUSABLE, CaseCheck
 from demur.progress import Notices
@@ -21,6 +29,8 @@ def usable_cases(
     found = file_problems(cohort.cases.id, checks)
     bad = [problem for problem in found if problem.problem in UNUSABLE] + missing_labels(cohort)
     bad_ids = {problem.id for problem in bad}
+    if len(bad_ids) == len(cohort) and cohort.cases.label.any():
+        raise nothing_usable(cohort.name, bad)
     if not skip_bad:
         refuse(bad)
     elif bad:

@@ -120,7 +120,7 @@ def adapt(
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
     with output_folder(out, paths_among([cohort, predictor.path]), force, ["model"]) as output:
-        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad)
+        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive))
         output.spare(read.files)
         read, left_out = keep_labelled(read, skip_bad, notices)
         outcome = cohort_outcome(read, parent, names(positive))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from demur.arguments import checks_arguments
-from demur.cohorts.frames import FRAME_NAME
+from demur.cohorts.account import introduction, set_aside_in_words
 from demur.cohorts.labels import class_names, positive_classes
 from demur.cohorts.problems import refuse
 from demur.cohorts.reading import CohortSource, paths_among
@@ -100,6 +100,12 @@ def assess(
     source = scores if isinstance(scores, pd.DataFrame) else Path(scores)
     with output_folder(out, paths_among([scores]), force) as output:
         read = read_scores(source, ReadOptions.of(reading), logits, [*names(by), *names(compare)], seed)
+        name = source.name if isinstance(source, Path) else "a DataFrame"
+        patients = [key.patient for key in read.keys]
+        notices.tell(
+            introduction(name, "a table of scores", read.cases.label.tolist(), patients, None, names(positive))
+        )
+        notices.add(*read.notes, *set_aside_in_words(read.set_aside))
         if not skip_bad or read.cases.empty:
             refuse(read.problems)
         check_columns(read.extra, names(by), names(compare))
@@ -118,7 +124,7 @@ def assess(
             **performance(given).fields(),
             **site_thresholds(study, seed).fields(),
             **breakdown(given, read.extra, names(by), names(compare)).fields(),
-            cohort=source.name if isinstance(source, Path) else FRAME_NAME,
+            cohort=name,
             classes=class_table(read.cases.label.tolist(), read.patients),
             positive=positives,
             left_out=read.problems,

@@ -11,7 +11,7 @@ from PIL import Image
 from demur.arguments import checks_arguments
 from demur.auditing.duplicates import Copies, find_copies
 from demur.auditing.findings import Audit
-from demur.auditing.manifest import audited_manifest
+from demur.auditing.manifest import audited_manifest, file_table
 from demur.auditing.report import audit_report
 from demur.auditing.shortcuts import shortcuts
 from demur.auditing.survey import Survey, survey
@@ -20,8 +20,8 @@ from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Problem
 from demur.cohorts.identity import Patients
 from demur.cohorts.labels import class_key, class_names, positive_classes
-from demur.cohorts.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels
-from demur.cohorts.reading import CohortSource, paths_among, read_cohort
+from demur.cohorts.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, nothing_usable
+from demur.cohorts.reading import CohortSource, Purpose, paths_among, read_cohort
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.files import PathLike
@@ -107,20 +107,28 @@ def audit(
     force: bool = False,
     **reading: Unpack[Reading],
 ) -> Result:
-    """Write a report, `findings.csv`, and `manifest.csv`: the usable cases with their copies grouped."""
+    """Write a report, `findings.csv`, `files.csv`, and `manifest.csv`: the usable cases with their copies grouped."""
     plan, notices, options = load_recipe(recipe, overrides), Notices(), ReadOptions.of(reading)
     inputs = [*paths_among([cohort, against]), *recipe_files(recipe, plan)]
-    with output_folder(out, inputs, force, ("findings.csv", "manifest.csv")) as output:
-        read, second = read_cohort([cohort], options, notices, plan.mask_cases == "components"), None
+    with output_folder(out, inputs, force, ("findings.csv", "manifest.csv", "files.csv")) as output:
+        purpose = Purpose(names(positive), mask_components=plan.mask_cases == "components")
+        read, second = read_cohort([cohort], options, notices, purpose), None
         output.spare(read.files)
         if against is not None:
-            second = read_cohort([against], replace(options, split=None, columns={}), Notices())
+            second = read_cohort(
+                [against],
+                ReadOptions(encoding=options.encoding, mpp=options.mpp),
+                notices,
+                Purpose(rests_on_labels=False),
+            )
             output.spare(second.files)
         positives = _positive(class_names(read.cases.label), names(positive))
         seen = survey(read, plan)
         problems = _case_problems(seen.cases, notices)
         bad = {problem.id for problem in problems if problem.problem in (*UNUSABLE, "missing_label")}
         kept = ~seen.cohort.cases.id.isin(bad).to_numpy()
+        if not kept.any():
+            raise nothing_usable(read.name, [problem for problem in problems if problem.id in bad])
         say("Looking for copies and shortcuts.")
         copies = find_copies(seen, survey(second, plan) if second else None)
         place = {case: row for row, case in enumerate(read.cases.id)}
@@ -130,6 +138,10 @@ def audit(
             cases=len(read),
             cohort=read.name,
             against=second.name if second else None,
+            layout=read.account.layout,
+            masks=len(read.account.masks),
+            annotations=len(read.account.annotations),
+            set_aside=Counter(reason for _, reason in read.account.set_aside),
             usable=int(np.sum(kept)),
             problems=Counter(kind for _, kind in {(problem.id, problem.problem) for problem in problems}),
             identical_groups=copies.identical_groups,
@@ -146,6 +158,15 @@ def audit(
             pd.DataFrame(problem_rows(problems), columns=["id", "problem", "detail"]), output.staging / "findings.csv"
         )
         write_csv(audited_manifest(usable, patients, output.folder), output.staging / "manifest.csv")
+        write_csv(file_table(read, output.folder), output.staging / "files.csv")
         pictures = (_contact_sheet(seen, kept, plan), _twins(seen, copies)) if images else ([], [])
-        result = publish(output, "audit", found, audit_report(found, problems, *pictures), notices, None, images)
+        result = publish(
+            output,
+            "audit",
+            found,
+            audit_report(found, problems, read.account.set_aside, *pictures),
+            notices,
+            None,
+            images,
+        )
         return replace(result, summary=[*result.summary, f"Manifest for train: {output.folder / 'manifest.csv'}"])

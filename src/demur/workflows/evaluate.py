@@ -92,7 +92,7 @@ def evaluate(
             f"Crops are resized by {resize}, as asked, which is not how the model was trained or how predict cuts them."
         )
     with output_folder(out, paths_among([cohort, predictor.path]), force) as output:
-        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad)
+        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive))
         output.spare(read.files)
         read, left_out = keep_labelled(read, skip_bad, notices)
         check_columns(_other_columns(read), names(by), names(compare))

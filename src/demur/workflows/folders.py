@@ -26,7 +26,7 @@ _DATA_OF = {
     "assess": ("predictions.csv",),
     "screen": ("predictions.csv", "results.csv"),
     "benchmark": ("results.csv",),
-    "audit": ("findings.csv", "manifest.csv"),
+    "audit": ("findings.csv", "manifest.csv", "files.csv"),
 }
 """What each command leaves beside its report, so that it can be told from the user's own files."""
 

@@ -8,7 +8,7 @@ from scipy.special import softmax
 
 from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
-from demur.cohorts.reading import CohortSource, paths_among, read_cohort
+from demur.cohorts.reading import CohortSource, Purpose, paths_among, read_cohort
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.errors import FitError, InputError, WeightsError
@@ -69,7 +69,12 @@ def screen(
     check_resources(plan.model_copy(update={"backbone": backbones}), cluster)
     inputs = [*paths_among([cohort]), *recipe_files(recipe, plan)]
     with output_folder(out, inputs, force, ["results.csv"]) as output, store.in_use() as scratch:
-        read = read_cohort([cohort], ReadOptions.of(reading), notices, plan.mask_cases == "components")
+        read = read_cohort(
+            [cohort],
+            ReadOptions.of(reading),
+            notices,
+            Purpose(names(positive), mask_components=plan.mask_cases == "components"),
+        )
         output.spare(read.files)
         check_classes_early(read, names(positive))
         checks, table = crop_cohort(read, plan.crops, plan.slides, scratch)

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
 from demur.cohorts.checked import CheckedCohort
-from demur.cohorts.reading import CohortSource, paths_among, read_cohort
+from demur.cohorts.reading import CohortSource, Purpose, paths_among, read_cohort
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.features.cache import Cache
@@ -161,7 +161,12 @@ def train(
     check_resources(plan, cluster)
     inputs = [*paths_among([cohort]), *recipe_files(recipe, plan)]
     with output_folder(out, inputs, force, ("model", _TEST_PREDICTIONS)) as output, store.in_use() as scratch:
-        read = read_cohort([cohort], ReadOptions.of(reading), notices, plan.mask_cases == "components")
+        read = read_cohort(
+            [cohort],
+            ReadOptions.of(reading),
+            notices,
+            Purpose(names(positive), mask_components=plan.mask_cases == "components"),
+        )
         output.spare(read.files)
         check_classes_early(read, names(positive))
         trunks = store_trunks(plan, store, notices)

@@ -1,19 +1,23 @@
 """A manifest: a table with one row per image, box or mask."""
 
-from collections.abc import Callable
+import re
+from dataclasses import replace
 from pathlib import Path
 
 from demur.cohorts.cells import Upload
-from demur.cohorts.locating import PathFinder
+from demur.cohorts.listing import Listing
+from demur.cohorts.locating import Located, locate
+from demur.cohorts.patient_ids import read_patients
 from demur.cohorts.rows import ReadOptions, Row
-from demur.cohorts.tables import Table, TableSource, read_table
+from demur.cohorts.tables import Table, TableSource, key, read_table
 from demur.errors import InputError
 from demur.images.boxes import Box, checked_box
-from demur.progress import Notices
 
 _EDGES = Box._fields
 _TEXT = ("id", "label", "patient", "lesion", "split")
 ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
+_BOX_LIKE = re.compile(r"(b?box.*)|[xy][012]?|w|h|width|height|left|top|right|bottom")
+_SEVERAL_MASKS = re.compile(r"(?:(?<=\.png)|(?<=\.jpg)|(?<=\.tif)|(?<=\.bmp))\s*[&;|]\s*", re.IGNORECASE)
 
 
 def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
@@ -31,32 +35,49 @@ def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
         row.mpp = table.number("mpp", index)
 
 
-def read_manifest(path: TableSource, options: ReadOptions, notices: Notices) -> list[Row]:
+def _find(names: list[str], source: TableSource, given: Path | None, masks: bool = False) -> Located:
     """A DataFrame's paths start from the working folder. An upload's are not looked for on this machine."""
-    table = read_table(path, ROLES, options.columns, options.encoding)
+    if isinstance(source, Upload):
+        return Located(list(map(Path, names)), [])
+    return locate(names, source.parent if isinstance(source, Path) else None, given, masks=masks)
+
+
+def _unused_box_columns(table: Table) -> list[str]:
+    """Columns that seem to hold a box or a mask, in a table that has neither under our names."""
+    if table.roles.keys() & {"xmin", "mask"}:
+        return []
+    found = [header for header in table.others if _BOX_LIKE.fullmatch(key(header))]
+    if len(found) < 4 and not any("box" in key(header) for header in found):
+        return []
+    return [
+        f"The columns {', '.join(found)} are not read as a box. If they are its corners, name them with "
+        "--column xmin=NAME and so on."
+    ]
+
+
+def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
+    table = read_table(source, ROLES, options.columns, options.encoding)
     if "image" not in table.roles:
         raise table.lacks("image")
     if len(absent := [edge for edge in _EDGES if edge not in table.roles]) not in (0, 4):
         raise table.lacks(absent[0])
-    text = {role: table.text(role) for role in ROLES}
-    others = dict(table.others)
-    if not any(text["patient"]) or ("group" in options.columns and "patient" not in options.columns):
-        text["patient"] = text["group"]
-    elif "group" in table.roles:
-        others["group"] = text["group"]
-        notices.add(f"{table.name} has both a patient and a group column. Cases are grouped by patient.")
-    find: Callable[[str], Path] = Path
-    if not isinstance(path, Upload):
-        find = PathFinder(path.parent if isinstance(path, Path) else Path())
-    rows = []
-    for index, written in enumerate(table.roles["image"]):
-        row = Row(written.replace("\\", "/"), find(written))
+    patients, others = read_patients(table, options.columns), dict(table.others)
+    text = {role: table.text(role) for role in ROLES} | {"patient": patients.ids}
+    if patients.spare_group is not None:
+        others["group"] = patients.spare_group
+    mask_names = [_SEVERAL_MASKS.split(cell) if cell else [] for cell in text["mask"]]
+    images = _find(table.roles["image"], source, options.image_dir)
+    masks = _find([name for own in mask_names for name in own], source, options.mask_dir, masks=True)
+    rows, mask_paths = [], iter(masks.paths)
+    for index, (written, path) in enumerate(zip(table.roles["image"], images.paths, strict=True)):
+        row = Row(written.replace("\\", "/"), path)
         row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)
         row.extra = {name: cells[index] for name, cells in others.items()}
-        row.mask = find(text["mask"][index]) if text["mask"][index] else None
         try:
             _annotate(row, table, index, {role for role in ROLES if text[role][index]})
         except InputError as error:
             row.fault = str(error)
-        rows.append(row)
-    return rows
+        rows += [replace(row, mask=next(mask_paths)) for _ in mask_names[index]] or [row]
+    notes = [*table.notes, *patients.notes, *images.notes, *masks.notes, *_unused_box_columns(table)]
+    annotations = {source} if isinstance(source, Path) else set()
+    return Listing("a manifest", rows, annotations, list(table.set_aside), notes, list(patients.questions))

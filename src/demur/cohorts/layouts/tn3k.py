@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from demur.cohorts.cells import read_text
+from demur.cohorts.listing import Listing
 from demur.cohorts.rows import ReadOptions, Row
 from demur.cohorts.walking import files_under, is_image
 from demur.errors import InputError
@@ -23,14 +24,15 @@ def _labels(path: Path, encoding: str) -> dict[str, str]:
     return labels
 
 
-def read_tn3k(root: Path, options: ReadOptions) -> list[Row]:
-    rows = []
+def read_tn3k(root: Path, options: ReadOptions) -> Listing:
+    listing = Listing("TN3K", [])
     for split in tn3k_splits(root):
         table = root / f"label4{split}.csv"
         labels = _labels(table, options.encoding)
+        listing.annotations |= {table} if table.exists() else set()
         masks = {path.stem: path for path in files_under(root / f"{split}-mask")}
         names = {path.name for path in files_under(root / f"{split}-image") if is_image(path)}
         for name in sorted(names | labels.keys()):
             image, mask = f"{split}-image/{name}", masks.get(Path(name).stem, root / f"{split}-mask" / name)
-            rows.append(Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask))
-    return rows
+            listing.rows.append(Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask))
+    return listing

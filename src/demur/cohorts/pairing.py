@@ -1,0 +1,181 @@
+"""Tell masks from images, and pair each mask with its image."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from demur.cohorts.listing import SetAside
+from demur.cohorts.walking import names_masks, without_role, words_of
+from demur.errors import InputError
+from demur.images.dicom_header import Header
+from demur.images.formats import PICTURE_SUFFIXES, is_volume, stem_of
+from demur.images.masks import looks_like_mask, segmented_instances
+
+_MASK_AFFIX = re.compile(r"(?:^masks?[ _-]+)|(?:[ _.-]*(?:mask|segmentation)[ _-]*\d*$)")
+_FIRST_WORD = re.compile(r"^[^\W\d_]+[ _-]*(?=\d)")
+_CHANNEL = re.compile(r"_0000$")
+"""What nnU-Net adds to an image's name, and not to its mask's."""
+_SAMPLE = 5
+_NO_IMAGE = "a mask with no image of its name"
+
+
+@dataclass
+class Pairing:
+    masks_of: dict[Path, list[Path]] = field(default_factory=lambda: defaultdict(list))
+    set_aside: list[SetAside] = field(default_factory=list)
+
+    @property
+    def masks(self) -> set[Path]:
+        """Every file that was taken for a mask, paired or not."""
+        unpaired = {what for what, _ in self.set_aside if isinstance(what, Path)}
+        return {mask for masks in self.masks_of.values() for mask in masks} | unpaired
+
+    def add(self, image: Path, mask: Path, ending: str) -> None:
+        """`ending` is what the mask's name adds to its image's."""
+        if "other" in words_of(ending):
+            self.set_aside.append(SetAside(mask, "the mask of another lesion than the labelled one"))
+        else:
+            self.masks_of[image].append(mask)
+
+
+def _stem(path: Path) -> str:
+    """`scan.dcm.nii.gz` has two suffixes."""
+    return stem_of(Path(stem_of(path) or path.name)).casefold()
+
+
+def _beginnings(stem: str) -> Iterator[str]:
+    """The names that a mask's could have been made from, the longest first."""
+    yield stem
+    yield _MASK_AFFIX.sub("", stem)
+    for separator in reversed(list(re.finditer(r"[ _.-]+", stem))):
+        yield stem[: separator.start()]
+
+
+def _mostly_masks(files: Sequence[Path]) -> bool:
+    sample = files[:: max(len(files) // _SAMPLE, 1)][:_SAMPLE]
+    return 2 * sum(is_volume(path) or looks_like_mask(path) for path in sample) > len(sample)
+
+
+def _mask_folders(by_folder: Mapping[Path, list[Path]], root: Path) -> set[Path]:
+    """Those that are named so or hold masks, and that have the same names as another folder or do both."""
+    if len(by_folder) < 2:
+        return set()
+    folders_with = Counter(stem for files in by_folder.values() for stem in set(map(_stem, files)))
+    named, by_content, twinned = set(), set(), set()
+    for folder, files in by_folder.items():
+        is_named = any(map(names_masks, folder.relative_to(root).parts))
+        is_twin = 2 * sum(folders_with[_stem(path)] > 1 for path in files) > len(files)
+        cheap_to_read = is_volume(files[0]) or files[0].suffix.lower() in PICTURE_SUFFIXES
+        if is_twin:
+            twinned.add(folder)
+        if is_named and ((is_twin and not without_role(folder.name)) or _mostly_masks(files)):
+            named.add(folder)
+        elif is_twin and cheap_to_read and _mostly_masks(files):
+            by_content.add(folder)
+    return named | (by_content if twinned - named - by_content else set())
+
+
+def _pair_beside(files: Sequence[Path], pairing: Pairing) -> None:
+    """Within one folder. An ending such as `_mask` is believed; any other, such as `_tumor`, is looked into."""
+    images: dict[str, list[Path]] = defaultdict(list)
+    for path in sorted(files, key=lambda path: (is_volume(path), len(_stem(path)))):
+        stem = _stem(path)
+        base = next((own for own in _beginnings(stem) if own in images and (own != stem or is_volume(path))), None)
+        ending = stem.replace(base, "", 1) if base else ""
+        if base and (is_volume(path) or names_masks(ending) or looks_like_mask(path)):
+            if len(images[base]) > 1:
+                raise InputError(
+                    f"{path.name} could be the mask of {images[base][0].name} or {images[base][1].name}. Keep one "
+                    "of them."
+                )
+            pairing.add(images[base][0], path, ending)
+        elif _MASK_AFFIX.search(stem) and (is_volume(path) or looks_like_mask(path)):
+            pairing.set_aside.append(SetAside(path, _NO_IMAGE))
+        elif not is_volume(path):
+            images[stem].append(path)
+
+
+def _setting(path: Path, root: Path) -> frozenset[str]:
+    """What a file's folders say besides `images` and `masks`: its split or its class, for one."""
+    return frozenset(word for folder in path.relative_to(root).parts[:-1] for word in without_role(folder).split())
+
+
+def _pair_across(masks: Iterable[Path], mask_root: Path, images: Sequence[Path], root: Path, pairing: Pairing) -> None:
+    by_name, by_number = defaultdict(list), defaultdict(list)
+    for image in images:
+        for name in {_stem(image), _CHANNEL.sub("", _stem(image))}:
+            by_name[name].append(image)
+        by_number[_FIRST_WORD.sub("", _stem(image))].append(image)
+    for mask in masks:
+        stem, setting = _stem(mask), _setting(mask, mask_root)
+        base = next((own for own in _beginnings(stem) if own in by_name), "")
+        # `mask_0001` belongs to `bus_0001`.
+        named = by_name[base] if base else by_number.get(_MASK_AFFIX.sub("", stem), [])
+        settings = {image: _setting(image, root) for image in named}
+        fitting = [image for image, own in settings.items() if own == setting]
+        fitting = fitting or [image for image, own in settings.items() if own < setting or own > setting]
+        if len(fitting) > 1:
+            one, other = (image.relative_to(root) for image in fitting[:2])
+            raise InputError(
+                f"{mask.name} could be the mask of {one} or {other}. Name the folder of the images with --image-dir "
+                "DIR, or list each image with its mask in a manifest."
+            )
+        if fitting:
+            pairing.add(fitting[0], mask, stem.replace(base, "", 1) if base else "")
+        else:
+            pairing.set_aside.append(SetAside(mask, _NO_IMAGE))
+
+
+def _refuse_rival_folders(pairing: Pairing) -> None:
+    for image, masks in pairing.masks_of.items():
+        if len(folders := sorted({mask.parent for mask in masks})) > 1:
+            raise InputError(
+                f"{image.name} has masks in both {folders[0]} and {folders[1]}. Name the ones to use with "
+                "--mask-dir DIR."
+            )
+
+
+def pair_masks(
+    files: Sequence[Path], in_mask_dir: tuple[Path, Sequence[Path]] | None, never_images: Collection[Path]
+) -> Pairing:
+    """`files` are images, masks or volumes, by absolute paths. Masks in the user's own folder replace any others."""
+    pairing, by_folder = Pairing(), defaultdict(list)
+    given = set(in_mask_dir[1]) if in_mask_dir else set()
+    holds_the_images = given.issuperset(files)
+    for path in files:
+        if path not in given or holds_the_images:
+            by_folder[path.parent].append(path)
+    if not by_folder:
+        return pairing
+    root = Path(os.path.commonpath(list(by_folder)))
+    mask_folders = _mask_folders(by_folder, root)
+    for folder in by_folder.keys() - mask_folders:
+        _pair_beside(by_folder[folder], pairing)
+    beside = pairing.masks
+    images = [
+        p
+        for folder, own in by_folder.items()
+        if folder not in mask_folders
+        for p in own
+        if p not in beside and p not in never_images and not is_volume(p)
+    ]
+    apart = [path for folder in sorted(mask_folders) for path in by_folder[folder]]
+    if in_mask_dir and given.isdisjoint(images):
+        pairing = Pairing(set_aside=[SetAside(path, "a mask outside --mask-dir") for path in sorted({*beside, *apart})])
+        _pair_across(in_mask_dir[1], in_mask_dir[0], images, root, pairing)
+    else:
+        _pair_across(apart, root, images, root, pairing)
+    _refuse_rival_folders(pairing)
+    return pairing
+
+
+def pair_segmentations(headers: Mapping[Path, Header], pairing: Pairing) -> None:
+    """A DICOM segmentation names its own images."""
+    images = {header.instance: path for path, header in headers.items() if not header.other_object}
+    for path, header in headers.items():
+        if header.is_segmentation:
+            for instance in images.keys() & set(segmented_instances(path)):
+                pairing.masks_of[images[instance]].append(path)
