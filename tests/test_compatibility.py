@@ -20,7 +20,13 @@ def still_holds(name, released, today):
         return today[: len(released)] == released
     if released == OPTIONAL:
         return today != REQUIRED
-    return released in (None, REQUIRED) or today in (None, released)
+    return released in (None, REQUIRED) or today in (None, OPTIONAL, released)
+
+
+def test_the_reading_keywords_keep_their_released_defaults():
+    """The record of a signature can't see the defaults of keywords that it gathers with `**`."""
+    released = {"columns": None, "encoding": "utf-8", "label_map": None, "mpp": None, "split": None}
+    assert ReadOptions.of(released) == ReadOptions.of({})
 
 
 def has_no_example(name, now):

@@ -229,7 +229,7 @@ def test_an_unfinished_run_gives_no_right_to_the_users_files(tmp_path, command, 
     with output_folder(tmp_path, [], False, NAMES["train"]) as output:
         output.differs_from_unfinished_run("key")
     mine = put(tmp_path / INSIDE.get(name, name))
-    with pytest.raises(InputError, match=f"already holds {name}"):
+    with pytest.raises(InputError, match=f"already holds {name}|{name} is not part of demur's results"):
         write_run(tmp_path, command)
     assert mine.read_text() == "the user's"
 

@@ -38,6 +38,7 @@ def test_transparent_regions_are_white(tmp_path):
     assert np.asarray(past_the_edge).min() > 230
 
 
+@pytest.mark.draws
 def test_a_slide_is_one_row_with_heat_maps_and_glass_goes_to_review(model, tmp_path):
     paths = write_slide(tmp_path / "tissue.tif", 0.5), write_slide(tmp_path / "glass.tif", 0.5, tissue=False)
     table = demur.predict(model, *paths, out=tmp_path / "out.csv").predictions

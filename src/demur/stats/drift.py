@@ -1,5 +1,6 @@
 """Has the input moved away from the reference? Two-sample tests that need no labels."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,7 +83,9 @@ def drift_tests(reference: Reference, batch: Batch) -> list[DriftTest]:
     tests = []
     for name, (known, values) in distributions.items():
         if len(scored := values[np.isfinite(values)]):
-            result = stats.ks_2samp(known, scored)
+            # SciPy warns when it moves from the exact p-value to the asymptotic one.
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                result = stats.ks_2samp(known, scored)
             medians = float(np.median(known)), float(np.median(scored))
             tests.append(
                 DriftTest(name, *medians, float(result.statistic), MIN_DISTRIBUTION_SHIFT, float(result.pvalue), level)
