@@ -15,6 +15,9 @@ class ViewCheck:
     size: Size = (0, 0)
     box: Box | None = None
     aspect: float = 0.0
+    """Of the box as it is in the patient, whatever the shape of the pixels."""
+    square_size: Size | None = None
+    """The picture's size once its pixels are made square, if they are not."""
     middle_frame: bool = False
     digest: str = ""
     """Of the pixels, whatever the file's name and format."""
@@ -28,7 +31,8 @@ class ViewCheck:
     @property
     def content(self) -> str:
         """What the view shows, wherever its file and its row lie."""
-        return f"{self.digest} {self.box}"
+        stored = f"{self.digest} {self.box}"
+        return f"{stored} {self.square_size}" if self.square_size else stored
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,10 @@ ROWS = 5_000_000
 XML_BYTES = 10 * 2**20
 JSON_BYTES = 500 * 2**20
 WORKBOOK_BYTES = 300 * 2**20
+DEFLATED_HEADER_BYTES = 16 * 2**20
+DECODER_BYTES = 4 * 2**30
+DECODE_SECONDS = 120
+PIXEL_ASPECT = 20
 
 
 def check(found: int, limit: int, unit: str, name: object) -> None:

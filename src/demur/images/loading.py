@@ -9,14 +9,16 @@ from PIL import Image
 
 from demur.errors import InputError, LimitError
 from demur.files import file_digest
-from demur.images import slides
-from demur.images.boxes import fit_to_image
+from demur.images import limits, slides
+from demur.images.boxes import Box, Size, fit_to_image
 from demur.images.checks import ViewCheck
 from demur.images.crops import cut, is_blank, log_aspect
 from demur.images.decoding import decode, pixel_digest, read_image
 from demur.images.pixels import Decoded, Pixels
 from demur.images.views import View
 from demur.schema.crop import Crop
+
+_NEARLY_SQUARE = 1.01
 
 
 @lru_cache(maxsize=8)
@@ -40,6 +42,28 @@ def picture(view: View) -> Decoded:
     return read_image(view.path, view.frame)
 
 
+def _square_size(decoded: Decoded, name: str) -> Size | None:
+    """The size with square pixels, or None if they are square. The coarser side grows, so no detail is lost."""
+    (width, height), aspect = decoded.image.size, decoded.pixel_aspect
+    stretch = max(aspect, 1 / aspect)
+    if stretch <= _NEARLY_SQUARE:
+        return None
+    if stretch > limits.PIXEL_ASPECT:
+        raise InputError(
+            f"{name} says that its pixels are {stretch:.3g} times as long as they are broad; the limit is "
+            f"{limits.PIXEL_ASPECT}. Correct its header, or export the picture as PNG."
+        )
+    size = (round(width * stretch), height) if aspect > 1 else (width, round(height * stretch))
+    limits.check(size[0] * size[1], limits.PIXELS, "pixels once they are made square", name)
+    return size
+
+
+def _in_square_pixels(box: Box, check: ViewCheck) -> Box:
+    if check.square_size is None:
+        return box
+    return box.scaled(check.square_size[0] / check.size[0], check.square_size[1] / check.size[1])
+
+
 def _place_box(view: View, check: ViewCheck) -> None:
     name, size, stated = view.path.name, check.size, view.stated_size
     if stated and stated != size:
@@ -57,21 +81,22 @@ def _place_box(view: View, check: ViewCheck) -> None:
         return
     if view.box and view.box != check.box:
         check.problems["box_clipped"] = f"{name}: the box {view.box} overhangs the {size[0]} x {size[1]} image."
-    check.aspect = log_aspect(check.box)
+    check.aspect = log_aspect(_in_square_pixels(check.box, check))
 
 
 def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Image.Image | None]:
-    """Decode and check a view. Bad input raises nothing here; it is in the check."""
+    """Decode and check a view, in stored pixels. Bad input raises nothing here; it is in the check."""
     if view.fault:
         return ViewCheck({"bad_annotation": view.fault}), None
     try:
         if view.on_disk and not view.path.is_file():
             return ViewCheck({"missing_file": f"There is no file {view.path}."}), None
         decoded = picture(view)
+        square_size = _square_size(decoded, view.path.name)
     except (InputError, OSError) as error:
         return ViewCheck({"too_large" if isinstance(error, LimitError) else "unreadable": str(error)}), None
     image = decoded.image
-    check = ViewCheck(size=image.size, middle_frame=view.frame is None and decoded.frames > 1)
+    check = ViewCheck(size=image.size, square_size=square_size, middle_frame=view.frame is None and decoded.frames > 1)
     if digest:
         check.digest = pixel_digest(image)
         if view.on_disk and (view.tile or decoded.frames > 1):
@@ -87,4 +112,7 @@ def load_view(view: View, crops: Sequence[Crop], digest: bool = False) -> tuple[
     check, image = examine(view, crops[0], digest)
     if image is None or check.box is None or not check.usable:
         return check, {}
-    return check, {crop: cut(image, check.box, crop) for crop in crops}
+    if check.square_size:
+        image = image.resize(check.square_size, Image.Resampling.LANCZOS)
+    box = _in_square_pixels(check.box, check)
+    return check, {crop: cut(image, box, crop) for crop in crops}

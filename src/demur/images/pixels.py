@@ -17,6 +17,8 @@ class Decoded(NamedTuple):
     image: Image.Image
     frame: int = 0
     frames: int = 1
+    pixel_aspect: float = 1.0
+    """A pixel's width over its height. `image` is in stored pixels, as boxes and masks are."""
 
 
 def choose_frame(frame: int | None, frames: int, name: str) -> int:
