@@ -206,6 +206,13 @@ def test_a_lossless_frame_that_lacks_a_part_is_refused(tmp_path, kind):
     dataset = pydicom.dcmread(io.BytesIO(compressed(tmp_path, plain(), LOSSLESS[kind])))
     (frame,) = generate_frames(dataset.PixelData, number_of_frames=1)
     assert "damaged" in refusal(packed([frame[:1000] + frame[-1000:]], LOSSLESS[kind]))
+    assert "damaged" in refusal(packed([holed(frame, 1000)], LOSSLESS[kind]))
+
+
+def test_zeros_that_an_encoder_wrote_are_no_hole():
+    mostly_black = np.pad(GREY[:16, :16], ((400, 0), (400, 0)))
+    frame = jpeg(mostly_black, optimize=True)
+    assert bytes(256) in frame and np.abs(grey(packed([frame], like=mostly_black)) - mostly_black).max() < 8
 
 
 def test_a_jpeg_with_a_hole_is_refused_and_one_with_quirks_is_not():

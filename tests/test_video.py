@@ -81,7 +81,7 @@ def test_a_cut_mp4_with_its_index_first_is_refused(tmp_path):
             decoded(content[:-lost], 0)
 
 
-@pytest.mark.parametrize("kind", KINDS[:4])
+@pytest.mark.parametrize("kind", [*KINDS[:4], ("mp4", "libx265")])
 def test_a_video_with_a_hole_is_refused(kind):
     content = video(*kind)
     with av.open(io.BytesIO(content)) as container:

@@ -20,8 +20,9 @@ _CODINGS: dict[int, Coding] = {
     0xF7: "JPEG-LS",
 }
 _SEQUENTIAL = {0xC0, 0xC1}
-_APP0, _APP14, _START_OF_SCAN = 0xE0, 0xEE, 0xDA
-_SIZE, _CODING_STYLE, _START_OF_TILE = 0x51, 0x52, 0x90
+_APP0, _APP14, _HUFFMAN_TABLES, _START_OF_SCAN = 0xE0, 0xEE, 0xC4, 0xDA
+_SIZE, _CODING_STYLE, _COMPONENT_STYLE, _START_OF_TILE = 0x51, 0x52, 0x53, 0x90
+_HOLE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -67,22 +68,47 @@ def _jpeg_colours(segments: list[tuple[int, int, bytes]], components: bytes, cod
     return "YBR_FULL" if len(set(sampling)) > 1 or len(set(tables)) > 1 else ""
 
 
+def _has_hole(content: bytes, start: int, length: int = _HOLE_BYTES) -> bool:
+    """A run of zeros, other than padding at the end. Decoders take one for data, and often never notice."""
+    return bytes(length) in content[start : content.rfind(_END)].rstrip(b"\0")
+
+
+def _zeros_are_flat_blocks(segments: list[tuple[int, int, bytes]]) -> bool:
+    """True if every AC table's code of zeros ends a block, as in the optimised JPEG of a picture with much black."""
+    first_symbols = []
+    for tables in (own for marker, _, own in segments if marker == _HUFFMAN_TABLES):
+        while len(tables) > 17:
+            if tables[0] >> 4:
+                first_symbols.append(tables[17])
+            tables = tables[17 + sum(tables[1:17]) :]
+    return bool(first_symbols) and not any(first_symbols)
+
+
 def _read_jpeg(content: bytes) -> Codestream:
     segments = _segments(content, 2, _START_OF_SCAN)
     marker, frame = next((marker, own) for marker, _, own in segments if marker in _CODINGS)
     precision, rows, columns, samples = struct.unpack_from(">BHHB", frame)
     if marker in _SEQUENTIAL:
-        # These three bytes mean nothing here. Some scanners leave them zero, and libjpeg warns of it.
         scan = segments[-1][1]
+        is_one_scan = segments[-1][2][0] == samples
+        if is_one_scan and _has_hole(content, scan) and not _zeros_are_flat_blocks(segments):
+            raise reported_damage()
+        # These three bytes mean nothing here. Some scanners leave them zero, and libjpeg warns of it.
         content = content[: scan - 3] + b"\x00\x3f\x00" + content[scan:]
     coding = _CODINGS[marker]
     return Codestream(content, coding, rows, columns, samples, precision, _jpeg_colours(segments, frame[6:], coding))
 
 
 def _read_jpeg_2000(content: bytes) -> Codestream:
-    segments = {marker: own for marker, _, own in _segments(content, content.index(_J2K) + 2, _START_OF_TILE)}
+    found = _segments(content, content.index(_J2K) + 2, _START_OF_TILE)
+    segments = {marker: own for marker, _, own in found}
     right, bottom, left, top, samples, depth = struct.unpack_from(">2xIIII16xHB", segments[_SIZE])
-    colours: Colours = "RGB" if segments[_CODING_STYLE][4] else ""
+    style, layers, transform, levels, block_style = struct.unpack_from(">BxHBB2xB", segments[_CODING_STYLE])
+    # An empty packet is one zero. Precincts multiply the packets, and bits that bypass the coder may be zeros.
+    may_hold_zeros = style & 1 or block_style & 1 or _COMPONENT_STYLE in segments
+    if not may_hold_zeros and _has_hole(content, found[-1][1], _HOLE_BYTES + layers * (levels + 1) * samples):
+        raise reported_damage()
+    colours: Colours = "RGB" if transform else ""
     return Codestream(content, "JPEG 2000", bottom - top, right - left, samples, (depth & 0x7F) + 1, colours)
 
 

@@ -1,5 +1,6 @@
 """From a video to one frame, with PyAV. This runs in the decoding process: elsewhere, call `video`."""
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, NoReturn
@@ -23,6 +24,9 @@ _CONTAINER_OPTIONS = {
     "enable_drefs": "0",
 }
 _DECODER_OPTIONS = {"err_detect": "crccheck+bitstream+buffer+explode", "max_pixels": str(limits.PIXELS)}
+_ZEROS = bytes(128)
+_HOLE = re.compile(rb"(?<!\0)\0{128,}+[^\x01]")
+"""H.264 and HEVC escape their zeros, except those before a start code. Their decoders read on through a hole."""
 _STILL_BRANDS = ("heic", "heix", "mif1", "avif")
 _CONVERT = "Convert it: ffmpeg -i FILE out.mp4"
 
@@ -88,8 +92,11 @@ def _frames(container: "InputContainer", stream: "VideoStream") -> Iterator["Vid
     decoder = stream.codec_context
     decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), 1
     for packet in _packets(container, stream):
+        content = bytes(packet)
         if decoder.name == "mjpeg":
-            intact_jpeg(bytes(packet))
+            intact_jpeg(content)
+        if decoder.name in ("h264", "hevc") and _ZEROS in content and _HOLE.search(content):
+            raise reported_damage()
         yield from decoder.decode(packet)
     yield from decoder.decode(None)
 
