@@ -1,7 +1,12 @@
-"""Decoding, masks and crops."""
+"""Decoding and crops."""
+
+import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from helpers import DATA, needs_data, save, save_dicom, texture
 from PIL import Image
 from pydicom.pixels import convert_color_space
@@ -9,9 +14,10 @@ from pydicom.uid import RLELossless
 
 from demur.errors import InputError, LimitError
 from demur.images import limits
+from demur.images.arrays import picture_of
 from demur.images.boxes import Box
 from demur.images.crops import cut, region
-from demur.images.decoding import image_size, read_image
+from demur.images.decoding import decode, image_size, read_image
 from demur.images.loading import load_view
 from demur.images.masks import mask_boxes
 from demur.images.views import View
@@ -86,26 +92,11 @@ def test_image_box_and_mask_share_the_upright_orientation(tmp_path, suffix):
     upright[16:40, 64:120], exif[0x0112] = 255, 6
     path = save(tmp_path / f"turned{suffix}", np.rot90(upright), exif=exif)
     assert image_size(path) == (128, 96) and pixels(path)[16:40, 64:120].min() > 200
-    assert mask_boxes(path, (128, 96), False) == [(64, 16, 120, 40)]
+    assert mask_boxes(path, path, None, False) == [((64, 16, 120, 40), None)]
     assert (
         "EXIF"
         in load_view(View(path, box=Box(1, 1, 9, 9), stated_size=(96, 128)), [Crop()])[0].problems["bad_annotation"]
     )
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "options"), [("a.png", 1, {}), ("b.png", 255, {}), ("c.jpg", 255, {"quality": 30})]
-)
-def test_masks(tmp_path, name, value, options):
-    mask = np.zeros((96, 128), np.uint8)
-    mask[11:31, 13:43] = mask[50:81, 70:101] = value
-    path = save(tmp_path / name, mask, **options)
-    assert mask_boxes(path, (128, 96), False) == [(13, 11, 101, 81)]
-    assert mask_boxes(path, (256, 192), True) == [(26, 22, 86, 62), (140, 100, 202, 162)]
-    with pytest.raises(InputError, match="another shape"):
-        mask_boxes(path, (96, 128), False)
-    with pytest.raises(InputError, match="empty"):
-        mask_boxes(save(tmp_path / name, mask * 0), (128, 96), False)
 
 
 def test_the_papers_crops():
@@ -140,3 +131,188 @@ def test_every_real_dicom_file_decodes():
     assert len(found) == 8 and all(image.std() > 3 for image in found.values())
     assert (found["color-pl.dcm"] == found["color-px.dcm"]).all()
     assert np.median(found["examples_ybr_color.dcm"], axis=(0, 1)).max() < 20  # Black, and not YBR's green.
+
+
+def encoded(values=COLOUR, kind="JPEG", mode=None, **options):
+    file = io.BytesIO()
+    Image.fromarray(values).convert(mode).save(file, kind, **options)
+    return file.getvalue()
+
+
+def decoded(data, name="upload"):
+    return np.asarray(decode(io.BytesIO(data), name).image).astype(int)
+
+
+def before(data, marker, added):
+    return data.replace(marker, added + marker, 1)
+
+
+def with_odd_scan_parameters(data):
+    start = data.index(b"\xff\xda")
+    return data[: start + 12] + b"\0" + data[start + 13 :]
+
+
+INTACT = {
+    "JPEG": encoded,
+    "grey JPEG": lambda: encoded(GREY, quality=95),
+    "progressive": lambda: encoded(progressive=True),
+    "CMYK": lambda: encoded(mode="CMYK"),
+    "4:2:2 with restarts": lambda: encoded(subsampling=1, restart_marker_rows=1),
+    "MPO": lambda: encoded(kind="MPO", save_all=True, append_images=[Image.fromarray(GREY)]),
+    "trailing bytes": lambda: encoded() + b"made by a scanner" * 9,
+    "padding": lambda: encoded()[:-2] + bytes(40) + b"\xff\xd9",
+    "stray bytes in the header": lambda: before(encoded(), b"\xff\xdb", b"\0\1\2"),
+    "an unknown JFIF version": lambda: encoded().replace(b"JFIF\0\1", b"JFIF\0\2"),
+    "odd scan parameters": lambda: with_odd_scan_parameters(encoded()),
+    "PNG": lambda: encoded(kind="PNG"),
+    "PNG with no last chunk": lambda: encoded(kind="PNG")[:-12],
+    "JPEG in TIFF": lambda: encoded(kind="TIFF", compression="jpeg"),
+    "deflate in TIFF": lambda: encoded(kind="TIFF", compression="tiff_adobe_deflate"),
+}
+
+
+@pytest.mark.parametrize("kind", INTACT)
+def test_a_lost_block_is_damage_and_a_harmless_oddity_is_not(kind):
+    data = INTACT[kind]()
+    assert np.array_equal(decoded(data), Image.open(io.BytesIO(data)).convert("RGB"))
+    start = len(data) // 3
+    with pytest.raises(InputError, match="upload is damaged"):
+        decoded(data[:start] + bytes(512) + data[start + 512 :])
+
+
+def test_a_png_that_still_decodes_is_held_to_its_checksum():
+    data = bytearray(encoded(kind="PNG"))
+    data[-13] ^= 1
+    with pytest.raises(InputError, match="damaged"):
+        decoded(data)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP", "WEBP"])
+@pytest.mark.parametrize("kept", [0.01, 0.5, 0.97])
+def test_a_cut_file_is_damaged(kind, kept):
+    data = encoded(kind=kind)
+    with pytest.raises(InputError, match="damaged"):
+        decoded(data[: int(len(data) * kept)])
+
+
+@pytest.mark.parametrize("options", [{"imagej": True, "metadata": {"axes": "TYX"}}, {"compression": "zlib"}])
+def test_a_stack_is_frames_unless_it_is_cut(tmp_path, options):
+    path = tmp_path / "stack.tif"
+    tifffile.imwrite(path, np.stack([GREY * 0] * 2 + [GREY] + [GREY // 2] * 2), **options)
+    assert (pixels(path)[..., 0] == GREY).all()
+    with pytest.raises(InputError, match="damaged"):
+        decoded(path.read_bytes()[:-1500])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"imagej": True, "metadata": {"axes": "CYX"}},
+        {"ome": True, "photometric": "minisblack", "metadata": {"axes": "CYX"}},
+        {"photometric": "minisblack", "planarconfig": "separate"},
+    ],
+)
+def test_channels_are_not_frames(tmp_path, options):
+    tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(COLOUR, -1, 0), **options)
+    with pytest.raises(InputError, match="3 separate channels.*RGB"):
+        read_image(tmp_path / "a.tif")
+    tifffile.imwrite(tmp_path / "rgb.tif", COLOUR, ome=True)
+    assert (pixels(tmp_path / "rgb.tif") == COLOUR).all()
+
+
+def test_signed_bytes_do_not_wrap(tmp_path):
+    signed = (GREY.astype(int) - 128).astype(np.int8)
+    tifffile.imwrite(tmp_path / "a.tif", signed)
+    assert (pixels(tmp_path / "a.tif")[..., 0] == GREY).all()
+    assert (np.asarray(picture_of(signed, "array"))[..., 0] == GREY).all()
+
+
+def deep_png(values, bits=None):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    height, width, channels = np.atleast_3d(values).shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    declared = chunk(b"sBIT", bytes([bits] * channels)) if bits else b""
+    chunks = chunk(b"IHDR", header), declared, chunk(b"IDAT", zlib.compress(rows)), chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
+
+
+def deep_tiff(values, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, **options)
+    return file.getvalue()
+
+
+def filling(values, bits):
+    """With the low bits in use, as a detector's are."""
+    noise = np.random.default_rng(0).uniform(-0.4, 0.4, values.shape)
+    return ((values + noise).clip(0, 255) * (2**bits - 1) / 255).round().astype(np.uint16)
+
+
+DEEP_COLOUR = {
+    "PNG": deep_png,
+    "opaque PNG": lambda values: deep_png(np.dstack([values, DEEP * 0 + 65535])),
+    "TIFF": deep_tiff,
+    "big-endian tiles": lambda values: deep_tiff(values, byteorder=">", tile=(32, 48)),
+    "deflate": lambda values: deep_tiff(values, compression="zlib", predictor=True),
+    "planes": lambda values: deep_tiff(np.moveaxis(values, -1, 0), photometric="rgb", planarconfig="separate"),
+}
+
+
+@pytest.mark.parametrize("kind", DEEP_COLOUR)
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_deep_colour_keeps_its_brightness(kind, bits):
+    assert np.abs(decoded(DEEP_COLOUR[kind](filling(COLOUR, bits))) - COLOUR).max() <= 1
+
+
+def test_deep_grey_with_opacity():
+    values = np.dstack([filling(GREY, 12), DEEP * 0 + 65535])
+    assert np.abs(decoded(deep_png(values)) - GREY[..., None]).max() <= 1
+
+
+@pytest.mark.parametrize("bits", [12, 16])
+@pytest.mark.parametrize("exposure", [1, 0.5, 0.2])
+def test_a_dark_frame_stays_dark(bits, exposure):
+    assert np.abs(decoded(deep_png(filling(GREY * exposure, bits)))[..., 0] - GREY * exposure).max() <= 1
+
+
+@pytest.mark.parametrize("factor", [1, 4, 16, 64, 257])
+def test_a_widened_picture_keeps_its_depth(factor):
+    assert np.abs(decoded(deep_png(DEEP // 2 * factor))[..., 0] - GREY // 2).max() <= 1
+
+
+def test_like_pictures_come_out_alike():
+    ramp = np.linspace(0, 1, 4096).reshape(64, 64) ** 1.1
+    peaks = 200 * 1.02 ** np.arange(292)
+    shown = np.array([np.mean(picture_of((ramp * peak).astype(np.uint16), "ramp")) for peak in peaks])
+    assert np.abs(np.diff(np.log(shown))).max() < 0.08
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+@pytest.mark.parametrize("exposure", [1, 0.08])
+def test_declared_bits_are_followed(bits, exposure):
+    wanted = GREY * exposure
+    values = filling(wanted, bits)
+    files = (
+        deep_png(values, bits),
+        deep_png(values << 16 - bits, bits),
+        deep_tiff(values, extratags=[(281, "H", 1, 2**bits - 1)]),
+        deep_tiff(values, ome=True, metadata={"SignificantBits": bits}),
+    )
+    assert [np.abs(decoded(data)[..., 0] - wanted).max() <= 1 for data in files] == [True] * 4
+
+
+def test_a_declaration_that_says_nothing_is_passed_over():
+    values = filling(GREY, 12)
+    for stated in (65535, int(values.max())):
+        assert np.abs(decoded(deep_tiff(values, extratags=[(281, "H", 1, stated)]))[..., 0] - GREY).max() <= 1
+
+
+def test_other_formats_are_refused_by_name():
+    with pytest.raises(InputError, match=r"another format \(.gif\).*PNG"):
+        decoded(encoded(kind="GIF"), "a.gif")
+    with pytest.raises(InputError, match=r"photo.jpg is a picture in another format \(.heic\)"):
+        decoded(b"\0\0\0\x18ftypheic" + bytes(200), "photo.jpg")
+    assert (decoded(encoded(kind="PNG"), "misnamed.gif") == COLOUR).all()

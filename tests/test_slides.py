@@ -1,12 +1,19 @@
 """Whole slides."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import DATA, needs_data, run, texture
+from helpers import DATA, needs_data, run, save, save_dicom, texture
+from pydicom import Dataset
+from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
 import demur
+from demur.errors import InputError
 from demur.images import slides
+from demur.images.decoding import decode
+from demur.images.masks import mask_boxes
 from demur.images.views import Tile, View
 from demur.schema.crop import Tiling
 
@@ -66,3 +73,79 @@ def test_slides_can_be_training_cases(rows, tmp_path):
 def test_the_real_slide_is_part_tissue():
     view = View(DATA / "formats/slides/cmu-1-small-region.svs")
     assert 0.2 < len(list(slides.tile_views(view, Tiling()))) / np.prod(slides.grid_shape(view.path, 449)) < 0.7
+
+
+STAINED = np.full((896, 896, 3), 242, np.uint8)
+STAINED[:448, 448:] = 200, 90, 170
+
+
+def write_ome(path, pixels=STAINED, axes="YXS", **options):
+    metadata = {"axes": axes, "PhysicalSizeX": 500, "PhysicalSizeXUnit": "nm"}
+    smaller = pixels[::2, ::2] if axes == "YXS" else pixels[:, ::2, ::2]
+    with tifffile.TiffWriter(path, ome=True, bigtiff=True) as tiff:
+        tiff.write(pixels, subifds=1, metadata=metadata, **options)
+        tiff.write(smaller, subfiletype=1, **options)
+    return path
+
+
+def write_dicom_level(path, pixels=STAINED, mpp=0.5):
+    across = len(pixels) // 224
+    tiles = pixels.reshape(across, 224, across, 224, 3).swapaxes(1, 2).reshape(-1, 224, 224, 3)
+    shared, measures = Dataset(), Dataset()
+    measures.PixelSpacing = [mpp / 1000] * 2
+    shared.PixelMeasuresSequence = [measures]
+    elements = {
+        "SOPClassUID": VLWholeSlideMicroscopyImageStorage,
+        "SeriesInstanceUID": "1.2.3",
+        "ImageType": ["ORIGINAL", "PRIMARY", "VOLUME", "NONE"],
+        "DimensionOrganizationType": "TILED_FULL",
+        "TotalPixelMatrixColumns": len(pixels),
+        "TotalPixelMatrixRows": len(pixels),
+        "SharedFunctionalGroupsSequence": [shared],
+    }
+    return save_dicom(path, tiles, "RGB", **elements)
+
+
+SLIDES = {
+    "a.ome.tif": lambda path: write_ome(path, tile=(256, 256)),
+    "a.ome.btf": lambda path: write_ome(path, tile=(256, 256), compression="zlib"),
+    "a.dcm": write_dicom_level,
+    "1.2.840.5": write_dicom_level,
+}
+
+
+def expanded(path):
+    return [getattr(part, "tile", part) for part in slides.expand(View(path), Tiling())]
+
+
+@pytest.mark.parametrize("name", SLIDES)
+def test_other_containers_are_slides_on_disk_and_refused_in_memory(tmp_path, name):
+    path = SLIDES[name](tmp_path / name)
+    assert expanded(path) == [Tile(448, 0, 448, 224)]
+    with pytest.raises(InputError, match="is a whole slide.*demur predict"):
+        decode(io.BytesIO(path.read_bytes()), "upload")
+
+
+def test_a_dicom_slide_is_read_once_from_its_finest_level(tmp_path):
+    finest, smaller = write_dicom_level(tmp_path / "a.dcm"), write_dicom_level(tmp_path / "b.dcm", STAINED[::2, ::2], 1)
+    assert expanded(finest) == [Tile(448, 0, 448, 224)]
+    [(problem, detail)] = expanded(smaller)
+    assert problem == "unreadable" and "smaller level" in detail
+
+
+def test_slides_that_cannot_be_read_are_named(tmp_path):
+    planes = np.moveaxis(STAINED, -1, 0)
+    channels = write_ome(tmp_path / "a.ome.tif", planes, "CYX", tile=(256, 256), photometric="minisblack")
+    assert "3 separate channels" in expanded(channels)[0][1]
+    assert "vips tiffsave" in expanded(write_ome(tmp_path / "strips.ome.tif"))[0][1]
+
+
+def test_a_plain_big_tiff_is_a_picture(tmp_path):
+    tifffile.imwrite(tmp_path / "a.btf", STAINED, bigtiff=True)
+    assert expanded(tmp_path / "a.btf") == [None]
+    assert np.array_equal(decode(io.BytesIO((tmp_path / "a.btf").read_bytes()), "a.btf").image, STAINED)
+
+
+def test_a_small_mask_is_scaled_to_its_slide(tmp_path):
+    mask = save(tmp_path / "mask.png", STAINED[::8, ::8, 1] < 100)
+    assert mask_boxes(mask, write_dicom_level(tmp_path / "a.dcm"), None, False) == [((448, 0, 896, 448), None)]

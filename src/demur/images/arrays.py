@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from demur.errors import InputError
 from demur.images import limits
-from demur.images.decoding import as_shown
-from demur.images.pixels import Pixels, to_8_bits, value_range
+from demur.images.depth import channels_to_8_bits, to_8_bits, value_range
+from demur.images.pictures import as_shown
+from demur.images.pixels import Pixels
 
 _SHAPES = "(height, width), or (height, width, channels) with 1, 3 or 4 channels"
 _SMALLEST_SIDE = 5
@@ -19,7 +20,7 @@ _SMALLEST_SIDE = 5
 def _to_bytes(values: NDArray[Any], name: str) -> Pixels:
     """Integers follow the rule for files. Floats are taken only where their scale is plain."""
     if values.dtype.kind in "ui":
-        return to_8_bits(values, *value_range(values))
+        return channels_to_8_bits(values, *value_range(values if values.ndim == 2 else values[..., :3]))
     if values.dtype.kind != "f":
         raise InputError(f"{name} holds {values.dtype} values. Pixels are integers or floats.")
     low, high = float(values.min()), float(values.max())
@@ -38,7 +39,7 @@ def picture_of(given: NDArray[Any] | Image.Image, name: str) -> Image.Image:
     if isinstance(given, Image.Image):
         limits.check(given.width * given.height, limits.PIXELS, "pixels", name)
         try:
-            return as_shown(given.copy())
+            return as_shown(ImageOps.exif_transpose(given.copy()), name)
         except (OSError, ValueError) as error:
             raise InputError(f"{name} could not be read: {error}.") from None
     values = given[..., 0] if given.ndim == 3 and given.shape[2] == 1 else given
@@ -46,4 +47,4 @@ def picture_of(given: NDArray[Any] | Image.Image, name: str) -> Image.Image:
     if not is_picture or min(values.shape[:2]) < _SMALLEST_SIDE:
         raise InputError(f"{name} has the shape {given.shape}. An image is {_SHAPES}. Give several as a list.")
     limits.check(values.shape[0] * values.shape[1], limits.PIXELS, "pixels", name)
-    return as_shown(Image.fromarray(np.ascontiguousarray(_to_bytes(values, name))))
+    return as_shown(Image.fromarray(np.ascontiguousarray(_to_bytes(values, name))), name)

@@ -5,109 +5,140 @@ EXIF rotation is applied.
 """
 
 import hashlib
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Literal, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
-from demur.errors import InputError, LimitError
-from demur.images import limits
-from demur.images.formats import PICTURE_SUFFIXES
-from demur.images.pixels import Decoded, choose_frame, to_8_bits, value_range
+from demur.errors import InputError
+from demur.images import tiff
+from demur.images.boxes import Size
+from demur.images.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES, why_unread
+from demur.images.pictures import decode_picture, frame_count, opened_picture, orientation
+from demur.images.pixels import Decoded
 
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
-_WHITE_IS_ZERO = (262, 0)
+Container = Literal["picture", "dicom", "video", "other"]
+
+_HEAD_BYTES = 512
+_PICTURE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM")
+_MOVIE_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
+_STILL_BRANDS = {
+    **dict.fromkeys((b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"), ".heic"),
+    **dict.fromkeys((b"avif", b"avis"), ".avif"),
+}
+_WHOLE_SLIDE_CLASS = b"\x02\x00\x02\x00UI\x1e\x001.2.840.10008.5.1.4.1.1.77.1.6"
+"""The element that names a DICOM file's class. Every file encodes it in the same way, near its start."""
+_ANY_BIG_TIFF = (".btf", ".tf8")
 
 
-def _has_dicom_mark(file: IO[bytes]) -> bool:
-    marked = file.read(132)[128:] == b"DICM"
+class Shape(NamedTuple):
+    """An image's upright size, its number of frames, and whether EXIF turns or mirrors it."""
+
+    size: Size
+    frames: int = 1
+    turned: bool = False
+
+
+def _head(file: IO[bytes]) -> bytes:
     file.seek(0)
-    return marked
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    return head
+
+
+def container_of(file: IO[bytes]) -> Container:
+    head = _head(file)
+    if head[128:132] == b"DICM":
+        return "dicom"
+    if head.startswith(_PICTURE_MARKS) or head[8:12] == b"WEBP":
+        return "picture"
+    is_movie = head[4:8] in _MOVIE_BOXES and head[8:12] not in _STILL_BRANDS
+    return "video" if is_movie or head[8:12] == b"AVI " else "other"
 
 
 def is_dicom(path: Path) -> bool:
     if path.suffix.lower() in PICTURE_SUFFIXES or path.name.upper() == "DICOMDIR" or not path.is_file():
         return False
     with path.open("rb") as file:
-        return _has_dicom_mark(file)
+        return container_of(file) == "dicom"
+
+
+def holds_slide(file: IO[bytes], name: str) -> bool:
+    suffix = Path(name).suffix.lower()
+    if suffix in SLIDE_SUFFIXES and suffix not in _ANY_BIG_TIFF:
+        return True
+    return _WHOLE_SLIDE_CLASS in _head(file) if container_of(file) == "dicom" else tiff.is_slide(file)
+
+
+def refuse_unread_format(file: IO[bytes], name: str) -> None:
+    """By its name, or as a phone's HEIC or AVIF picture that was given another."""
+    if reason := why_unread(Path(name + _STILL_BRANDS.get(_head(file)[8:12], ""))):
+        raise InputError(f"{name} is {reason}")
 
 
 @contextmanager
-def opened_picture(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
-    """Open with Pillow, and turn whatever a damaged file raises into a message."""
+def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
     try:
-        # Given a path, Pillow maps a TIFF into memory and skips its rotation.
-        file = source.open("rb") if isinstance(source, Path) else nullcontext(source)
-        with file as stream, Image.open(stream, formats=_FORMATS) as image:
-            limits.check(image.width * image.height, limits.PIXELS, "pixels", name)
-            yield image
-    except Image.DecompressionBombError:
-        raise LimitError(f"{name} has too many pixels; the limit is {limits.PIXELS:,}.") from None
-    except UnidentifiedImageError:
-        raise InputError(f"{name} is not a PNG, JPEG, TIFF, BMP, WebP or DICOM image, or is damaged.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, struct.error) as error:
-        raise InputError(f"{name} could not be read: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def flatten(image: Image.Image, background: str) -> Image.Image:
-    """RGB, with anything transparent laid over `background`."""
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _tiff_frames(image: Image.Image, name: str) -> int:
-    """Pages of one size are a stack of frames. A smaller second page is a thumbnail."""
-    pages, size = getattr(image, "n_frames", 1), image.size
-    limits.check(pages, limits.FRAMES, "frames", name)
-    image.seek(pages - 1)
-    return pages if image.size == size else 1
-
-
-def as_shown(image: Image.Image) -> Image.Image:
-    """Upright 8-bit RGB. It may change `image`."""
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode[0] not in "IF":
-        return flatten(image, "white")
-    values = np.asarray(image)
-    grey = to_8_bits(values, *value_range(values))
-    if _WHITE_IS_ZERO in getattr(image, "tag_v2", {}).items():
-        grey = 255 - grey
-    return Image.fromarray(grey).convert("RGB")
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{name} could not be read: {error.strerror}.") from None
 
 
 def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
     """Decode by content, whatever the file is called. `name` is for messages."""
-    if _has_dicom_mark(file):
+    if holds_slide(file, name):
+        raise InputError(
+            f"{name} is a whole slide, which is read in tiles from a file on disk. Give the file to demur predict, "
+            "or export a region of it as PNG."
+        )
+    container = container_of(file)
+    if container == "dicom":
         from demur.images.dicom import decode_dicom
 
         return decode_dicom(file, name, frame)
-    with opened_picture(file, name) as image:
-        frames = _tiff_frames(image, name) if image.format == "TIFF" else 1
-        index = choose_frame(frame, frames, name)
-        image.seek(index)
-        return Decoded(as_shown(image), index, frames)
+    if container == "video":
+        from demur.images.video import decode_video
+
+        return decode_video(file, name, frame)
+    if container == "other":
+        refuse_unread_format(file, name)
+    return decode_picture(file, name, frame)
 
 
 def read_image(path: Path, frame: int | None = None) -> Decoded:
-    try:
-        with path.open("rb") as file:
-            return decode(file, path.name, frame)
-    except OSError as error:
-        raise InputError(f"{path.name} could not be read: {error.strerror}.") from None
+    with opened_file(path, path.name) as file:
+        return decode(file, path.name, frame)
 
 
-def image_size(path: Path) -> tuple[int, int]:
-    """Upright width and height, from the header alone where that is enough."""
-    if path.suffix.lower() in (".jpg", ".jpeg"):
-        with opened_picture(path, path.name) as image:
-            turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-            return (image.height, image.width) if turned else image.size
-    return read_image(path).image.size
+def dicom_header(path: Path) -> Any:
+    import pydicom
+    from demur.images.dicom import _faults_named
+    with _faults_named(path.name):
+        return pydicom.dcmread(path, stop_before_pixels=True)
+
+
+def image_shape(path: Path) -> Shape:
+    """From the header alone, but for a video."""
+    with opened_file(path, path.name) as file:
+        container = container_of(file)
+        if container == "picture":
+            with opened_picture(file, path.name) as image:
+                turn = orientation(image, file)
+                on_its_side = turn >= 5 and image.format != "TIFF"  # Pillow gives a TIFF's size upright.
+                size = (image.height, image.width) if on_its_side else image.size
+                return Shape(size, frame_count(image, file, path.name), turn != 1)
+        if container == "dicom" and (header := dicom_header(path)).get("Rows"):
+            return Shape((header.Columns, header.Rows), int(header.get("NumberOfFrames") or 1))
+    decoded = read_image(path)
+    return Shape(decoded.image.size, decoded.frames)
+
+
+def image_size(path: Path) -> Size:
+    """Upright width and height."""
+    return image_shape(path).size
 
 
 def pixel_digest(image: Image.Image) -> str:

@@ -1,7 +1,6 @@
 """Whole slides, through OpenSlide: find the tissue, and read it a tile at a time."""
 
 import math
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,18 +10,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, TiffImagePlugin
+from PIL import Image
 
 from demur.errors import DemurError, InputError
-from demur.images import limits
-from demur.images.decoding import flatten
+from demur.images import tiff
+from demur.images.boxes import Size
+from demur.images.decoding import dicom_header, holds_slide
+from demur.images.pictures import flatten
 from demur.images.views import Tile, View
 from demur.schema.crop import Tiling
 
 if TYPE_CHECKING:
     from openslide import OpenSlide
 
-SUFFIXES = (".svs", ".ndpi", ".scn", ".mrxs", ".bif")
 _PLAUSIBLE_MPP = (0.05, 20.0)
 _CELL = 8
 """Tissue is judged on this many pixels along each side of a tile."""
@@ -35,25 +35,36 @@ class SlideSetupError(DemurError):
 
 
 def is_slide(path: Path) -> bool:
-    """By suffix, or a tiled TIFF that has a pyramid or is too large to be read whole."""
-    if path.suffix.lower() not in (".tif", ".tiff"):
-        return path.suffix.lower() in SUFFIXES and path.is_file()
+    """By its vendor's suffix or by its content. A file that can't be opened is left for decoding to report."""
     try:
-        with TiffImagePlugin.TiffImageFile(path) as tiff:
-            tiled, size = TiffImagePlugin.TILEWIDTH in tiff.tag_v2, tiff.size
-            if not tiled or size[0] * size[1] > limits.PIXELS:
-                return tiled
-            tiff.seek(tiff.n_frames - 1)
-            return tiff.size != size
-    except (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error):
-        return False  # Decoding it as an image reports what is wrong.
+        with path.open("rb") as file:
+            return holds_slide(file, path.name)
+    except OSError:
+        return False
+
+
+def _check_dicom_level(path: Path, slide: "OpenSlide") -> None:
+    """OpenSlide opens the whole slide from any of its files, so all but the finest level would repeat it."""
+    header = dicom_header(path)
+    width, kinds = header.get("TotalPixelMatrixColumns"), header.get("ImageType") or ()
+    if width != slide.dimensions[0] or "VOLUME" not in kinds:
+        raise InputError(
+            f"{path.name} is a smaller level, the label or the overview of a DICOM whole slide. The slide is "
+            "read from the file of its finest level, which is the largest in its folder."
+        )
 
 
 @lru_cache(maxsize=2)
 def _handle(path: Path, modified: int) -> "OpenSlide":
     from openslide import OpenSlide
 
-    return OpenSlide(path)
+    with path.open("rb") as file:
+        if (page := tiff.first_page(file)) is not None:
+            tiff.refuse_channels(page, path.name)
+    slide = OpenSlide(path)
+    if slide.properties.get("openslide.vendor") == "dicom":
+        _check_dicom_level(path, slide)
+    return slide
 
 
 @contextmanager
@@ -65,7 +76,16 @@ def _opened(path: Path) -> Iterator["OpenSlide"]:
     try:
         yield _handle(path, path.stat().st_mtime_ns)
     except OpenSlideError as error:
-        raise InputError(f"{path.name} is not a readable slide: {error}.") from None
+        raise InputError(
+            f"{path.name} is a whole slide that OpenSlide can't read: {error}. If it is not damaged, convert it "
+            "to a tiled pyramid: vips tiffsave FILE out.tif --tile --pyramid"
+        ) from None
+
+
+def slide_size(path: Path) -> Size:
+    """Of the finest level."""
+    with _opened(path) as slide:
+        return slide.dimensions
 
 
 def _read(slide: "OpenSlide", x: int, y: int, span: tuple[int, int], size: tuple[int, int]) -> Image.Image:
@@ -84,7 +104,8 @@ def read_tile(path: Path, tile: Tile) -> Image.Image:
 def tile_side(view: View, tiling: Tiling) -> int:
     """A tile's side in pixels of the finest level."""
     with _opened(view.path) as slide:
-        stated = view.mpp or float(slide.properties.get("openslide.mpp-x") or 0)
+        in_ome = tiff.ome_microns_per_pixel(slide.properties.get("openslide.comment", ""))
+        stated = view.mpp or in_ome or float(slide.properties.get("openslide.mpp-x") or 0)
     if not _PLAUSIBLE_MPP[0] <= stated <= _PLAUSIBLE_MPP[1]:
         found = f"{stated:.4g} microns per pixel, which is not plausible" if stated else "no resolution"
         raise SlideSetupError(
