@@ -1,5 +1,6 @@
 """Masks in every format. SimpleITK and highdicom write them as the labelling tools do."""
 
+import copy
 import gzip
 import sys
 
@@ -58,7 +59,7 @@ def save_source(path, pixels, **elements):
     uids = {"StudyInstanceUID": generate_uid(), "SeriesInstanceUID": generate_uid()}
     if pixels.ndim == 3:
         uids["SOPClassUID"] = UltrasoundMultiFrameImageStorage
-    return save_dicom(path, pixels, **blank, **uids, **elements)
+    return save_dicom(path, pixels, Modality="US", **blank, **uids, **elements)
 
 
 def boxes(mask, image, components=False):
@@ -193,12 +194,25 @@ def save_segmentation(path, labels, source, kind="BINARY"):
     return path
 
 
+def save_cine_segmentation(path, cine):
+    """highdicom takes one frame of an image that has no geometry, so the others are added to it."""
+    still = save_source(path, texture(), SOPInstanceUID=pydicom.dcmread(cine).SOPInstanceUID)
+    segmentation = pydicom.dcmread(save_segmentation(path, LABELS, still))
+    groups = segmentation.PerFrameFunctionalGroupsSequence
+    groups.append(copy.deepcopy(groups[0]))
+    for group, number in zip(groups, (4, 4, 2), strict=True):
+        group.DerivationImageSequence[0].SourceImageSequence[0].ReferencedFrameNumber = number
+    segmentation.NumberOfFrames = 3
+    segmentation.PixelData += segmentation.PixelData[: LABELS.size // 8]
+    segmentation.save_as(path)
+
+
 STACKS = {
     "mask.tif": lambda path, cine: tifffile.imwrite(path, STACK),
     "mask.dcm": lambda path, cine: save_dicom(path, STACK),
     "mask.nii.gz": lambda path, cine: save_with_itk(path, STACK, cine),
     "backwards.nrrd": lambda path, cine: save_with_itk(path, STACK, cine, "RPI"),
-    "seg.dcm": lambda path, cine: save_segmentation(path, STACK, cine),
+    "seg.dcm": save_cine_segmentation,
 }
 
 

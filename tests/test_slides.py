@@ -79,10 +79,10 @@ STAINED = np.full((896, 896, 3), 242, np.uint8)
 STAINED[:448, 448:] = 200, 90, 170
 
 
-def write_ome(path, pixels=STAINED, axes="YXS", **options):
+def write_ome(path, pixels=STAINED, axes="YXS", byteorder="<", **options):
     metadata = {"axes": axes, "PhysicalSizeX": 500, "PhysicalSizeXUnit": "nm"}
     smaller = pixels[::2, ::2] if axes == "YXS" else pixels[:, ::2, ::2]
-    with tifffile.TiffWriter(path, ome=True, bigtiff=True) as tiff:
+    with tifffile.TiffWriter(path, ome=True, bigtiff=True, byteorder=byteorder) as tiff:
         tiff.write(pixels, subifds=1, metadata=metadata, **options)
         tiff.write(smaller, subfiletype=1, **options)
     return path
@@ -108,7 +108,7 @@ def write_dicom_level(path, pixels=STAINED, mpp=0.5):
 
 SLIDES = {
     "a.ome.tif": lambda path: write_ome(path, tile=(256, 256)),
-    "a.ome.btf": lambda path: write_ome(path, tile=(256, 256), compression="zlib"),
+    "a.ome.btf": lambda path: write_ome(path, byteorder=">", tile=(256, 256), compression="zlib"),
     "a.dcm": write_dicom_level,
     "1.2.840.5": write_dicom_level,
 }

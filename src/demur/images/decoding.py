@@ -114,10 +114,10 @@ def read_image(path: Path, frame: int | None = None) -> Decoded:
 
 
 def dicom_header(path: Path) -> Any:
-    import pydicom
-    from demur.images.dicom import _faults_named
-    with _faults_named(path.name):
-        return pydicom.dcmread(path, stop_before_pixels=True)
+    from demur.images.dicom_elements import read_header
+
+    with opened_file(path, path.name) as file:
+        return read_header(file, path.name)
 
 
 def image_shape(path: Path) -> Shape:
@@ -130,8 +130,11 @@ def image_shape(path: Path) -> Shape:
                 on_its_side = turn >= 5 and image.format != "TIFF"  # Pillow gives a TIFF's size upright.
                 size = (image.height, image.width) if on_its_side else image.size
                 return Shape(size, frame_count(image, file, path.name), turn != 1)
-        if container == "dicom" and (header := dicom_header(path)).get("Rows"):
-            return Shape((header.Columns, header.Rows), int(header.get("NumberOfFrames") or 1))
+        if container == "dicom":
+            from demur.images.dicom_elements import stated_shape
+
+            if stated := stated_shape(file, path.name):
+                return Shape(*stated)
     decoded = read_image(path)
     return Shape(decoded.image.size, decoded.frames)
 

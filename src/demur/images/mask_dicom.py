@@ -1,7 +1,6 @@
 """DICOM masks: segmentation objects (SEG), and masks that are saved as ordinary images."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from demur.errors import InputError
 from demur.images.decoding import Shape, dicom_header, opened_file
 from demur.images.dicom import stored_values
+from demur.images.dicom_elements import reading_elements
 from demur.images.mask_values import Drawing, Labels, Layer, Plane
 
 _SEGMENTATION_CLASSES = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
@@ -18,17 +18,10 @@ _LOSSY_SYNTAXES = tuple(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 8
 _EXPORT = "Export it on the image's own grid, or as PNG."
 
 
-@contextmanager
-def _reading_elements(name: str) -> Iterator[None]:
-    """pydicom parses an element when it is first used."""
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError, OSError, EOFError, NotImplementedError):
-        raise InputError(f"{name} has a DICOM header that is damaged or incomplete. Export it again.") from None
-
-
-def is_segmentation(header: Any) -> bool:
-    return header.get("SOPClassUID") in _SEGMENTATION_CLASSES or "SegmentSequence" in header
+def is_segmentation(path: Path) -> bool:
+    header = dicom_header(path)
+    with reading_elements(path.name):
+        return header.get("SOPClassUID") in _SEGMENTATION_CLASSES or "SegmentSequence" in header
 
 
 def _group_items(header: Any, frame: int, sequence: str) -> list[Any]:
@@ -54,7 +47,7 @@ def _position(header: Any, frame: int = 0) -> NDArray[np.float64] | None:
 def image_geometry(image: Path) -> NDArray[np.float64]:
     """4 x 4: the unit directions of columns, rows and frames, and the place of the first pixel."""
     header, geometry = dicom_header(image), np.eye(4)
-    with _reading_elements(image.name):
+    with reading_elements(image.name):
         if (directions := _directions(header)) is not None and directions.any():
             across, down = directions.reshape(2, 3)
             geometry[:3, :3] = np.column_stack([across, down, np.cross(across, down)])
@@ -68,8 +61,9 @@ def image_geometry(image: Path) -> NDArray[np.float64]:
 
 def dicom_planes(path: Path, name: str) -> Iterator[Plane]:
     header = dicom_header(path)
-    with _reading_elements(name):
-        lossy = header.get("LossyImageCompression") == "01" or header.file_meta.TransferSyntaxUID in _LOSSY_SYNTAXES
+    with reading_elements(name):
+        syntax = getattr(header, "file_meta", {}).get("TransferSyntaxUID")
+        lossy = header.get("LossyImageCompression") == "01" or syntax in _LOSSY_SYNTAXES
         frames = int(header.get("NumberOfFrames") or 1)
     for index in range(frames):
         yield Plane(_frame_values(path, name, index), lossy)
@@ -87,7 +81,7 @@ def _frame_sources(header: Any, frame: int) -> list[Any]:
 
 def referenced_instances(header: Any, name: str) -> tuple[str, ...]:
     """Those that the frames were drawn on come first."""
-    with _reading_elements(name):
+    with reading_elements(name):
         frames = max(1, len(header.get("PerFrameFunctionalGroupsSequence") or []))
         items = [source for frame in range(frames) for source in _frame_sources(header, frame)]
         items += header.get("SourceImageSequence") or []
@@ -130,7 +124,7 @@ def _segment_labels(values: NDArray[Any], header: Any) -> Labels:
 
 def _segment_layers(path: Path, name: str, header: Any, image: Any, frames: int) -> Iterator[Layer]:
     placed = set()
-    with _reading_elements(name):
+    with reading_elements(name):
         for index in range(int(header.get("NumberOfFrames") or 1)):
             identities = _group_items(header, index, "SegmentIdentificationSequence")
             segment = identities[0].ReferencedSegmentNumber if identities else None
@@ -144,12 +138,14 @@ def _segment_layers(path: Path, name: str, header: Any, image: Any, frames: int)
 def segmentation_drawing(path: Path, name: str, image: Path, image_header: Any, shape: Shape) -> Drawing:
     """`image_header` is None for an image that is not DICOM."""
     header = dicom_header(path)
-    if image_header is None or image_header.get("SOPInstanceUID") not in referenced_instances(header, name):
+    with reading_elements(name):
+        size = header.Columns, header.Rows
+        instance = image_header.get("SOPInstanceUID") if image_header else None
+    if instance not in referenced_instances(header, name):
         raise InputError(
             f"{name} is a DICOM segmentation of another image than {image.name}. Pair it with the DICOM file "
             "that it was drawn on."
         )
-    size = header.get("Columns"), header.get("Rows")
     if size != shape.size:
         raise InputError(f"{name} is {size[0]} x {size[1]} and its image {shape.size[0]} x {shape.size[1]}. {_EXPORT}")
     return Drawing(shape.size, _segment_layers(path, name, header, image_header, shape.frames))

@@ -18,7 +18,12 @@ _SMALL_LABELS = 32
 _MOST_LABELS = 64
 _EXACT_PALETTE = 8
 _SURE_SHARE_OF_EDGE = 0.75
+_LOSSY_LABELS = 3
 _JUDGED_SIDE = 256
+_STRAY_SHARE = 0.015
+"""Of a mask's pixels, how many may have shades of their own away from any label."""
+_OUTLINE_SHARE = 0.05
+"""How many may have them in all, unless the labels are larger."""
 
 
 class Plane(NamedTuple):
@@ -85,25 +90,34 @@ def _channels(plane: Plane) -> NDArray[Any]:
     return values[..., :1] if is_grey else values
 
 
+def _at_flat_levels(values: NDArray[Any], apart: NDArray[np.float32], lossy: bool) -> NDArray[np.bool_]:
+    """Pixels of the strongest label, or of any other that is painted. `apart` is their distance from the background."""
+    peak, codes = float(apart.max()), _codes(values)
+    flat, painted = apart >= peak * 7 / 8, _painted(codes)
+    is_painted = np.isin(codes, painted) & (apart > peak / 8)
+    if not lossy:
+        is_enlarged_picture = len(painted) > _MOST_LABELS and values.dtype.itemsize == 1
+        return flat if is_enlarged_picture else flat | is_painted
+    levels, counts = np.unique(apart[is_painted], return_counts=True)
+    for rank in np.argsort(-counts)[:_LOSSY_LABELS]:
+        with_its_noise = np.abs(apart - levels[rank]) <= peak / 16
+        if 4 * counts[rank] >= with_its_noise.sum():
+            flat |= with_its_noise
+    return flat
+
+
 def is_picture(plane: Plane) -> bool:
-    """A mask is a few flat values, with noise about them and a soft outline at most. A picture is the shades between."""
-    step = max(1, min(plane.values.shape[:2]) // _JUDGED_SIDE)
+    """A mask is a few flat values, with noise about them and a soft outline at most. A picture has shades between."""
     if plane.indices is not None and len(np.unique(plane.indices)) <= _EXACT_PALETTE:
         return False
+    step = max(1, min(plane.values.shape[:2]) // _JUDGED_SIDE)
     values = _channels(Plane(plane.values[::step, ::step]))
     apart = _distance(values, np.quantile(_edge(values), 0.5, axis=0, method="lower"))
-    peak, codes = float(apart.max()), _codes(values)
-    ground = apart <= peak / 8
-    drawn = apart >= peak * 7 / 8
-    painted = _painted(codes)
-    if plane.lossy:
-        levels, counts = np.unique(apart[np.isin(codes, painted) & ~ground], return_counts=True)
-        for level in levels[np.argsort(-counts)[:2]]:
-            drawn |= np.abs(apart - level) <= peak / 32
-    elif len(painted) <= _MOST_LABELS or values.dtype.itemsize > 1:
-        drawn |= np.isin(codes, painted)
-    between = float(np.mean(~ground & ~drawn))
-    return between > 0.2 or between > max(0.03, float(np.mean(drawn & ~ground)))
+    marked = apart > apart.max() / 8
+    flat = marked & _at_flat_levels(values, apart, plane.lossy)
+    shaded = marked & ~flat
+    near_outline = ndimage.maximum_filter(flat, size=max(min(flat.shape) // 8, 9))
+    return bool((shaded & ~near_outline).mean() > _STRAY_SHARE or shaded.mean() > max(_OUTLINE_SHARE, flat.mean()))
 
 
 def refuse_picture(plane: Plane, name: str) -> None:

@@ -69,7 +69,7 @@ def _read(mask: Path, name: str, image: Path, shape: Shape) -> Drawing:
             refuse_unread_format(file, name)
     if container == "video":
         raise InputError(f"{name} is a video. Save the mask of one frame as PNG, or of all as a TIFF stack.")
-    if container == "dicom" and mask_dicom.is_segmentation(dicom_header(mask)):
+    if container == "dicom" and mask_dicom.is_segmentation(mask):
         header = dicom_header(image) if image_is_dicom else None
         return mask_dicom.segmentation_drawing(mask, name, image, header, shape)
     own = image_shape(mask)
@@ -172,7 +172,7 @@ def looks_like_mask(path: Path) -> bool:
             container = container_of(file)
         if container == "video" or slides.is_slide(path):
             return False
-        if container == "dicom" and mask_dicom.is_segmentation(dicom_header(path)):
+        if container == "dicom" and mask_dicom.is_segmentation(path):
             return True
         return not any(map(is_picture, islice(_planes_to_judge(path), _FRAMES_JUDGED)))
     except DemurError:
@@ -181,7 +181,6 @@ def looks_like_mask(path: Path) -> bool:
 
 def segmented_instances(path: Path) -> tuple[str, ...]:
     """The SOP instance UIDs that a DICOM segmentation refers to. Any other file that can be read has none."""
-    if not _holds_dicom(path, path.name):
-        return ()
-    header = dicom_header(path)
-    return mask_dicom.referenced_instances(header, path.name) if mask_dicom.is_segmentation(header) else ()
+    if _holds_dicom(path, path.name) and mask_dicom.is_segmentation(path):
+        return mask_dicom.referenced_instances(dicom_header(path), path.name)
+    return ()

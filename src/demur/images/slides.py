@@ -45,8 +45,11 @@ def is_slide(path: Path) -> bool:
 
 def _check_dicom_level(path: Path, slide: "OpenSlide") -> None:
     """OpenSlide opens the whole slide from any of its files, so all but the finest level would repeat it."""
+    from demur.images.dicom_elements import reading_elements
+
     header = dicom_header(path)
-    width, kinds = header.get("TotalPixelMatrixColumns"), header.get("ImageType") or ()
+    with reading_elements(path.name):
+        width, kinds = header.get("TotalPixelMatrixColumns"), header.get("ImageType") or ()
     if width != slide.dimensions[0] or "VOLUME" not in kinds:
         raise InputError(
             f"{path.name} is a smaller level, the label or the overview of a DICOM whole slide. The slide is "

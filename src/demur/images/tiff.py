@@ -6,7 +6,7 @@ import struct
 import warnings
 import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Literal
 
 from PIL import TiffImagePlugin as tags
 from PIL.TiffImagePlugin import ImageFileDirectory_v2 as Page
@@ -16,7 +16,7 @@ from demur.images import jpeg, limits
 
 _MAX_SAMPLE_VALUE = 281
 _JPEG, _DEFLATE = (7,), (8, 32946)
-_BIG_TIFF = 43
+_BIG_TIFF = (b"II+\0", b"MM\0+")
 _MICRONS = {"µm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4}
 
 
@@ -26,12 +26,13 @@ def _pages(file: IO[bytes]) -> Iterator[Page]:
     header = file.read(8)
     if header[:4] not in tags.PREFIXES:
         return
-    if header[2] == _BIG_TIFF:
-        header += file.read(8)
-    offset, seen = Page(header).next, set[int]()
+    byte_order = header[:2]
+    if header[:4] in _BIG_TIFF:
+        header = _BIG_TIFF[0] + header[4:] + file.read(8)  # Pillow knows a BigTIFF in one byte order only.
+    offset, seen = Page(header, byte_order).next, set[int]()
     while offset and offset not in seen and len(seen) <= limits.FRAMES:
         seen.add(offset)
-        page = Page(header)
+        page = Page(header, byte_order)
         file.seek(offset)
         with warnings.catch_warnings(action="ignore"):
             page.load(file)
@@ -72,6 +73,16 @@ def ome_microns_per_pixel(description: str) -> float | None:
         return None
 
 
+def _has_pages_under(page: Page, file: IO[bytes]) -> bool:
+    """Pillow drops the SubIFDs tag when it has BigTIFF's type, so its number is looked for among the entries."""
+    file.seek(0)
+    count_bytes, entry_bytes = (8, 20) if file.read(4) in _BIG_TIFF else (2, 12)
+    order: Literal["little", "big"] = "little" if page.prefix == b"II" else "big"
+    file.seek(page.offset or 0)
+    entries = file.read(min(int.from_bytes(file.read(count_bytes), order), 2**16) * entry_bytes)
+    return tags.SUBIFD.to_bytes(2, order) in (entries[at : at + 2] for at in range(0, len(entries), entry_bytes))
+
+
 def is_slide(file: IO[bytes]) -> bool:
     """A pyramid, in later pages or under the first, or a tiled picture that is too large to be read whole."""
     try:
@@ -79,7 +90,7 @@ def is_slide(file: IO[bytes]) -> bool:
         if (first := next(pages, None)) is None:
             return False
         width, height = _size(first)
-        has_levels = tags.SUBIFD in first
+        has_levels = _has_pages_under(first, file)
         if tags.TILEWIDTH not in first:
             return has_levels and bool(_ome_attribute(_description(first), "SizeX"))
         return has_levels or width * height > limits.PIXELS or _size([first, *pages][-1]) != (width, height)
