@@ -131,6 +131,13 @@ def test_noise_and_soft_outlines(tmp_path, image, colours, name):
     assert np.abs(np.subtract(boxes(mask, image), BOTH)).max() <= 1 and looks_like_mask(mask)
 
 
+@pytest.mark.parametrize("black", [0, 2])
+def test_a_lossy_mask_that_was_saved_again_as_png(tmp_path, image, black):
+    with Image.open(save(tmp_path / "a.jpg", coloured(0, 255, 255), quality=40)) as lossy:
+        for values in (np.asarray(lossy), coloured(black, 255, 255)):
+            assert boxes(save(tmp_path / "a.png", values), image, True) == [BOTH]
+
+
 def test_a_lesion_may_fill_most_of_the_picture(tmp_path, image):
     assert boxes(save(tmp_path / "a.png", drawn((0, 0, 100, 96)) * 255), image) == [(0, 0, 100, 96)]
 

@@ -19,10 +19,12 @@ _MOST_LABELS = 64
 _EXACT_PALETTE = 8
 _SURE_SHARE_OF_EDGE = 0.75
 _LOSSY_LABELS = 3
+_SMALLEST_LOSSY_LABEL = 256
+_LOSSY_BLACK = 8
 _JUDGED_SIDE = 256
 _STRAY_SHARE = 0.015
 """Of a mask's pixels, how many may have shades of their own away from any label."""
-_OUTLINE_SHARE = 0.05
+_OUTLINE_SHARE = 0.08
 """How many may have them in all, unless the labels are larger."""
 
 
@@ -52,6 +54,12 @@ class Drawing(NamedTuple):
 
 def _edge(values: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+
+
+def _commonest(codes: NDArray[Any]) -> NDArray[Any]:
+    """As an array of one, or of none."""
+    present, counts = np.unique(codes, return_counts=True)
+    return present[np.argsort(counts)[-1:]]
 
 
 def _distance(values: NDArray[Any], colour: NDArray[Any] | float) -> NDArray[np.float32]:
@@ -101,7 +109,7 @@ def _at_flat_levels(values: NDArray[Any], apart: NDArray[np.float32], lossy: boo
     levels, counts = np.unique(apart[is_painted], return_counts=True)
     for rank in np.argsort(-counts)[:_LOSSY_LABELS]:
         with_its_noise = np.abs(apart - levels[rank]) <= peak / 16
-        if 4 * counts[rank] >= with_its_noise.sum():
+        if 4 * counts[rank] >= max(with_its_noise.sum(), _SMALLEST_LOSSY_LABEL):
             flat |= with_its_noise
     return flat
 
@@ -115,9 +123,9 @@ def is_picture(plane: Plane) -> bool:
     apart = _distance(values, np.quantile(_edge(values), 0.5, axis=0, method="lower"))
     marked = apart > apart.max() / 8
     flat = marked & _at_flat_levels(values, apart, plane.lossy)
-    shaded = marked & ~flat
-    near_outline = ndimage.maximum_filter(flat, size=max(min(flat.shape) // 8, 9))
-    return bool((shaded & ~near_outline).mean() > _STRAY_SHARE or shaded.mean() > max(_OUTLINE_SHARE, flat.mean()))
+    near_outline = ndimage.maximum_filter(flat, size=max(min(flat.shape) // 8, 21))
+    stray = (ndimage.uniform_filter(apart, size=5) > apart.max() / 24) & ~near_outline
+    return bool(stray.mean() > _STRAY_SHARE or (marked & ~flat).mean() > max(_OUTLINE_SHARE, flat.mean()))
 
 
 def refuse_picture(plane: Plane, name: str) -> None:
@@ -182,20 +190,25 @@ def lesion_labels(plane: Plane, name: str) -> Labels:
     values = _channels(plane)
     if plane.indices is not None and _has_exact_palette(plane.indices):
         return _palette_labels(values, plane.indices)
+    if (values == values[0, 0]).all():
+        return np.zeros(values.shape[:2], np.uint8)
     apart, codes = _distance(values, _background(values, name)), _codes(values)
     peak = float(apart.max())
-    if not peak:
-        return np.zeros(apart.shape, np.uint8)
     around = ndimage.find_objects((apart > 0).view(np.uint8))[0]
     near_apart, near_codes = apart[around], codes[around]
     is_painted = np.isin(near_codes, _painted(near_codes)) & (near_apart > 0)
     if plane.lossy or (values.dtype.kind == "f" and not np.array_equal(values, values.round())):
         faintest = float(near_apart[is_painted & (near_apart > peak / 8)].min(initial=peak))
         return np.asarray(apart > (faintest if faintest < 0.75 * peak else peak) / 2).view(np.uint8)
-    painted = np.unique(near_codes[is_painted])
-    if values.shape[2] == 1 and peak == _VOID and len(painted) and 0 < painted[0] < _SMALL_LABELS:
-        return _without_void(codes, is_palette=False)
+    on_edge = _edge(codes)[_edge(apart) <= peak / 16]
+    painted = np.setdiff1d(near_codes[is_painted], _commonest(on_edge))
+    has_noise = len(np.unique(near_codes)) > 2 * len(painted) + 2
+    if has_noise and peak >= 128:
+        painted = np.unique(near_codes[is_painted & (near_apart > peak / 8)])
     lesion = (apart > (peak / 4 if peak >= 128 else 0)) | np.isin(codes, painted)
+    has_small_labels = values.shape[2] == 1 and ((painted > 0) & (painted < _SMALL_LABELS)).any()
+    if has_small_labels and peak == _VOID:
+        return _without_void(np.where(lesion, codes, 0), is_palette=False)
     return _nearest_label(lesion, codes, painted)
 
 
@@ -203,7 +216,7 @@ def refuse_one_value(plane: Plane, name: str) -> None:
     """All of one grey could be an empty mask on that background, or a lesion that fills the picture."""
     values = _channels(plane)
     is_labelled = plane.indices is None or plane.indices.any()
-    if values.shape[2] == 1 and is_labelled and values.min() == values.max() > 0:
+    if values.shape[2] == 1 and is_labelled and values.min() == values.max() > (_LOSSY_BLACK if plane.lossy else 0):
         raise InputError(
             f"{name} is {values.max():g} all over, so it is either empty or marks everything. To use the whole "
             "image, give it no mask. Save an empty mask as black."
