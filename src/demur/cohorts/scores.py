@@ -13,6 +13,7 @@ from scipy.special import expit, logsumexp
 from demur.cohorts.cohort import Problem
 from demur.cohorts.identity import CaseKey, Patients, key_order, patient_groups
 from demur.cohorts.labels import listed, unify
+from demur.cohorts.listing import SetAside
 from demur.cohorts.rows import ReadOptions
 from demur.cohorts.splits import Numbers
 from demur.cohorts.tables import Table, is_missing, read_table
@@ -42,6 +43,8 @@ class ScoreTable:
     members: _Values | None
     has_folds: bool
     problems: list[Problem]
+    set_aside: list[SetAside]
+    notes: list[str]
 
 
 def _column(table: Table, role: str, logits: bool) -> NDArray[np.float64]:
@@ -141,4 +144,6 @@ def read_scores(
         members=None if members is None else members[rows],
         has_folds="fold" in table.roles,
         problems=problems,
+        set_aside=table.set_aside,
+        notes=table.notes,
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ import pandas as pd
 
 from demur.cohorts.cells import DELIMITERS, NumberedRow, Upload, text_rows, tidy, workbook_sheets
 from demur.cohorts.frames import FRAME_NAME, frame_rows
+from demur.cohorts.listing import SetAside
 from demur.errors import InputError
 from demur.images import limits
 
@@ -45,6 +46,8 @@ class Table:
     others: dict[str, list[str]]
     headers: list[str]
     delimiter: str | None
+    set_aside: list[SetAside] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def where(self, index: int) -> str:
         return f"{self.name}, row {self.rows[index]}"
