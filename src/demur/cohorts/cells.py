@@ -1,18 +1,17 @@
-"""Rows of text from CSV, TSV and XLSX files, and CSV that a spreadsheet opens as text."""
+"""Rows of text from CSV and TSV files, and CSV that a spreadsheet opens as text."""
 
 import csv
 import io
 import re
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from demur.errors import InputError
-from demur.images import limits
 
 NumberedRow = tuple[int, list[str]]
 
@@ -58,49 +57,36 @@ def read_text(path: Path | Upload, encoding: str = "utf-8") -> Iterator[str]:
         raise InputError(f"--encoding {encoding} is not a known text encoding.") from None
 
 
+def _close_up_quotes(line: str, delimiter: str, in_quotes: bool) -> str:
+    """Drop the spaces after a cell's closing quote. `in_quotes` says that the line goes on with a quoted cell."""
+    quoted_cell = rf'((?:^|(?<=[{delimiter}])) *+"(?:[^"]|"")*+"?) *'
+    return re.sub(quoted_cell, r"\1", f'"{line}')[1:] if in_quotes else re.sub(quoted_cell, r"\1", line)
+
+
 def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool = True) -> Iterator[NumberedRow]:
     """Each row with its line number. `strict` refuses a quote that never closes and would swallow rows."""
-    lines = (
-        re.sub(rf'" +(?=[{delimiter}\r\n]|$)', '"', line) if '" ' in line else line
-        for line in read_text(path, encoding)
-    )
-    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict), 1
+    start = 1
+
+    def lines() -> Iterator[str]:
+        for number, line in enumerate(read_text(path, encoding), 1):
+            yield _close_up_quotes(line, delimiter, in_quotes=number > start) if '" ' in line else line
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for row in reader:
             yield start, row
             start = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path.name}, row {start}: {error}. Is a quotation mark left open?") from None
+        raise InputError(
+            f"{path.name}, row {start}: a cell does not end where it should. Is a quotation mark left open?"
+        ) from error
 
 
-def _cell_text(cell: Any) -> str:
-    value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
-        # An id typed as 7 and shown as 0007 is the text 0007 to its author.
-        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
-    return "" if value is None else str(value)
-
-
-def workbook_sheets(path: Path | Upload) -> dict[str, list[NumberedRow]]:
-    """The visible sheets of an XLSX file. A cell merged down a column fills each of its rows."""
-    import openpyxl
-
-    try:
-        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            unpacked = sum(entry.file_size for entry in archive.infolist())
-            limits.check(unpacked, limits.WORKBOOK_BYTES, "bytes when unpacked", path.name)
-            book = openpyxl.load_workbook(file, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise InputError(f"{path.name} is not a readable XLSX workbook ({error}).") from None
-    sheets = {}
-    for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
-        limits.check(sheet.max_row * sheet.max_column, 10 * limits.ROWS, "cells", path.name)
-        rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(min_row=1, min_col=1)]
-        for merged in sheet.merged_cells.ranges:
-            for row in rows[merged.min_row : merged.max_row]:
-                row[merged.min_col - 1] = rows[merged.min_row - 1][merged.min_col - 1]
-        sheets[sheet.title] = list(enumerate(rows, 1))
-    return sheets
+def number_text(value: float) -> str:
+    """A whole number has no decimal point. One too large to be stored exactly is written with an exponent."""
+    if not float(value).is_integer():
+        return repr(value)
+    return str(int(value)) if abs(value) < 2**53 else np.format_float_scientific(float(value), trim="-").upper()
 
 
 def as_text(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from demur.cohorts.cells import NumberedRow
+from demur.cohorts.cells import NumberedRow, number_text
 from demur.errors import InputError
 
 FRAME_NAME = "The DataFrame"
@@ -23,7 +23,7 @@ def _text(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return str(int(value))
     if isinstance(value, float | np.floating):
-        return str(int(value)) if float(value).is_integer() else repr(float(value))
+        return number_text(float(value))
     return str(value)
 
 

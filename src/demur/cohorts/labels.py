@@ -5,9 +5,15 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from demur.cohorts.missing import is_missing
 from demur.errors import InputError
 
 _SAME = {"benign": "0", "malignant": "1"}
+_CODE = re.compile(r"-?\d+|true|false")
+_MAY_MEAN_MISSING = re.compile(
+    r"-[89]+|9{2,}|8{3,}|none|nil|unknown|unk|missing|undefined|unlabell?ed|pending|tbd|n\.?d|n/d"
+    r"|not (available|known|done|applicable|recorded)|no data|unbekannt|inconnu|desconocido|未知|不详|不明"
+)
 
 
 def _plain(label: str) -> str:
@@ -22,8 +28,8 @@ def class_key(label: str) -> str:
 
 
 def unify(labels: Sequence[str], label_map: Mapping[str, str] | None = None) -> list[str]:
-    """Rename by `label_map`, then give each class its commonest spelling."""
-    renames = {class_key(old): new for old, new in (label_map or {}).items()}
+    """Rename by `label_map`, then give each class its commonest spelling. A class renamed to NA is missing."""
+    renames = {class_key(old): "" if is_missing(new) else new for old, new in (label_map or {}).items()}
     counts = Counter(labels)
     renamed = {label: _plain(renames.get(class_key(label), label)) for label in counts}
     spelling: dict[str, str] = {}
@@ -32,6 +38,29 @@ def unify(labels: Sequence[str], label_map: Mapping[str, str] | None = None) -> 
         spelling.setdefault(class_key(name), name.lower() if name.lower() in _SAME else name)
     final = {label: spelling[class_key(name)] for label, name in renamed.items()}
     return [final[label] for label in labels]
+
+
+def missing_labels(labels: Iterable[str]) -> set[str]:
+    """Those of a column's cells that are no class.
+
+    Beside `+`, a dash is a class. Python's `None` is missing beside numbers, true and false, or benign and
+    malignant; beside other names, such as Mild and Severe, it is a class.
+    """
+    cells = set(labels)
+    missing = {cell for cell in cells if is_missing(cell)}
+    if "+" in cells:
+        missing -= {"-", "\u2212", "–"}
+    if all(_CODE.fullmatch(class_key(cell)) for cell in cells - missing - {"None"}):
+        missing |= cells & {"None"}
+    return missing
+
+
+def may_mean_missing(labels: Iterable[str]) -> list[str]:
+    """The classes, such as -99 and "unknown", that only the user can tell from a missing label."""
+    classes = class_names(labels)
+    keys = {class_key(name) for name in classes}
+    odd_one_out = keys - {"0", "1"} if keys in ({"0", "1", "-1"}, {"0", "1", "9"}) else set()
+    return [name for name in classes if class_key(name) in odd_one_out or _MAY_MEAN_MISSING.fullmatch(class_key(name))]
 
 
 def class_names(labels: Iterable[str]) -> list[str]:

@@ -14,9 +14,11 @@ from demur.cohorts.cohort import Problem
 from demur.cohorts.identity import CaseKey, Patients, key_order, patient_groups
 from demur.cohorts.labels import listed, unify
 from demur.cohorts.listing import SetAside
+from demur.cohorts.missing import is_missing
+from demur.cohorts.patient_ids import read_patients
 from demur.cohorts.rows import ReadOptions
 from demur.cohorts.splits import Numbers
-from demur.cohorts.tables import Table, is_missing, read_table
+from demur.cohorts.tables import Table, read_table
 from demur.errors import InputError
 
 _ROLES = ("label", "probability", "member_", "id", "image", "patient", "group", "fold", "split", "reason")
@@ -56,7 +58,7 @@ def _column(table: Table, role: str, logits: bool) -> NDArray[np.float64]:
     except ValueError:
         values, doubtful = np.empty(len(cells)), np.arange(len(cells))
     for index in doubtful.tolist():
-        values[index] = np.nan if is_missing(cells[index]) else table.number(role, index)
+        values[index] = np.nan if is_missing(cells[index]) or cells[index] == "None" else table.number(role, index)
     if not logits and len(outside := np.flatnonzero((values < 0) | (values > 1))):
         raise InputError(
             f"{table.where(int(outside[0]))}: {role} is {cells[outside[0]]}, outside 0 to 1. If these are "
@@ -118,9 +120,11 @@ def read_scores(
     score, members = _scores(table, logits)
     if not table.rows:
         raise InputError(f"{table.name} has a header and no rows.")
-    cases = pd.DataFrame({role: table.text(role) for role in ("patient", "fold", "reason", "split")}, dtype=object)
-    if not cases.patient.any():
-        cases["patient"] = table.text("group")
+    patients = read_patients(table, options.columns)
+    if patients.questions:
+        raise InputError("\n".join(patients.questions))
+    cases = pd.DataFrame({role: table.text(role) for role in ("fold", "reason", "split")}, dtype=object)
+    cases["patient"] = pd.Series(patients.ids, dtype=object)
     cases["id"] = [name or f"row {number}" for name, number in zip(table.text("id"), table.rows, strict=True)]
     cases["label"] = unify(table.text("label"), options.label_map)
     rows, problems = _rows_to_use(table, cases, score, options.split)
@@ -145,5 +149,5 @@ def read_scores(
         has_folds="fold" in table.roles,
         problems=problems,
         set_aside=table.set_aside,
-        notes=table.notes,
+        notes=table.notes + patients.notes,
     )
