@@ -9,6 +9,8 @@ of a workbook. Seeds are generated into a temporary folder.
 import contextlib
 import datetime
 import io
+import random
+import re
 import sys
 import tempfile
 import zipfile
@@ -38,6 +40,8 @@ ROWS = [
     ["* Read by the resident"],
 ]
 DAMAGED_IDS = [["d.png", 0, "2.02401E+11", "A", "2-Jan", "1e+05", 1, 0.5], ["e.png", 0, "000000", "B", 1, "e", 1, 0.5]]
+VALUE = re.compile(rb'(?<==")[^"<>]+|(?<=>)[^<>]+|(?<=[,;\t\n])[^,;\t\n]+')
+EXTREMES = [b"", b"-1", b"1e999", b"-1e308", b"nan", b"9" * 400, b"XFD1048576", b"A1:XFD1048576", b"A:A", b"hidden"]
 COLUMNS = [{}, {"patient": "none"}, {"patient": "group"}, {"group": "none", "label": "age"}]
 
 
@@ -102,6 +106,17 @@ def read_one(data: bytes, folder: Path) -> None:
         read_scores(path, ReadOptions(columns=columns), options % 2 == 1, ["age"], 0)
 
 
+def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+    """Mostly change one value, since nearly any other change to XML is stopped by its parser."""
+    chance = random.Random(seed)
+    values = list(VALUE.finditer(data, 1))
+    if not values or chance.random() < 0.3:
+        return atheris.Mutate(data, max_size)
+    old = chance.choice(values)
+    new = chance.choice([atheris.Mutate(old[0], len(old[0]) + 16), chance.choice(values)[0], chance.choice(EXTREMES)])
+    return (data[: old.start()] + new + data[old.end() :])[:max_size]
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="demur-fuzz-") as scratch:
         corpus = Path(scratch, "seeds")
@@ -110,7 +125,9 @@ def main() -> None:
             (corpus / str(number)).write_bytes(seed)
         replays_files = any(Path(argument).is_file() for argument in sys.argv[1:])
         atheris.Setup(
-            sys.argv if replays_files else [*sys.argv, str(corpus)], lambda data: read_one(data, Path(scratch))
+            sys.argv if replays_files else [*sys.argv, str(corpus)],
+            lambda data: read_one(data, Path(scratch)),
+            custom_mutator=mutate,
         )
         atheris.Fuzz()
 

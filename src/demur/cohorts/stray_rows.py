@@ -24,7 +24,7 @@ _UNIT = re.compile(
     r"[(\[].*[)\]]|(in )?(px|pixels?|[mcuµμ]m|microns?|years?|yrs?|days?|%|units?:?|0 ?(-|–|/|to|or) ?1)(/\w+)?",
     re.IGNORECASE,
 )
-_RULE = re.compile(r"[-=_+:]*(---|===|___)[-=_+:]*")
+_RULE = re.compile(r"[-=_+:]{3,}|```\w*")
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*%?")
 _IMAGE_FILE = re.compile(
     r"\.(png|jpe?g|jp2|tiff?|bmp|gif|webp|dcm|dicom|ima|svs|ndpi|mp4|avi|mov|nii|gz|nrrd)$", re.IGNORECASE
@@ -36,7 +36,7 @@ _ROWS_COMPARED = 1000
 def may_be_stray(filled: Sequence[str], is_first: bool) -> bool:
     """A quick test of a row's filled cells, which nearly every case fails."""
     first = filled[0]
-    if is_first and any(map(_UNIT.fullmatch, filled)):
+    if is_first and not any(_NUMBER.fullmatch(cell) or _IMAGE_FILE.search(cell) for cell in filled):
         return True
     if len(filled) == 1 and " " in first and not _IMAGE_FILE.search(first):
         return True
@@ -112,6 +112,17 @@ class _Body:
             return len(first.split()) >= _SENTENCE_WORDS and "/" not in first and "\\" not in first
         return len(first.split()) > 1
 
+    def _is_units(self, filled: Sequence[str]) -> bool:
+        """The first row is one of units if most of it is, or if it names no case and has words above numbers."""
+        words = [cell for cell in filled if not is_missing(cell)]
+        if not words or any(map(_NUMBER.fullmatch, words)) or self._has_a_class(0):
+            return False
+        if 2 * sum(_UNIT.fullmatch(cell) is not None for cell in words) >= len(words):
+            return True
+        above = [self._plain(role) for role in self.roles if self._cell(role, 0)]
+        is_above_numbers = all(cells and all(map(_NUMBER.fullmatch, cells)) for cells in above)
+        return is_above_numbers and not self._cell("image", 0) and self._last_plain_row > 0
+
     def reason(self, index: int) -> str | None:
         filled = self.suspects[index]
         image = self._cell("image", index)
@@ -119,10 +130,8 @@ class _Body:
             return None
         if all(map(_RULE.fullmatch, filled)):
             return "a ruled line"
-        words = [cell for cell in filled if not is_missing(cell)]
-        units = sum(_UNIT.fullmatch(cell) is not None for cell in words)
-        if index == 0 and units and 2 * units >= len(words) and not any(map(_NUMBER.fullmatch, words)):
-            return None if self._has_a_class(index) else "a row of units"
+        if index == 0 and self._is_units(filled):
+            return "a row of units"
         if self._is_summary(index, filled[0]):
             return "a row of totals or averages"
         return "a note in the table" if self._is_note(index, filled) else None

@@ -20,7 +20,7 @@ from demur.cohorts.listing import SetAside
 from demur.cohorts.missing import is_missing as is_missing
 from demur.cohorts.missing import is_spreadsheet_error
 from demur.cohorts.stray_rows import may_be_stray, stray_rows
-from demur.cohorts.workbooks import UNCOMPUTED, read_workbook
+from demur.cohorts.workbooks import UNCOMPUTED, Sheet, read_workbook
 from demur.errors import InputError
 from demur.images import limits
 
@@ -61,6 +61,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     role_headers: dict[str, str] = field(default_factory=dict)
     """Each role's header, as the file spells it."""
+    maybe_thousands: set[str] = field(default_factory=set)
+    """A workbook's text cells, such as 1.050, whose point nothing shows to be decimal."""
 
     def where(self, index: int) -> str:
         return f"{self.name}, row {self.rows[index]}"
@@ -108,13 +110,18 @@ class Table:
                 marks |= set(cell) & {".", ","}
         return marks
 
+    def _is_ambiguous(self, cell: str) -> bool:
+        if not _MAYBE_THOUSANDS.fullmatch(cell):
+            return False
+        return cell in self.maybe_thousands or cell[-4] not in self._decimal_marks
+
     def number(self, role: str, index: int, may_be_thousands: bool = False) -> float:
         """One cell as a number, with a decimal point or a decimal comma."""
         cell = self.roles[role][index].replace("\u2212", "-")
         if not _NUMBER.fullmatch(cell) or abs(value := float(cell.replace(",", "."))) == float("inf"):
             found = f"{cell!r}, not a plain number" if cell else "empty"
             raise InputError(f"{self.where(index)}: {role} is {found}.")
-        if may_be_thousands and _MAYBE_THOUSANDS.fullmatch(cell) and cell[-4] not in self._decimal_marks:
+        if may_be_thousands and self._is_ambiguous(cell):
             raise InputError(
                 f"{self.where(index)}: {role} {cell} could be a decimal or a thousand and more. "
                 "Write it without a thousands separator."
@@ -168,7 +175,7 @@ class _Located(NamedTuple):
     header_at: int
     delimiter: str | None = None
     notes: Sequence[str] = ()
-    hidden_rows: frozenset[int] = frozenset()
+    sheet: Sheet | None = None
 
 
 def _locate_in_workbook(path: Path | Upload, role_of: _RoleFinder) -> _Located:
@@ -180,7 +187,7 @@ def _locate_in_workbook(path: Path | Upload, role_of: _RoleFinder) -> _Located:
     notes = []
     if unread := [title for title in book.titles if title != best.title]:
         notes.append(f"{path.name}: the sheet {best.title!r} was read, and not {listed(unread)}.")
-    return _Located(best.rows(), -minus_row, None, notes, frozenset(best.hidden_rows))
+    return _Located(best.rows(), -minus_row, None, notes, best)
 
 
 def _locate(path: TableSource, role_of: _RoleFinder, encoding: str) -> _Located:
@@ -300,6 +307,16 @@ def _account_for_formulas(table: Table) -> None:
             table.notes.append(f"{table.name}: {header} has formulas with no stored value, read as missing. {remedy}.")
 
 
+def _account_for_sheet(table: Table, sheet: Sheet) -> None:
+    if hidden := len(sheet.hidden_rows.intersection(table.rows)):
+        table.notes.append(
+            f"{table.name}: rows that are hidden or filtered out are read like the others ({hidden} of "
+            f"{len(table.rows)}). Delete them to leave them out."
+        )
+    if all(map(_MAYBE_THOUSANDS.fullmatch, sheet.typed_numbers)):
+        table.maybe_thousands.update(sheet.typed_numbers)
+
+
 def _value_notes(table: Table) -> list[str]:
     """What was taken for missing though it may be a fault, and what was not though it may be missing."""
     notes = []
@@ -351,11 +368,8 @@ def read_table(
         if role not in table.roles:
             raise InputError(f"{source} has no column {header!r}. Its columns are: {', '.join(table.headers)}.")
     _add_rows(table, below, headers, held, role_of)
-    _account_for_formulas(table)
-    if hidden := len(located.hidden_rows.intersection(table.rows)):
-        table.notes.append(
-            f"{source}: rows that are hidden or filtered out are read like the others ({hidden} of {len(table.rows)}). "
-            "Delete them to leave them out."
-        )
+    if located.sheet:
+        _account_for_formulas(table)
+        _account_for_sheet(table, located.sheet)
     table.notes.extend(_value_notes(table))
     return table

@@ -1,5 +1,6 @@
 """The sheets of an XLSX workbook as rows of text, at a cost in proportion to the cells that exist."""
 
+import re
 import warnings
 import zipfile
 import zlib
@@ -20,6 +21,7 @@ UNCOMPUTED = "\0"
 """Stands for a formula with no stored value. XML can't hold this character, so no real cell does."""
 
 _MAIN = "{http://schemas.openxmlformats.org/spreadsheetml/2006/main}"
+_POINTED_NUMBER = re.compile(r" *\d+\.\d+ *")
 _LAST_COLUMN = 16_384
 _WIDEST_PADDING = 255
 # openpyxl has no error of its own: a damaged part raises whatever its value happens to cause.
@@ -39,6 +41,8 @@ class Sheet:
     merged_down: dict[int, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
     """By the row and column of a merged range's first cell, its last row."""
     hidden_rows: set[int] = field(default_factory=set)
+    typed_numbers: set[str] = field(default_factory=set)
+    """Numbers with a point that are stored as text, where the point may part thousands."""
 
     def rows(self) -> Iterator[NumberedRow]:
         """The rows that hold something. A cell merged down a column fills each of them."""
@@ -104,6 +108,8 @@ def _read_sheet(book: Any, source: Any, file: str, never_calculated: bool) -> Sh
                     if cell.find(f"{_MAIN}f") is not None:
                         formulas.append((row, column, text))
                         text = UNCOMPUTED if _lacks_its_value(cell) else text
+                    if isinstance(parsed["value"], str) and _POINTED_NUMBER.fullmatch(text):
+                        sheet.typed_numbers.add(text.strip())
                     if text:
                         sheet.cells.setdefault(row, {})[column] = text
                 element.clear()
