@@ -1,61 +1,133 @@
 """COCO JSON, as labelling tools export it. A `bbox` is x, y, width, height."""
 
-import json
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
-from demur.cohorts.cells import read_text
-from demur.cohorts.locating import PathFinder
+from demur.cohorts.layouts.attributes import Annotated
+from demur.cohorts.layouts.documents import (
+    Fields,
+    as_fields,
+    as_list,
+    is_true,
+    number,
+    numbers,
+    records,
+    single_values,
+    stated_size,
+    text,
+)
+from demur.cohorts.layouts.exports import find_images, split_named_by
+from demur.cohorts.layouts.run_lengths import box_of_counts, coco_counts
+from demur.cohorts.layouts.shapes import box_round, pairs, turned_box
 from demur.cohorts.rows import ReadOptions, Row
 from demur.errors import InputError
-from demur.images import limits
-from demur.images.boxes import Box, checked_box
+from demur.images.boxes import Box
+
+_IMAGE_KEYS = ("id", "file_name", "width", "height", "license", "flickr_url", "coco_url", "date_captured", "path")
+_OBJECT_KEYS = ("id", "image_id", "category_id", "area", "iscrowd", "ignore", "num_keypoints", "segmentation", "bbox")
+_CVAT_MASKS = "CVAT marks every brush mask as iscrowd, so its masks were read as single lesions."
 
 
-def _box(annotation: dict[str, Any], where: str) -> Box:
+def is_coco(document: object) -> bool:
+    images = as_list(as_fields(document).get("images"))
+    return "file_name" in as_fields(images[0]) if images else {"images", "categories"} <= as_fields(document).keys()
+
+
+def is_captions(document: object) -> bool:
+    return any("caption" in as_fields(own) for own in as_list(as_fields(document).get("annotations"))[:1])
+
+
+def _mask_box(mask: Fields, where: str) -> Box:
+    size, packed = numbers(as_list(mask.get("size")), f"{where}: its mask's size"), mask.get("counts")
+    if len(size) != 2:
+        raise InputError(f"{where}: its mask has no size of two numbers.")
+    counts = coco_counts(packed, where) if isinstance(packed, str) else numbers(as_list(packed), f"{where}: a count")
+    # COCO counts down each column, so its mask is read on its side.
+    top, left, bottom, right = box_of_counts(counts, (int(size[0]), int(size[1])), where)
+    return Box(left, top, right, bottom)
+
+
+def _box(annotation: Fields, rotation: str, where: str) -> Box:
+    outline = annotation.get("segmentation")
+    edges = numbers(as_list(annotation.get("bbox")), f"{where}: an edge of its bbox")
+    degrees = number(rotation or 0, f"{where}: its rotation")
+    if any(edges) and len(edges) != 4:
+        raise InputError(f"{where}: its bbox has {len(edges)} numbers. Export it as x, y, width and height.")
+    # Tools differ on whether a turned shape's bbox is turned already. Its outline always is.
+    if any(edges) and not (degrees and outline):
+        x, y, width, height = edges
+        return turned_box(Box(x, y, x + width, y + height), degrees, where)
+    if isinstance(outline, dict):
+        return _mask_box(outline, where)
+    polygons = [as_list(own) for own in as_list(outline)]
+    if not any(polygons):
+        raise InputError(f"{where} has neither a bbox of four numbers nor a polygon nor a mask.")
+    return box_round([point for own in polygons for point in pairs(numbers(own, f"{where}: a point"), where)], where)
+
+
+def _classes(document: Fields, name: str) -> dict[str, str]:
+    """Roboflow lists the project itself as category 0, above the real ones. It is no class."""
+    categories = records(document.get("categories"), f"{name}: 'categories'")
+    parents = {text(own.get("supercategory")) for own in categories}
+    names = [text(own.get("name")) for own in categories]
+    classes: dict[str, str] = {}
+    for category, label in zip(categories, names, strict=True):
+        identity = text(category.get("id"))
+        is_project = identity == "0" and category.get("supercategory") == "none" and label in parents
+        label = "" if is_project and names.count(label) == 1 else label
+        if classes.setdefault(identity, label) != label:
+            raise InputError(f"{name}: two categories have the id {identity}. Give each its own.")
+    return classes
+
+
+def _images(document: Fields, path: Path, options: ReadOptions, listing: Annotated) -> dict[str, Row]:
+    images = records(document["images"], f"{path.name}: 'images'")
+    names = [text(image.get("file_name")).replace("\\", "/") for image in images]
+    if not all(names):
+        raise InputError(f"{path.name}: image {names.index('') + 1} has no file_name. Export it again.")
+    split = split_named_by(path)
+    located = find_images(names, path, split or path.stem.partition("_")[2], options)
+    listing.notes += located.notes
+    rows: dict[str, Row] = {}
+    for image, name, found in zip(images, names, located.paths, strict=True):
+        size = stated_size(image.get("width"), image.get("height"), f"{path.name}, {name}")
+        own = single_values(image, _IMAGE_KEYS) | single_values(as_fields(image.get("attributes")))
+        listing.image_classes.update(own.keys() & {"label", "class", "diagnosis"})
+        row = Row(name, found, split=split, stated_size=size, extra=own)
+        if rows.setdefault(text(image.get("id")), row) is not row:
+            raise InputError(f"{path.name}: two images have the id {text(image.get('id'))}. Give each its own.")
+    return rows
+
+
+def _object(annotation: Fields, whole: Row, classes: dict[str, str], where: str, listing: Annotated) -> Row:
+    category, attributes = text(annotation.get("category_id")), as_fields(annotation.get("attributes"))
+    own = single_values(annotation, _OBJECT_KEYS) | single_values(attributes)
+    rotation = own.pop("rotation", "")
+    row = replace(whole, label=classes.get(category, "") if category else "", extra=whole.extra | own)
     try:
-        if annotation.get("bbox"):
-            x, y, width, height = map(float, annotation["bbox"])
-            return checked_box(where, x, y, x + width, y + height)
-        points = [float(value) for polygon in annotation["segmentation"] for value in polygon]
-        return checked_box(where, min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2]))
-    except (KeyError, TypeError, ValueError):
-        raise InputError(f"{where} has neither a bbox of four numbers nor a polygon.") from None
+        if category and category not in classes:
+            raise InputError(f"{where}: category {category} is not listed in the file.")
+        if is_true(annotation.get("iscrowd")):
+            if not ("occluded" in attributes and isinstance(annotation.get("segmentation"), dict)):
+                raise InputError(f"{where} is marked iscrowd: a region of many objects. If it is one lesion, set 0.")
+            if _CVAT_MASKS not in listing.notes:
+                listing.notes.append(_CVAT_MASKS)
+        row.box = _box(annotation, rotation, where)
+    except InputError as error:
+        row.fault = str(error)
+    return row
 
 
-def _rows(document: dict[str, Any], path: Path) -> list[Row]:
-    find, subset = PathFinder(path.parent), path.stem.partition("_")[2]
-    folders = ("", "images/", "data/", "../images/", f"../images/{subset}/", f"../{subset}/", "../")
-    classes = {str(category["id"]): str(category["name"]).strip() for category in document.get("categories", [])}
-    images: dict[str, Row] = {}
-    for image in document["images"]:
-        name = image["file_name"].replace("\\", "/")
-        places = (find(folder + tail) for tail in (name, PureWindowsPath(name).name) for folder in folders)
-        size = (int(image["width"]), int(image["height"])) if image.get("width") else None
-        row = Row(name, next((place for place in places if place.is_file()), find(name)), stated_size=size)
-        if images.setdefault(str(image["id"]), row) is not row:
-            raise InputError(f"{path.name}: two images have the id {image['id']}.")
+def read_coco(document: Fields, path: Path, options: ReadOptions) -> Annotated:
+    listing = Annotated("COCO", [], annotations={path})
+    classes, images = _classes(document, path.name), _images(document, path, options, listing)
     found: dict[str, list[Row]] = {image: [] for image in images}
-    for number, annotation in enumerate(document.get("annotations", []), 1):
-        where = f"{path.name}, annotation {annotation.get('id', number)}"
-        image, category = str(annotation["image_id"]), str(annotation["category_id"])
-        if image not in images or category not in classes:
-            raise InputError(f"{where}: image {image} or category {category} is not listed in the file.")
-        row = replace(images[image], label=classes[category])
-        try:
-            row.box = _box(annotation, where)
-        except InputError as error:
-            row.fault = str(error)
-        found[image].append(row)
-    return [row for image, rows in found.items() for row in rows or [images[image]]]
-
-
-def read_coco(path: Path, options: ReadOptions) -> list[Row]:
-    limits.check_file(path, limits.JSON_BYTES)
-    try:
-        return _rows(json.loads("".join(read_text(path, options.encoding))), path)
-    except KeyError as error:
-        raise InputError(f"{path.name} is not COCO JSON: the key {error} is missing.") from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path.name} is not COCO JSON: {error}.") from None
+    for count, annotation in enumerate(records(document.get("annotations"), f"{path.name}: 'annotations'"), 1):
+        where = f"{path.name}, annotation {text(annotation.get('id')) or count}"
+        if "segments_info" in annotation or "caption" in annotation:
+            raise InputError(f"{path.name} holds COCO's panoptic masks or captions. Give its file of instances.")
+        if (image := text(annotation.get("image_id"))) not in images:
+            raise InputError(f"{where}: image {image!r} is not listed in the file. Export it again.")
+        found[image].append(_object(annotation, images[image], classes, where, listing))
+    listing.rows = [row for image, rows in found.items() for row in rows or [images[image]]]
+    return listing

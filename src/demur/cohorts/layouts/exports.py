@@ -1,0 +1,67 @@
+"""Find the images of an export: one file that describes many."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from demur.cohorts.locating import Located, PathFinder, locate
+from demur.cohorts.rows import ReadOptions
+from demur.cohorts.walking import is_split_name
+
+_USUAL_FOLDERS = (".", "images", "data", "../images", "..")
+
+
+def is_file(path: Path) -> bool:
+    """Unlike `Path.is_file`, false for a name that is too long or may not be looked at."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def split_named_by(export: Path) -> str:
+    """As in `instances_val2017.json`, or `valid/_annotations.coco.json`."""
+    folders = export.absolute().parts[-3:-1]
+    if folders and folders[-1].casefold() != "annotations":
+        folders = folders[-1:]
+    return next(filter(is_split_name, (*re.split(r"[_.\- ]", export.stem), *folders[::-1])), "")
+
+
+def _fullest(folders: Sequence[Path], names: Sequence[str]) -> Path | None:
+    """The first of the folders that hold the most of these names, if any holds one."""
+    best, most = None, 0
+    for folder in filter(is_folder, folders):
+        find = PathFinder(folder)
+        if (count := sum(is_file(find(name)) for name in names)) > most:
+            best, most = folder, count
+        if most == len(names):
+            break
+    return best
+
+
+def _flattened(names: Sequence[str], folders: Sequence[Path]) -> Located | None:
+    """Images that were copied out of their folders, as long as no two of them share a name."""
+    short = [PurePosixPath(name).name for name in names]
+    if len(set(short)) < len(set(names)) or not (folder := _fullest(folders, short)):
+        return None
+    note = (
+        f"The folders of names such as {names[0]} are not here, so the images were found by their file names "
+        f"in {folder}. If they are elsewhere, give --image-dir DIR."
+    )
+    return Located(list(map(PathFinder(folder), short)), [note])
+
+
+def find_images(names: Sequence[str], export: Path, subset: str, options: ReadOptions) -> Located:
+    """Names restart in each subset, so where a subset has a folder of its own, no other is searched."""
+    near, given = export.parent, options.image_dir
+    usual = [given] if given else [near / folder for folder in _USUAL_FOLDERS]
+    own = [folder / subset / inner for folder in usual for inner in (".", "images")] if subset else []
+    if folder := _fullest([*own, *usual], names):
+        return Located(list(map(PathFinder(folder), names)), [])
+    home = next((folder for folder in own if is_folder(folder)), None)
+    located = locate(names, home or near, given and (home or given), from_a_tool=True)
+    if any(map(is_file, located.paths)):
+        return located
+    return _flattened(names, [*own, *usual]) or located
