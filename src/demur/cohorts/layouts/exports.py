@@ -54,14 +54,16 @@ def _flattened(names: Sequence[str], folders: Sequence[Path]) -> Located | None:
 
 
 def find_images(names: Sequence[str], export: Path, subset: str, options: ReadOptions) -> Located:
-    """Names restart in each subset, so where a subset has a folder of its own, no other is searched."""
+    """Names restart in each subset, so a subset's own folder hides the one that it lies in."""
     near, given = export.parent, options.image_dir
     usual = [given] if given else [near / folder for folder in _USUAL_FOLDERS]
-    own = [folder / subset / inner for folder in usual for inner in (".", "images")] if subset else []
-    if folder := _fullest([*own, *usual], names):
+    of_subset = [[folder / subset, folder / subset / "images"] if subset else [] for folder in usual]
+    places = [_fullest(inner, names) or folder for folder, inner in zip(usual, of_subset, strict=True)]
+    if folder := _fullest(places, names):
         return Located(list(map(PathFinder(folder), names)), [])
-    home = next((folder for folder in own if is_folder(folder)), None)
-    located = locate(names, home or near, given and (home or given), from_a_tool=True)
+    own = [folder for inner in of_subset for folder in inner if is_folder(folder)]
+    start = own[0] if own else given or near
+    located = locate(names, start, start if given else None, from_a_tool=True)
     if any(map(is_file, located.paths)):
         return located
     return _flattened(names, [*own, *usual]) or located

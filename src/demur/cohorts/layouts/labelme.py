@@ -86,9 +86,9 @@ def _read_file(path: Path, encoding: str, listing: Listing) -> Sidecar:
     return Sidecar(text(document["imagePath"]).replace("\\", "/"), join_groups(shapes, listing) or [whole])
 
 
-def _follow_image_paths(read: dict[Path, Sidecar], found: dict[Path, Path], images: Sequence[Path]) -> None:
+def _follow_image_paths(read: dict[Path, Sidecar], twins: dict[Path, Path], images: Sequence[Path]) -> dict[Path, Path]:
     """LabelMe opens the image at `imagePath`. A file that is named after another image is in doubt."""
-    listed = {path.resolve(): path for path in images}
+    found, listed = dict(twins), {path.resolve(): path for path in images}
     for file, sidecar in read.items():
         if not is_file(written := file.parent / sidecar.image_name):
             continue
@@ -96,6 +96,7 @@ def _follow_image_paths(read: dict[Path, Sidecar], found: dict[Path, Path], imag
         if found.setdefault(file, named).resolve() != named.resolve():
             for row in sidecar.rows:
                 row.fault = f"{file.name} belongs to {found[file].name} by its name, but its imagePath is {named}."
+    return found
 
 
 def read_labelme(root: Path, annotations: Sequence[Path], images: Sequence[Path], options: ReadOptions) -> Annotated:
@@ -106,9 +107,10 @@ def read_labelme(root: Path, annotations: Sequence[Path], images: Sequence[Path]
         except InputError as error:
             read[path] = Sidecar("", [Row("", path, fault=str(error))])
     images = [] if options.image_dir else sidecars.outside_mask_folders(images, root, annotations)
-    found = sidecars.pair({path: own.image_name for path, own in read.items()}, images, root, options, listing)
-    if not options.image_dir:
-        _follow_image_paths(read, found, images)
+    names = {path: own.image_name for path, own in read.items()}
+    found = {} if options.image_dir else _follow_image_paths(read, sidecars.twins(names, images), images)
+    found = found or sidecars.pair(names, [], root, options, listing)
+    sidecars.refuse_second_accounts(found)
     for path in read.keys() - found.keys():
         for row in read[path].rows:
             row.fault = row.fault or (

@@ -37,7 +37,7 @@ def turned_box(box: Box, degrees: float, where: str, pivot: Point | None = None)
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     offsets = [(across - x, down - y) for across in (box.xmin, box.xmax) for down in (box.ymin, box.ymax)]
     corners = [(round(x + dx * cos - dy * sin, 6), round(y + dx * sin + dy * cos, 6)) for dx, dy in offsets]
-    return box_round(corners, where)
+    return box_round([(across or 0.0, down or 0.0) for across, down in corners], where)  # No edge at "-0".
 
 
 def ellipse_box(centre: Point, radii: Point, degrees: float, where: str) -> Box:

@@ -88,7 +88,7 @@ def _only(matches: list[Path], file: Path) -> Path:
     return matches[0]
 
 
-def _twins(names: Mapping[Path, str], images: Sequence[Path]) -> dict[Path, Path]:
+def twins(names: Mapping[Path, str], images: Sequence[Path]) -> dict[Path, Path]:
     """By a file's own name, or else by the name written in it, if no file has that as its own."""
     by_key = defaultdict(list)
     for path in images:
@@ -108,7 +108,7 @@ def _twins(names: Mapping[Path, str], images: Sequence[Path]) -> dict[Path, Path
 def _searched(names: Mapping[Path, str], root: Path, options: ReadOptions, listing: Listing) -> dict[Path, Path]:
     """By the files' own names below the folder that they share, or else by the names written in them."""
     shared = Path(os.path.commonpath([file.parent for file in names]))
-    own = [relative_name(file.with_suffix(""), shared) for file in names]
+    own = ["/".join([*_without_roles(file.relative_to(shared).parts[:-1]), file.stem]) for file in names]
     for wanted in (own, list(names.values())):
         located = locate(wanted, root, options.image_dir, from_a_tool=True)
         if found := {file: path for file, path in zip(names, located.paths, strict=True) if is_file(path)}:
@@ -121,14 +121,19 @@ def pair(
     names: Mapping[Path, str], images: Sequence[Path], root: Path, options: ReadOptions, listing: Listing
 ) -> dict[Path, Path]:
     """The image of each file that has one. `names` holds the image's name as each file gives it, if it does."""
-    found = {} if options.image_dir else _twins(names, images)
+    found = {} if options.image_dir else twins(names, images)
     if names and not found:
         found = _searched(names, root, options, listing)
+    refuse_second_accounts(found)
+    return found
+
+
+def refuse_second_accounts(found: Mapping[Path, Path]) -> None:
+    """Files of one folder may each hold an object of an image. Those of two folders are rival accounts of it."""
     first: dict[Path, Path] = {}
     for file, image in found.items():
         if (other := first.setdefault(image, file)) is not file and other.parent != file.parent:
             raise InputError(f"{other} and {file} both annotate {image.name}. Give the folder of one of them.")
-    return found
 
 
 def attach(

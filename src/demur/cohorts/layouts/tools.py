@@ -207,7 +207,9 @@ def read_tool_folder(root: Path, files: list[Path], options: ReadOptions) -> Lis
     if _is_yolo(root, texts, others, set() if options.image_dir else stems):
         readings.append(yolo.read_yolo(root, texts, images, others, options))
     taken = {*in_voc, *in_labelme}
-    loose = [path for path in (*jsons, *xmls) if path not in taken and path.stem.casefold() not in stems]
+    left = [path for path in (*jsons, *xmls) if path not in taken]
+    marked = set(_sidecars(left, stems, lambda path: bool(_EXPORT_MARKS.search(head_of(path)))))
+    loose = [path for path in left if path in marked or path.stem.casefold() not in stems]
     if exports := _read_exports(root, loose, images, options):
         readings.append(exports)
     # One file that annotates none of the images here is a stray, and does not make this a tool's folder.
