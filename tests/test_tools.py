@@ -469,3 +469,17 @@ def test_class_folders_label_objects_of_one_name(tmp_path):
     for name in ("benign", "malignant"):
         lay_out(tmp_path, {f"{name}/a.png": None, f"{name}/a.txt": YOLO.splitlines()[0]})
     assert boxes(read(tmp_path)) == [("benign", BOX), ("malignant", BOX)]
+
+
+def test_json_min_choices_go_to_regions_only_one_for_one(export):
+    (both,) = SAMPLES["label studio min"]["x.json"]
+    one_choice = both | {"id": 2, "image": "/data/local-files/?d=site%201/b.png", "diagnosis": "malignant"}
+    listing = export({"b.png": None, "x.json": [both, one_choice]})
+    assert [row.label for row in listing.rows] == ["benign", "malignant", "", ""]
+    second_annotator = both | {"annotation_id": 2, "diagnosis": ["malignant", "malignant"]}
+    assert "annotators disagree" in export({"x.json": [both, second_annotator]}).rows[0].fault
+
+
+def test_class_names_above_an_unrelated_folder_are_not_used(tmp_path):
+    lay_out(tmp_path, {"data.yaml": NAMES, "liver images/a.png": None, "liver images/a.txt": YOLO})
+    assert read(tmp_path / "liver images").rows[0].label == "class 0"

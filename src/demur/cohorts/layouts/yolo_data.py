@@ -18,7 +18,7 @@ from demur.cohorts.layouts.documents import (
 )
 from demur.cohorts.layouts.exports import is_file, is_folder
 from demur.cohorts.locating import locate
-from demur.cohorts.walking import files_under, is_split_name, names_images, names_masks
+from demur.cohorts.walking import files_under, is_split_name, without_role
 from demur.errors import InputError
 from demur.images.formats import IMAGE_SUFFIXES
 
@@ -94,7 +94,10 @@ def read_data_yaml(path: Path, encoding: str) -> Description:
         found.keypoint_values = shape[0] * shape[1]
     base = text(document.get("path")).replace("\\", "/")
     entries = ((key, value) for key, value in document.items() if is_split_name(key))
-    _add_splits(found, entries, [path.parent / base, path.parent, path.parent / ".." / PurePosixPath(base).name])
+    folders = [path.parent / base, path.parent]
+    if base_name := PurePosixPath(base).name:
+        folders += [path.parent / base_name, path.parent / ".." / base_name]
+    _add_splits(found, entries, folders)
     return found
 
 
@@ -139,7 +142,7 @@ def _above(root: Path, encoding: str) -> list[Description]:
     """Class names lie above a folder that is one split, or the images or labels, of a larger set."""
     folder = root.resolve()
     for _ in range(_LEVELS_UP):
-        if not (split_of_folder(folder.name) or names_images(folder.name) or names_masks(folder.name)):
+        if without_role(folder.name) and not split_of_folder(folder.name):
             break
         folder = folder.parent
         if found := _descriptions(files_under(folder, 0), encoding):
