@@ -10,6 +10,8 @@ import surface
 from helpers import ROOT, TINY, flags, run
 from surface import OPTIONAL, REQUIRED
 
+from demur.cohorts.rows import ReadOptions
+
 _BY_POSITION = ("arguments", "positional", "inputs", "outputs")
 
 

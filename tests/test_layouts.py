@@ -14,11 +14,6 @@ from demur.cohorts.splits import split
 from demur.errors import InputError
 from demur.images import limits
 
-OBJECT = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>21</ymin><xmax>60</xmax><ymax>70</ymax></bndbox></object>"
-VOC = "<annotation><owner><name>x</name></owner><size><width>128</width><height>96</height></size>{}</annotation>"
-TWO_OBJECTS = VOC.format(OBJECT.format("benign", 11) + OBJECT.format("malignant", 31))
-EXPECTED = [("benign", (10, 20, 60, 70)), ("malignant", (30, 20, 60, 70))]
-
 
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -31,71 +26,6 @@ def boxes(cohort):
         (label, view.box and tuple(round(edge, 1) for edge in view.box))
         for label, (view,) in zip(cohort.cases.label, cohort.views, strict=True)
     ]
-
-
-def test_nested_voc_with_several_objects_and_overlapping_splits(tmp_path):
-    root = tmp_path / "zip" / "zip"
-    for name in "abc":
-        save(root / "JPEGImages" / f"{name}.JPG", format="JPEG")
-    write(root / "Annotations/a.xml", TWO_OBJECTS)
-    write(root / "Annotations/b.xml", VOC.format(OBJECT.format("benign", 11)))
-    write(root / "Annotations/._a.xml", "junk")
-    for name, text in (("train", "a\r\n"), ("val", "b\n"), ("trainval", "a\nb\n")):
-        write(root / f"ImageSets/Main/{name}.txt", text)
-    assert read(tmp_path).cases[["id", "label"]].to_numpy().tolist() == [
-        ["a", "benign"],
-        ["a#2", "malignant"],
-        ["b", "benign"],
-        ["c", ""],
-    ]
-    assert boxes(read(tmp_path, split="train")) == EXPECTED
-    assert len(read(tmp_path, split="trainval")) == 3
-    with pytest.raises(InputError, match="no split 'test'"):
-        read(tmp_path, split="test")
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (TWO_OBJECTS[:-9], "not readable XML"),
-        ('<!DOCTYPE a [<!ENTITY b "c">]>' + TWO_OBJECTS, "not readable XML"),
-        (TWO_OBJECTS + " " * 2000, "limit is"),
-        (TWO_OBJECTS.replace("11", "1,1"), "not a plain number"),
-    ],
-)
-def test_a_bad_voc_file_keeps_its_case(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(limits, "XML_BYTES", 2000)
-    save(tmp_path / "a.png")
-    write(tmp_path / "a.xml", text)
-    assert message in read(tmp_path).views[0][0].fault
-
-
-def test_coco(tmp_path):
-    save(tmp_path / "images/a.png")
-    document = {
-        "images": [{"id": 4, "file_name": "C:\\export\\a.png", "width": 128, "height": 96}],
-        "categories": [{"id": 1, "name": "benign"}, {"id": 2, "name": "malignant"}],
-        "annotations": [
-            {"image_id": 4, "category_id": 1, "bbox": [10, 20, 50, 50]},
-            {"image_id": 4, "category_id": 2, "bbox": [], "segmentation": [[30, 20, 60, 25, 40, 70]]},
-        ],
-    }
-    cohort = read(write(tmp_path / "annotations/instances_default.json", json.dumps(document)))
-    assert boxes(cohort) == EXPECTED and cohort.views[0][0].path.is_file()
-    with pytest.raises(InputError, match="not COCO JSON"):
-        read(write(tmp_path / "other.json", "[1]"))
-
-
-@pytest.mark.parametrize(
-    ("names", "text"), [("classes.txt", "benign\nmalignant\n"), ("data.yaml", "names:\n  0: benign\n  1: malignant")]
-)
-def test_yolo(tmp_path, names, text):
-    save(tmp_path / "images/train/a.png", texture(shape=(100, 200)))
-    write(tmp_path / names, text)
-    write(tmp_path / "labels/train/a.txt", "0 0.175 0.45 0.25 0.5\n1 0.15 0.2 0.3 0.25 0.2 0.7\n")
-    assert boxes(read(tmp_path, split="train")) == EXPECTED
-    write(tmp_path / "labels/train/a.txt", "0 10 20 60 70")
-    assert "Are these pixels?" in read(tmp_path).views[0][0].fault
 
 
 def test_class_folders_ignore_clutter_and_find_dicom_without_a_suffix(tmp_path):

@@ -7,10 +7,10 @@ import pandas as pd
 
 from demur.cohorts import tables
 from demur.cohorts.dicom_patients import group_by_header
+from demur.cohorts.layouts import tools
 from demur.cohorts.layouts.folders import read_folders
 from demur.cohorts.layouts.manifest import ROLES, read_manifest
 from demur.cohorts.layouts.tn3k import read_tn3k, tn3k_splits
-from demur.cohorts.layouts.tools import read_tool_file, read_tool_folder
 from demur.cohorts.listing import Listing, SetAside
 from demur.cohorts.locating import is_file
 from demur.cohorts.masking import absolute, attach_masks, files_near
@@ -20,7 +20,6 @@ from demur.errors import InputError
 from demur.images.dicom_header import Header, read_header
 from demur.images.formats import why_unread
 
-_TOOL_SUFFIXES = (".json", ".xml", ".yaml", ".yml")
 _NO_PATIENT = {"patient": "none"}
 Headers = dict[Path, Header]
 
@@ -29,7 +28,7 @@ def is_single_image(path: Path) -> bool:
     """Any file that is no table, annotation or index. Whether it can be decoded is found out later."""
     return (
         path.is_file()
-        and path.suffix.lower() not in (*tables.SUFFIXES, *_TOOL_SUFFIXES)
+        and path.suffix.lower() not in (*tables.SUFFIXES, *tools.SUFFIXES)
         and path.name.upper() != "DICOMDIR"
     )
 
@@ -148,9 +147,17 @@ def _account_for_the_rest(listing: Listing, files: Iterable[Path]) -> None:
     listing.set_aside = [SetAside(what, reason) for what, reason in reasons.items() if what not in used]
 
 
+def _list_tool_folder(root: Path, files: list[Path], options: ReadOptions) -> Listing | None:
+    """Masks that a tool wrote as well as its annotations are no cases."""
+    listing = tools.read_tool_folder(root, files, options)
+    if listing and (options.mask_dir or not all(row.box or row.label or row.fault for row in listing.rows)):
+        attach_masks(listing, [], {}, options.mask_dir)
+    return listing
+
+
 def list_folder(root: Path, options: ReadOptions, expected: Collection[str]) -> Listing:
     files = files_under(root)
-    listing = read_tn3k(root, options) if tn3k_splits(root) else read_tool_folder(root, files, options)
+    listing = read_tn3k(root, options) if tn3k_splits(root) else _list_tool_folder(root, files, options)
     listing = _with_dicom_patients(listing, options) if listing else _list_plain_folder(root, files, options, expected)
     _account_for_the_rest(listing, files)
     return listing
@@ -162,8 +169,8 @@ def list_path(source: Path, options: ReadOptions, expected: Collection[str]) -> 
         raise InputError(f"{source} does not exist.")
     if source.is_dir() or source.name.upper() == "DICOMDIR":
         return list_folder(source if source.is_dir() else source.parent, options, expected)
-    if source.suffix.lower() in _TOOL_SUFFIXES:
-        return _with_dicom_patients(read_tool_file(source, options), options)
+    if source.suffix.lower() in tools.SUFFIXES:
+        return _with_dicom_patients(tools.read_tool_file(source, options), options)
     if source.suffix.lower() in tables.SUFFIXES:
         return list_table(source, options)
     raise InputError(f"{source} is neither a file nor a folder.")
