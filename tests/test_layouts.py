@@ -1,6 +1,5 @@
 """Each layout of a cohort, and how rows become cases and groups."""
 
-import json
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from demur.cohorts.episodes import draw_episode
 from demur.cohorts.identity import CaseKey, patient_groups
 from demur.cohorts.splits import split
 from demur.errors import InputError
-from demur.images import limits
 
 
 def write(path, text):

@@ -276,7 +276,11 @@ def test_a_bare_array_may_lie_either_way_round(tmp_path, square, image):
     nibabel.save(nibabel.Nifti1Image(SQUARE, np.eye(4)), tmp_path / "a.nii")
     nrrd.write(str(tmp_path / "a.nrrd"), SQUARE)
     nrrd.write(str(tmp_path / "rows.nrrd"), LABELS)
-    for name, source, cause in (("a.nii", square, "mirrored"), ("a.nrrd", square, "either"), ("rows.nrrd", image, "96")):
+    for name, source, cause in (
+        ("a.nii", square, "mirrored"),
+        ("a.nrrd", square, "either"),
+        ("rows.nrrd", image, "96"),
+    ):
         with pytest.raises(InputError, match=cause):
             boxes(tmp_path / name, source)
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from pydicom import Dataset, pixels
 
 from demur.images.damage import UnreadableError, disagreement
+from demur.images.depth import to_8_bits, value_range
 from demur.images.dicom_file import first_of, values_of
 from demur.images.dicom_frames import Layout, Stored
 from demur.images.dicom_signs import looks_like_rgb, looks_like_ybr
-from demur.images.depth import to_8_bits, value_range
 from demur.images.pixels import Pixels
 
 Values = NDArray[Any]
