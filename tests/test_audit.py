@@ -4,11 +4,13 @@ import shutil
 
 import numpy as np
 import pandas as pd
+import pytest
 from helpers import TINY, read, save, texture
 from PIL import Image
 
 import demur
 from demur.auditing.near_duplicates import near_duplicates, rings
+from demur.errors import InputError
 
 
 def test_copies_match_and_other_pictures_do_not(tmp_path):
@@ -76,8 +78,9 @@ def test_every_problem_at_once_and_a_manifest_that_trains(rows, tmp_path):
     )
 
 
-def test_it_needs_no_labels_and_survives_a_cohort_of_nothing_usable(tmp_path):
+def test_it_needs_no_labels_but_refuses_a_cohort_of_nothing_usable(tmp_path):
     save(tmp_path / "in/a.png")
     assert demur.audit(tmp_path / "in", tmp_path / "one").findings["usable"] == 1
     (tmp_path / "in/a.png").write_text("")
-    assert demur.audit(tmp_path / "in", tmp_path / "none").findings["problems"] == {"unreadable": 1}
+    with pytest.raises(InputError, match=r"(?s)No case could be read.*a\.png"):
+        demur.audit(tmp_path / "in", tmp_path / "none")

@@ -214,7 +214,7 @@ def test_a_stack_is_frames_unless_it_is_cut(tmp_path, options):
 )
 def test_channels_are_not_frames(tmp_path, options):
     tifffile.imwrite(tmp_path / "a.tif", np.moveaxis(COLOUR, -1, 0), **options)
-    with pytest.raises(InputError, match="3 separate channels.*RGB"):
+    with pytest.raises(InputError, match=r"3 separate channels.*RGB"):
         read_image(tmp_path / "a.tif")
     tifffile.imwrite(tmp_path / "rgb.tif", COLOUR, ome=True)
     assert (pixels(tmp_path / "rgb.tif") == COLOUR).all()

@@ -1,6 +1,5 @@
 """Each layout of a cohort, and how rows become cases and groups."""
 
-
 import numpy as np
 import pytest
 from helpers import DATA, needs_data, read, save, save_dicom, texture

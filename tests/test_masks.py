@@ -162,7 +162,7 @@ def test_a_picture_or_an_overlay_is_no_mask(tmp_path, image, name):
 def test_whose_fault_it_is(tmp_path, image):
     mask, broken = save(tmp_path / "mask.png", LABELS), tmp_path / "broken.png"
     broken.write_bytes(b"nothing")
-    with pytest.raises(UnreadImageError, match="broken.png"):
+    with pytest.raises(UnreadImageError, match=r"broken.png"):
         boxes(mask, broken)
     for name in ("broken.png", "absent.png", "absent.nii"):
         with pytest.raises(InputError, match=name) as raised:
@@ -250,7 +250,7 @@ def test_dicom_segmentations(tmp_path, kind, shape):
     assert mask_boxes(mask, source, None, True) == [(FIRST, None), (SECOND, None)] and looks_like_mask(mask)
     assert segmented_instances(mask) == (pydicom.dcmread(source).SOPInstanceUID,)
     assert segmented_instances(source) == ()
-    with pytest.raises(InputError, match="another image than b.dcm"):
+    with pytest.raises(InputError, match=r"another image than b.dcm"):
         boxes(mask, other)
 
 

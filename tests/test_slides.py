@@ -123,7 +123,7 @@ def expanded(path):
 def test_other_containers_are_slides_on_disk_and_refused_in_memory(tmp_path, name):
     path = SLIDES[name](tmp_path / name)
     assert expanded(path) == [Tile(448, 0, 448, 224)]
-    with pytest.raises(InputError, match="is a whole slide.*demur predict"):
+    with pytest.raises(InputError, match=r"is a whole slide.*demur predict"):
         decode(io.BytesIO(path.read_bytes()), "upload")
 
 

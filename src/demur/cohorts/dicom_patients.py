@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from demur.cohorts.account import amount
 from demur.cohorts.patient_ids import is_placeholder
 from demur.cohorts.rows import Row
 from demur.images.dicom_header import Header
@@ -32,7 +33,8 @@ def group_by_header(rows: Sequence[Row], headers: Mapping[Path, Header]) -> tupl
             row.patient = names.setdefault(row.hidden_patient.casefold(), f"dicom-patient-{len(names) + 1}")
     notes, questions = [], []
     if len(names) and by_study < sum(bool(row.patient) for row, _ in known):
-        notes.append(f"Cases with no patient are grouped by DICOM's patient id: {len(names)} patients, renamed here.")
+        patients = amount(len(names), "patient")
+        notes.append(f"Cases with no patient are grouped by DICOM's patient id: {patients}, renamed here.")
     if by_study:
         notes.append(
             f"{by_study} DICOM files have no patient id of their own, so each study counts as one patient. If a "

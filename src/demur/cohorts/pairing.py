@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from demur.cohorts.listing import SetAside
-from demur.cohorts.walking import names_masks, without_role, words_of
+from demur.cohorts.walking import is_split_name, names_masks, without_role, words_of
 from demur.errors import InputError
 from demur.images.dicom_header import Header
 from demur.images.formats import PICTURE_SUFFIXES, is_volume, stem_of
@@ -103,20 +103,30 @@ def _setting(path: Path, root: Path) -> frozenset[str]:
     return frozenset(word for folder in path.relative_to(root).parts[:-1] for word in without_role(folder).split())
 
 
-def _pair_across(masks: Iterable[Path], mask_root: Path, images: Sequence[Path], root: Path, pairing: Pairing) -> None:
+def _in_the_same_setting(mask: frozenset[str], images: Mapping[Path, frozenset[str]]) -> list[Path]:
+    same = [image for image, own in images.items() if own == mask]
+    return same or [image for image, own in images.items() if own < mask or own > mask]
+
+
+def _pair_across(masks: Sequence[Path], mask_root: Path, images: Sequence[Path], root: Path, pairing: Pairing) -> None:
+    """Folder names tell namesakes apart. If they fit nowhere, as `raw` and `masks_reader1`, only splits count."""
     by_name, by_number = defaultdict(list), defaultdict(list)
     for image in images:
         for name in {_stem(image), _CHANNEL.sub("", _stem(image))}:
             by_name[name].append(image)
         by_number[_FIRST_WORD.sub("", _stem(image))].append(image)
-    for mask in masks:
-        stem, setting = _stem(mask), _setting(mask, mask_root)
-        base = next((own for own in _beginnings(stem) if own in by_name), "")
+    bases = {mask: next((own for own in _beginnings(_stem(mask)) if own in by_name), "") for mask in masks}
+
+    def images_of(mask: Path, counts: Callable[[str], bool]) -> list[Path]:
         # `mask_0001` belongs to `bus_0001`.
-        named = by_name[base] if base else by_number.get(_MASK_AFFIX.sub("", stem), [])
-        settings = {image: _setting(image, root) for image in named}
-        fitting = [image for image, own in settings.items() if own == setting]
-        fitting = fitting or [image for image, own in settings.items() if own < setting or own > setting]
+        named = by_name[bases[mask]] if bases[mask] else by_number.get(_MASK_AFFIX.sub("", _stem(mask)), [])
+        settings = {image: frozenset(filter(counts, _setting(image, root))) for image in named}
+        return _in_the_same_setting(frozenset(filter(counts, _setting(mask, mask_root))), settings)
+
+    found = {mask: images_of(mask, bool) for mask in masks}
+    if not any(found.values()):
+        found = {mask: images_of(mask, is_split_name) for mask in masks}
+    for mask, fitting in found.items():
         if len(fitting) > 1:
             one, other = (image.relative_to(root) for image in fitting[:2])
             raise InputError(
@@ -124,7 +134,7 @@ def _pair_across(masks: Iterable[Path], mask_root: Path, images: Sequence[Path],
                 "DIR, or list each image with its mask in a manifest."
             )
         if fitting:
-            pairing.add(fitting[0], mask, stem.replace(base, "", 1) if base else "")
+            pairing.add(fitting[0], mask, _stem(mask).replace(bases[mask], "", 1) if bases[mask] else "")
         else:
             pairing.set_aside.append(SetAside(mask, _NO_IMAGE))
 

@@ -10,7 +10,7 @@ from demur.images.formats import IMAGE_SUFFIXES
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "trainval"}
-_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "dicom", "dicoms", "scans", "originals"}
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "dicom", "dicoms", "scans", "original", "originals"}
 _MASK_WORDS = {
     *("mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt", "groundtruth", "truth"),
     *("label", "labels", "annotation", "annotations", "segmentationclass", "segmentationobject"),

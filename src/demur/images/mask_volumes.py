@@ -268,5 +268,5 @@ def volume_drawing(path: Path, name: str, shape: Shape, image: Affine) -> Drawin
             f"rows and frames. {_REDRAW}"
         )
     voxels = _uncropped(volume.voxels, volume.offset, grid, name) if volume.offset else volume.voxels
-    voxels = np.flip(voxels.transpose(0, *(axis + 1 for axis in order)), [axis + 1 for axis in backwards])
+    voxels = np.flip(voxels.transpose(0, *(axis + 1 for axis in order)), tuple(axis + 1 for axis in backwards))
     return Drawing(shape.size, _layers(voxels.transpose(0, 3, 2, 1), name))

@@ -59,7 +59,7 @@ def orientation(image: Image.Image, file: IO[bytes]) -> int:
     """EXIF's number for the turn that makes the picture upright. 1 is none."""
     in_header = image.format == "PNG" and not png.has_late_metadata(file)
     exif = Image.Image.getexif(image) if in_header else image.getexif()
-    turn = exif.get(ExifTags.Base.Orientation)
+    turn = exif.get(ExifTags.Base.Orientation, 1)
     return int(turn) if turn in range(2, 9) else 1
 
 

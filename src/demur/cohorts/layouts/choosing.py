@@ -116,7 +116,7 @@ def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expe
     elif options.columns.items() - _NO_PATIENT.items():
         return _named(list_table(table, options), table)
     folders = read_folders(root, files, headers, options, expected)
-    if table and not any(row.label for row in folders.rows):
+    if table and len({row.label for row in folders.rows} - {""}) < 2:
         by_table = _named(list_table(table, options), table)
         used = {absolute(path) for row in by_table.rows for path in (row.path, row.mask) if path}
         if all(absolute(row.path) in used for row in folders.rows):

@@ -33,6 +33,12 @@ def _recurs_below(folders: _Folders, level: int) -> list[str]:
     return sorted(in_all) if len(in_all) > 1 else []
 
 
+def _only_wraps(folders: _Folders, level: int) -> bool:
+    """One folder that holds nothing but further folders. 0 or 1 is a class even so."""
+    names = set(_at(folders, level))
+    return len(names) == 1 and names.isdisjoint({"0", "1"}) and all(_at(folders, level + 1))
+
+
 def _written_level(paths: Sequence[PurePath], name: str) -> int:
     return next(path.parts.index(name) + 1 for path in paths if name in path.parts[:-1])
 
@@ -50,12 +56,7 @@ def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], le
         if any(class_key(name) in known and not name.isdigit() for name in set(_at(folders, candidate))):
             return Labels(_at(folders, candidate))
     top = 0
-    while (
-        len(names := set(_at(folders, top))) == 1
-        and not names & {"0", "1"}
-        and all(_at(folders, top + 1))
-        and top < depth
-    ):
+    while top < depth and _only_wraps(folders, top):
         top += 1
     names = sorted(set(_at(folders, top)) - {""})
     if not names:
