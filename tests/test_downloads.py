@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import read, run, save, texture
+from helpers import read, run, save, save_dicom, texture
 from PIL import Image
 
 import demur
@@ -213,3 +213,96 @@ def test_an_input_with_no_usable_case_is_an_error(tmp_path, name):
     with pytest.raises(InputError, match=name):
         demur.audit(tmp_path / "in", out=tmp_path / "audit")
     assert not (tmp_path / "audit/manifest.csv").exists()
+
+
+def told(source, **options):
+    notices = Notices(quiet=True)
+    return read_cohort([source], ReadOptions(**options), notices), " ".join(notices)
+
+
+@pytest.mark.parametrize(
+    ("image", "own_mask"),
+    [
+        ("{}.jpg", "{}.png"),
+        ("img_{}.png", "label_{}.png"),
+        ("{}_image.png", "{}_label.png"),
+        ("{}_img.png", "{}_mask.png"),
+        ("{}_training.png", "{}_manual1.png"),
+        ("p{}/image.png", "p{}/mask.png"),
+    ],
+)
+def test_a_series_of_masks_beside_a_series_of_images(tmp_path, image, own_mask):
+    for number, box in ((1, BOX), (2, SECOND_BOX)):
+        images(tmp_path / "benign", image.format(number))
+        mask(tmp_path / "benign" / own_mask.format(number), box)
+    assert [case[1:] for case in cases(read(tmp_path))] == [("benign", BOX), ("benign", SECOND_BOX)]
+
+
+def test_a_damaged_mask_is_a_fault_of_its_image(tmp_path):
+    for name in ("benign/1", "malignant/2", "malignant/3"):
+        images(tmp_path, f"{name}.png")
+        mask(tmp_path / f"{name}_tumor.png")
+    (broken := tmp_path / "benign/1_tumor.png").write_bytes(broken.read_bytes()[:60])
+    assert ["1_tumor.png" in view.fault for (view,) in read(tmp_path).views] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("second", "value"), [((80, 10, 120, 40), 255), ((5, 5, 100, 90), 2), ((120, 90, 121, 91), 255)]
+)
+def test_a_mask_of_several_things_is_announced(tmp_path, second, value):
+    images(tmp_path, "a.png", "b.png")
+    mask(tmp_path / "a_mask.png")
+    assert "several things" not in told(tmp_path)[1]
+    pixels = np.zeros((96, 128), np.uint8)
+    pixels[second[1] : second[3], second[0] : second[2]] = value
+    pixels[20:70, 10:60] = 255 if value == 255 else 1
+    save(tmp_path / "b_mask.png", pixels)
+    assert "1 masks, such as b_mask.png, mark several things" in told(tmp_path)[1]
+
+
+def test_a_table_that_contradicts_its_class_folders(tmp_path):
+    images(tmp_path, "benign/1.png", "malignant/2.png")
+    (table := tmp_path / "t.csv").write_text("image,label\nbenign/1.png,malignant\nmalignant/2.png,benign\n")
+    with pytest.raises(InputError, match=r"Give t\.csv itself"):
+        read(tmp_path)
+    assert "2 rows lie in the folder of another class" in told(table)[1]
+    table.write_text("image,label,patient\nbenign/1.png,benign,7\nmalignant/2.png,malignant,7\n")
+    assert list(read(tmp_path).cases.patient) == ["7", "7"]
+
+
+def test_one_class_inside_another_is_asked_about(tmp_path):
+    images(tmp_path, "benign/1.png", "malignant/2.png", "malignant/benign/3.png")
+    with pytest.raises(InputError, match=r"malignant/benign/3\.png.*--class-level 1"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("written", ["7", "7.0", "0007"])
+def test_a_number_that_a_spreadsheet_rewrote_finds_its_image(tmp_path, written):
+    images(tmp_path, "original/0007.png", "original/0070.png")
+    (tmp_path / "t.csv").write_text(f"image,label\n{written},benign\n")
+    assert read(tmp_path / "t.csv").views[0][0].path.name == "0007.png"
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('image,note\n1.png,"2 cm\n2.png,ok\n3.png,3"\n', "rows 2 to 4: two quotation marks"),
+        ("image,lesion\n1.png,cyst\n2.png,cyst\n3.png,IDC\n", "--column lesion=none"),
+    ],
+)
+def test_rows_never_merge_unannounced(tmp_path, rows, message):
+    (tmp_path / "t.csv").write_text(rows)
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / "t.csv")
+
+
+def test_a_ditto_mark_is_no_patient_and_a_note_may_have_lines(tmp_path):
+    (tmp_path / "t.csv").write_text('image,patient,note\n1.png,A,"solid,\nwide, dark, round"\n2.png,"""",\n')
+    assert list(read(tmp_path / "t.csv").unnamed) == [False, True]
+
+
+def test_a_gap_in_the_patient_column_is_filled_from_dicom_headers(tmp_path):
+    for number, patient in enumerate(("P0", "P0", "P1", "P2")):
+        save_dicom(tmp_path / f"{number}.dcm", texture(number), PatientID=patient)
+    (tmp_path / "t.csv").write_text("image,patient\n0.dcm,A\n1.dcm,\n2.dcm,B\n3.dcm,\n")
+    assert list(read(tmp_path / "t.csv").cases.patient) == ["A", "A", "B", "dicom-patient-1"]

@@ -23,7 +23,7 @@ def amount(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith('x') else 's'}"
 
 
-def _classes_in_words(labels: Sequence[str], positive: Collection[str]) -> str:
+def _classes_in_words(labels: Sequence[str], positive: Collection[str], known: Collection[str]) -> str:
     """With several classes, each one that counts as negative is named too."""
     counts, names, wanted = Counter(labels), class_names(labels), {class_key(name) for name in positive}
     if not names:
@@ -33,6 +33,8 @@ def _classes_in_words(labels: Sequence[str], positive: Collection[str]) -> str:
     sides = {
         name: "" if not wanted else " (positive)" if class_key(name) in wanted else " (negative)" for name in names
     }
+    if known:
+        sides |= {name: " (unknown to the model)" for name in names if class_key(name) not in map(class_key, known)}
     parts = [f"{counts[name]:,} {name!r}{sides[name]}" for name in names[:_MOST_CLASSES_SHOWN]]
     if len(names) > _MOST_CLASSES_SHOWN:
         parts.append(f"{len(names) - _MOST_CLASSES_SHOWN} more classes")
@@ -48,14 +50,15 @@ def introduction(
     patients: Sequence[object],
     boxes: int | None,
     positive: Collection[str],
+    known: Collection[str] = (),
 ) -> str:
-    """One line. `patients` has each case's, which is false where it has none."""
+    """One line. `patients` has each case's, which is false where it has none. Only `known` classes get a side."""
     named, unnamed = len(set(filter(None, patients))), sum(not patient for patient in patients)
     who = amount(named, "patient") if named else "no patient ids"
     if named and unnamed:
         who += f" and {amount(unnamed, 'case')} with no patient"
     counts = [amount(len(labels), "case"), who] + ([] if boxes is None else [amount(boxes, "box")])
-    return f"Read {name} as {layout}: {', '.join(counts)}; {_classes_in_words(labels, positive)}."
+    return f"Read {name} as {layout}: {', '.join(counts)}; {_classes_in_words(labels, positive, known)}."
 
 
 def shown(what: Path | str) -> str:

@@ -63,6 +63,20 @@ def _close_up_quotes(line: str, delimiter: str, in_quotes: bool) -> str:
     return re.sub(quoted_cell, r"\1", f'"{line}')[1:] if in_quotes else re.sub(quoted_cell, r"\1", line)
 
 
+def _swallows_rows(row: list[str], delimiter: str) -> bool:
+    """Whether a cell's last line is the front of another row, up to this cell's own column."""
+
+    def shape(cell: str) -> str:
+        return re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", cell.strip()))
+
+    for position, cell in enumerate(row):
+        front = cell.splitlines()[-1].split(delimiter)[:-1] if "\n" in cell.strip() else []
+        shapes = list(map(shape, front))
+        if len(front) == position > 0 and shapes[0] == shape(row[0]) and "0" in "".join(shapes):
+            return True
+    return False
+
+
 def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool = True) -> Iterator[NumberedRow]:
     """Each row with its line number. `strict` refuses a quote that never closes and would swallow rows."""
     start = 1
@@ -74,6 +88,11 @@ def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool =
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for row in reader:
+            if reader.line_num > start and _swallows_rows(row, delimiter):
+                raise InputError(
+                    f"{path.name}, rows {start} to {reader.line_num}: two quotation marks make these rows into one "
+                    "cell. Remove the marks, or save the table again from a spreadsheet."
+                )
             yield start, row
             start = reader.line_num + 1
     except csv.Error as error:

@@ -21,6 +21,27 @@ def _shared_ids(headers: Sequence[Header]) -> set[str]:
     return one_for_all | set(filter(is_placeholder, ids))
 
 
+def join_named_patients(rows: Sequence[Row], headers: Mapping[Path, Header]) -> list[str]:
+    """Give a row with no patient that of the rows whose header has the same id. Gives notes."""
+    known = [(row, headers[row.path]) for row in rows if row.path in headers]
+    shared, named = _shared_ids([header for _, header in known]) | {""}, defaultdict(set)
+    for row, header in known:
+        if row.patient and header.patient not in shared:
+            named[header.patient].add(row.patient.casefold())
+    spelling = {row.patient.casefold(): row.patient for row in rows}
+    gaps = [(row, named[header.patient]) for row, header in known if not row.patient and header.patient in named]
+    for row, patients in gaps:
+        row.patient = spelling[min(patients)]
+    notes = [f"{len(gaps)} rows with no patient take that of a row with the same DICOM patient id."] if gaps else []
+    if split := [patients for patients in named.values() if len(patients) > 1]:
+        one, other, *_ = sorted(split[0])
+        notes.append(
+            f"{len(split)} DICOM patient ids each belong to several of the table's patients, such as {spelling[one]} "
+            f"and {spelling[other]}. The table is believed. If it is wrong, add --column patient=none."
+        )
+    return notes
+
+
 def group_by_header(rows: Sequence[Row], headers: Mapping[Path, Header]) -> tuple[list[str], list[str]]:
     """Name each row's patient by a serial number, so that the real id goes no further. Gives notes and questions."""
     known = [(row, headers[row.path]) for row in rows if not row.patient and row.path in headers]

@@ -10,7 +10,7 @@ _PLACEHOLDER = re.compile(
     r"(patient)?(anon|anonym(ous|e|i[sz]ed|isiert|isé)?|an[oóô]nimo|deidentified|unknown|unidentified)(patient)?(id)?"
     r"|unk|none|nil|missing|removed|redacted|hidden|blank|empty|undefined|unspecified|default|dummy|tbd"
     r"|no(id|name|patientid)|not(available|known|given|specified|applicable|recorded)|patient(id)?"
-    r"|unbekannt|inconnu|desconocido|匿名|未知|不详|不明|无|x{3,}|\*+"
+    r"|unbekannt|inconnu|desconocido|匿名|未知|不详|不明|无|x{3,}|\*+|[\"'〃”„]+|ditto|idem|same(asabove)?"
 )
 _FILLER_NUMBER = re.compile(r"0{3,}|9{5,}|-1|-9+")
 _NUMBERED_NEARBY = 100

@@ -1,5 +1,6 @@
 """Find the files that a table or an annotation names, though a name may lack its folder or its suffix."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -74,20 +75,26 @@ def _nearby_files(folder: Path) -> list[Path]:
     return [*files, *beside]
 
 
+def _as_number(name: str) -> str:
+    """What 0007, 7 and 7.0 have in common, as a spreadsheet writes one for another. Empty for any other name."""
+    number = re.fullmatch(r"0*(\d+)([.,]0)?", name)
+    return f"/{number[1]}" if number else ""
+
+
 class _Index:
     """Files by the ends of their paths, with and without the suffix."""
 
     def __init__(self, files: Iterable[Path], accepts: Callable[[Path], bool]) -> None:
         self._accepts, self._by_name = accepts, defaultdict(list)
         for path in files:
-            for name in {_folded(path.name), _folded(stem_of(path))}:
+            for name in {_folded(path.name), _folded(stem_of(path)), _as_number(stem_of(path))} - {""}:
                 self._by_name[name].append(path)
 
     def matches(self, parts: _Parts) -> list[Path]:
         """Every folder in a name must match, so a missing file is never replaced by a namesake."""
         if not parts:
             return []
-        named = self._by_name.get(parts[-1], [])
+        named = self._by_name.get(parts[-1]) or self._by_name.get(_as_number(parts[-1]), [])
         inside = (path for path in named if tuple(map(_folded, path.parts[-len(parts) : -1])) == parts[:-1])
         return [path for path in inside if self._accepts(path)]
 

@@ -1,7 +1,7 @@
 """Give rows their masks, and turn masks into boxes."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,11 @@ from demur.images.masks import EmptyMaskError, UnreadImageError, mask_boxes
 from demur.progress import Notices, track
 
 _MASK_DEPTH = 2
+_SEVERAL = (
+    "mark several things, and each is boxed as a whole. Keep only the lesion in them, or make each part a case with "
+    "--set mask_cases=components"
+)
+_SCALED = "have another size than their images, and were scaled to them. That is wrong if they are of a crop"
 
 
 def absolute(path: Path) -> Path:
@@ -80,11 +85,16 @@ def attach_masks(
         )
 
 
-def _rows_of_mask(row: Row, mask: Path, components: bool) -> list[Row]:
+def _rows_of_mask(row: Row, mask: Path, components: bool, doubts: dict[str, list[str]]) -> list[Row]:
+    """`doubts` gathers the masks' names under what must be said of them."""
     try:
-        return [replace(row, box=box, frame=frame) for box, frame in mask_boxes(mask, row.path, row.frame, components)]
+        found = mask_boxes(mask, row.path, row.frame, components)
     except UnreadImageError:
         return [row]  # Decoding the image reports this.
+    for doubt, applies in ((_SEVERAL, found[0].several), (_SCALED, found[0].scaled)):
+        if applies:
+            doubts[doubt].append(mask.name)
+    return [replace(row, box=own.box, frame=own.frame) for own in found]
 
 
 def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> list[Row]:
@@ -92,15 +102,19 @@ def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> lis
     if not any(row.mask for row in rows):
         return rows
     boxed, empty, chosen_frames = [], [], 0
+    doubts: dict[str, list[str]] = defaultdict(list)
     for row in track(rows, "Reading masks", len(rows)):
         try:
-            found = _rows_of_mask(row, row.mask, components) if row.mask and not (row.box or row.fault) else [row]
+            found = (
+                _rows_of_mask(row, row.mask, components, doubts) if row.mask and not (row.box or row.fault) else [row]
+            )
         except InputError as error:
             found = [replace(row, fault=str(error))]
             if isinstance(error, EmptyMaskError):
                 empty += found
         chosen_frames += found[0].frame != row.frame
         boxed += found
+    notices.add(*(f"{len(names)} masks, such as {min(names)}, {doubt}." for doubt, names in doubts.items()))
     with_lesions = {row.label for row in boxed if row.box}
     if with_lesions and (without := sorted({row.label for row in empty} - with_lesions - {""})):
         notices.add(f"Every mask of the class {listed(without)} is empty, so its images are cases with no box.")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,7 +19,8 @@ _FIRST_WORD = re.compile(r"^[^\W\d_]+[ _-]*(?=\d)")
 _CHANNEL = re.compile(r"_0000$")
 """What nnU-Net adds to an image's name, and not to its mask's."""
 _SAMPLE = 5
-_NO_IMAGE = "a mask with no image of its name"
+_MOST_SERIES = 6
+_NO_IMAGE = "a mask with no image of its name; a manifest's mask column can pair it"
 
 
 @dataclass
@@ -78,24 +79,63 @@ def _mask_folders(by_folder: Mapping[Path, list[Path]], root: Path) -> set[Path]
     return named | (by_content if twinned - named - by_content else set())
 
 
-def _pair_beside(files: Sequence[Path], pairing: Pairing) -> None:
-    """Within one folder. An ending such as `_mask` is believed; any other, such as `_tumor`, is looked into."""
-    images: dict[str, list[Path]] = defaultdict(list)
+def _namesakes(files: Sequence[Path]) -> dict[Path, tuple[list[Path], str]]:
+    """In one folder, the files whose name extends others', with those and with what it adds."""
+    by_stem, found = defaultdict(list), {}
     for path in sorted(files, key=lambda path: (is_volume(path), len(_stem(path)))):
         stem = _stem(path)
-        base = next((own for own in _beginnings(stem) if own in images and (own != stem or is_volume(path))), None)
-        ending = stem.replace(base, "", 1) if base else ""
-        if base and (is_volume(path) or names_masks(ending) or looks_like_mask(path)):
-            if len(images[base]) > 1:
+        base = next((own for own in _beginnings(stem) if own in by_stem and (own != stem or is_volume(path))), None)
+        if base:
+            found[path] = by_stem[base], stem.replace(base, "", 1)
+        if not is_volume(path) and not (base and names_masks(found[path][1])):
+            by_stem[stem].append(path)
+    return found
+
+
+def _pair_by_ending(folders: Iterable[Sequence[Path]], pairing: Pairing) -> None:
+    """An ending such as `_mask` is believed. Any other, such as `_tumor`, is looked into.
+
+    A file that shares its ending with masks is one, so a damaged mask is still its image's.
+    """
+    extending = {path: own for files in folders for path, own in _namesakes(files).items()}
+    by_ending = defaultdict(list)
+    for path, (_, ending) in extending.items():
+        by_ending[ending].append(path)
+    of_masks = {ending for ending, files in by_ending.items() if names_masks(ending) or _mostly_masks(files)}
+    owner: dict[Path, list[Path]] = {}
+    for path, (named, ending) in extending.items():
+        if ending in of_masks or is_volume(path) or looks_like_mask(path):
+            owner[path] = images = [image for own in named for image in owner.get(own, [own])]
+            if len(set(images)) > 1:
                 raise InputError(
-                    f"{path.name} could be the mask of {images[base][0].name} or {images[base][1].name}. Keep one "
-                    "of them."
+                    f"{path.name} could be the mask of {images[0].name} or {images[1].name}. Keep one of them."
                 )
-            pairing.add(images[base][0], path, ending)
-        elif _MASK_AFFIX.search(stem) and (is_volume(path) or looks_like_mask(path)):
-            pairing.set_aside.append(SetAside(path, _NO_IMAGE))
-        elif not is_volume(path):
-            images[stem].append(path)
+            pairing.add(images[0], path, ending)
+
+
+def _pair_by_number(files: Sequence[Path], pairing: Pairing) -> None:
+    """In one folder, `label_1.png` with `img_1.png`, or `1.png` with `1.jpg`: a series of masks with one of images."""
+    series, numbered = defaultdict(list), defaultdict(list)
+    for path in files:
+        series[re.sub(r"\d+", "0", path.name.casefold())].append(path)
+        numbered[_first_number(path)].append(path)
+    masks = set()
+    for pattern, own in series.items():
+        members = set(own)
+        with_partner = sum(not members.issuperset(numbered[_first_number(path)]) for path in own)
+        in_step = len(series) <= _MOST_SERIES and 2 * with_partner > len(own)
+        if (in_step or _MASK_AFFIX.search(stem_of(Path(pattern)))) and _mostly_masks(own):
+            masks |= members
+    for mask in sorted(masks):
+        images = [path for path in numbered[_first_number(mask)] if path not in masks and not is_volume(path)]
+        if len(images) == 1:
+            pairing.add(images[0], mask, _stem(mask))
+        elif images or _MASK_AFFIX.search(_stem(mask)):
+            pairing.set_aside.append(SetAside(mask, _NO_IMAGE))
+
+
+def _first_number(path: Path) -> str:
+    return next((word for word in words_of(_stem(path)) if word.isdigit()), "")
 
 
 def _setting(path: Path, root: Path) -> frozenset[str]:
@@ -162,8 +202,11 @@ def pair_masks(
         return pairing
     root = Path(os.path.commonpath(list(by_folder)))
     mask_folders = _mask_folders(by_folder, root)
-    for folder in by_folder.keys() - mask_folders:
-        _pair_beside(by_folder[folder], pairing)
+    mixed = [by_folder[folder] for folder in sorted(by_folder.keys() - mask_folders)]
+    _pair_by_ending(mixed, pairing)
+    paired = pairing.masks
+    for own in mixed:
+        _pair_by_number([path for path in own if path not in paired], pairing)
     beside = pairing.masks
     images = [
         p

@@ -156,8 +156,13 @@ def read_cohort(
     account = Account(listing.layout, masks, frozenset(listing.annotations), listing.set_aside)
     name = ", ".join([*map(_source_name, sources[:3]), *(["..."] if len(sources) > 3 else [])])
     cohort = assemble(name, rows, notes, account, paths_among(sources))
+    if len(rows) > len(cohort):
+        notes.add(f"Rows that share a lesion are views of one case, so {len(rows):,} rows make {len(cohort):,} cases.")
     patients = [(key.source, key.patient) if key.patient else None for key in cohort.keys]
     boxes = sum(view.box is not None for views in cohort.views for view in views)
-    notices.tell(introduction(name, account.layout, cohort.cases.label.tolist(), patients, boxes, purpose.positive))
+    known = () if purpose.rests_on_labels else purpose.classes
+    notices.tell(
+        introduction(name, account.layout, cohort.cases.label.tolist(), patients, boxes, purpose.positive, known)
+    )
     notices.add(*notes, *set_aside_in_words(account.set_aside))
     return cohort

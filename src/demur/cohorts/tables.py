@@ -247,7 +247,7 @@ def _add_rows(
     header_roles = [role_of(header) for header in headers]
     header_words = {key(name) for name in (*table.headers, *table.roles, *_ALIASES)}
     suspects: dict[int, list[str]] = {}
-    too_wide, reasons, padding = [], {}, 0
+    too_wide, too_short, reasons, padding = [], [], {}, 0
     for number, row in rows:
         cells = list(map(tidy, row))
         if not (filled := list(filter(None, cells))):
@@ -263,6 +263,8 @@ def _add_rows(
             suspects[len(table.rows)] = filled
         if any(cells[width:]):
             too_wide.append(number)
+        if table.delimiter and len(cells) < width:
+            too_short.append(number)
         table.rows.append(number)
         limits.check(len(table.rows), limits.ROWS, "rows or more", table.name)
         if len(cells) < len(headers):
@@ -280,6 +282,11 @@ def _add_rows(
     table.set_aside.extend(SetAside(f"{table.name}, row {number}", reasons[number]) for number in sorted(reasons))
     if table.roles and (too_wide := [number for number in too_wide if number not in reasons]):
         _account_for_wide_rows(table, too_wide, width)
+    if too_short := [number for number in too_short if number not in reasons]:
+        table.notes.append(
+            f"{table.name}: {len(too_short)} rows have fewer cells than the header, such as row {too_short[0]}. Their "
+            "last columns are read as empty. If a cell is missing further left, the others have moved: mend it."
+        )
 
 
 def _account_for_wide_rows(table: Table, numbers: Sequence[int], width: int) -> None:

@@ -53,9 +53,9 @@ def words_of(name: str) -> list[str]:
 
 
 def is_split_name(name: str) -> bool:
-    """Such as `train`, `val2017` or `Test set`."""
+    """Such as `train`, `val2017`, `Test set` or nnU-Net's `imagesTr`."""
     words = [word for word in words_of(name) if not word.isdigit() and word not in ("set", "data", *_IMAGE_WORDS)]
-    return len(words) == 1 and words[0] in _SPLITS
+    return (len(words) == 1 and words[0] in _SPLITS) or name in ("imagesTr", "imagesTs")
 
 
 def names_images(folder: str) -> bool:

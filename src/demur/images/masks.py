@@ -22,6 +22,7 @@ from demur.images.pixels import choose_frame
 _SPECK_PIXELS = 16
 _SHAPE_TOLERANCE = 0.02
 _FRAMES_JUDGED = 16
+_ONE_LESION_FILLS = 0.8
 
 
 class EmptyMaskError(InputError):
@@ -36,6 +37,9 @@ class MaskBox(NamedTuple):
     box: Box
     frame: int | None
     """The frame that was asked for, or else the one of several that the mask was drawn on."""
+    several: bool = False
+    """The box is round several labels, or parts that lie apart."""
+    scaled: bool = False
 
 
 def _holds_dicom(path: Path, name: str) -> bool:
@@ -104,6 +108,14 @@ def _lesion_boxes(labels: Labels) -> list[Box]:
     return sorted(_boxes_of(parts, _SPECK_PIXELS), key=lambda box: box.ymin)
 
 
+def _holds_several(labels: Labels, box: Box) -> bool:
+    inside = labels[int(box.ymin) : int(box.ymax), int(box.xmin) : int(box.xmax)]
+    if len(np.unique(inside[inside != 0])) > 1:
+        return True
+    parts = _boxes_of(ndimage.label(inside != 0, structure=np.ones((3, 3)))[0], 1)
+    return max(part.width * part.height for part in parts) < _ONE_LESION_FILLS * box.width * box.height
+
+
 def _around_all(boxes: list[Box]) -> Box:
     xmins, ymins, xmaxes, ymaxes = zip(*boxes, strict=True)
     return Box(min(xmins), min(ymins), max(xmaxes), max(ymaxes))
@@ -140,11 +152,14 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> 
     across, down = shape.size[0] / drawing.size[0], shape.size[1] / drawing.size[1]
     areas: Counter[int | None] = Counter()
     boxes: defaultdict[int | None, list[Box]] = defaultdict(list)
+    mixed = set()
     for labels, drawn_on in drawing.layers:
         marked = labels != 0
         if found := _lesion_boxes(labels) if components else _boxes_of(marked.view(np.uint8), 1):
             areas[drawn_on] += int(marked.sum())
             boxes[drawn_on] += found
+            if not components and (len(boxes[drawn_on]) > 1 or _holds_several(labels, found[0])):
+                mixed.add(drawn_on)
     if not areas:
         raise EmptyMaskError(f"{name} is empty.")
     if abs(across / down - 1) > _SHAPE_TOLERANCE:
@@ -154,7 +169,8 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> 
         )
     used = _frame_to_use(areas, frame, shape, name)
     chosen = boxes[used] if components else [_around_all(boxes[used])]
-    return [MaskBox(box.scaled(across, down), used if frame is None and shape.frames > 1 else frame) for box in chosen]
+    on_frame = used if frame is None and shape.frames > 1 else frame
+    return [MaskBox(box.scaled(across, down), on_frame, used in mixed, drawing.size != shape.size) for box in chosen]
 
 
 def _planes_to_judge(path: Path) -> Iterator[Plane]:

@@ -140,7 +140,10 @@ def apply_attributes(listing: Annotated, options: ReadOptions) -> Listing:
     chosen = _chosen_by_user(listing, list(values), options)
     free = {name: own for name, own in values.items() if name not in chosen.values()}
     patients = [name for name in free if key(name) in ("patient", "patientid") and free[name]]
-    if "patient" not in chosen and len(patients) == 1:
+    agree = all(len({row.extra.get(name, "") for name in patients}) <= 1 for row in rows)
+    if "patient" not in chosen and not agree:
+        listing.questions.append(f"Which attribute is the patient: {listed(patients)}? Add --column patient=NAME.")
+    elif "patient" not in chosen and patients:
         chosen["patient"] = patients[0]
         del free[patients[0]]
         listing.notes.append(f"Patients are taken from the attribute {patients[0]!r}.")

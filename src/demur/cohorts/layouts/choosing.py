@@ -6,7 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from demur.cohorts import tables
-from demur.cohorts.dicom_patients import group_by_header
+from demur.cohorts.dicom_patients import group_by_header, join_named_patients
+from demur.cohorts.labels import class_key
 from demur.cohorts.layouts import tools
 from demur.cohorts.layouts.folders import read_folders
 from demur.cohorts.layouts.manifest import ROLES, read_manifest
@@ -39,12 +40,11 @@ def _headers(paths: Iterable[Path]) -> Headers:
 
 
 def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Headers | None = None) -> Listing:
-    unnamed = [row for row in listing.rows if not row.patient]
-    headers = _headers(row.path for row in unnamed) if headers is None else headers
+    headers = _headers(row.path for row in listing.rows) if headers is None else headers
     if headers:
-        notes, questions = group_by_header(
-            unnamed, {row.path: headers[absolute(row.path)] for row in unnamed if absolute(row.path) in headers}
-        )
+        own = {row.path: headers[path] for row in listing.rows if (path := absolute(row.path)) in headers}
+        listing.notes += join_named_patients(listing.rows, own)
+        notes, questions = group_by_header(listing.rows, own)
         listing.notes += notes
         listing.questions += [] if _NO_PATIENT.items() <= options.columns.items() else questions
     return listing
@@ -55,9 +55,25 @@ def _refuse_columns(name: str, options: ReadOptions) -> None:
         raise InputError(f"--column is for manifests and labelling tools' exports, and {name} is or holds none.")
 
 
+def _against_their_folders(rows: Sequence[Row]) -> str:
+    """Says so if rows lie in a folder that is named after another of their classes. Numbers may be patients."""
+    classes = {class_key(row.label) for row in rows} - {""}
+    folders = {name: class_key(name) for name in {row.path.parent.name for row in rows} if not name.isdigit()}
+    named = [row for row in rows if row.label and folders.get(row.path.parent.name) in classes]
+    if others := [row for row in named if folders[row.path.parent.name] != class_key(row.label)]:
+        first = others[0]
+        return (
+            f"{len(others)} rows lie in the folder of another class, such as {first.image}, which is listed as "
+            f"{first.label}."
+        )
+    return ""
+
+
 def list_table(source: Path | pd.DataFrame, options: ReadOptions) -> Listing:
     """A table with no box and no mask of its own gets the masks that lie with its images."""
     listing = read_manifest(source, options)
+    if conflict := _against_their_folders(listing.rows):
+        listing.notes.append(conflict)
     unboxed = [row for row in listing.rows if not (row.box or row.mask or row.fault) and is_file(row.path)]
     has_own = any(row.box or row.mask for row in listing.rows)
     if unboxed and (options.mask_dir or not has_own) and options.columns.get("mask") != "none":
@@ -116,12 +132,15 @@ def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expe
     elif options.columns.items() - _NO_PATIENT.items():
         return _named(list_table(table, options), table)
     folders = read_folders(root, files, headers, options, expected)
-    if table and len({row.label for row in folders.rows} - {""}) < 2:
+    if table:
         by_table = _named(list_table(table, options), table)
         used = {absolute(path) for row in by_table.rows for path in (row.path, row.mask) if path}
-        if all(absolute(row.path) in used for row in folders.rows):
+        has_labels = any(row.label for row in by_table.rows) or len({row.label for row in folders.rows} - {""}) < 2
+        if has_labels and all(absolute(row.path) in used for row in folders.rows):
+            if conflict := _against_their_folders(by_table.rows):
+                by_table.questions.append(f"{conflict} Give {table.name} itself to use its labels, or move it away.")
             return by_table
-    lists = (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".json"))
+    lists = (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".xlsx"))
     if unread := table or next(lists, None):
         folders.notes.append(
             f"If {unread.name} lists the labels, boxes or patients, give that file and not its folder."

@@ -43,6 +43,20 @@ def _written_level(paths: Sequence[PurePath], name: str) -> int:
     return next(path.parts.index(name) + 1 for path in paths if name in path.parts[:-1])
 
 
+def _unless_nested(paths: Sequence[PurePath], folders: _Folders, level: int) -> Labels:
+    """The labels at this level, unless one class's folder lies in another's."""
+    labels = _at(folders, level)
+    classes = {class_key(name) for name in set(labels) if not name.isdigit()}
+    for path, own in zip(paths, folders, strict=True):
+        below = (name for name in own[level + 1 :] if not name.isdigit())
+        if inner := next((name for name in below if class_key(name) in classes - {class_key(own[level])}), ""):
+            option = f"--class-level {_written_level([path], own[level])}"
+            return Labels(
+                [""] * len(paths), f"Is {path.as_posix()} {own[level]} ({option}) or {inner} (move its folder)?"
+            )
+    return Labels(labels)
+
+
 def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], level: int | None) -> Labels:
     """`level` counts folders from 1 as the user sees them. Without it, a class that is `expected` shows the level.
 
@@ -54,7 +68,7 @@ def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], le
     known, depth = {class_key(name) for name in (*expected, "benign", "malignant")}, max(map(len, folders), default=0)
     for candidate in range(depth):
         if any(class_key(name) in known and not name.isdigit() for name in set(_at(folders, candidate))):
-            return Labels(_at(folders, candidate))
+            return _unless_nested(paths, folders, candidate)
     top = 0
     while top < depth and _only_wraps(folders, top):
         top += 1

@@ -25,6 +25,8 @@ from demur.images.boxes import Box
 
 _IMAGE_KEYS = ("id", "file_name", "width", "height", "license", "flickr_url", "coco_url", "date_captured", "path")
 _OBJECT_KEYS = ("id", "image_id", "category_id", "area", "iscrowd", "ignore", "num_keypoints", "segmentation", "bbox")
+_SAME_BOX = 0.9
+_SCORES = "Some annotations have a score, so their boxes and classes may be a detector's and not a person's."
 _CVAT_MASKS = "CVAT marks every brush mask as iscrowd, so its masks were read as single lesions."
 
 
@@ -47,6 +49,20 @@ def _mask_box(mask: Fields, where: str) -> Box:
     return Box(left, top, right, bottom)
 
 
+def _refuse_corners(as_corners: Box, as_size: Box, outline: object, where: str) -> None:
+    """An outline shows which way its bbox was meant."""
+    polygons = [numbers(as_list(own), f"{where}: a point") for own in as_list(outline)]
+    if (
+        not polygons
+        or any(len(own) < 6 or len(own) % 2 for own in polygons)
+        or min(as_corners.width, as_corners.height) <= 0
+    ):
+        return
+    drawn = box_round([point for own in polygons for point in pairs(own, where)], where)
+    if as_corners.overlap(drawn) > _SAME_BOX > as_size.overlap(drawn):
+        raise InputError(f"{where}: its polygon shows its bbox to be two corners. Export it as x, y, width and height.")
+
+
 def _box(annotation: Fields, rotation: str, where: str) -> Box:
     outline = annotation.get("segmentation")
     edges = numbers(as_list(annotation.get("bbox")), f"{where}: an edge of its bbox")
@@ -56,6 +72,7 @@ def _box(annotation: Fields, rotation: str, where: str) -> Box:
     # Tools differ on whether a turned shape's bbox is turned already. Its outline always is.
     if any(edges) and not (degrees and outline):
         x, y, width, height = edges
+        _refuse_corners(Box(*edges), Box(x, y, x + width, y + height), outline, where)
         return turned_box(Box(x, y, x + width, y + height), degrees, where)
     if isinstance(outline, dict):
         return _mask_box(outline, where)
@@ -129,5 +146,7 @@ def read_coco(document: Fields, path: Path, options: ReadOptions) -> Annotated:
         if (image := text(annotation.get("image_id"))) not in images:
             raise InputError(f"{where}: image {image!r} is not listed in the file. Export it again.")
         found[image].append(_object(annotation, images[image], classes, where, listing))
+    if any(row.extra.get("score") for rows in found.values() for row in rows):
+        listing.notes.append(_SCORES)
     listing.rows = [row for image, rows in found.items() for row in rows or [images[image]]]
     return listing

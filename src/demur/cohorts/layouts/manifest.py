@@ -1,10 +1,12 @@
 """A manifest: a table with one row per image, box or mask."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from demur.cohorts.cells import Upload
+from demur.cohorts.labels import listed
 from demur.cohorts.listing import Listing
 from demur.cohorts.locating import Located, locate
 from demur.cohorts.patient_ids import read_patients
@@ -17,6 +19,9 @@ _EDGES = Box._fields
 _TEXT = ("id", "label", "patient", "lesion", "split")
 ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
 _BOX_LIKE = re.compile(r"(b?box.*)|[xy][012]?|w|h|width|height|left|top|right|bottom")
+_PATIENT_LIKE = re.compile(
+    r"(mrn|pid|case|subject|participant|person|pat|pt|patient|hospital|nhs|record)(id|no|nr|number|code|name)?"
+)
 _SEVERAL_MASKS = re.compile(r"(?:(?<=\.png)|(?<=\.jpg)|(?<=\.tif)|(?<=\.bmp))\s*[&;|]\s*", re.IGNORECASE)
 
 
@@ -55,6 +60,27 @@ def _unused_box_columns(table: Table) -> list[str]:
     ]
 
 
+def _kinds_of_lesion(table: Table, patients: Sequence[str], columns: Mapping[str, str]) -> str:
+    """A question, if words such as cyst and FA would join images that nothing else connects."""
+    lesions = [cell for cell in table.text("lesion") if cell]
+    if "lesion" in columns or any(patients) or len(set(lesions)) == len(lesions) or re.search(r"\d", "".join(lesions)):
+        return ""
+    if all(len(cell) == 1 for cell in lesions):
+        return ""
+    header = table.role_headers["lesion"]
+    return (
+        f"{table.name}: the column {header} holds {listed(sorted(set(lesions)))}, and rows that share one would be "
+        f"views of one case. If they are, add --column lesion={header}; if these are kinds of lesion, add --column "
+        "lesion=none."
+    )
+
+
+def _unused_patient_columns(table: Table, patients: Sequence[str]) -> list[str]:
+    repeating = (header for header, cells in table.others.items() if len(cells) > len(set(cells)) > 1)
+    found = [] if any(patients) else [header for header in repeating if _PATIENT_LIKE.fullmatch(key(header))]
+    return [f"If the column {header} names the patients, add --column patient={header}." for header in found[:1]]
+
+
 def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
     table = read_table(source, ROLES, options.columns, options.encoding)
     if "image" not in table.roles:
@@ -65,6 +91,10 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
     text = {role: table.text(role) for role in ROLES} | {"patient": patients.ids}
     if patients.spare_group is not None:
         others["group"] = patients.spare_group
+    questions = list(patients.questions)
+    if kinds := _kinds_of_lesion(table, patients.ids, options.columns):
+        questions.append(kinds)
+        text["lesion"] = [""] * len(table.rows)
     mask_names = [_SEVERAL_MASKS.split(cell) if cell else [] for cell in text["mask"]]
     images = _find(table.roles["image"], source, options.image_dir)
     masks = _find([name for own in mask_names for name in own], source, options.mask_dir, masks=True)
@@ -78,6 +108,13 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
         except InputError as error:
             row.fault = str(error)
         rows += [replace(row, mask=next(mask_paths)) for _ in mask_names[index]] or [row]
-    notes = [*table.notes, *patients.notes, *images.notes, *masks.notes, *_unused_box_columns(table)]
+    notes = [
+        *table.notes,
+        *patients.notes,
+        *images.notes,
+        *masks.notes,
+        *_unused_box_columns(table),
+        *_unused_patient_columns(table, patients.ids),
+    ]
     annotations = {source} if isinstance(source, Path) else set()
-    return Listing("a manifest", rows, annotations, list(table.set_aside), notes, list(patients.questions))
+    return Listing("a manifest", rows, annotations, list(table.set_aside), notes, questions)
