@@ -37,6 +37,17 @@ def _all_are(values: Any, *types: type) -> bool:
 _PATH = _instance("a path", str, os.PathLike)
 _TABLE = _instance("a path or a DataFrame", str, os.PathLike, pd.DataFrame)
 _TEXT = _instance("text", str)
+_TABLES = _Expected(
+    "a path or a DataFrame, or a list or a dict of them",
+    lambda value: (
+        _TABLE.accepts(value)
+        or (
+            isinstance(value, Mapping | list | tuple)
+            and len(value) > 0
+            and all(map(_TABLE.accepts, value.values() if isinstance(value, Mapping) else value))
+        )
+    ),
+)
 _SWITCH = _optional(_instance("True or False", Integral, np.bool_))
 _NAMES = _Expected("a name or a list of names", lambda v: isinstance(v, str | Integral) or _all_are(v, str, Integral))
 _PAIRS = _Expected("a dict of names", lambda v: isinstance(v, Mapping) and _all_are([*v, *v.values()], str, Integral))
@@ -58,9 +69,12 @@ _EXPECTED = {
     **dict.fromkeys(("cache", "explain"), _optional(_PATH)),
     **dict.fromkeys(("cohort", "scores"), _TABLE),
     **dict.fromkeys(("device", "precision", "host"), _TEXT),
-    **dict.fromkeys(("cluster", "explain_with", "resize", "token"), _optional(_TEXT)),
+    **dict.fromkeys(("cluster", "description", "explain_with", "name", "resize", "site", "token"), _optional(_TEXT)),
     **dict.fromkeys(("clear", "cropped", "force", "images", "independent", "logits", "skip_bad"), _SWITCH),
-    **dict.fromkeys(("backbone", "by", "compare", "positive"), _optional(_NAMES)),
+    **dict.fromkeys(
+        ("backbone", "by", "cohort_description", "cohort_name", "compare", "keep", "positive"), _optional(_NAMES)
+    ),
+    "compare_from": _optional(_Expected("a grade or a number", lambda v: isinstance(v, float) or _NAMES.accepts(v))),
     "against": _optional(_TABLE),
     "box": _optional(_Expected("four numbers: xmin, ymin, xmax, ymax", lambda v: _all_are(v, Real) and len(v) == 4)),
     "model": _Expected("a model folder or a Model", lambda value: _PATH.accepts(value) or hasattr(value, "card")),
@@ -78,6 +92,7 @@ def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
     known = [own for own in signature.parameters if own not in ("self", "reading")]
     if "reading" in signature.parameters:
         known += READING
+    expectations = _EXPECTED | dict.fromkeys(("cohort", "scores") if "site" in known else (), _TABLES)
 
     @functools.wraps(function)
     def checked(*positional: P.args, **keywords: P.kwargs) -> R:
@@ -88,7 +103,7 @@ def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
         except TypeError as error:
             raise ArgumentError(f"{name}: {error}.") from None
         for parameter, value in given.items():
-            if (expected := _EXPECTED.get(parameter)) and not expected.accepts(value):
+            if (expected := expectations.get(parameter)) and not expected.accepts(value):
                 found = repr(value) if isinstance(value, str | Real | tuple | None) else f"a {type(value).__name__}"
                 raise ArgumentError(f"{name}: {parameter} takes {expected.description}, not {found}.")
         return function(*positional, **keywords)

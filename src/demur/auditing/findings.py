@@ -1,11 +1,15 @@
 """What `audit` finds, and its verdicts."""
 
+import re
+
 from demur.auditing.shortcuts import Shortcut
 from demur.findings.description import ClassCount
 from demur.findings.text import number
-from demur.findings.verdicts import Verdict, worst_first
-from demur.schema.findings import Record
+from demur.findings.verdict import Verdict, worst_first
+from demur.schema.findings import Record, Standing
 
+_NEARLY_PERFECT = 0.99
+_CLINICAL = re.compile(r"rads|grade|shape|margin|echo|calcif|composition|(?<![a-z])age(?![a-z])", re.IGNORECASE)
 MEANINGS = {
     "missing_file": "The file is not there",
     "unreadable": "The file can't be decoded",
@@ -42,6 +46,35 @@ class Audit(Record):
     shortcuts: list[Shortcut]
 
 
+def _probe_verdict(probe: Shortcut) -> Verdict:
+    """Only the image's size can never be a sign of disease, and the model sees no column."""
+    found = f"{probe.probe} alone gives AUROC {number(probe.auroc.value)}"
+    if probe.probe == "image size":
+        return Verdict(
+            "fails", f"Shortcut: {found}. That is no sign of disease, so the classes were gathered differently."
+        )
+    if not probe.probe.startswith("column "):
+        status: Standing = "fails" if (probe.auroc.value or 0) >= _NEARLY_PERFECT else "too_few"
+        return Verdict(
+            status,
+            f"Possible shortcut: {found}. The model can see it. demur can't know whether it is a sign of the disease "
+            "or comes from how the cases were gathered.",
+        )
+    if (probe.auroc.value or 0) >= _NEARLY_PERFECT:
+        return Verdict("too_few", f"The {found}, so it may be the label by another name. The model never sees it.")
+    if _CLINICAL.search(probe.probe):
+        return Verdict(
+            "info",
+            f"The {found}. By its name it is a clinical finding, which ought to predict the outcome, and no leak. "
+            "The model never sees it; --compare sets a grade beside the model.",
+        )
+    return Verdict(
+        "too_few",
+        f"The {found}. The model never sees it. demur can't know whether it is a clinical finding, which is harmless, "
+        "or marks a scanner or a source that shows in the images, which is a shortcut.",
+    )
+
+
 def audit_verdicts(found: Audit) -> list[Verdict]:
     counts, verdicts = found.problems, []
     if bad := found.cases - found.usable:
@@ -63,7 +96,4 @@ def audit_verdicts(found: Audit) -> list[Verdict]:
             verdicts.append(Verdict("too_few", f"{MEANINGS[kind]}: {count} {'case' if count == 1 else 'cases'}."))
     if found.against and "overlap" not in counts:
         verdicts.append(Verdict("holds", f"No image or patient id is shared with {found.against}."))
-    for probe in (probe for probe in found.shortcuts if probe.suspicious):
-        text = f"Possible shortcut: {probe.probe} alone gives AUROC {number(probe.auroc.value)}."
-        verdicts.append(Verdict("fails", text))
-    return worst_first(verdicts)
+    return worst_first([*verdicts, *(_probe_verdict(probe) for probe in found.shortcuts if probe.suspicious)])

@@ -12,7 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from demur.auditing.survey import Survey
 from demur.cohorts.splits import Numbers, assign_parts
-from demur.findings.subgroups import as_numbers, column
+from demur.findings.columns import as_numbers, column
 from demur.schema.findings import Interval, Record
 from demur.stats.arrays import Bools, Floats
 from demur.stats.bootstrap import bootstrap

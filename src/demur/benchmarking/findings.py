@@ -6,7 +6,7 @@ from demur.benchmarking.measures import ALL
 from demur.cohorts.cohort import Problem
 from demur.findings.description import ClassCount
 from demur.findings.text import number, share
-from demur.findings.verdicts import Verdict
+from demur.findings.verdict import Verdict
 from demur.schema.findings import Interval, Record
 from demur.schema.policy import Policy
 from demur.schema.suite import FEW_SHOT, INTERNAL, MEAN_COLOUR

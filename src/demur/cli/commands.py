@@ -72,11 +72,20 @@ def audit(
 
 @app.command()
 def train(
-    cohort: o.Cohort,
+    cohort: o.Cohorts,
     out: o.OutFolder,
     recipe: o.Recipe = "fast",
     overrides: o.Set = None,
     positive: o.Positive = None,
+    site: o.Site = None,
+    by: o.By = None,
+    compare: o.Compare = None,
+    compare_from: o.CompareFrom = None,
+    keep: o.Keep = None,
+    name: o.Name = None,
+    description: o.Description = None,
+    cohort_name: o.CohortName = None,
+    cohort_description: o.CohortDescription = None,
     split: o.Split = None,
     column: o.Column = None,
     label_map: o.LabelMap = None,
@@ -108,6 +117,7 @@ def predict(
     explain_with: Annotated[
         str | None, Option(metavar="WHO", help="member or ensemble. Default: the recipe's.")
     ] = None,
+    keep: o.Keep = None,
     split: o.Split = None,
     column: o.Column = None,
     label_map: o.LabelMap = None,
@@ -135,11 +145,16 @@ def predict(
 @app.command()
 def evaluate(
     model: o.Model,
-    cohort: o.Cohort,
+    cohort: o.Cohorts,
     out: o.OutFolder,
     positive: o.Positive = None,
+    site: o.Site = None,
     by: o.By = None,
     compare: o.Compare = None,
+    compare_from: o.CompareFrom = None,
+    keep: o.Keep = None,
+    cohort_name: o.CohortName = None,
+    cohort_description: o.CohortDescription = None,
     resize: Annotated[
         str | None, Option(metavar="MODE", help="stretch or letterbox, in place of the model's own.")
     ] = None,
@@ -170,6 +185,14 @@ def adapt(
     out: o.OutFolder,
     overrides: o.Set = None,
     positive: o.Positive = None,
+    by: o.By = None,
+    compare: o.Compare = None,
+    compare_from: o.CompareFrom = None,
+    keep: o.Keep = None,
+    name: o.Name = None,
+    description: o.Description = None,
+    cohort_name: o.CohortName = None,
+    cohort_description: o.CohortDescription = None,
     split: o.Split = None,
     column: o.Column = None,
     label_map: o.LabelMap = None,
@@ -195,6 +218,7 @@ def monitor(
     model: o.Model,
     cohort: o.Cohort,
     out: o.OutFolder,
+    cohort_name: o.CohortName = None,
     split: o.Split = None,
     column: o.Column = None,
     label_map: o.LabelMap = None,
@@ -217,7 +241,10 @@ def monitor(
 
 @app.command()
 def assess(
-    scores: Annotated[Path, Argument(help="A table with label, and probability or member_1, member_2...")],
+    scores: Annotated[
+        list[Path],
+        Argument(help="A table with label, and probability or member_1, member_2... Several are a site each."),
+    ],
     out: o.OutFolder,
     logits: Annotated[bool, Option("--logits", help="The scores are log odds.")] = False,
     independent: Annotated[
@@ -225,8 +252,14 @@ def assess(
     ] = False,
     overrides: o.Set = None,
     positive: o.Positive = None,
+    site: o.Site = None,
     by: o.By = None,
     compare: o.Compare = None,
+    compare_from: o.CompareFrom = None,
+    name: o.Name = None,
+    description: o.Description = None,
+    cohort_name: o.CohortName = None,
+    cohort_description: o.CohortDescription = None,
     split: o.Split = None,
     column: o.Column = None,
     label_map: o.LabelMap = None,

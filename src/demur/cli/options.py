@@ -16,14 +16,22 @@ def _running(*names: str, **details: Any) -> Any:
     return Option(*names, rich_help_panel="Running", **details)
 
 
+def _naming(**details: Any) -> Any:
+    return Option(metavar="TEXT", rich_help_panel="Names", **details)
+
+
 Texts = list[str] | None
 
 Cohort = Annotated[Path, Argument(help="A manifest, a folder of images or classes, or a labelling tool's export.")]
+Cohorts = Annotated[
+    list[Path], Argument(help="A manifest, a folder or a labelling tool's export. Several are a site each.")
+]
 Model = Annotated[Path, Argument(help="A model folder, such as run/model.")]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="The folder for the results.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="The file to write.")]
 Recipe = Annotated[
-    str, Option(metavar="NAME|FILE", help="fast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file.")
+    str,
+    Option(metavar="NAME|FILE", help="fast, breast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file."),
 ]
 Set = Annotated[Texts, Option("--set", metavar="KEY=VALUE", help="Change one setting. Repeatable.")]
 Positive = Annotated[
@@ -31,8 +39,18 @@ Positive = Annotated[
 ]
 By = Annotated[Texts, Option(metavar="COLUMN", help="Also report each subgroup of this column. Repeatable.")]
 Compare = Annotated[Texts, Option(metavar="COLUMN", help="Compare with the score in this column. Repeatable.")]
+CompareFrom = Annotated[
+    Texts, Option(metavar="GRADE", help="The reader in --compare acts from this grade, such as 4a.")
+]
+Keep = Annotated[Texts, Option(metavar="COLUMN", help="Copy this column, or all, into the predictions. Repeatable.")]
+Site = Annotated[str | None, Option(metavar="COLUMN", help="The column that holds each case's hospital.")]
 Force = Annotated[bool, Option("--force", help="Replace finished results.")]
 NoImages = Annotated[bool, Option("--no-images", help="Keep patient pixels out of the report.")]
+
+Name = Annotated[str | None, _naming(help="What reports and pages call the model.")]
+Description = Annotated[str | None, _naming(help="A sentence on what the model is for.")]
+CohortName = Annotated[Texts, _naming(help="What reports call the cohort. Once for each.")]
+CohortDescription = Annotated[Texts, _naming(help="A sentence on the cohort. Once for each.")]
 
 Split = Annotated[str | None, _reading(metavar="NAME", help="Keep only this split.")]
 Column = Annotated[

@@ -1,8 +1,8 @@
 """A cohort: cases, the views of each, and what is wrong with them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,7 +28,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Cohort:
-    """`cases` has the text columns id, image, label, patient and split; empty text is unknown."""
+    """`cases` has the text columns id, image, label, patient, split and site; empty text is unknown."""
 
     name: str
     cases: pd.DataFrame
@@ -37,11 +37,15 @@ class Cohort:
     keys: list[CaseKey]
     unnamed: Marks
     """Cases with no patient, from a table that names other cases' patients."""
+    identified: Marks
+    """Cases with a patient id. A group of look-alikes is none."""
     in_another_split: Marks
     """Cases whose patient is also in a split that was not kept."""
     files: frozenset[Path]
     """Every file and folder that was read, which no output may replace."""
     account: Account
+    descriptions: Mapping[str, str] = field(default_factory=dict)
+    """What the user said of the cohort or of its sites, by name."""
 
     def __len__(self) -> int:
         return len(self.views)
@@ -57,6 +61,7 @@ class Cohort:
             views=views,
             keys=keys,
             unnamed=self.unnamed[kept],
+            identified=self.identified[kept],
             in_another_split=self.in_another_split[kept],
         )
 
@@ -64,6 +69,11 @@ class Cohort:
     def has_box(self) -> Marks:
         """Which cases have a box for each of their views."""
         return np.array([all(view.box for view in views) for views in self.views], dtype=bool)
+
+    @property
+    def sites(self) -> list[str]:
+        """Empty unless the cohort was read with its sites."""
+        return sorted(set(self.cases.site) - {""})
 
     @property
     def boxed(self) -> int:
@@ -131,11 +141,11 @@ def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
 def _unnamed(groups: Sequence[Sequence[Row]]) -> Marks:
     """Merged cells leave gaps in the patient column, or in the id column where that is all there is."""
     rows = [row for group in groups for row in group]
-    with_patients = {row.source for row in rows if row.patient and not row.hidden_patient}
-    with_ids = {row.source for row in rows if row.id}
+    with_patients = {(row.source, row.site) for row in rows if row.patient and not row.hidden_patient}
+    with_ids = {(row.source, row.site) for row in rows if row.id}
 
     def is_gap(group: Sequence[Row]) -> bool:
-        source, has_id = group[0].source, any(row.id for row in group)
+        source, has_id = (group[0].source, group[0].site), any(row.id for row in group)
         return not group[0].patient_key and (source in with_patients or (source in with_ids and not has_id))
 
     return np.array(list(map(is_gap, groups)), dtype=bool)
@@ -162,7 +172,7 @@ def assemble(
     records, all_views = [], []
     for case, group in zip(_unique_ids(firsts, notices), groups, strict=True):
         views, agreed = [_view(row) for row in group], []
-        for column in ("label", "split"):
+        for column in ("label", "split", "site"):
             values = sorted({getattr(row, column) for row in group} - {""})
             if len(values) > 1:
                 fault = f"The views of lesion {case} disagree on the {column}: {' and '.join(values)}."
@@ -170,9 +180,12 @@ def assemble(
             agreed.append(values[0] if len(values) == 1 else "")
         records.append((case, group[0].image, group[0].patient, *agreed))
         all_views.append(tuple(views))
-    cases = pd.DataFrame(records, columns=["id", "image", "patient", "label", "split"], dtype=object)
+    cases = pd.DataFrame(records, columns=["id", "image", "patient", "label", "split", "site"], dtype=object)
     extra = pd.DataFrame(list(map(_other_columns, groups)), index=cases.index, dtype=object).fillna("")
     unnamed, elsewhere = _unnamed(groups), np.array([row.in_another_split for row in firsts], dtype=bool)
+    identified = np.array([bool(row.hidden_patient or (row.patient and not row.only_grouped)) for row in firsts], bool)
     unused_images = (what for what, _ in account.set_aside if isinstance(what, Path) and known_suffix(what))
     files = {row.path for row in rows} | account.masks | account.annotations | {*unused_images, *sources}
-    return Cohort(name, cases, extra, all_views, _keys(groups), unnamed, elsewhere, frozenset(files), account)
+    return Cohort(
+        name, cases, extra, all_views, _keys(groups), unnamed, identified, elsewhere, frozenset(files), account
+    )

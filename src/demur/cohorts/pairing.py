@@ -81,7 +81,8 @@ def _mask_folders(by_folder: Mapping[Path, list[Path]], root: Path) -> set[Path]
 
 def _namesakes(files: Sequence[Path]) -> dict[Path, tuple[list[Path], str]]:
     """In one folder, the files whose name extends others', with those and with what it adds."""
-    by_stem, found = defaultdict(list), {}
+    by_stem: dict[str, list[Path]] = defaultdict(list)
+    found = {}
     for path in sorted(files, key=lambda path: (is_volume(path), len(_stem(path)))):
         stem = _stem(path)
         base = next((own for own in _beginnings(stem) if own in by_stem and (own != stem or is_volume(path))), None)

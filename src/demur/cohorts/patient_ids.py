@@ -30,6 +30,8 @@ class PatientColumn(NamedTuple):
     questions: list[str]
     spare_group: list[str] | None
     """A group column that was not taken for the patient, to keep among the other columns."""
+    are_groups: bool
+    """The ids are a group column's."""
 
 
 def _looks_like_arms(groups: Sequence[str], labels: Sequence[str]) -> bool:
@@ -144,4 +146,4 @@ def read_patients(table: Table, columns: Mapping[str, str]) -> PatientColumn:
                 f"{table.name}: the {checked} is a placeholder ({listed(sorted(stand_ins))}) in {count} of "
                 f"{len(ids)} rows, and is read as missing."
             )
-    return PatientColumn(ids, notes, [doubt for _, doubt in doubts if doubt], spare_group)
+    return PatientColumn(ids, notes, [doubt for _, doubt in doubts if doubt], spare_group, role == "group")

@@ -20,6 +20,7 @@ from demur.cohorts.layouts.choosing import is_single_image, list_images, list_pa
 from demur.cohorts.listing import Listing, SetAside
 from demur.cohorts.masking import boxes_from_masks
 from demur.cohorts.rows import ReadOptions, Row
+from demur.cohorts.sites import Naming, each_numbers_its_own, in_a_row, sites_in_column, sites_in_words
 from demur.errors import ArgumentError, InputError
 from demur.files import PathLike
 from demur.images.arrays import picture_of
@@ -40,6 +41,8 @@ class Purpose:
     mask_components: bool = False
     rests_on_labels: bool = True
     """Whether a doubt about labels or patients must stop it."""
+    naming: Naming | None = None
+    """Given by commands that tell sites apart, or that show a cohort's name."""
 
 
 def as_sources(inputs: Sequence[object]) -> list[Source]:
@@ -112,6 +115,29 @@ def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose, notices: Not
     return whole
 
 
+def _name_sites(listings: Sequence[Listing], sources: Sequence[Source], naming: Naming) -> dict[str, str]:
+    """Make each of several inputs a site. Gives each input's name and description."""
+    if len(listings) < len(sources):
+        raise InputError("Several inputs are a site each, so each must be a cohort. Give single images' folder.")
+    named = naming.of_inputs(sources)
+    for name, listing in zip(named, listings, strict=True):
+        for row in listing.rows if len(named) > 1 else ():
+            row.site = name
+    return named
+
+
+def _sites_from_column(rows: Sequence[Row], column: str, notices: Notices) -> None:
+    sites = sites_in_column(column, [row.extra for row in rows], [row.image for row in rows])
+    ids = [row.patient_key or row.id or row.lesion for row in rows]
+    restarts = each_numbers_its_own(
+        sites, [own and f"{row.source}/{own}" for row, own in zip(rows, ids, strict=True)], notices
+    )
+    for row, site in zip(rows, sites, strict=True):
+        row.site = site
+        if restarts:
+            row.source = f"{row.source}/{site}"
+
+
 def _keep_split(listing: Listing, split: str) -> None:
     kept = [row for row in listing.rows if row.split.casefold() == split.casefold()]
     others = [row for row in listing.rows if row.split.casefold() != split.casefold()]
@@ -141,13 +167,17 @@ def read_cohort(
 ) -> Cohort:
     """Read manifests, folders or single images as one cohort. `box` is for a single image."""
     notes = Notices(quiet=True)
-    listing = _joined(list(_listings(sources, options, purpose)), purpose, notes)
+    listings, naming = list(_listings(sources, options, purpose)), purpose.naming
+    named = _name_sites([listing for _, listing in listings], sources, naming) if naming else {}
+    listing = _joined(listings, purpose, notes)
     if box:
         if len(listing.rows) > 1 or listing.rows[0].box or listing.rows[0].mask:
             raise InputError("--box is for one image file. For several, list their boxes in a manifest.")
         listing.rows[0].box = box
     if options.split is not None:
         _keep_split(listing, options.split)
+    if naming and naming.column:
+        _sites_from_column(listing.rows, naming.column, notes)
     _spell_labels(listing.rows, options, notes)
     for row in listing.rows:
         row.mpp = row.mpp or options.mpp
@@ -164,5 +194,9 @@ def read_cohort(
     notices.tell(
         introduction(name, account.layout, cohort.cases.label.tolist(), patients, boxes, purpose.positive, known)
     )
+    if cohort.sites:
+        notices.tell(sites_in_words(cohort.cases.site.tolist()))
     notices.add(*notes, *set_aside_in_words(account.set_aside))
-    return cohort
+    if naming and (naming.names or len(sources) > 1):
+        return replace(cohort, name=in_a_row(list(named)), descriptions=named)
+    return replace(cohort, descriptions={name: "".join(named.values())})

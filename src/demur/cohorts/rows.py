@@ -32,6 +32,9 @@ class Row:
     fault: str = ""
     """Why this row's annotation can't be used."""
     source: str = ""
+    site: str = ""
+    only_grouped: bool = False
+    """`patient` is from a `group` column, so it may be less than a whole patient."""
     hidden_patient: str = ""
     """Who a DICOM header says this is. It groups cases, and is never shown."""
     picture: Image.Image | None = None

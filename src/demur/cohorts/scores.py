@@ -1,7 +1,7 @@
 """A table of anyone's scores, for `assess`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from scipy.special import expit, logsumexp
 
 from demur.cohorts.cohort import Problem
-from demur.cohorts.identity import CaseKey, Patients, key_order, patient_groups
+from demur.cohorts.identity import CaseKey, Marks, Patients, key_order, patient_groups
 from demur.cohorts.labels import listed, unify
 from demur.cohorts.listing import SetAside
 from demur.cohorts.missing import is_missing
 from demur.cohorts.patient_ids import read_patients
 from demur.cohorts.rows import ReadOptions
+from demur.cohorts.sites import each_numbers_its_own, sites_in_column
 from demur.cohorts.splits import Numbers
 from demur.cohorts.tables import Table, read_table
 from demur.errors import InputError
+from demur.progress import Notices
 
 _ROLES = ("label", "probability", "member_", "id", "image", "patient", "group", "fold", "split", "reason")
 _UNSCORED = ("blank", "unreadable")
@@ -29,7 +31,7 @@ _Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class ScoreTable:
-    """Cases in key order. `cases` has the text columns id, label, patient, fold and reason.
+    """Cases in key order. `cases` has the text columns id, label, patient, fold, reason and site.
 
     Unscored cases carry NaN.
     """
@@ -39,6 +41,8 @@ class ScoreTable:
     row: Numbers
     keys: list[CaseKey]
     patients: Patients
+    identified: Marks
+    """Cases with a patient id."""
     probability: _Values
     log_odds: _Values | None
     """Where they were given. Past about 37 they still differ, though their probabilities are all 1."""
@@ -103,18 +107,23 @@ def _rows_to_use(table: Table, cases: pd.DataFrame, score: _Values, split: str |
 def _links(table: Table, cases: pd.DataFrame, rows: Numbers) -> Iterator[list[str]]:
     """Rows that name no patient are one patient's if they repeat an image or an id, also as `a` and `a#2`."""
     names = {"id": [_REPEAT_NUMBER.sub("", name) for name in table.text("id")], "image": table.text("image")}
-    patients = cases.patient.tolist()
+    patients, sites = cases.patient.tolist(), cases.site.tolist()
     for row in rows:
-        yield [f"{role} {cells[row]}" for role, cells in names.items() if cells[row] and not patients[row]]
+        yield [f"{sites[row]} {role} {cells[row]}" for role, cells in names.items() if cells[row] and not patients[row]]
 
 
 def read_scores(
-    source: Path | pd.DataFrame, options: ReadOptions, logits: bool, keep: Sequence[str], seed: int
+    source: Path | pd.DataFrame,
+    options: ReadOptions,
+    logits: bool,
+    keep: Sequence[str],
+    seed: int,
+    site: str | None = None,
 ) -> ScoreTable:
-    """`keep` names the other columns to hold."""
+    """`keep` names the other columns to hold, and `site` the one that holds the sites."""
     if isinstance(source, Path) and not source.is_file():
         raise InputError(f"{source} is not a file.")
-    table = read_table(source, _ROLES, options.columns, options.encoding, keep)
+    table = read_table(source, _ROLES, options.columns, options.encoding, [*keep, site] if site else keep)
     if "label" not in table.roles:
         raise table.lacks("label")
     score, members = _scores(table, logits)
@@ -128,11 +137,17 @@ def read_scores(
     cases["id"] = [name or f"row {number}" for name, number in zip(table.text("id"), table.rows, strict=True)]
     cases["label"] = unify(table.text("label"), options.label_map)
     rows, problems = _rows_to_use(table, cases, score, options.split)
-    keys = [CaseKey("", patient.casefold(), "") for patient in cases.patient[rows]]
+    cases["site"], notes = "", Notices(quiet=True)
+    if site:
+        others = pd.DataFrame(table.others, index=cases.index).iloc[rows].to_dict("records") or [{}] * len(rows)
+        cases.loc[rows, "site"] = sites_in_column(site, others, cases.id[rows].tolist())
+    who, where = [patient.casefold() for patient in cases.patient[rows]], cases.site[rows].tolist()
+    restarts = bool(site) and each_numbers_its_own(where, who, notes)
+    keys = [CaseKey(place if restarts else "", patient, "") for place, patient in zip(where, who, strict=True)]
     order = key_order(keys, list(map(repr, score[rows].tolist())), cases.label[rows].tolist(), seed)
     rows, keys = rows[order], [keys[place] for place in order]
-    named = np.array([bool(cell) for cell in (cases.patient if cases.patient.any() else table.text("id"))])
-    unnamed = ~named[rows] & named.any()
+    named = pd.Series([bool(cell) for cell in (cases.patient if cases.patient.any() else table.text("id"))])
+    unnamed = (~named & named.groupby(cases.site).transform("any")).to_numpy()[rows]
     grouping = {role: table.roles[role] for role in ("fold", "split", "group", "image") if role in table.roles}
     extra = pd.DataFrame(table.others | grouping, index=cases.index, dtype=object)
     if logits and members is not None:
@@ -143,11 +158,44 @@ def read_scores(
         row=rows,
         keys=keys,
         patients=Patients.of(patient_groups(keys, _links(table, cases, rows)), unnamed),
+        identified=(cases.patient != "").to_numpy()[rows] & (not patients.are_groups),
         probability=expit(score[rows]) if logits else score[rows],
         log_odds=score[rows] if logits else None,
         members=None if members is None else members[rows],
         has_folds="fold" in table.roles,
         problems=problems,
         set_aside=table.set_aside,
-        notes=table.notes + patients.notes,
+        notes=table.notes + patients.notes + notes,
+    )
+
+
+def join_sites(tables: Mapping[str, ScoreTable]) -> ScoreTable:
+    """Several tables, by name, as one. Each is a site, unless its rows name theirs. Ids belong to their table."""
+    first_rows = np.cumsum([0, *(table.row.max(initial=0) + 1 for table in tables.values())])
+    first_row = dict(zip(tables, first_rows, strict=False))
+    names = sorted(tables)
+    parts = [tables[name] for name in names]
+    cases = pd.concat(
+        [own.cases.assign(site=own.cases.site.replace("", name)) for name, own in zip(names, parts, strict=True)],
+        ignore_index=True,
+    )
+    first_groups = np.cumsum([0, *map(len, (own.cases for own in parts))])
+    groups = np.concatenate([own.patients.group + first for own, first in zip(parts, first_groups, strict=False)])
+    members = [own.members for own in parts if own.members is not None]
+    log_odds = [own.log_odds for own in parts if own.log_odds is not None]
+    same_members = len(members) == len(parts) and len({own.shape[1] for own in members}) == 1
+    return ScoreTable(
+        cases=cases.assign(label=unify(cases.label.tolist())),
+        extra=pd.concat([own.extra for own in parts], ignore_index=True).fillna(""),
+        row=np.concatenate([tables[name].row + first_row[name] for name in names]),
+        keys=[key._replace(source=f"{name}/{key.source}") for name in names for key in tables[name].keys],
+        patients=Patients.of(groups, np.concatenate([own.patients.unattributed for own in parts])),
+        identified=np.concatenate([own.identified for own in parts]),
+        probability=np.concatenate([own.probability for own in parts]),
+        log_odds=np.concatenate(log_odds) if log_odds else None,
+        members=np.concatenate(members) if same_members else None,
+        has_folds=any(own.has_folds for own in parts),
+        problems=[problem for own in parts for problem in own.problems],
+        set_aside=[entry for own in parts for entry in own.set_aside],
+        notes=[note for own in parts for note in own.notes],
     )

@@ -1,11 +1,13 @@
 """What each command finds: the content of its `metrics.json`."""
 
 from demur.cohorts.cohort import Problem
+from demur.findings.breakdown import Breakdown
+from demur.findings.characteristics import Characteristics
 from demur.findings.description import Description
 from demur.findings.folds import BothPolicies, ClassificationByFold
 from demur.findings.monitoring import Drift
 from demur.findings.site import SiteThresholds
-from demur.findings.subgroups import Breakdown
+from demur.findings.sites import Sites
 from demur.findings.targets import Thresholds
 from demur.findings.triage import FrozenTest
 from demur.schema.findings import Headline, Performance
@@ -13,9 +15,17 @@ from demur.schema.model import Gate
 from demur.schema.policy import Policy
 
 
-class Development(Description, Thresholds, Performance):
-    """From `train`. The performance is out of fold."""
+class Study(Breakdown, Description):
+    """What every command that has labels says of its cohort."""
 
+    sites: Sites | None
+    characteristics: Characteristics
+
+
+class Development(Study, Thresholds, Performance):
+    """From `train`. The performance is out of fold. Comparisons are of left-out sites, if every site was."""
+
+    compared_left_out: bool
     policies: BothPolicies
     folds: ClassificationByFold
     uncalibrated: Headline
@@ -24,14 +34,14 @@ class Development(Description, Thresholds, Performance):
     capacity: list[str]
 
 
-class Evaluation(Breakdown, Description, FrozenTest):
+class Evaluation(Study, FrozenTest):
     model: str
     policy: Policy
     development: Performance
     warnings: list[str]
 
 
-class Adaptation(Description, SiteThresholds, Performance):
+class Adaptation(Study, SiteThresholds, Performance):
     """The performance is cross-fitted, and `frozen` is the parent's."""
 
     parent: str
@@ -39,7 +49,7 @@ class Adaptation(Description, SiteThresholds, Performance):
     frozen: FrozenTest
 
 
-class Assessment(Breakdown, Description, SiteThresholds, Performance):
+class Assessment(Study, SiteThresholds, Performance):
     """The metrics are of the scores as given, and the tiers are cross-fitted."""
 
     recalibrated: Headline

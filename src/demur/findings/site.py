@@ -101,7 +101,7 @@ def site_thresholds(study: SiteStudy, seed: int) -> SiteThresholds:
     """The table of targets, why a tier is closed, and how many more labelled patients would probably open it."""
     scored, site_map = study.cases.for_policy(), study.fit.site_map
     trials = [Trial(scored[~test], scored[test], fit.site_map) for test, fit in study.folds]
-    found = thresholds(study.fit.policy, Trial(scored, scored, site_map), trials, study.settings)
+    found = thresholds(study.fit.policy, Trial(scored, scored, site_map), trials, study.settings, as_deployed=True)
     outlook = None
     if site_map and study.settings.kind == "certified":
         outlook = _forecast(study, seed)

@@ -91,9 +91,11 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
     return lines
 
 
-def pooled_rates(trials: Sequence[Trial], settings: PolicySettings) -> Rates:
+def pooled_rates(trials: Sequence[Trial], settings: PolicySettings, closed: Sequence[str] = ()) -> Rates:
+    """Cases that a fold puts in a `closed` tier go to review."""
     label = np.concatenate([trial.test.label for trial in trials])
-    return rates(label, np.concatenate([trial.tiers(settings) for trial in trials]))
+    tier = np.concatenate([trial.tiers(settings) for trial in trials])
+    return rates(label, np.where(np.isin(tier, closed), "review", tier))
 
 
 def _customary_goals(settings: PolicySettings) -> Iterator[tuple[TierName, RuleOut | RuleIn]]:
@@ -105,12 +107,17 @@ def _customary_goals(settings: PolicySettings) -> Iterator[tuple[TierName, RuleO
                 yield name, own.model_copy(update={"metric": metric, "target": target})
 
 
-def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings) -> list[TargetRow]:
-    """A row for each customary target of one tier, with the other tier's target left as it is."""
+def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings, as_deployed: bool) -> list[TargetRow]:
+    """A row for each customary target of one tier, with the other tier's target left as it is.
+
+    With `as_deployed`, a tier that is closed in the final policy takes no case in any fold.
+    """
     rows = []
     for name, goal in _customary_goals(settings):
         changed = settings.model_copy(update={"kind": "certified", name: goal})
-        policy, seen = final.policy(changed), pooled_rates(trials, changed)
+        policy = final.policy(changed)
+        closed = [own for own, tier in policy.tiers.items() if as_deployed and not tier.is_open]
+        seen = pooled_rates(trials, changed, closed)
         rows.append(
             TargetRow(
                 tier=name,
@@ -205,6 +212,8 @@ class Thresholds(Record):
     closed: dict[TierName, list[str]]
 
 
-def thresholds(policy: Policy, final: Trial, trials: Sequence[Trial], settings: PolicySettings) -> Thresholds:
-    table = target_table(final, trials, settings)
+def thresholds(
+    policy: Policy, final: Trial, trials: Sequence[Trial], settings: PolicySettings, as_deployed: bool = False
+) -> Thresholds:
+    table = target_table(final, trials, settings, as_deployed)
     return Thresholds(policy=policy, targets=table, closed=closed_tiers(final, policy, settings, table))

@@ -59,8 +59,10 @@ def percent(exact: float) -> str:
 
 
 def estimate(found: Interval, digits: int = 3) -> str:
-    interval = "" if found.low is None else f" ({number(found.low, digits)} to {number(found.high, digits)})"
-    return number(found.value, digits) + interval
+    """Models of format 1 may have stored an ECE interval that misses its value. That one is not shown."""
+    if found.value is None or found.low is None or found.high is None or not found.low <= found.value <= found.high:
+        return number(found.value, digits)
+    return f"{number(found.value, digits)} ({number(found.low, digits)} to {number(found.high, digits)})"
 
 
 def rate(found: Interval) -> str:

@@ -6,7 +6,7 @@ from demur.findings.cases import Triaged
 from demur.findings.performance import performance
 from demur.schema.findings import Performance, Proportion, Rates, Record, Standing
 from demur.schema.model import ModelCard
-from demur.schema.policy import Metric, Tier, TierName
+from demur.schema.policy import Metric, Policy, Tier, TierName
 from demur.stats.binomial import lower_bound
 
 _USUAL_CONFIDENCE = 0.95
@@ -26,6 +26,10 @@ class FrozenTest(Performance):
     """A frozen model on labelled cases that played no part in it."""
 
     verdicts: dict[TierName, TargetCheck]
+
+    @property
+    def failed_tiers(self) -> list[TierName]:
+        return [name for name, check in self.verdicts.items() if check.verdict == "fails"]
 
 
 def _standing(observed: Proportion, target: float, confidence: float) -> Standing:
@@ -52,6 +56,10 @@ def check_target(tier: Tier, rates: Rates, ceiling: float) -> TargetCheck:
 
 
 def frozen_test(cases: Triaged, card: ModelCard) -> FrozenTest:
-    found, ceiling = performance(cases), card.policy_settings.rule_out.ceiling
-    checks = {name: check_target(tier, found.triage.by_patient, ceiling) for name, tier in card.policy.tiers.items()}
+    return policy_test(cases, card.policy, card.policy_settings.rule_out.ceiling)
+
+
+def policy_test(cases: Triaged, policy: Policy, ceiling: float) -> FrozenTest:
+    found = performance(cases)
+    checks = {name: check_target(tier, found.triage.by_patient, ceiling) for name, tier in policy.tiers.items()}
     return FrozenTest(**found.fields(), verdicts=checks)

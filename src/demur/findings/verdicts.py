@@ -1,15 +1,17 @@
 """Every verdict, as a sentence. Reports, the console and `metrics.json` all show these and decide nothing."""
 
-from collections.abc import Iterable
-from typing import Literal, NamedTuple
-
+from demur.cohorts.sites import in_a_row
 from demur.findings.commands import Adaptation, Assessment, Development, Evaluation, Monitoring
+from demur.findings.comparison_verdicts import comparison_verdicts
+from demur.findings.description import Description
 from demur.findings.screening import Screening
-from demur.findings.subgroups import Comparison
+from demur.findings.sites import Sites
 from demur.findings.targets import Thresholds
+from demur.findings.terms import Terms
 from demur.findings.text import DRIFT_NAMES, METRIC_NAMES, TIER_NAMES, estimate, number, percent, rate, share, threshold
 from demur.findings.triage import FrozenTest, TargetCheck
-from demur.schema.findings import Headline, Performance, Rates, Standing
+from demur.findings.verdict import Verdict, worst_first
+from demur.schema.findings import Headline, Performance, Rates
 from demur.schema.model import SiteMap
 from demur.schema.policy import Evidence, Tier, TierName
 from demur.stats.site import CASES_FOR_INTERCEPT
@@ -17,22 +19,11 @@ from demur.stats.site import CASES_FOR_INTERCEPT
 _SMALL_BATCH = 30
 
 
-class Verdict(NamedTuple):
-    """The text gives the status too, so that colour never must."""
-
-    status: Standing | Literal["closed", "info"]
-    text: str
-
-
-def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    return sorted(verdicts, key=lambda verdict: verdict.status != "fails")
-
-
-def discrimination_verdict(found: Headline, development: Headline | None = None) -> Verdict:
+def discrimination_verdict(found: Headline, development: Headline | None = None, subject: str = "AUROC") -> Verdict:
     auroc = found.metrics.auroc
     if auroc.value is None:
         return Verdict("too_few", found.undefined[0])
-    text = f"AUROC is {estimate(auroc)}"
+    text = f"{subject} is {estimate(auroc)}"
     if development:
         text += f", against {number(development.metrics.auroc.value)} for the model's own cases"
     if auroc.high is not None and auroc.high < 0.5:
@@ -79,8 +70,11 @@ def open_tier_sentence(name: TierName, tier: Tier, evidence: Evidence) -> str:
     return f"{TIER_NAMES[name]} is open {side} a probability of {threshold(tier.threshold)}, {backing}."
 
 
-def policy_verdicts(found: Thresholds, rates: Rates) -> list[Verdict]:
-    """For thresholds that were just set: each tier's backing, and its `rates` on cases that did not set it."""
+def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
+    """For thresholds that were just set: each tier's backing, and its `rates` on cases that did not set it.
+
+    `how` is the report's word for those cases' figures.
+    """
     verdicts = []
     for name, tier in found.policy.tiers.items():
         in_tier = rates.share_in(name)
@@ -96,10 +90,10 @@ def policy_verdicts(found: Thresholds, rates: Rates) -> list[Verdict]:
         text = open_tier_sentence(name, tier, found.policy.evidence)
         if in_tier.count:
             text += (
-                f" In cross-validation the {METRIC_NAMES[tier.metric]} was {share(rates.of_metric(tier.metric).value)}"
+                f" {how.capitalize()}, the {METRIC_NAMES[tier.metric]} was {share(rates.of_metric(tier.metric).value)}"
             )
         else:
-            text += " With one fold fewer it stayed closed, so cross-validation shows none of it"
+            text += " With one fold fewer it stayed closed, so no figure here shows it at work"
         text += f" {_beside(name, rates)}."
         if (tier.threshold > 0.5) == (name == "rule_out") and tier.threshold != 0.5:
             text += (
@@ -131,7 +125,10 @@ def _target_verdict(name: TierName, check: TargetCheck, rates: Rates) -> Verdict
         "fails": f"{tier} fails its target of {goal}",
         "too_few": f"There are too few patients to tell whether {tier.lower()} reaches {goal}",
     }[check.verdict]
-    return Verdict(check.verdict, f"{opening}: {seen}.")
+    text = f"{opening}: {seen}."
+    if check.verdict != "too_few" and (observed.low or 0) < check.target < (observed.high or 0):
+        text += " It is close: the verdict rests on a one-sided bound, and that interval is two-sided."
+    return Verdict(check.verdict, text)
 
 
 def target_verdicts(found: FrozenTest) -> list[Verdict]:
@@ -144,10 +141,53 @@ def frozen_verdicts(found: FrozenTest, development: Headline | None = None) -> l
     return worst_first([calibration, *target_verdicts(found), discrimination_verdict(found, development)])
 
 
-def circularity_warning(name: str, compared: Comparison) -> list[str]:
-    if compared.other.value not in (0, 1):
+def _pooled_verdict(found: Sites) -> Verdict:
+    if not (auroc := found.pooled.get("auroc")):
+        return Verdict("too_few", "Fewer than two sites have an AUROC, so nothing can be said of sites in general.")
+    text = f"Over {len(auroc.inputs)} sites, the mean AUROC is {estimate(auroc.mean)}, by random effects."
+    if auroc.new_site is None:
+        return Verdict("too_few", f"{text} Two sites can't say what to expect at a new one; that needs three.")
+    reach = f"{number(auroc.new_site.low)} to {number(auroc.new_site.high)}"
+    return Verdict("info", f"{text} At a new site like these, expect {reach} (a 95% prediction interval).")
+
+
+def site_verdicts(found: Sites | None) -> list[Verdict]:
+    """Each site's failures, then how the sites rank."""
+    if found is None:
         return []
-    return [f"{name} separates the classes perfectly. If the labels were made from it, this comparison is circular."]
+    verdicts = []
+    for site in found.results:
+        where = f"At {site.name}, left out of training" if found.left_out else f"At {site.name}"
+        own = [*target_verdicts(site), discrimination_verdict(site), calibration_verdict(site)]
+        if failures := [verdict.text for verdict in own if verdict.status == "fails"]:
+            verdicts.append(Verdict("fails", f"{where}: {' '.join(failures)}"))
+    ranked = sorted(
+        (site for site in found.results if site.metrics.auroc.value is not None),
+        key=lambda site: site.metrics.auroc.value or 0,
+    )
+    if ranked:
+        opening = "With each site left out of training" if found.left_out else "Site by site"
+        areas = [f"{estimate(site.metrics.auroc)} at {site.name}" for site in ranked]
+        verdicts.append(Verdict("info", f"{opening}, AUROC is {in_a_row(areas)}."))
+    if one_class := [site.name for site in found.results if site.metrics.auroc.value is None]:
+        verdicts.append(Verdict("too_few", f"There is no AUROC for {in_a_row(one_class)}: it needs both classes."))
+    verdicts += [Verdict("too_few", f"{name} could not be left out. {why}") for name, why in found.untested.items()]
+    return [*verdicts, _pooled_verdict(found)]
+
+
+def independence_verdicts(found: Description) -> list[Verdict]:
+    if not found.without_patient:
+        return []
+    cases, where = sum(own.cases for own in found.sources), [own.name for own in found.sources if own.without_patient]
+    which = "No case has a" if found.without_patient == cases else f"{found.without_patient} of {cases} cases have no"
+    at = f" (at {in_a_row(where)})" if len(where) < len(found.sources) else ""
+    return [
+        Verdict(
+            "too_few",
+            f"{which} patient id{at}, so independence is assumed: each image, or group of images, is taken for "
+            "another patient. If some share one, the results are too good and the bounds too narrow.",
+        )
+    ]
 
 
 def _recalibration_verdict(site_map: SiteMap | None, before: Headline, after: Headline) -> Verdict:
@@ -165,53 +205,72 @@ def _recalibration_verdict(site_map: SiteMap | None, before: Headline, after: He
     )
 
 
-def development_verdicts(found: Development) -> list[Verdict]:
-    on_test = frozen_verdicts(found.test) if found.test else []
+def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
+    if test is None:
+        return []
+    own = [*target_verdicts(test), discrimination_verdict(test), calibration_verdict(test)]
+    if failures := [verdict.text for verdict in own if verdict.status == "fails"]:
+        return [Verdict("fails", f"The model fails on your test split. {' '.join(failures)}")]
+    opening = f"Nothing is shown to fail on the {test.cases} cases of your test split."
+    return [Verdict("info", f"{opening} {discrimination_verdict(test).text}")]
+
+
+def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
+    advice = "Before use at another site, run an external test there with demur evaluate."
+    inside = (
+        "Out-of-fold figures mix the sites, and flatter a new one." if found.sites else "This is internal validation."
+    )
+    compared = comparison_verdicts(found, terms)
     return worst_first(
         [
-            *(Verdict("fails", f"On your test split: {own.text}") for own in on_test if own.status == "fails"),
+            *_test_split_verdicts(found.test),
+            *(verdict for verdict in compared if verdict.status == "fails"),
+            *site_verdicts(found.sites),
+            *(verdict for verdict in compared if verdict.status != "fails"),
             Verdict("info", f"Out of fold, {decided_sentence(found)}"),
-            *policy_verdicts(found, found.triage.by_case),
-            discrimination_verdict(found),
-            calibration_verdict(found),
-            Verdict(
-                "info",
-                "This is internal validation. Before use at another site, run an external test there with demur "
-                "evaluate.",
-            ),
+            *policy_verdicts(found, found.triage.by_case, "out of fold"),
+            discrimination_verdict(found, subject="Out of fold, AUROC"),
+            calibration_verdict(found, "the out-of-fold calibration"),
+            *independence_verdicts(found),
+            Verdict("info", f"{inside} {advice}"),
         ]
     )
 
 
-def evaluation_verdicts(found: Evaluation) -> list[Verdict]:
-    verdicts = [*frozen_verdicts(found, found.development), Verdict("info", decided_sentence(found))]
-    if verdicts[0].status == "fails":
-        advice = (
-            "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds for this site."
-        )
+def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
+    own = [*frozen_verdicts(found, found.development), *site_verdicts(found.sites)]
+    verdicts = worst_first([*comparison_verdicts(found, terms), *own])
+    verdicts += [Verdict("info", decided_sentence(found)), *independence_verdicts(found)]
+    if any(verdict.status == "fails" for verdict in own):
+        advice = "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds for a site."
         verdicts.append(Verdict("fails", advice))
     return [*(Verdict("fails", warning) for warning in found.warnings), *verdicts]
 
 
-def adaptation_verdicts(found: Adaptation) -> list[Verdict]:
+def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
     return worst_first(
         [
-            _recalibration_verdict(found.site_map, found.frozen, found),
-            *policy_verdicts(found, found.triage.by_case),
             Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}"),
+            *comparison_verdicts(found, terms),
+            _recalibration_verdict(found.site_map, found.frozen, found),
+            *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
             discrimination_verdict(found),
+            *independence_verdicts(found),
         ]
     )
 
 
-def assessment_verdicts(found: Assessment) -> list[Verdict]:
+def assessment_verdicts(found: Assessment, terms: Terms) -> list[Verdict]:
     return worst_first(
         [
+            *comparison_verdicts(found, terms),
             discrimination_verdict(found),
             calibration_verdict(found, "the calibration of the scores as given"),
+            *site_verdicts(found.sites),
             _recalibration_verdict(found.site_map, found, found.recalibrated),
-            *policy_verdicts(found, found.triage.by_case),
+            *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
             Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
+            *independence_verdicts(found),
         ]
     )
 

@@ -55,7 +55,9 @@ def write_folder(folder: Path, card: ModelCard, weights: Mapping[str, Path], fam
     gate = safetensors.numpy.save({"mean": familiarity.mean, "whitening": familiarity.whitening})
     (folder / GATE_FILE).write_bytes(gate)
     checksums = {name: file_digest(folder / name) for name in _files(card)}
-    (folder / CARD_FILE).write_text(card.model_copy(update={"checksums": checksums}).model_dump_json(indent=1), "utf-8")
+    (folder / CARD_FILE).write_text(
+        card.model_copy(update={"format": FORMAT, "checksums": checksums}).model_dump_json(indent=1), "utf-8"
+    )
 
 
 def read_card(folder: Path) -> ModelCard:

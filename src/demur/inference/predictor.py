@@ -13,6 +13,7 @@ from demur.cohorts.labels import class_names, listed, outcomes
 from demur.cohorts.problems import MIDDLE_FRAME, file_problems, nothing_usable, refuse, summarise
 from demur.cohorts.reading import Purpose, Source, read_cohort
 from demur.cohorts.rows import ReadOptions
+from demur.cohorts.sites import Naming
 from demur.errors import InputError
 from demur.features.cache import Cache
 from demur.features.cropping import crop_piece, pieces
@@ -105,6 +106,7 @@ class Predictor:
         box: Sequence[float] | None = None,
         skip_bad: bool = False,
         positive: Sequence[str] | None = None,
+        naming: Naming | None = None,
     ) -> Cohort:
         """A malformed annotation stops everything, as it often means that the other rows are misread too.
 
@@ -118,6 +120,7 @@ class Predictor:
             classes=self.card.classes,
             mask_components=self.card.inputs.mask_cases == "components",
             rests_on_labels=positive is not None,
+            naming=naming,
         )
         cohort = read_cohort(inputs, options, notices, purpose, checked)
         named = zip(cohort.cases.id, cohort.views, strict=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 from PIL import Image
 
-from demur.findings.verdicts import Verdict
-from demur.schema.model import TierWords
+from demur.findings.summary import Summary
+from demur.findings.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -57,21 +57,5 @@ class Report:
     subject: str
     verdicts: Sequence[Verdict]
     sections: Sequence[Section]
-
-
-@dataclass(frozen=True)
-class Terms:
-    """The words for the tiers, and a sentence that says which class is positive."""
-
-    wording: TierWords
-    classes: Sequence[str]
-    positive: Sequence[str]
-
-    def tier(self, name: str) -> str:
-        return str(getattr(self.wording, name))
-
-    @property
-    def positive_class(self) -> str:
-        names = ", ".join(self.positive) or "none in this cohort"
-        # The recipe's word only glosses the usual coding. With --positive 0 it would be a lie.
-        return f"{names} ({self.wording.positive})" if self.wording.positive and names == "1" else names
+    descriptions: Sequence[str] = ()
+    summary: Summary | None = None

@@ -5,9 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from demur.findings.cases import Triaged
-from demur.findings.subgroups import Breakdown, Comparison, Subgroup
-from demur.findings.text import NONE, SCORE_NAMES, counted, estimate, number, rate, share
-from demur.findings.verdicts import circularity_warning
+from demur.findings.text import NONE, SCORE_NAMES, counted, estimate, number, share
 from demur.report import figures
 from demur.report.blocks import Block, Chart, Section, Table
 from demur.schema.findings import BinaryRates, Headline, Interval, Metrics, Performance
@@ -40,7 +38,7 @@ def metrics_table(columns: Mapping[str, Headline]) -> Table:
     rows.append(["For comparison", "Brier score of the prevalence alone", *briers])
     caption = (
         f"With 95% intervals from {results[0].resamples:,} bootstrap resamples of patients. ECE is of the "
-        f"{results[0].calibration.ece_variant}."
+        f"{results[0].calibration.ece_variant}; its interval allows for its upward bias."
     )
     return Table(caption, ["Metric", "How to read it", *columns], rows, 2)
 
@@ -79,20 +77,24 @@ def _binary_rates(rates: BinaryRates[T]) -> tuple[T, ...]:
 
 
 def half_section(found: Performance, beside: Mapping[str, Performance]) -> Section:
-    cells, others = found.at_half.by_case, [other.at_half for other in beside.values()]
+    cells, results = found.at_half.by_case, {"Here": found, **beside}
     matrix = [["Positive", str(cells.tp), str(cells.fn)], ["Negative", str(cells.fp), str(cells.tn)]]
-    columns = [
-        [*_BINARY_RATES, "MCC"],
-        [*map(share, _binary_rates(cells)), number(cells.mcc)],
-        [*map(counted, _binary_rates(found.at_half.by_patient)), NONE],
-        *([*map(rate, _binary_rates(other.by_patient)), number(other.by_case.mcc)] for other in others),
+    by_case = [
+        [*map(share, _binary_rates(own.at_half.by_case)), number(own.at_half.by_case.mcc)] for own in results.values()
     ]
-    header = ["", "Every case", "One case per patient (95% CI)", *beside]
+    by_patient = [list(map(counted, _binary_rates(own.at_half.by_patient))) for own in results.values()]
     return Section(
         "If every case were decided at 0.5",
         [
             Table("The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix),
-            Table("Its rates.", header, list(zip(*columns, strict=True))),
+            Table(
+                "Its rates, over every case.", ["", *results], list(zip([*_BINARY_RATES, "MCC"], *by_case, strict=True))
+            ),
+            Table(
+                "Over one case for each patient, with exact 95% intervals.",
+                ["", *results],
+                list(zip(_BINARY_RATES, *by_patient, strict=True)),
+            ),
         ],
     )
 
@@ -112,35 +114,3 @@ def selective_section(cases: Triaged, found: Performance, beside: Mapping[str, P
     chart = Chart("risk_coverage", caption, partial(figures.risk_coverage, cases.scored))
     caption = "Areas under the two curves, for errors at 0.5. Lower is better. Entropy ranks cases as MSP does."
     return Section("Risk and coverage", [chart, Table(caption, header, rows)])
-
-
-def _subgroup_table(name: str, levels: list[Subgroup]) -> Table:
-    rows = [
-        [
-            level.level,
-            f"{level.cases} ({level.positives})",
-            estimate(level.metrics.auroc, 2),
-            estimate(level.metrics.calibration_intercept, 2),
-            share(level.triage.decided.value),
-            rate(level.triage.sensitivity),
-            rate(level.triage.ppv),
-        ]
-        for level in levels
-    ]
-    header = [name, "Cases (positive)", "AUROC", "Calibration intercept", "Decided", "Sensitivity", "Rule-in PPV"]
-    return Table(f"By {name}. No threshold is certified within a subgroup; a dash is undefined there.", header, rows)
-
-
-def _comparison_table(name: str, compared: Comparison) -> Table:
-    caption = f"The model against {name}, on the {compared.cases} cases that have both ({compared.left_out} do not)."
-    if compared.order:
-        caption += f" Its grades were ordered {' < '.join(compared.order)}."
-    row = ["AUROC", estimate(compared.model), estimate(compared.other), estimate(compared.difference)]
-    return Table(caption, ["", "Model", name, "Difference, paired"], [row])
-
-
-def subgroup_section(found: Breakdown) -> Section:
-    blocks: list[Block] = [_subgroup_table(name, levels) for name, levels in found.subgroups.items()]
-    for name, compared in found.comparisons.items():
-        blocks += [_comparison_table(name, compared), *circularity_warning(name, compared)]
-    return Section("Subgroups and comparisons", blocks)

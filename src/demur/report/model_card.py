@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from demur.cohorts.cohort import Problem
+from demur.findings.characteristics import Characteristics
 from demur.findings.description import Description
+from demur.findings.terms import Terms
 from demur.findings.text import METRIC_NAMES, percent, share, threshold
-from demur.report.blocks import Block, Bullets, Section, Table, Terms
+from demur.report.blocks import Block, Bullets, Section, Table
 from demur.schema.crop import Crop
 from demur.schema.findings import Counts
 from demur.schema.model import ModelCard
@@ -17,7 +19,7 @@ _COVERED = (
     "Model output: probabilities, tiers, and how the thresholds were chosen",
     "Performance: discrimination, calibration and net benefit, with intervals",
     "Model updating: recalibration, shown apart from the frozen result (adapt and assess)",
-    "Fairness: results in the subgroups named with --by (evaluate and assess)",
+    "Fairness: results in the subgroups named with --by",
 )
 _COVERED_WITH_MODEL = (
     "Predictors and model specification: the preprocessing, the networks and the internal validation",
@@ -34,10 +36,6 @@ _FOR_AUTHORS = (
 )
 
 
-def terms_of(card: ModelCard) -> Terms:
-    return Terms(card.wording, card.classes, card.positive)
-
-
 def problem_rows(problems: Sequence[Problem]) -> list[list[str]]:
     return [[problem.id, problem.problem, problem.detail] for problem in problems]
 
@@ -48,10 +46,10 @@ def left_out_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
     return [Table(caption, ["Case", "Problem", "Detail"], problem_rows(problems[:_MAX_LISTED]), 3)] if problems else []
 
 
-def cohort_section(cohort: Description, totals: Counts, more: Sequence[Block] = ()) -> Section:
+def cohort_section(cohort: Description, totals: Counts, terms: Terms, more: Sequence[Block] = ()) -> Section:
     rows = [
         [
-            row.name,
+            terms.shown(row.name),
             "positive" if row.name in cohort.positive else "negative",
             str(row.cases),
             str(row.patients),
@@ -61,9 +59,36 @@ def cohort_section(cohort: Description, totals: Counts, more: Sequence[Block] = 
     ]
     rows.append(["All", "", str(totals.cases), str(totals.patients), share(1)])
     caption = "The cases by reference standard. Cases that share a patient or an identical image count as one patient."
-    table = Table(caption, ["Class", "Counts as", "Cases", "Patients", "Share"], rows, 2)
+    patients = "Patients, assumed" if cohort.without_patient else "Patients"
+    table = Table(caption, ["Class", "Counts as", "Cases", patients, "Share of cases"], rows, 2)
     left_out = left_out_table("Cases left out, or sent to review unscored.", cohort.left_out)
     return Section("Cohort", [table, *more, *left_out])
+
+
+def characteristics_section(found: Characteristics) -> Section:
+    caption = "The cases by site and outcome."
+    if found.not_shown:
+        caption += f" Left out, as they may hold ids or free text: {', '.join(found.not_shown)}."
+    header = ["Characteristic", *(f"{stratum.site}, {stratum.outcome}" for stratum in found.strata)]
+    return Section("Cohort characteristics", [Table(caption, header, found.rows)])
+
+
+def descriptions(card: ModelCard | None, cohort: Description | None) -> list[str]:
+    """What the user said of the model and of each cohort."""
+    said = {card.name: card.about.description} if card else {}
+    return [
+        f"{name}: {text}" for name, text in (*said.items(), *(cohort.descriptions.items() if cohort else ())) if text
+    ]
+
+
+def _trained_on(card: ModelCard, terms: Terms) -> str:
+    made = card.provenance
+    classes = ", ".join(f"{terms.shown(name)}: {count}" for name, count in made.class_counts.items())
+    assumed = ", some assumed to differ for want of ids" if any(own.without_patient for own in made.trained_on) else ""
+    sources = (
+        f" {own.name}: {own.cases} cases.{f' {own.description}' if own.description else ''}" for own in made.trained_on
+    )
+    return f"{made.cases} cases ({classes}) of {made.patients} patients{assumed}.{''.join(sources)}"
 
 
 def _crop_in_words(crop: Crop) -> str:
@@ -89,22 +114,26 @@ def _networks_in_words(card: ModelCard) -> str:
 
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     """The model in plain words, for reports and for the web page."""
-    source, recipe, gate, terms = card.provenance, card.provenance.recipe_outline, card.gate, terms_of(card)
+    source, recipe, gate, terms = card.provenance, card.provenance.recipe_outline, card.gate, Terms.of(card)
     crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
-    class_counts = ", ".join(f"{name}: {count}" for name, count in source.class_counts.items())
     tiers = (
         f"{terms.tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold {threshold(tier.threshold)}"
         for name, tier in card.policy.tiers.items()
     )
     rows = [
-        ("Task", f"Triage among the classes {', '.join(card.classes)}. Positive: {terms.positive_class}."),
+        ("Name", f"{card.name}. {card.about.description}".strip()),
+        (
+            "Task",
+            f"Triage among the classes {', '.join(map(terms.shown, card.classes))}. Positive: {terms.positive_class}.",
+        ),
         ("Input", f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {crops}."),
         ("Networks", _networks_in_words(card)),
-        ("Trained on", f"{source.cases} cases of {source.patients} patients ({class_counts})."),
+        ("Trained on", _trained_on(card, terms)),
         (
             "Method",
-            f"Recipe {recipe.name}: {recipe.protocol}, {recipe.folds} folds, calibration: {recipe.calibration}, "
-            f"seed {card.seed}.",
+            f"Recipe {recipe.name}: {recipe.folds} folds, thresholds from "
+            f"{'held-out' if recipe.protocol == 'holdout' else 'out-of-fold'} cases, calibration: "
+            f"{recipe.calibration}, seed {card.seed}.",
         ),
         ("Policy", f"{card.policy.kind.capitalize()}, evidence: {card.policy.evidence}. {'. '.join(tiers)}."),
         (
@@ -115,8 +144,9 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     if source.parent:
         site = card.site_map
         mapped = f"slope {site.slope:.3g} and intercept {site.intercept:.3g}" if site else "no recalibration"
+        where = f"patients of {source.adapted_to.name}" if source.adapted_to else "local patients"
         rows.append(
-            ("Adapted", f"From model {source.parent}, on {source.site_patients} local patients, with {mapped}.")
+            ("Adapted", f"From the model with id {source.parent}, on {source.site_patients} {where}, with {mapped}.")
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
     if card.members[0].head.kind == "tokens":

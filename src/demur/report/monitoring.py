@@ -10,7 +10,7 @@ from demur.findings.monitoring import DriftCheck, PrevalenceEstimate
 from demur.findings.text import DRIFT_NAMES, number, share
 from demur.findings.verdicts import monitoring_verdicts
 from demur.report.blocks import Chart, Report, Section, Table
-from demur.report.model_card import card_rows, closing_sections, left_out_table
+from demur.report.model_card import card_rows, closing_sections, descriptions, left_out_table
 from demur.report.style import BLUE, GREY, ORANGE, panels
 from demur.schema.model import ModelCard
 from demur.stats.drift import Batch
@@ -77,4 +77,6 @@ def monitoring_report(found: Monitoring, batch: Batch, card: ModelCard) -> Repor
         Section("Unscored cases", left_out_table("They count as stopped.", found.left_out)),
         closing_sections(card_rows(card))[0],
     ]
-    return Report("Drift check", f"Model {found.model} on {found.cohort}", monitoring_verdicts(found), sections)
+    return Report(
+        "Drift check", f"{card.name}, on {found.cohort}", monitoring_verdicts(found), sections, descriptions(card, None)
+    )

@@ -1,22 +1,28 @@
-"""Write a report as one offline HTML file, and its figures as PNG and SVG."""
+"""Write a report as one offline HTML file, with its summary, its figures as PNG and SVG, and its tables as CSV."""
 
 import base64
 import io
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from demur.cohorts.cells import write_csv
 from demur.files import atomic
-from demur.report.blocks import Chart, Gallery, Report, Section
+from demur.findings.text import NONE
+from demur.report.blocks import Chart, Gallery, Report, Section, Table
+from demur.report.icons import icon_array
 from demur.report.style import STYLE
 from demur.schema.model import RESEARCH_NOTICE
 from demur.version import __version__
 
 _GALLERY_SIDE = 224
+_PRINT_DPI = 300
 
 
 def _data_uri(content: bytes, kind: str) -> str:
@@ -35,7 +41,7 @@ def save_chart(chart: Chart, folder: Path) -> str:
     with matplotlib.rc_context(STYLE):
         figure = chart.draw()
         with atomic(folder / f"{chart.name}.png") as png:
-            figure.savefig(png, dpi=150)
+            figure.savefig(png, dpi=_PRINT_DPI)
         figure.set_layout_engine("none")
         with atomic(folder / f"{chart.name}.svg") as svg:
             figure.savefig(svg, metadata={"Date": None, "Creator": None})
@@ -44,6 +50,24 @@ def save_chart(chart: Chart, folder: Path) -> str:
 
 def _shows_patients(block: Any) -> bool:
     return isinstance(block, Gallery) or (isinstance(block, Chart) and block.patient_pixels)
+
+
+def _write_tables(sections: Sequence[Section], folder: Path) -> None:
+    """Each is named after its section. `captions.csv` says what each holds."""
+    folder.mkdir(exist_ok=True)
+    captions = []
+    for section in sections:
+        stem = re.sub(r"[^a-z0-9]+", "-", section.title.casefold()).strip("-")
+        for number, table in enumerate((block for block in section.blocks if isinstance(block, Table)), 1):
+            name = f"{stem}.csv" if number == 1 else f"{stem}-{number}.csv"
+            rows = [[cell if cell != NONE else "" for cell in row] for row in table.rows]
+            write_csv(pd.DataFrame(rows, columns=_distinct(table.header), dtype=object), folder / name)
+            captions.append((name, section.title, table.caption))
+    write_csv(pd.DataFrame(captions, columns=["file", "section", "caption"], dtype=object), folder / "captions.csv")
+
+
+def _distinct(header: Sequence[str]) -> list[str]:
+    return [f"{cell} ({at})" if cell in header[:at] else cell or "Item" for at, cell in enumerate(header)]
 
 
 def write_report(report: Report, notices: Sequence[str], folder: Path, images: bool = True) -> None:
@@ -67,3 +91,9 @@ def write_report(report: Report, notices: Sequence[str], folder: Path, images: b
         version=__version__,
     )
     (folder / "report.html").write_text(html, "utf-8", errors="backslashreplace")
+    _write_tables(sections, folder / "tables")
+    if report.summary:
+        html = environment.get_template("summary.html.jinja").render(
+            summary=report.summary, icon_array=icon_array, notice=RESEARCH_NOTICE, version=__version__
+        )
+        (folder / "summary.html").write_text(html, "utf-8", errors="backslashreplace")

@@ -3,18 +3,23 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import pandas as pd
 from PIL import Image
 
 from demur.findings.cases import Triaged
 from demur.findings.commands import Development
 from demur.findings.folds import BothPolicies, ClassificationByFold, OverFolds, TriageByFold
+from demur.findings.summary import development_summary
+from demur.findings.terms import Terms
 from demur.findings.text import NONE, number, percent, share
 from demur.findings.triage import FrozenTest
 from demur.findings.verdicts import development_verdicts, frozen_verdicts
 from demur.report import figures
-from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table, Terms
+from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table
+from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.metric_sections import metrics_table, performance_section, selective_section
-from demur.report.model_card import card_rows, closing_sections, cohort_section, terms_of
+from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sites import sites_section
 from demur.report.triage_sections import outcome_blocks, outcome_section, targets_section
 from demur.schema.model import ModelCard
 from demur.schema.policy import PolicySettings
@@ -100,22 +105,41 @@ def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Secti
 
 
 def training_report(
-    found: Development, cases: Triaged, uncalibrated: Floats, card: ModelCard, recipe: Recipe, panel: Panel
+    found: Development,
+    cases: Triaged,
+    uncalibrated: Floats,
+    compared: tuple[Triaged, pd.DataFrame],
+    card: ModelCard,
+    recipe: Recipe,
+    panel: Panel,
 ) -> Report:
-    terms = terms_of(card)
+    """`compared` are the cases that were set beside other columns, with those columns."""
+    terms = Terms.of(card)
     opening = "Each case was scored, calibrated and triaged by members and thresholds from outside its fold."
     columns = {"Calibrated": found, "Before calibration": found.uncalibrated}
     curves = {"Before calibration": uncalibrated, "After calibration": cases.probability}
+    scored = "with their site left out" if found.compared_left_out else "out of fold"
     sections = [
+        sites_section(found.sites),
         outcome_section("Triage, out of fold", opening, cases, found, terms, {}),
-        targets_section(found),
+        targets_section(found, "out of fold"),
+        comparison_section(found, *compared, terms, f"Cases are as they were scored {scored}."),
         _policies_section(found.policies, recipe.policy, terms),
         performance_section(cases, columns, curves, card.policy),
         _folds_section(found.folds),
         selective_section(cases, found, {}),
+        subgroup_section(found),
         _test_section(found.test, terms),
         _training_section(found, recipe, panel),
-        cohort_section(found, found, [Bullets(found.capacity)]),
+        cohort_section(found, found, terms, [Bullets(found.capacity)]),
+        characteristics_section(found.characteristics),
         *closing_sections(card_rows(card)),
     ]
-    return Report("Development report", f"{found.cohort}, recipe {recipe.name}", development_verdicts(found), sections)
+    return Report(
+        "Development report",
+        f"{card.name}, from {found.cohort}",
+        development_verdicts(found, terms),
+        sections,
+        descriptions(card, found),
+        development_summary(found, card),
+    )

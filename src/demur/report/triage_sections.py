@@ -8,6 +8,7 @@ import numpy as np
 from demur.findings.cases import Triaged
 from demur.findings.site import LabellingForecast
 from demur.findings.targets import Thresholds
+from demur.findings.terms import Terms
 from demur.findings.text import (
     EVIDENCE,
     METRIC_NAMES,
@@ -21,7 +22,7 @@ from demur.findings.text import (
     threshold,
 )
 from demur.report import figures
-from demur.report.blocks import Block, Chart, Section, Table, Terms
+from demur.report.blocks import Block, Chart, Section, Table
 from demur.schema.findings import Performance, Proportion, Rates
 from demur.schema.policy import GATE_REASONS, Policy
 from demur.stats.arrays import Bools
@@ -52,35 +53,37 @@ def _flow_chart(cases: Triaged, terms: Terms) -> Chart:
     return Chart("flow", caption, partial(figures.flow, steps))
 
 
+def _rates_table(caption: str, columns: Mapping[str, Rates]) -> Table:
+    return Table(
+        caption,
+        ["", *columns],
+        [[title, *(counted(pick(own)) for own in columns.values())] for title, pick in _RATES.items()],
+    )
+
+
 def outcome_blocks(found: Performance, terms: Terms, beside: Mapping[str, Performance]) -> list[Block]:
-    triage = found.triage
+    """A table counts cases or patients, never both."""
+    tiers, results = found.triage.tiers, {"Here": found, **beside}
+    each_is_a_patient = all(own.triage.by_patient.decided.of == own.cases for own in results.values())
     rows = [
         [
             terms.tier(name),
             *map(str, (tier.cases, tier.positives, tier.negatives)),
             share(tier.cases / found.cases),
-            rate(tier.risk),
+            rate(tier.risk) if each_is_a_patient else share(tier.positives / tier.cases if tier.cases else None),
         ]
-        for name, tier in (
-            ("rule_out", triage.tiers.rule_out),
-            ("review", triage.tiers.review),
-            ("rule_in", triage.tiers.rule_in),
-        )
+        for name, tier in (("rule_out", tiers.rule_out), ("review", tiers.review), ("rule_in", tiers.rule_in))
     ]
-    header = ["Tier", "Cases", "Positive", "Negative", "Share of cases", "Patients positive (95% CI)"]
-    rates = [
-        [title, counted(pick(triage.by_case)), counted(pick(triage.by_patient))]
-        + [rate(pick(other.triage.by_patient)) for other in beside.values()]
-        for title, pick in _RATES.items()
+    header = ["Tier", "Cases", "Positive", "Negative", "Share of cases", "Share positive"]
+    blocks: list[Block] = [
+        Table(f"Tier by reference standard. The positive class is {terms.positive_class}.", header, rows)
     ]
-    return [
-        Table(f"Tier by reference standard. The positive class is {terms.positive_class}.", header, rows),
-        Table(
-            "The policy's figures. Intervals are exact, and count one seeded case per patient.",
-            ["", "Every case", "One case per patient (95% CI)", *beside],
-            rates,
-        ),
-    ]
+    caption = "The policy's figures, with exact 95% intervals."
+    if not each_is_a_patient:
+        by_case = {title: own.triage.by_case for title, own in results.items()}
+        blocks.append(_rates_table("The policy's figures, over every case.", by_case))
+        caption = "The same over one seeded case for each patient, which is what exact 95% intervals and bounds count."
+    return [*blocks, _rates_table(caption, {title: own.triage.by_patient for title, own in results.items()})]
 
 
 def outcome_section(
@@ -113,7 +116,8 @@ def evidence_blocks(policy: Policy) -> list[Block]:
     return [evidence, Table(caption, header, rows, 2)]
 
 
-def targets_section(found: Thresholds, forecast: LabellingForecast | None = None) -> Section:
+def targets_section(found: Thresholds, how: str, forecast: LabellingForecast | None = None) -> Section:
+    """`how` is the report's word for figures from thresholds that other folds set."""
     rows = [
         [
             TIER_NAMES[row.tier],
@@ -127,10 +131,11 @@ def targets_section(found: Thresholds, forecast: LabellingForecast | None = None
         ]
         for row in found.targets
     ]
-    header = ["Tier", "Target", "Threshold", "In tier", "In tier (CV)", "Achieved (CV)", "Decided (CV)", "Option"]
+    header = ["Tier", "Target", "Threshold", "In tier", "In tier*", "Achieved*", "Decided*", "Option"]
     caption = (
-        "Certified targets against the share decided, changing one tier at a time. CV columns use thresholds from "
-        "the other folds. A target that you choose after reading this table is exploratory: confirm it on new cases."
+        f"Certified targets against the share decided, changing one tier at a time. *{how.capitalize()}: with "
+        "thresholds from the other folds. A target that you choose after reading this table is exploratory: confirm "
+        "it on new cases."
     )
     chosen = [at for at, row in enumerate(found.targets) if row.chosen]
     blocks = [*evidence_blocks(found.policy), Table(caption, header, rows, 2, chosen)]

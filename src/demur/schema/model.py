@@ -1,4 +1,6 @@
-"""`model.json`: the format of a model folder. Every later release must read format 1.
+"""`model.json`: the format of a model folder. Every later release must read every format.
+
+Format 2 adds keys to format 1, each with a default that says what format 1 meant.
 
 The types here stand apart from a recipe's, so a new recipe key changes no stored file. `Crop` and
 `Tiling` alone serve both: they say what a model does to pixels, so a new key there is a new format.
@@ -13,7 +15,7 @@ from demur.schema.crop import Crop, MaskCases, Tiling
 from demur.schema.findings import Performance, Record
 from demur.schema.policy import Policy
 
-FORMAT = 1
+FORMAT = 2
 RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
 
 
@@ -115,6 +117,8 @@ class TierWords(Strict):
     rule_in: str
     review: str
     positive: str
+    negative: str = ""
+    procedure: str = ""
 
 
 class StoredRuleOut(Strict):
@@ -158,6 +162,20 @@ class RecipeOutline(Record):
     calibration: str
 
 
+class Named(Strict):
+    """A model or a cohort, in a person's own words."""
+
+    name: str = ""
+    description: str = ""
+
+
+class Source(Named):
+    """A cohort or a site that a model rests on."""
+
+    cases: int
+    without_patient: int
+
+
 class Provenance(Strict):
     """`findings` are the model's own figures: from development, or from the site that it was adapted to."""
 
@@ -170,6 +188,8 @@ class Provenance(Strict):
     findings: dict[str, Any]
     parent: str | None = None
     site_patients: int | None = None
+    trained_on: list[Source] = []  # noqa: RUF012
+    adapted_to: Source | None = None
 
     @property
     def performance(self) -> Performance:
@@ -189,6 +209,7 @@ class Provenance(Strict):
 
 class ModelCard(Strict):
     format: int = FORMAT
+    about: Named = Named()
     classes: list[str]
     positive: list[str]
     wording: TierWords
@@ -207,6 +228,14 @@ class ModelCard(Strict):
     training_images: list[str]
     adaptation_images: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     checksums: dict[str, str] = {}  # noqa: RUF012
+
+    @property
+    def name(self) -> str:
+        """The name that it was given, or else its recipe's."""
+        if self.about.name:
+            return self.about.name
+        adapted = ", adapted" if self.provenance.parent else ""
+        return f"The {self.provenance.recipe_outline.name} model{adapted}"
 
     @property
     def random_weights(self) -> bool:

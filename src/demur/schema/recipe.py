@@ -26,12 +26,15 @@ ChannelSpreads = Annotated[list[Positive], AfterValidator(_for_each_channel)]
 
 
 class Wording(Strict):
-    """The words that reports and the web page show. `positive` is empty to use the class names."""
+    """The words that reports and the web page show. `positive` and `negative` are empty to use the class names."""
 
     rule_out: str = Field(default="Ruled out", min_length=1)
     rule_in: str = Field(default="Ruled in", min_length=1)
     review: str = Field(default="Review", min_length=1)
     positive: str = ""
+    negative: str = ""
+    procedure: str = ""
+    """What a case that is not ruled out may go on to, in the plural, as in "biopsies"."""
 
 
 class Heads(Strict):

@@ -42,7 +42,7 @@ def describe(predictor: Predictor) -> ModelInfo:
     card = predictor.card
     return ModelInfo(
         id=predictor.id,
-        **{name: getattr(card, name) for name in ("classes", "positive", "wording", "policy", "gate")},
+        **{name: getattr(card, name) for name in ("name", "classes", "positive", "wording", "policy", "gate")},
         trained_on_boxes=card.inputs.trained_on_boxes,
         adapted=card.site_map is not None,
         evidence=EVIDENCE[card.policy.evidence],

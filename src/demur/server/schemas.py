@@ -40,6 +40,7 @@ class Prediction(BaseModel):
 
 class ModelInfo(BaseModel):
     id: str
+    name: str
     classes: list[str]
     positive: list[str]
     wording: TierWords

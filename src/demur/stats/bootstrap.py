@@ -47,7 +47,8 @@ def bootstrap(
     """Intervals for each value that `statistic(rows)` returns.
 
     There is no interval for fewer than ten patients, nor for a value that is undefined in over a
-    tenth of the resamples: those that are left would not be a fair sample.
+    tenth of the resamples: those that are left would not be a fair sample. An interval
+    is widened, if need be, to hold its value.
     """
     values = statistic(np.arange(len(patient)))
     estimates = [Estimate(float(value), np.nan, np.nan) for value in values]
@@ -57,5 +58,6 @@ def bootstrap(
     for index, column in enumerate(draws.T):
         defined = column[np.isfinite(column)]
         if np.isfinite(values[index]) and len(defined) >= _MIN_DEFINED * len(column):
-            estimates[index] = Estimate(float(values[index]), *np.quantile(defined, [0.025, 0.975]).tolist())
+            value, (low, high) = float(values[index]), np.quantile(defined, [0.025, 0.975]).tolist()
+            estimates[index] = Estimate(value, min(low, value), max(high, value))
     return estimates

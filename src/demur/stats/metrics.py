@@ -3,10 +3,10 @@
 import numpy as np
 
 from demur.stats.arrays import Bools, Floats, Ints, divide
-from demur.stats.bootstrap import Estimate, bootstrap
+from demur.stats.bootstrap import Estimate, bootstrap, resample_count, resamples
 from demur.stats.discrimination import Ranking
 from demur.stats.logistic import fit_intercept, fit_line
-from demur.stats.reliability import bin_of, binned_gap
+from demur.stats.reliability import BINS, bin_of, binned_gap
 
 
 def discrimination(label: Bools, score: Floats, patient: Ints, seed: int = 0) -> dict[str, Estimate]:
@@ -15,9 +15,25 @@ def discrimination(label: Bools, score: Floats, patient: Ints, seed: int = 0) ->
     return dict(zip(("auroc", "average_precision"), estimates, strict=True))
 
 
+def calibration_error(label: Bools, probability: Floats, patient: Ints, seed: int = 0) -> Estimate:
+    """ECE, give or take how far all of its bins' gaps together move in 95% of resamples.
+
+    That bounds its error by the triangle inequality. Resampled ECEs are all biased upward, so their
+    percentiles would miss both the estimate and a true value near 0.
+    """
+    bins, residual = bin_of(probability), label - probability
+
+    def gaps(rows: Ints) -> Floats:
+        return np.bincount(bins[rows], residual[rows], BINS) / len(rows)
+
+    seen, value = gaps(np.arange(len(label))), binned_gap(bins, residual)
+    moves = [np.abs(gaps(rows) - seen).sum() for rows in resamples(patient, resample_count(len(label)), seed)]
+    reach = float(np.quantile(moves, 0.95))
+    return Estimate(value, max(value - reach, 0), min(value + reach, 1))
+
+
 def calibration(label: Bools, probability: Floats, score: Floats, patient: Ints, seed: int = 0) -> dict[str, Estimate]:
     """ECE, Brier score, calibration slope and intercept, and observed over expected. `score` is the log odds."""
-    bins = bin_of(probability)
     line, offset = fit_line(label, score), fit_intercept(label, score)
 
     def statistic(rows: Ints) -> Floats:
@@ -25,11 +41,12 @@ def calibration(label: Bools, probability: Floats, score: Floats, patient: Ints,
         residual = y - p
         slope = np.nan if np.isnan(line[0]) else fit_line(y, z, line)[0]
         intercept = np.nan if np.isnan(offset) else fit_intercept(y, z, offset)
-        gap = binned_gap(bins[rows], residual)
-        return np.array([gap, np.mean(residual**2), slope, intercept, divide(y.sum(), p.sum())])
+        return np.array([np.mean(residual**2), slope, intercept, divide(y.sum(), p.sum())])
 
-    names = ("ece", "brier", "calibration_slope", "calibration_intercept", "observed_expected")
-    return dict(zip(names, bootstrap(statistic, patient, seed), strict=True))
+    names = ("brier", "calibration_slope", "calibration_intercept", "observed_expected")
+    found = dict(zip(names, bootstrap(statistic, patient, seed), strict=True))
+    error = calibration_error(label, probability, patient, seed)
+    return found | {"ece": error if np.isfinite(found["brier"].low) else Estimate(error.value, np.nan, np.nan)}
 
 
 def auroc_difference(label: Bools, first: Floats, second: Floats, patient: Ints) -> dict[str, Estimate]:

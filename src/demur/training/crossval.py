@@ -87,20 +87,32 @@ def fit_decider(
 
 
 def pooled_over_folds(parts: Sequence[Partition], measured: Sequence[Measured]) -> Measured:
-    """Each case as the fold that tests it measured it."""
-    tests = [own[part.test] for part, own in zip(parts, measured, strict=True)]
-    return Measured.joined(tests)[np.argsort(np.concatenate([part.test for part in parts]))]
+    """Each case as the fold that tests it measured it. One that no fold tests is as the first has it."""
+    cases = len(measured[0])
+    whose = np.zeros(cases, dtype=int)
+    for number, part in enumerate(parts):
+        whose[part.test] = number
+    return Measured.joined(measured)[whose * cases + np.arange(cases)]
+
+
+def fit_studies(trainer: Trainer, studies: Sequence[Sequence[Partition]]) -> list[list[Fitted]]:
+    """Train the members of all the studies' partitions as one batch of jobs, then fit each study's statistics."""
+    jobs = [[trainer.jobs(part) for part in parts] for parts in studies]
+    trainer.run([job for study in jobs for own in study for job in own])
+    return [_fit_statistics(trainer, parts, own) for parts, own in zip(studies, jobs, strict=True)]
 
 
 def fit_partitions(trainer: Trainer, parts: Sequence[Partition]) -> list[Fitted]:
-    """Train every partition's members, then fit its statistics.
+    return fit_studies(trainer, [parts])[0]
+
+
+def _fit_statistics(trainer: Trainer, parts: Sequence[Partition], jobs: Sequence[list[MemberJob]]) -> list[Fitted]:
+    """Calibrate each partition's trained members, and set its gate and thresholds.
 
     Under `holdout` each has its own calibration and threshold cases. Under `cross-fit` each takes
     both from the out-of-fold logits of all the other folds, so the final model takes them from all.
     """
     cases, recipe = trainer.cases, trainer.recipe
-    jobs = [trainer.jobs(part) for part in parts]
-    trainer.run([job for own in jobs for job in own])
     logits = [trainer.logits(part, own) for part, own in zip(parts, jobs, strict=True)]
     gates = [fit_gate(cases, recipe, part, trainer.embeddings(own)) for part, own in zip(parts, jobs, strict=True)]
     readable = np.full(len(cases), "", dtype=object)
@@ -114,7 +126,7 @@ def fit_partitions(trainer: Trainer, parts: Sequence[Partition]) -> list[Fitted]
             calibration = part.calibrate if len(part.calibrate) else part.stop
             decider, basis = fit_decider(cases, recipe, calibration, part.stop, relative[index], gate)
         else:
-            others = np.setdiff1d(np.arange(len(cases)), part.test)
+            others = part.development
             decider, basis = fit_decider(cases, recipe, others, others, pooled_over_folds(parts, relative), gate)
         fitted.append(Fitted(part, jobs[index], gate, decider, basis, measured[index]))
     return fitted

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.findings.description import sources_of
 from demur.inference.folder import head_file, load_network, probe_logits, trunk_file, write_folder
 from demur.nets.network import Network
 from demur.schema.crop import Crop
@@ -15,6 +16,7 @@ from demur.schema.model import (
     Gate,
     Inputs,
     ModelCard,
+    Named,
     Probe,
     Provenance,
     Reference,
@@ -78,12 +80,16 @@ def _provenance(trainer: Trainer, performance: Performance) -> Provenance:
         patients=int(cases.patients.independent.sum()),
         class_counts=dict(zip(cases.classes, np.bincount(cases.class_index).tolist(), strict=True)),
         findings=performance.model_dump(),
+        trained_on=sources_of(cases.cohort),
     )
 
 
-def freeze(trainer: Trainer, final: Fitted, folds: list[Fitted], performance: Performance, folder: Path) -> ModelCard:
+def freeze(
+    trainer: Trainer, final: Fitted, folds: list[Fitted], performance: Performance, about: Named, folder: Path
+) -> ModelCard:
     cases, recipe, network, cutoff = trainer.cases, trainer.recipe, network_of(final), final.gate.cutoff
     card = ModelCard(
+        about=about,
         classes=cases.classes,
         positive=cases.positive,
         wording=TierWords.taken_from(recipe.wording),

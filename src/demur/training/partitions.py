@@ -6,6 +6,7 @@ import numpy as np
 
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.splits import split
+from demur.errors import InputError
 from demur.schema.recipe import Recipe
 from demur.stats.arrays import Ints
 
@@ -23,34 +24,54 @@ class Partition:
     test: Ints
 
     @property
+    def development(self) -> Ints:
+        return np.sort(np.concatenate([self.train, self.stop, self.calibrate]))
+
+    @property
     def held_out(self) -> Ints:
         return np.concatenate([self.stop, self.calibrate, self.test])
 
 
-def partition(cases: CheckedCohort, recipe: Recipe, name: str, test: Ints) -> Partition:
-    """Divide the cases that are not in `test`, looking at their labels only."""
-    rest = np.setdiff1d(np.arange(len(cases)), test)
+def _split(cases: CheckedCohort, among: Ints, shares: list[float], recipe: Recipe, what: str) -> Ints:
+    """A class that only a left-out site has is not looked for."""
+    present, classes = np.unique(cases.class_index[among], return_inverse=True)
+    return split(classes, cases.group[among], shares, recipe.seed, [cases.classes[at] for at in present], what)
+
+
+def partition(cases: CheckedCohort, recipe: Recipe, name: str, test: Ints, among: Ints | None = None) -> Partition:
+    """Divide the cases that are `among` those given and not in `test`, looking at their labels only."""
+    rest = np.setdiff1d(np.arange(len(cases)) if among is None else among, test)
     if recipe.protocol == "holdout":
-        shares, what = (
-            [recipe.holdout.stop, recipe.holdout.calibrate],
-            "training, early-stopping and calibration subsets",
-        )
+        shares, what = [recipe.holdout.stop, recipe.holdout.calibrate], "training, early-stopping and calibration"
     elif recipe.method == "finetune":
-        shares, what = [recipe.holdout.stop], "training and early-stopping subsets"
+        shares, what = [recipe.holdout.stop], "training and early-stopping"
     else:
         return Partition(name, rest, _NONE, _NONE, test)
-    part = split(
-        cases.class_index[rest], cases.group[rest], [1 - sum(shares), *shares], recipe.seed, cases.classes, what
-    )
+    part = _split(cases, rest, [1 - sum(shares), *shares], recipe, f"{what} subsets")
     return Partition(name, rest[part == 0], rest[part == 1], rest[part == 2], test)
 
 
-def fold_tests(cases: CheckedCohort, recipe: Recipe) -> list[Ints]:
-    fold = split(cases.class_index, cases.group, [1 / recipe.folds] * recipe.folds, recipe.seed, cases.classes, "folds")
-    return [np.flatnonzero(fold == number) for number in range(recipe.run_folds or recipe.folds)]
+def fold_tests(cases: CheckedCohort, recipe: Recipe, among: Ints | None = None) -> list[Ints]:
+    among = np.arange(len(cases)) if among is None else among
+    fold = _split(cases, among, [1 / recipe.folds] * recipe.folds, recipe, "folds")
+    return [among[fold == number] for number in range(recipe.run_folds or recipe.folds)]
 
 
 def partitions(cases: CheckedCohort, recipe: Recipe, tests: list[Ints]) -> list[Partition]:
     """A partition for each fold, and last the final model's."""
     folds = [partition(cases, recipe, f"fold {number}", test) for number, test in enumerate(tests, 1)]
     return [*folds, partition(cases, recipe, "final model", _NONE)]
+
+
+def partitions_without(cases: CheckedCohort, recipe: Recipe, site: str) -> list[Partition]:
+    """The same study on the other sites alone. Its final model is tested on this site.
+
+    Other sites' cases that share a patient or an image with this one take no part.
+    """
+    here = (cases.cohort.cases.site == site).to_numpy()
+    others = np.flatnonzero(~cases.same_patient_as(here))
+    if len(np.unique(cases.label[others])) < 2:
+        raise InputError("The other sites do not have both positive and negative cases to learn from.")
+    tests = fold_tests(cases, recipe, others) if recipe.protocol == "cross-fit" else []
+    folds = [partition(cases, recipe, f"without {site}, fold {at}", test, others) for at, test in enumerate(tests, 1)]
+    return [*folds, partition(cases, recipe, f"without {site}", np.flatnonzero(here), others)]

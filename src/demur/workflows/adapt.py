@@ -15,7 +15,7 @@ from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.cases import Triaged
 from demur.findings.commands import Adaptation
-from demur.findings.description import describe
+from demur.findings.description import sources_of
 from demur.findings.performance import performance
 from demur.findings.site import SiteStudy, on_mapped_scale, site_thresholds
 from demur.findings.triage import frozen_test
@@ -27,7 +27,7 @@ from demur.inference.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.external import adaptation_report
 from demur.schema.findings import Performance
-from demur.schema.model import Gate, ModelCard, StoredPolicySettings
+from demur.schema.model import Gate, ModelCard, Named, StoredPolicySettings
 from demur.schema.policy import PolicySettings
 from demur.schema.settings import Overrides
 from demur.stats import drift
@@ -38,6 +38,16 @@ from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, changed_policy, names
 from demur.workflows.output import Result, publish
 from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, score_cohort
+from demur.workflows.study import (
+    Grades,
+    kept_columns,
+    model_name,
+    named_inputs,
+    other_columns,
+    questions,
+    study_of,
+    with_cohort_columns,
+)
 
 _MOST_UNFAMILIAR = 0.5
 
@@ -63,12 +73,27 @@ def _site_gate(checked: CheckedCohort, measured: Measured, card: ModelCard, sett
 
 
 def _adapted_card(
-    predictor: Predictor, checked: CheckedCohort, measured: Measured, study: SiteStudy, gate: Gate, own: Performance
+    predictor: Predictor,
+    checked: CheckedCohort,
+    measured: Measured,
+    study: SiteStudy,
+    gate: Gate,
+    own: Performance,
+    about: Named,
 ) -> ModelCard:
     parent = predictor.card
-    history = {"created": today(), "parent": predictor.id, "site_patients": own.patients, "findings": own.model_dump()}
+    history = {
+        "created": today(),
+        "parent": predictor.id,
+        "site_patients": own.patients,
+        "findings": own.model_dump(),
+        "adapted_to": sources_of(checked.cohort)[0],
+    }
     card = parent.model_copy(
         update={
+            "about": Named(
+                name=about.name or parent.about.name, description=about.description or parent.about.description
+            ),
             "site_map": study.fit.site_map,
             "gate": gate,
             "policy": study.fit.mapped_policy,
@@ -103,6 +128,14 @@ def adapt(
     *,
     overrides: Overrides = None,
     positive: Names = None,
+    by: Names = None,
+    compare: Names = None,
+    compare_from: Grades = None,
+    keep: Names = None,
+    name: str | None = None,
+    description: str | None = None,
+    cohort_name: str | None = None,
+    cohort_description: str | None = None,
     cropped: bool = False,
     skip_bad: bool = False,
     images: bool = True,
@@ -113,16 +146,22 @@ def adapt(
     **reading: Unpack[Reading],
 ) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
+    sources, naming = named_inputs(cohort, None, cohort_name, cohort_description)
+    asked, about = questions(by, compare, compare_from), model_name(name, description)
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
     parent = predictor.card
     inherited = PolicySettings.taken_from(parent.policy_settings).model_copy(update={"kind": "certified"})
     settings = changed_policy(inherited, overrides)
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
-    with output_folder(out, paths_among([cohort, predictor.path]), force, ["model"]) as output:
-        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive))
+    with output_folder(out, paths_among([*sources, predictor.path]), force, ["model", "summary.html"]) as output:
+        read = predictor.read(
+            sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive), naming=naming
+        )
         output.spare(read.files)
         read, left_out = keep_labelled(read, skip_bad, notices)
+        notices.add(*asked.check(other_columns(read)))
+        kept = kept_columns(read.extra, names(keep), [*asked.by, *asked.compare])
         outcome = cohort_outcome(read, parent, names(positive))
         if flipped := contradiction(outcome, parent):
             raise InputError(
@@ -149,17 +188,17 @@ def adapt(
         study = SiteStudy.of(unmapped, settings, "exact" if known_to_be_new else "unverified", parent.seed)
         frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
         own = performance(adapted)
-        card = _adapted_card(predictor, checked, measured, study, gate, own)
+        card = _adapted_card(predictor, checked, measured, study, gate, own, about)
         weights = {name: predictor.path / name for name in parent.checksums if name != GATE_FILE}
         write_folder(output.staging / "model", card, weights, predictor.familiarity)
         found = Adaptation(
             **own.fields(),
             **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),
-            **describe(checked).fields(),
+            **study_of(checked, adapted, asked, None).fields(),
             parent=predictor.id,
             gate=gate,
             frozen=frozen_test(frozen_cases, parent),
         )
-        report = adaptation_report(found, frozen_cases, adapted, card)
+        report = adaptation_report(found, frozen_cases, adapted, other_columns(checked.cohort), card)
         table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
-        return publish(output, "adapt", found, report, notices, table, images)
+        return publish(output, "adapt", found, report, notices, with_cohort_columns(table, checked, kept), images)

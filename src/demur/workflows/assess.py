@@ -1,5 +1,6 @@
 """`demur assess`: the statistics and the report for anyone's scores. It never imports torch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -13,19 +14,22 @@ from demur.cohorts.labels import class_names, positive_classes
 from demur.cohorts.problems import refuse
 from demur.cohorts.reading import CohortSource, paths_among
 from demur.cohorts.rows import Reading, ReadOptions
-from demur.cohorts.scores import ScoreTable, read_scores
+from demur.cohorts.scores import ScoreTable, join_sites, read_scores
+from demur.cohorts.sites import Naming, in_a_row, sites_in_words
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
+from demur.findings.breakdown import breakdown
 from demur.findings.cases import Triaged
+from demur.findings.characteristics import characteristics
 from demur.findings.commands import Assessment
-from demur.findings.description import class_table
+from demur.findings.description import class_table, sources
 from demur.findings.given import as_given, evidence_of
 from demur.findings.performance import headline, performance
 from demur.findings.site import SiteStudy, site_thresholds
-from demur.findings.subgroups import breakdown, check_columns
+from demur.findings.sites import one_policy_at_each
+from demur.findings.terms import Terms
 from demur.progress import Notices
-from demur.report.blocks import Terms
 from demur.report.external import assessment_report
 from demur.schema.model import TierWords
 from demur.schema.policy import PolicySettings
@@ -35,6 +39,7 @@ from demur.stats.uncertainty import binary_entropy
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, changed_policy, names
 from demur.workflows.output import Result, publish
+from demur.workflows.study import Cohorts, Grades, model_name, named_inputs, questions
 
 
 def _notes(scores: ScoreTable, independent: bool) -> list[str]:
@@ -70,18 +75,38 @@ def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.Data
         reason=given.reason,
         recalibrated_probability=recalibrated.probability,
     )
+    if scores.cases.site.any():
+        table["site"] = scores.cases.site
     return table.iloc[np.argsort(scores.row)]
+
+
+def _read(
+    tables: Sequence[CohortSource], naming: Naming, options: ReadOptions, logits: bool, keep: Sequence[str], seed: int
+) -> tuple[ScoreTable, str, dict[str, str]]:
+    """The tables as one, its name, and what the user said of each."""
+    given = [own if isinstance(own, pd.DataFrame) else Path(own) for own in tables]
+    read, named = (
+        [read_scores(own, options, logits, keep, seed, naming.column) for own in given],
+        naming.of_inputs(given),
+    )
+    if len(read) > 1:
+        return join_sites(dict(zip(named, read, strict=True))), in_a_row(list(named)), named
+    name = next(iter(named)) if naming.names else given[0].name if isinstance(given[0], Path) else "a DataFrame"
+    return read[0], name, {name: "".join(named.values())}
 
 
 @checks_arguments
 @documented(
-    scores="A table or a DataFrame with `label`, and `probability` or `member_1`, `member_2` and so on.",
+    scores=(
+        "A table or a DataFrame with `label`, and `probability` or `member_1`, `member_2` and so on. Several are a "
+        "site each."
+    ),
     logits="The scores are log odds.",
     independent="These cases played no part in training or selecting the model.",
     overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
 )
 def assess(
-    scores: CohortSource,
+    scores: Cohorts,
     out: PathLike,
     *,
     logits: bool = False,
@@ -90,6 +115,12 @@ def assess(
     positive: Names = None,
     by: Names = None,
     compare: Names = None,
+    compare_from: Grades = None,
+    site: str | None = None,
+    cohort_name: Names = None,
+    cohort_description: Names = None,
+    name: str | None = None,
+    description: str | None = None,
     skip_bad: bool = False,
     images: bool = True,
     force: bool = False,
@@ -97,18 +128,20 @@ def assess(
 ) -> Result:
     """Measure the scores as given, then show what recalibration and a certified policy would give."""
     settings, notices, seed = changed_policy(PolicySettings(), overrides), Notices(), Recipe().seed
-    source = scores if isinstance(scores, pd.DataFrame) else Path(scores)
-    with output_folder(out, paths_among([scores]), force) as output:
-        read = read_scores(source, ReadOptions.of(reading), logits, [*names(by), *names(compare)], seed)
-        name = source.name if isinstance(source, Path) else "a DataFrame"
-        patients = [key.patient for key in read.keys]
+    tables, naming = named_inputs(scores, site, cohort_name, cohort_description)
+    asked, about = questions(by, compare, compare_from), model_name(name, description)
+    with output_folder(out, paths_among(tables), force) as output:
+        read, cohort, said = _read(tables, naming, ReadOptions.of(reading), logits, [*asked.by, *asked.compare], seed)
+        patients, place = [key.patient and (key.source, key.patient) for key in read.keys], read.cases.site.to_numpy()
         notices.tell(
-            introduction(name, "a table of scores", read.cases.label.tolist(), patients, None, names(positive))
+            introduction(cohort, "a table of scores", read.cases.label.tolist(), patients, None, names(positive))
         )
+        if place.any():
+            notices.tell(sites_in_words(place.tolist()))
         notices.add(*read.notes, *set_aside_in_words(read.set_aside))
         if not skip_bad or read.cases.empty:
             refuse(read.problems)
-        check_columns(read.extra, names(by), names(compare))
+        notices.add(*asked.check(read.extra))
         classes = class_names(read.cases.label)
         positives = positive_classes(classes, names(positive))
         given = as_given(read, positives)
@@ -123,14 +156,20 @@ def assess(
         found = Assessment(
             **performance(given).fields(),
             **site_thresholds(study, seed).fields(),
-            **breakdown(given, read.extra, names(by), names(compare)).fields(),
-            cohort=name,
+            **breakdown(given, read.extra, asked).fields(),
+            sites=one_policy_at_each(given, place, study.fit.policy, settings.rule_out.ceiling),
+            characteristics=characteristics(
+                given, place, read.extra.drop(columns=["group", "image"], errors="ignore"), None
+            ),
+            sources=sources(cohort, read.cases.site, read.identified, said),
+            descriptions=said,
+            cohort=cohort,
             classes=class_table(read.cases.label.tolist(), read.patients),
             positive=positives,
             left_out=read.problems,
             recalibrated=headline(recalibrated),
         )
         report = assessment_report(
-            found, given, recalibrated, Terms(TierWords.taken_from(Wording()), classes, positives)
+            found, given, recalibrated, read.extra, Terms(TierWords.taken_from(Wording()), classes, positives), about
         )
         return publish(output, "assess", found, report, notices, _table(read, given, recalibrated), images)

@@ -3,21 +3,19 @@
 from typing import Unpack
 
 import numpy as np
-import pandas as pd
 from PIL import Image
 
 from demur.arguments import checks_arguments
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Cohort
-from demur.cohorts.reading import CohortSource, paths_among
+from demur.cohorts.reading import paths_among
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.cases import Triaged
 from demur.findings.commands import Evaluation
-from demur.findings.description import describe
-from demur.findings.subgroups import breakdown, check_columns
+from demur.findings.sites import one_policy_at_each
 from demur.findings.triage import frozen_test
 from demur.images.loading import load_view
 from demur.images.slides import is_slide
@@ -31,6 +29,16 @@ from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, names
 from demur.workflows.output import Result, publish
 from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, score_cohort
+from demur.workflows.study import (
+    Cohorts,
+    Grades,
+    kept_columns,
+    named_inputs,
+    other_columns,
+    questions,
+    study_of,
+    with_cohort_columns,
+)
 
 _GALLERY = 12
 
@@ -57,20 +65,24 @@ def _overlap_warnings(card: ModelCard, checked: CheckedCohort) -> list[str]:
     ]
 
 
-def _other_columns(cohort: Cohort) -> pd.DataFrame:
-    return cohort.extra.assign(split=cohort.cases.split, **{"class": cohort.cases.label})
-
-
 @checks_arguments
-@documented(resize="`stretch` or `letterbox`, in place of the model's own way.")
+@documented(
+    cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
+    resize="`stretch` or `letterbox`, in place of the model's own way.",
+)
 def evaluate(
     model: Model | PathLike,
-    cohort: CohortSource,
+    cohort: Cohorts,
     out: PathLike,
     *,
     positive: Names = None,
     by: Names = None,
     compare: Names = None,
+    compare_from: Grades = None,
+    keep: Names = None,
+    site: str | None = None,
+    cohort_name: Names = None,
+    cohort_description: Names = None,
     resize: str | None = None,
     cropped: bool = False,
     skip_bad: bool = False,
@@ -84,6 +96,8 @@ def evaluate(
     """Test a model as it is, on labelled cases from elsewhere."""
     if resize not in (None, "stretch", "letterbox"):
         raise InputError(f"--resize is stretch or letterbox, not {resize!r}.")
+    sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
+    asked = questions(by, compare, compare_from)
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
     card = predictor.card
     if resize and any(crop.resize != resize for crop in predictor.scorer.crops):
@@ -91,26 +105,32 @@ def evaluate(
         notices.add(
             f"Crops are resized by {resize}, as asked, which is not how the model was trained or how predict cuts them."
         )
-    with output_folder(out, paths_among([cohort, predictor.path]), force) as output:
-        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive))
+    with output_folder(out, paths_among([*sources, predictor.path]), force, ["summary.html"]) as output:
+        read = predictor.read(
+            sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive), naming=naming
+        )
         output.spare(read.files)
         read, left_out = keep_labelled(read, skip_bad, notices)
-        check_columns(_other_columns(read), names(by), names(compare))
+        notices.add(*asked.check(other_columns(read)))
+        kept = kept_columns(read.extra, names(keep), [*asked.by, *asked.compare])
         outcome = cohort_outcome(read, card, names(positive))
         if flipped := contradiction(outcome, card):
             notices.add(flipped)
         checked, measured = score_cohort(predictor, read, outcome, left_out, cache, notices)
         decisions = predictor.decider.decide(measured)
         cases = Triaged.of(checked, decisions)
+        sites = one_policy_at_each(
+            cases, checked.cohort.cases.site.to_numpy(), card.policy, card.policy_settings.rule_out.ceiling
+        )
         found = Evaluation(
             **frozen_test(cases, card).fields(),
-            **describe(checked).fields(),
-            **breakdown(cases, _other_columns(checked.cohort), names(by), names(compare)).fields(),
+            **study_of(checked, cases, asked, sites).fields(),
             model=predictor.id,
             policy=card.policy,
             development=card.provenance.performance,
             warnings=_overlap_warnings(card, checked),
         )
-        report = evaluation_report(found, cases, card, _mistakes(predictor, checked.cohort, cases) if images else [])
-        table = table_in_input_order(checked, decisions, card.classes)
+        mistakes = _mistakes(predictor, checked.cohort, cases) if images else []
+        report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
+        table = with_cohort_columns(table_in_input_order(checked, decisions, card.classes), checked, kept)
         return publish(output, "evaluate", found, report, notices, table, images)

@@ -17,7 +17,8 @@ from demur.workflows.swap import Swap, discard
 __all__ = ["METRICS", "Output", "already_holds", "new_file", "output_folder", "spare_inputs"]
 
 METRICS = "metrics.json"
-_ALWAYS = ("report.html", "figures", "predictions.csv")
+_ALWAYS = ("report.html", "figures", "tables", "predictions.csv")
+_ADDED_LATER = ("tables", "summary.html", "site_predictions.csv")
 _DATA_OF = {
     "train": ("predictions.csv", "model", "test_predictions.csv"),
     "adapt": ("predictions.csv", "model"),
@@ -28,7 +29,10 @@ _DATA_OF = {
     "benchmark": ("results.csv",),
     "audit": ("findings.csv", "manifest.csv", "files.csv"),
 }
-"""What each command leaves beside its report, so that it can be told from the user's own files."""
+"""What each command leaves beside its report, so that it can be told from the user's own files.
+
+Results that list their own `files` may have more.
+"""
 
 
 def already_holds(folder: Path, names: Sequence[str]) -> InputError:
@@ -46,9 +50,9 @@ def _finished_run(folder: Path) -> tuple[str, list[str]]:
     command = str(metrics.get("command")) if isinstance(metrics, dict) and "demur" in metrics else ""
     if command not in _DATA_OF:
         return "", []
-    return command, [
-        name for name in ("report.html", "figures", *_DATA_OF[command], METRICS) if (folder / name).exists()
-    ]
+    listed = [name for name in _ADDED_LATER if name in (metrics.get("files") or ())]
+    results = ("report.html", "figures", *_DATA_OF[command], *listed, METRICS)
+    return command, [name for name in results if (folder / name).exists()]
 
 
 def new_file(out: PathLike, inputs: Iterable[PathLike], force: bool) -> Path:
@@ -161,7 +165,7 @@ def _locked(folder: Path) -> Iterator[None]:
 def output_folder(
     out: PathLike, inputs: Iterable[PathLike], force: bool, names: Sequence[str] = ()
 ) -> Iterator[Output]:
-    """`names` are what the command writes besides the report, the figures, the predictions and the metrics."""
+    """`names` are what the command writes besides the report and its parts, the predictions and the metrics."""
     output = Output(Path(out), names, force)
     if os.path.lexists(out) and not output.folder.is_dir():
         raise InputError(

@@ -5,6 +5,7 @@ from typing import Unpack
 from demur.arguments import checks_arguments
 from demur.cohorts.reading import CohortSource, paths_among
 from demur.cohorts.rows import Reading, ReadOptions
+from demur.cohorts.sites import Naming
 from demur.documented import documented
 from demur.files import PathLike
 from demur.findings.commands import Monitoring
@@ -15,6 +16,7 @@ from demur.progress import Notices
 from demur.report.monitoring import monitoring_report
 from demur.stats.drift import Batch
 from demur.workflows.folders import output_folder
+from demur.workflows.options import names
 from demur.workflows.output import Result, publish
 from demur.workflows.scored import score_cohort
 
@@ -26,6 +28,7 @@ def monitor(
     cohort: CohortSource,
     out: PathLike,
     *,
+    cohort_name: str | None = None,
     cropped: bool = False,
     skip_bad: bool = False,
     images: bool = True,
@@ -39,7 +42,9 @@ def monitor(
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
     card = predictor.card
     with output_folder(out, paths_among([cohort, predictor.path]), force) as output:
-        read = predictor.read([cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad)
+        read = predictor.read(
+            [cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=Naming(names=names(cohort_name))
+        )
         output.spare(read.files)
         checked, measured = score_cohort(predictor, read, predictor.known_outcomes(read, notices), [], cache, notices)
         if seen := checked.seen_in(card.training_images).sum():

@@ -81,10 +81,16 @@ def publish(
         write_csv(predictions, output.staging / "predictions.csv")
     write_report(report, notices, output.staging, images)
     header = {"format": METRICS_FORMAT, "demur": __version__, "command": command}
-    ending = {"conclusions": [verdict._asdict() for verdict in report.verdicts], "notices": notices}
+    ending = {
+        "conclusions": [verdict._asdict() for verdict in report.verdicts],
+        "notices": notices,
+        "files": sorted(path.name for path in output.staging.iterdir()),
+    }
     text = json.dumps(header | findings.model_dump(by_alias=True) | ending, indent=1, allow_nan=False)
     (output.staging / METRICS).write_text(text, "utf-8")
     summary = [verdict.text for verdict in report.verdicts] + [f"Report: {output.folder / 'report.html'}"]
+    if report.summary:
+        summary.append(f"Summary: {output.folder / 'summary.html'}")
     if (output.staging / "model").exists():
         summary.append(f"Model: {output.folder / 'model'}")
     output.commit()

@@ -20,7 +20,9 @@ from demur.progress import Notices
 from demur.schema.policy import TIERS
 from demur.workflows.folders import new_file, spare_inputs
 from demur.workflows.maps import write_explanations, write_heat_maps
+from demur.workflows.options import Names, names
 from demur.workflows.output import Result
+from demur.workflows.study import kept_columns, with_columns
 
 _SLIDE_TIERS = "A slide's tier comes from the mean of its tiles. A policy certified on tiles does not speak for slides."
 
@@ -53,6 +55,7 @@ def predict(
     *inputs: Source | Sequence[Source],
     out: PathLike,
     box: Sequence[float] | None = None,
+    keep: Names = None,
     cropped: bool = False,
     explain: PathLike | None = None,
     explain_with: str | None = None,
@@ -69,6 +72,7 @@ def predict(
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
     cohort = predictor.read(as_sources(inputs), ReadOptions.of(reading), notices, box, skip_bad)
     read_only, outcome = cohort.files | {predictor.path}, predictor.known_outcomes(cohort, notices)
+    kept = cohort.extra[kept_columns(cohort.extra, names(keep))]
     path = new_file(out, read_only, force)
     pictures = Path(explain) if explain else path.with_name(f"{path.stem}_heatmaps")
     if explain or pictures.exists():
@@ -80,7 +84,8 @@ def predict(
             predictor = predictor.with_cache(store)
         for chunk in predictor.stream(cohort, notices):
             cases, decisions = cohort.cases.iloc[chunk.rows], predictor.decider.decide(chunk.measured)
-            write_csv(prediction_table(cases, outcome, decisions, predictor.card.classes), scratch, append=bool(tiers))
+            table = prediction_table(cases, outcome, decisions, predictor.card.classes)
+            write_csv(with_columns(table, kept.iloc[chunk.rows]), scratch, append=bool(tiers))
             tiers.update(decisions.tier)
             reasons.update(filter(None, decisions.reason))
             for case, score in zip(cases.id, chunk.scores, strict=True):

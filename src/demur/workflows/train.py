@@ -1,6 +1,7 @@
 """`demur train`: cross-validate, calibrate, set the policy and freeze a model."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -10,16 +11,17 @@ from scipy.special import softmax
 from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
 from demur.cohorts.checked import CheckedCohort
-from demur.cohorts.reading import CohortSource, Purpose, paths_among, read_cohort
+from demur.cohorts.reading import Purpose, paths_among, read_cohort
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.features.cache import Cache
 from demur.files import PathLike, content_key
+from demur.findings.breakdown import Questions
 from demur.findings.cases import Triaged
 from demur.findings.commands import Development
-from demur.findings.description import describe
 from demur.findings.folds import both_policies, classification_by_fold
 from demur.findings.performance import headline, performance
+from demur.findings.sites import Sites, across_sites, site_result
 from demur.findings.targets import Trial, capacity, thresholds
 from demur.findings.triage import FrozenTest, frozen_test
 from demur.images.slides import is_slide
@@ -28,21 +30,34 @@ from demur.inference.predictor import RANDOM_WEIGHTS, Predictor
 from demur.inference.table import table_in_input_order
 from demur.progress import Notices, say
 from demur.report.training import Panel, training_report
+from demur.schema.model import Named
 from demur.schema.settings import Overrides, load_recipe
 from demur.stats.calibration import positive_share
 from demur.training.cases import check_classes_early, set_test_split_aside, training_cases
 from demur.training.crop_table import crop_cohort
-from demur.training.crossval import Fitted, OutOfFold, fit_partitions
+from demur.training.crossval import Fitted, OutOfFold, fit_studies
 from demur.training.freeze import freeze, network_of
 from demur.training.members import Trainer, check_resources
 from demur.training.partitions import Partition, fold_tests, partitions
+from demur.training.sites import plan_sites
 from demur.training.trunks import store_trunks
 from demur.workflows.folders import Output, output_folder
 from demur.workflows.options import Names, names, recipe_files
 from demur.workflows.output import Result, publish
+from demur.workflows.study import (
+    Cohorts,
+    Grades,
+    kept_columns,
+    model_name,
+    named_inputs,
+    other_columns,
+    questions,
+    study_of,
+    with_cohort_columns,
+)
 
 _HIGHEST_MI = 0.05
-_TEST_PREDICTIONS = "test_predictions.csv"
+_TEST_PREDICTIONS, _SITE_PREDICTIONS = "test_predictions.csv", "site_predictions.csv"
 
 
 def _capacity(trainer: Trainer, final: Partition) -> list[str]:
@@ -99,55 +114,110 @@ def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
     return panel
 
 
-def _test_final_model(trainer: Trainer, test: CheckedCohort, staging: Path, notices: Notices) -> FrozenTest:
+def _test_final_model(
+    trainer: Trainer, test: CheckedCohort, kept: list[str], staging: Path, notices: Notices
+) -> FrozenTest:
     """The saved model, loaded as any user would load it."""
     predictor = replace(Predictor.load(staging / "model", trainer.runtime), cropped=trainer.cropped)
     decisions = predictor.decider.decide(predictor.with_cache(trainer.cache).run(test.cohort, notices)[1])
-    write_csv(table_in_input_order(test, decisions, test.classes), staging / _TEST_PREDICTIONS)
+    write_csv(
+        with_cohort_columns(table_in_input_order(test, decisions, test.classes), test, kept),
+        staging / _TEST_PREDICTIONS,
+    )
     return frozen_test(Triaged.of(test, decisions), predictor.card)
 
 
-def _study(trainer: Trainer, test: CheckedCohort | None, output: Output, notices: Notices, images: bool) -> Result:
-    recipe = trainer.recipe
+@dataclass(frozen=True)
+class _Request:
+    """What is asked of the outputs."""
+
+    about: Named
+    asked: Questions
+    kept: list[str]
+    images: bool
+
+
+def _left_out_sites(
+    trainer: Trainer, finals: Mapping[str, Fitted], untested: Mapping[str, str], kept: list[str], staging: Path
+) -> tuple[Sites | None, OutOfFold | None]:
+    """The findings, and each case as it was scored with its site left out. `finals` are the models that did so."""
+    if not finals:
+        return across_sites([], True, untested) if untested else None, None
+    tested, ceiling = OutOfFold.of(trainer.cases, list(finals.values())), trainer.recipe.policy.rule_out.ceiling
+    results = [
+        site_result(
+            name, Triaged.of(trainer.cases.take(own.part.test), own.test_decisions()), own.decider.policy, ceiling
+        )
+        for name, own in finals.items()
+    ]
+    table = table_in_input_order(tested.cases, tested.decisions, trainer.cases.classes, tested.fold)
+    write_csv(with_cohort_columns(table, tested.cases, kept), staging / _SITE_PREDICTIONS)
+    return across_sites(results, True, untested), tested
+
+
+def _study(trainer: Trainer, test: CheckedCohort | None, output: Output, notices: Notices, request: _Request) -> Result:
+    recipe, images = trainer.recipe, request.images
     parts = partitions(trainer.cases, recipe, fold_tests(trainer.cases, recipe))
-    could = _capacity(trainer, parts[-1])
+    by_site, could = plan_sites(trainer.cases, recipe, notices), _capacity(trainer, parts[-1])
     _announce(trainer, could, output, notices)
-    *folds, final = fit_partitions(trainer, parts)
+    (*folds, final), *without_sites = fit_studies(trainer, [parts, *by_site.studies.values()])
 
     say("Calibrated. Writing the model and the report.")
+    finals = {name: study[-1] for name, study in zip(by_site.studies, without_sites, strict=True)}
+    sites, left_out = _left_out_sites(trainer, finals, by_site.untested, request.kept, output.staging)
     tested = OutOfFold.of(trainer.cases, folds)
     cases = Triaged.of(tested.cases, tested.decisions)
     uncalibrated = positive_share(softmax(tested.logits, axis=2), tested.cases.positive_indices).mean(axis=1)
     own = performance(cases)
-    card = freeze(trainer, final, folds, own, output.staging / "model")
+    card = freeze(trainer, final, folds, own, request.about, output.staging / "model")
     trials = [Trial(fold.basis, cases[tested.fold == number].for_policy()) for number, fold in enumerate(folds, 1)]
+    external = left_out if left_out and len(left_out.cases) == len(tested.cases) else None
+    compared = Triaged.of(external.cases, external.decisions) if external else cases
     found = Development(
         **own.fields(),
         **thresholds(card.policy, Trial(final.basis, final.basis), trials, recipe.policy).fields(),
-        **describe(tested.cases).fields(),
+        **study_of(tested.cases, cases, request.asked, sites, compared).fields(),
+        compared_left_out=external is not None,
         policies=both_policies(trials, recipe.policy, recipe.members * recipe.passes),
         folds=classification_by_fold(trials),
         uncalibrated=headline(cases.with_probability(uncalibrated)),
-        test=_test_final_model(trainer, test, output.staging, notices) if test else None,
+        test=_test_final_model(trainer, test, request.kept, output.staging, notices) if test else None,
         histories=[job.history for fitted in (*folds, final) for job in fitted.jobs],
         capacity=could,
     )
     report = training_report(
-        found, cases, uncalibrated, card, recipe, _gradcam_panel(trainer, folds[0]) if images else []
+        found,
+        cases,
+        uncalibrated,
+        (compared, other_columns(tested.cases.cohort)),
+        card,
+        recipe,
+        _gradcam_panel(trainer, folds[0]) if images else [],
     )
     table = table_in_input_order(tested.cases, tested.decisions, card.classes, tested.fold)
-    return publish(output, "train", found, report, notices, table, images)
+    return publish(
+        output, "train", found, report, notices, with_cohort_columns(table, tested.cases, request.kept), images
+    )
 
 
 @checks_arguments
-@documented()
+@documented(cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.")
 def train(
-    cohort: CohortSource,
+    cohort: Cohorts,
     out: PathLike,
     *,
     recipe: PathLike = "fast",
     overrides: Overrides = None,
     positive: Names = None,
+    by: Names = None,
+    compare: Names = None,
+    compare_from: Grades = None,
+    keep: Names = None,
+    site: str | None = None,
+    cohort_name: Names = None,
+    cohort_description: Names = None,
+    name: str | None = None,
+    description: str | None = None,
     cropped: bool = False,
     skip_bad: bool = False,
     images: bool = True,
@@ -159,18 +229,25 @@ def train(
     """Write `out/model`, the out-of-fold predictions and a report. Run it again to resume after a break."""
     plan, notices, store = load_recipe(recipe, overrides), Notices(), Cache(cache)
     check_resources(plan, cluster)
-    inputs = [*paths_among([cohort]), *recipe_files(recipe, plan)]
-    with output_folder(out, inputs, force, ("model", _TEST_PREDICTIONS)) as output, store.in_use() as scratch:
+    sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
+    asked, about = questions(by, compare, compare_from), model_name(name, description)
+    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS
+    inputs = [*paths_among(sources), *recipe_files(recipe, plan)]
+    with output_folder(out, inputs, force, written) as output, store.in_use() as scratch:
         read = read_cohort(
-            [cohort],
+            sources,
             ReadOptions.of(reading),
             notices,
-            Purpose(names(positive), mask_components=plan.mask_cases == "components"),
+            Purpose(names(positive), mask_components=plan.mask_cases == "components", naming=naming),
         )
         output.spare(read.files)
         check_classes_early(read, names(positive))
+        notices.add(*asked.check(other_columns(read)))
+        request = _Request(about, asked, kept_columns(read.extra, names(keep), [*asked.by, *asked.compare]), images)
         trunks = store_trunks(plan, store, notices)
         checks, table = crop_cohort(read, [trunk.spec.crop for trunk in trunks], plan.slides, scratch)
         checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
         development, test = set_test_split_aside(checked, plan.test_split, notices)
-        return _study(Trainer(development, table, plan, trunks, store, cluster, cropped), test, output, notices, images)
+        return _study(
+            Trainer(development, table, plan, trunks, store, cluster, cropped), test, output, notices, request
+        )

@@ -100,7 +100,7 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
     masks = _find([name for own in mask_names for name in own], source, options.mask_dir, masks=True)
     rows, mask_paths = [], iter(masks.paths)
     for index, (written, path) in enumerate(zip(table.roles["image"], images.paths, strict=True)):
-        row = Row(written.replace("\\", "/"), path)
+        row = Row(written.replace("\\", "/"), path, only_grouped=patients.are_groups)
         row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)
         row.extra = {name: cells[index] for name, cells in others.items()}
         try:

@@ -45,7 +45,7 @@ function askForToken() {
 
 try {
   const model = await api.model();
-  byId("model-name").textContent = `Model ${model.id.slice(0, 8)}`;
+  byId("model-name").textContent = `${model.name} (${model.id.slice(0, 8)})`;
   byId("notice").textContent = model.notice;
   modelPage(model);
   takeFiles({ case: casePage(model), worklist: worklistPage(model) });

@@ -1,0 +1,75 @@
+"""A cohort's other columns, as numbers, grades or subgroups."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from demur.cohorts.labels import listed, unify
+from demur.cohorts.tables import is_missing, key
+from demur.errors import InputError
+from demur.stats.arrays import Floats
+
+_MAX_LEVELS = 30
+_MAX_NUMERIC_LEVELS = 8
+_MISSING = "(missing)"
+_GRADE = re.compile(r"[a-z\s:-]*?(\d+)[\s-]*([a-z]?)")
+
+
+def column(extra: pd.DataFrame, name: str, flag: str) -> list[str]:
+    found = [header for header in extra if key(header) == key(name)]
+    if not found:
+        raise InputError(
+            f"{flag} {name}: no such column. The cohort's other columns are: {listed(list(extra)) or 'none'}."
+        )
+    return ["" if is_missing(cell) else cell for cell in extra[found[0]]]
+
+
+def as_numbers(cells: list[str]) -> Floats | None:
+    """NaN for empty cells; None if any other is not a number."""
+    try:
+        values = np.array([cell.replace(",", ".") or "nan" for cell in cells], dtype=float)
+    except ValueError:
+        return None
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
+    """A column's subgroups, in order. A number with many values, such as age, is cut at its quartiles."""
+    cells = unify(column(extra, name, "--by"))
+    numbers = as_numbers(cells)
+    if numbers is not None and len(set(cells)) > _MAX_NUMERIC_LEVELS:
+        quarter = pd.qcut(numbers, 4, labels=False, duplicates="drop")
+        names = {
+            q: f"{numbers[quarter == q].min():g} to {numbers[quarter == q].max():g}"
+            for q in np.unique(quarter[np.isfinite(quarter)])
+        }
+        if names:
+            return pd.Categorical([names.get(q, _MISSING) for q in quarter], [*names.values(), _MISSING])
+    if len(set(cells)) > _MAX_LEVELS:
+        raise InputError(f"--by {name}: it has {len(set(cells))} different values, and the limit is {_MAX_LEVELS}.")
+    return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
+
+
+def as_grade(cell: str) -> tuple[int, str] | None:
+    """`BI-RADS 4a` as 4 and a."""
+    match = _GRADE.fullmatch(cell.strip().casefold().removesuffix(".0"))
+    return (int(match[1]), match[2]) if match else None
+
+
+def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[tuple[int, str]]]:
+    """Numbers, or the ranks of grades such as 3, 4a and TR5, with those grades in order. Higher is more positive."""
+    cells = column(extra, name, "--compare")
+    if not any(cells):
+        raise InputError(f"--compare {name}: the column is empty.")
+    if (numbers := as_numbers(cells)) is not None:
+        return numbers, []
+    grades = {}
+    for cell in sorted(set(cells) - {""}):
+        if not (grade := as_grade(cell)):
+            raise InputError(
+                f"--compare {name}: {cell!r} is neither a number nor a grade such as 4a, so it has no order."
+            )
+        grades[cell] = grade
+    order = sorted(set(grades.values()))
+    return np.array([order.index(grades[cell]) if cell else np.nan for cell in cells]), order

@@ -1,0 +1,120 @@
+"""The verdicts on the model beside a reader or another column."""
+
+from demur.cohorts.sites import in_a_row
+from demur.findings.breakdown import AddedValue, Breakdown, Comparison
+from demur.findings.reader import ReaderStudy
+from demur.findings.terms import Terms
+from demur.findings.text import estimate, number
+from demur.findings.verdict import Verdict
+from demur.schema.findings import Interval, Standing
+
+_LEAST_USEFUL_GAIN = 0.02
+
+
+def _sign(found: Interval) -> int:
+    """Which side of 0 the whole interval lies on, or 0."""
+    if found.low is None or found.high is None:
+        return 0
+    return int(found.low > 0) - int(found.high < 0)
+
+
+def standing_against(compared: Comparison) -> Standing:
+    """It fails if it is shown to rank worse, or to miss more. It holds only if it ranks better and misses no more."""
+    missed_more = 0
+    if reader := compared.reader:
+        model = reader.strategies["model"]
+        if _sign(model.sensitivity_gain) < 0:
+            return "fails"
+        missed_more = model.missed - reader.strategies["reader"].missed
+    if _sign(compared.difference) < 0:
+        return "fails"
+    return "holds" if _sign(compared.difference) > 0 and missed_more <= 0 else "too_few"
+
+
+def _more(count: int) -> str:
+    return f"{abs(count)} {'more' if count > 0 else 'fewer'}" if count else "as many"
+
+
+def against_the_reader(study: ReaderStudy, terms: Terms) -> str:
+    """What each would miss and spare. A model that rules nothing out is also shown deciding every case."""
+    reader, model = study.strategies["reader"], study.strategies["model" if study.rules_out_any else "model_at_half"]
+    opening = "It" if study.rules_out_any else "It rules out no case, so it spares none. If it decided each at 50%, it"
+    return (
+        f"{opening} would miss {_more(model.missed - reader.missed)} {terms.positives} ({model.missed} of "
+        f"{study.positives}, against the reader's {reader.missed}) and spare {_more(model.spared - reader.spared)} "
+        f"needless {terms.procedures} ({model.spared} of {study.negatives}, against {reader.spared})."
+    )
+
+
+def rival(name: str, compared: Comparison) -> str:
+    return f"the reader ({name}, acting from {compared.reader.acts_from})" if compared.reader else name
+
+
+def opening_against(name: str, compared: Comparison) -> str:
+    other, standing = rival(name, compared), standing_against(compared)
+    if standing == "fails" and _sign(compared.difference) >= 0:
+        return f"The model misses more than {other}"
+    if standing == "too_few" and _sign(compared.difference) > 0:
+        return f"The model ranks cases better than {other}, but its thresholds miss more"
+    return {
+        "fails": f"The model is worse than {other}",
+        "holds": f"The model is better than {other}",
+        "too_few": f"The model is not shown to be better or worse than {other}",
+    }[standing]
+
+
+def _comparison_verdict(name: str, compared: Comparison, terms: Terms) -> Verdict:
+    if compared.difference.value is None:
+        return Verdict("too_few", f"The model can't be compared with {name}: the cases that have both lack a class.")
+    text = (
+        f"{opening_against(name, compared)}: AUROC {number(compared.model.value)} against "
+        f"{number(compared.other.value)} on {compared.cases} cases, a difference of {estimate(compared.difference)}."
+    )
+    if compared.reader:
+        text += f" {against_the_reader(compared.reader, terms)}"
+    if compared.other.value in (0, 1):
+        text += f" {name} separates the classes perfectly. If the labels were made from it, this is circular."
+    elif compared.other.high is not None and compared.other.high < 0.5:
+        return Verdict("info", f"{text} But {name} runs the other way: its low values are the positive ones.")
+    return Verdict(standing_against(compared), text)
+
+
+def _together_verdict(name: str, study: ReaderStudy, terms: Terms) -> Verdict:
+    reader, both = study.strategies["reader"], study.strategies["both"]
+    return Verdict(
+        "info",
+        f"If the reader ({name}) dropped the cases that the model rules out, {_more(both.spared - reader.spared)} "
+        f"needless {terms.procedures} would be spared, and {_more(both.missed - reader.missed)} {terms.positives} "
+        "missed.",
+    )
+
+
+def added_in_words(added: AddedValue) -> Verdict:
+    """The answer alone, without its figures."""
+    known = in_a_row(added.columns)
+    if added.gain.high is None:
+        return Verdict("too_few", f"There are too few patients to tell whether the image adds anything to {known}")
+    if _sign(added.gain) > 0:
+        return Verdict("holds", f"The image adds to {known}")
+    if added.gain.high < _LEAST_USEFUL_GAIN:
+        return Verdict("closed", f"The image adds nothing of use to {known}")
+    return Verdict("too_few", f"The image is not shown to add anything to {known}")
+
+
+def _added_verdict(added: AddedValue) -> Verdict:
+    status, text = added_in_words(added)
+    if added.gain.high is not None:
+        text += (
+            f": cross-validated AUROC goes from {number(added.without_image.value)} to "
+            f"{number(added.with_image.value)}, a change of {estimate(added.gain)}"
+        )
+    return Verdict(status, f"{text}.")
+
+
+def comparison_verdicts(found: Breakdown, terms: Terms) -> list[Verdict]:
+    verdicts = []
+    for name, compared in found.comparisons.items():
+        verdicts.append(_comparison_verdict(name, compared, terms))
+        if compared.reader and compared.reader.rules_out_any:
+            verdicts.append(_together_verdict(name, compared.reader, terms))
+    return verdicts + list(map(_added_verdict, found.added_value))

@@ -1,0 +1,58 @@
+"""What a model's evidence promises and what it does not, in words for a clinician."""
+
+from collections.abc import Mapping
+
+from demur.cohorts.sites import in_a_row
+from demur.findings.terms import Terms
+from demur.findings.text import percent
+from demur.findings.triage import FrozenTest
+from demur.schema.model import ModelCard
+from demur.schema.policy import Policy, Tier, TierName
+
+_BACKING = {
+    "exact": "on {:,} patients that the model had never seen",
+    "cross-validated": "approximately, on {:,} held-back patients",
+    "held-out": "approximately, on {:,} held-back patients",
+}
+
+
+def _claim(tier: Tier, terms: Terms) -> str:
+    most, rest = percent(tier.target), percent(1 - tier.target)
+    return {
+        "sensitivity": f"no more than {rest} of {terms.positives} are ruled out",
+        "npv": f"at least {most} of those ruled out are {terms.negatives}",
+        "ppv": f"at least {most} of those ruled in are {terms.positives}",
+        "specificity": f"no more than {rest} of {terms.negatives} are ruled in",
+    }[tier.metric]
+
+
+def _on_a_tier(name: TierName, policy: Policy, terms: Terms, external: Mapping[str, FrozenTest]) -> tuple[bool, str]:
+    """Whether it is promised, and the sentence."""
+    tier, claim = policy.tiers[name], _claim(policy.tiers[name], terms)
+    if not tier.is_open:
+        return False, f"That any case is {name.replace('rule_', 'ruled ')}. Its cases could not show that {claim}."
+    if failed := [where.partition(",")[0] for where, test in external.items() if name in test.failed_tiers]:
+        return False, f"That {claim}. This was its aim, and it failed {in_a_row(failed[:2])}."
+    if tier.confidence is None or policy.evidence not in _BACKING:
+        return False, f"That {claim}. This is its aim, but no firm evidence stands behind it."
+    backing = _BACKING[policy.evidence].format(policy.units)
+    return True, f"That {claim}. This was shown with {percent(tier.confidence)} confidence, {backing}."
+
+
+def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: bool) -> tuple[list[str], list[str]]:
+    """What is promised, and what is not. A target that failed any `external` test is not."""
+    terms, made = Terms.of(card), card.provenance
+    on_tiers = [_on_a_tier(name, card.policy, terms, external) for name in card.policy.tiers]
+    promised = [text for is_promised, text in on_tiers if is_promised]
+    not_promised = [text for is_promised, text in on_tiers if not is_promised]
+    if promised:
+        promised.append("This holds only for patients and images like those that set its thresholds.")
+    not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")
+    if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.policy.tiers.values()):
+        not_promised.append("That its answers are right as often where the disease is rarer or commoner.")
+    behind_thresholds = [made.adapted_to] if made.adapted_to else made.trained_on
+    if unnamed_here or any(source.without_patient for source in behind_thresholds):
+        not_promised.append(
+            "That the patients all differ. Some cases had no patient id, which can flatter the results."
+        )
+    return promised or ["Nothing, so far."], not_promised

@@ -1,0 +1,54 @@
+"""What would happen to 1,000 patients, at a cohort's prevalence and at lower ones."""
+
+import math
+
+import numpy as np
+
+from demur.schema.findings import Performance, Record
+
+PATIENTS = 1000
+_LOWER_PREVALENCES = (0.3, 0.1, 0.02, 0.005, 0.001)
+
+
+class Outcomes(Record):
+    rule_out: int
+    review: int
+    rule_in: int
+
+
+class Thousand(Record):
+    """`missed_at_most` is from the 95% interval of the sensitivity."""
+
+    prevalence: float
+    positive: Outcomes
+    negative: Outcomes
+    missed_at_most: int
+
+
+def _shared_out(total: int, counts: list[int]) -> Outcomes:
+    """In proportion to `counts`, rounded by largest remainder so that they still add up."""
+    exact = total * np.array(counts) / sum(counts)
+    whole = np.floor(exact).astype(int)
+    whole[np.argsort(whole - exact, kind="stable")[: total - whole.sum()]] += 1
+    return Outcomes(rule_out=int(whole[0]), review=int(whole[1]), rule_in=int(whole[2]))
+
+
+def _thousand(found: Performance, prevalence: float) -> Thousand:
+    tiers = found.triage.tiers.rule_out, found.triage.tiers.review, found.triage.tiers.rule_in
+    ill = round(PATIENTS * prevalence)
+    positive = _shared_out(ill, [tier.positives for tier in tiers])
+    worst_miss = 1 - (found.triage.by_patient.sensitivity.low or 0) if tiers[0].cases else 0
+    return Thousand(
+        prevalence=prevalence,
+        positive=positive,
+        negative=_shared_out(PATIENTS - ill, [tier.negatives for tier in tiers]),
+        missed_at_most=max(math.ceil(ill * worst_miss), positive.rule_out),
+    )
+
+
+def thousands(found: Performance) -> list[Thousand]:
+    """Each class keeps its shares of the tiers, as it does if only the prevalence changes. Both must be there."""
+    if found.positives in (0, found.cases):
+        return []
+    lower = [own for own in _LOWER_PREVALENCES if own <= found.prevalence / 2][:2]
+    return [_thousand(found, prevalence) for prevalence in (found.prevalence, *lower)]

@@ -1,0 +1,172 @@
+"""What a report says of subgroups, and of the model beside a reader or another score."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from demur.cohorts.sites import in_a_row
+from demur.findings.breakdown import Breakdown, Comparison
+from demur.findings.cases import Triaged
+from demur.findings.columns import other_score
+from demur.findings.reader import Difference, ReaderStudy, StrategyName, reader_calls
+from demur.findings.subgroups import Subgroup
+from demur.findings.terms import Terms
+from demur.findings.text import NONE, estimate, number, rate, share
+from demur.report.blocks import Block, Chart, Section, Table
+from demur.report.style import BLUE, GREEN, GREY, ORANGE, panels, thinned
+from demur.stats.discrimination import Curve, net_benefit
+
+_STRATEGIES: dict[StrategyName, str] = {
+    "reader": "The reader",
+    "model": "The model: all that it does not rule out",
+    "model_at_half": "The model, deciding every case at 0.5",
+    "both": "Together: the reader's, less those ruled out",
+    "either": "Together: the reader's, and those ruled in",
+}
+
+
+def _subgroup_tables(name: str, levels: list[Subgroup]) -> list[Block]:
+    by_case = [
+        [
+            own.level,
+            f"{own.cases} ({own.positives})",
+            estimate(own.metrics.auroc, 2),
+            estimate(own.metrics.calibration_intercept, 2),
+        ]
+        for own in levels
+    ]
+    by_patient = [
+        [
+            own.level,
+            str(own.triage.decided.of),
+            share(own.triage.decided.value),
+            rate(own.triage.sensitivity),
+            rate(own.triage.ppv),
+        ]
+        for own in levels
+    ]
+    caption = "The same, over one case for each patient. No threshold is certified within a subgroup."
+    return [
+        Table(
+            f"By {name}. A dash is undefined there.",
+            [name, "Cases (positive)", "AUROC", "Calibration intercept"],
+            by_case,
+        ),
+        Table(caption, [name, "Patients", "Decided", "Sensitivity", "Rule-in PPV"], by_patient),
+    ]
+
+
+def subgroup_section(found: Breakdown) -> Section:
+    return Section(
+        "Subgroups", [table for name, own in found.subgroups.items() for table in _subgroup_tables(name, own)]
+    )
+
+
+def _auroc_table(name: str, compared: Comparison) -> Table:
+    caption = f"The model against {name}, on the {compared.cases} cases that have both ({compared.left_out} do not)."
+    if compared.order:
+        caption += f" Its grades were ordered {' < '.join(compared.order)}."
+    row = ["AUROC", estimate(compared.model), estimate(compared.other), estimate(compared.difference)]
+    return Table(caption, ["", "Model", name, "Difference, paired"], [row])
+
+
+def _points(gain: Difference) -> str:
+    if gain.value is None or gain.low is None or gain.high is None or gain.p_value is None:
+        return NONE
+    chance = "p < 0.001" if gain.p_value < 0.001 else f"p = {number(gain.p_value)}"
+    return f"{100 * gain.value:+.1f} ({100 * gain.low:+.1f} to {100 * gain.high:+.1f}), {chance}"
+
+
+def _reader_tables(name: str, study: ReaderStudy, terms: Terms) -> list[Block]:
+    strategies = study.strategies.items()
+    counts = [
+        [
+            _STRATEGIES[own],
+            *map(str, (found.procedures, found.spared, found.missed)),
+            rate(found.sensitivity),
+            rate(found.specificity),
+        ]
+        for own, found in strategies
+    ]
+    gains = [
+        [_STRATEGIES[own], _points(found.sensitivity_gain), _points(found.specificity_gain)]
+        for own, found in strategies
+        if own != "reader"
+    ]
+    header = [
+        "Who chooses",
+        terms.procedures[0].upper() + terms.procedures[1:],
+        "Needless ones spared",
+        f"{terms.positives.capitalize()} missed",
+    ]
+    caption = (
+        f"One case for each of {study.positives} positive and {study.negatives} negative patients. The reader acts "
+        f"from {name} {study.acts_from}. If those grades decided who had a reference standard, they flatter the "
+        "reader."
+    )
+    paired = "Each less the reader, in percentage points, with paired 95% intervals and McNemar's exact test."
+    return [
+        Table(caption, [*header, "Sensitivity", "Specificity"], counts),
+        Table(paired, ["Who chooses", "Sensitivity", "Specificity"], gains),
+    ]
+
+
+def _curves(cases: Triaged, extra: pd.DataFrame, name: str, study: ReaderStudy | None) -> Figure:
+    score = other_score(extra, name)[0]
+    both = np.isfinite(score) & cases.has_score
+    label, (figure, axes) = cases.label[both], panels(2 if study else 1)
+    for title, values, colour, dashes in (("Model", cases.ranking, BLUE, "-"), (name, score, ORANGE, "--")):
+        curve = Curve.of(label, values[both])
+        false, true = thinned(curve.false_positive_rate, curve.sensitivity)
+        axes[0].plot([0, *false], [0, *true], dashes, color=colour, label=title)
+    axes[0].set(xlabel="1 - specificity", ylabel="Sensitivity", title="ROC curves")
+    if study:
+        reader, model = reader_calls(extra, name, study.acts_from)[both], cases.tier[both] != "rule_out"
+        risks = np.linspace(0.01, 0.6, 60)
+        by_probability, everyone = net_benefit(label, cases.probability[both], risks)
+        axes[1].plot(risks, by_probability, color=BLUE, label="The model's probability")
+        for title, acts, colour, mark, dashes in (
+            (f"The reader, from {study.acts_from}", reader, ORANGE, "o", "--"),
+            ("The model, unless ruled out", model, GREEN, "s", "-."),
+        ):
+            axes[0].plot(acts[~label].mean(), acts[label].mean(), mark, color=colour, label=title, clip_on=False)
+            axes[1].plot(risks, net_benefit(label, acts.astype(float), risks)[0], dashes, color=colour, label=title)
+        axes[1].plot(risks, everyone, ":", color=GREY, label="Act on every case")
+        axes[1].set(
+            xlabel="Risk at which you would act",
+            ylabel="Net benefit",
+            title="Decision curves",
+            ylim=(0, 1.1 * label.mean()),
+        )
+        axes[1].legend(loc="lower left")
+    axes[0].legend(loc="lower right")
+    return figure
+
+
+def comparison_section(
+    found: Breakdown, cases: Triaged, extra: pd.DataFrame, terms: Terms, opening: str = ""
+) -> Section:
+    blocks: list[Block] = [opening] if opening and found.comparisons else []
+    for place, (name, compared) in enumerate(found.comparisons.items(), 1):
+        blocks.append(_auroc_table(name, compared))
+        if compared.reader:
+            blocks += _reader_tables(name, compared.reader, terms)
+        if compared.difference.value is not None:
+            caption = f"The model and {name} on the same cases. The higher curve is the better one."
+            blocks.append(Chart(f"comparison_{place}", caption, partial(_curves, cases, extra, name, compared.reader)))
+    if found.added_value:
+        rows = [
+            [
+                in_a_row(own.columns),
+                str(own.cases),
+                estimate(own.without_image),
+                estimate(own.with_image),
+                estimate(own.gain),
+            ]
+            for own in found.added_value
+        ]
+        caption = "Does the image add anything? The cross-validated AUROC of logistic models, with 95% intervals."
+        blocks.append(Table(caption, ["Known already", "Cases", "Without the image", "With it", "Change"], rows))
+    return Section("Comparisons", blocks)
