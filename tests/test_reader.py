@@ -70,3 +70,21 @@ def test_grades_as_people_type_them_give_the_same_answer(tmp_path):
 def test_a_doubtful_grade_is_refused(change, options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         compared(cohort(1, 1, cases=100).replace({"birads": change}), tmp_path, **options)
+
+
+def test_an_incomplete_grade_is_left_out_and_a_code_is_refused(tmp_path):
+    table = cohort(1, 1, cases=200)
+    table.loc[:9, "birads"] = "0"
+    assert compared(table, tmp_path / "zero").findings["comparisons"]["birads"]["left_out"] == 10
+    coded = table.assign(birads=table.birads.str[0].replace("0", "99"))
+    with pytest.raises(InputError, match="99 looks like a code"):
+        compared(coded, tmp_path / "coded")
+
+
+def test_a_model_that_wins_overall_is_not_called_better_if_it_loses_at_a_site_or_spares_none(tmp_path):
+    table = pd.concat([cohort(0, 6, cases=900).assign(at="a"), cohort(4, 0.1, cases=250).assign(at="b")])
+    summary = compared(table, tmp_path / "sites", site="at").summary
+    assert summary[0].startswith("At b, the model ranks worse than birads")
+    closed = demur.assess(cohort(0, 6, cases=200), tmp_path / "closed", compare="birads", compare_from="4a").summary
+    assert any("ranks cases better" in line for line in closed)
+    assert not any(line.startswith("The model is better") for line in [*summary, *closed])

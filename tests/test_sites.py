@@ -91,3 +91,16 @@ def test_assess_puts_the_worst_site_first_and_keeps_each_sites_patients_apart(tm
     table = pd.concat(scores(seed).assign(centre=name) for seed, name in enumerate("abc"))
     found = demur.assess(table, tmp_path / "column", site="centre").findings
     assert found["patients"] == 900 and any("number its own patients" in note for note in found["notices"])
+
+
+def test_one_small_site_does_not_change_how_the_others_ids_are_read(tmp_path):
+    a, b = scores(1).assign(centre="a"), scores(2).assign(centre="b", patient=np.arange(270, 570))
+    table = pd.concat([a, b, scores(3)[:3].assign(centre="tiny")])
+    assert demur.assess(table, tmp_path, site="centre").findings["patients"] == 570
+
+
+def test_sites_that_may_be_one_are_refused(tmp_path):
+    with pytest.raises(InputError, match="Spell them alike"):
+        demur.assess(scores(1).assign(centre=["Kraków", "Krakow"] * 150), tmp_path, site="centre")
+    with pytest.raises(InputError, match="hold the same scores"):
+        demur.assess({"a": scores(1), "b": scores(1)[::-1]}, tmp_path)

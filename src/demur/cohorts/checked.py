@@ -87,5 +87,10 @@ class CheckedCohort:
         known = set(fingerprints)
         return np.array([not known.isdisjoint(check.fingerprints) for check in self.checks], dtype=bool)
 
+    @property
+    def at_two_sites(self) -> int:
+        """How many cases share a patient or an image with a case of another site."""
+        return int((self.cohort.cases.site.groupby(self.group).transform("nunique") > 1).sum())
+
     def same_patient_as(self, cases: Marks) -> Marks:
         return np.isin(self.group, self.group[cases])

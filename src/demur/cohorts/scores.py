@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +176,9 @@ def join_sites(tables: Mapping[str, ScoreTable]) -> ScoreTable:
     first_row = dict(zip(tables, first_rows, strict=False))
     names = sorted(tables)
     parts = [tables[name] for name in names]
+    for (one, first), (other, second) in combinations(tables.items(), 2):
+        if np.array_equal(np.sort(first.probability), np.sort(second.probability), equal_nan=True):
+            raise InputError(f"{one} and {other} hold the same scores, so they are not two sites.")
     cases = pd.concat(
         [own.cases.assign(site=own.cases.site.replace("", name)) for name, own in zip(names, parts, strict=True)],
         ignore_index=True,

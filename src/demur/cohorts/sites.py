@@ -1,6 +1,7 @@
 """Which site each case is from, and what cohorts and sites are called."""
 
 import os
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from demur.progress import Notices
 
 NAME_LENGTH, DESCRIPTION_LENGTH = 60, 240
 _MOST_SITES = 50
+_FEWEST_RECURRING = 10
 
 
 def checked_text(text: str, flag: str, limit: int) -> str:
@@ -68,6 +70,11 @@ def in_a_row(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
+def _bare(name: str) -> str:
+    """Without accents, spaces or punctuation."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
+
+
 def sites_in_column(column: str, others: Sequence[Mapping[str, str]], case_names: Sequence[str]) -> list[str]:
     """`others` has each row's other columns."""
     headers = dict.fromkeys(header for cells in others for header in cells)
@@ -80,7 +87,10 @@ def sites_in_column(column: str, others: Sequence[Mapping[str, str]], case_names
             f"--site {column} is empty in {len(unplaced)} of {len(cells)} rows, such as that of {unplaced[0]}. Fill it "
             "in: a case of unknown site could train the model that its own site is tested on."
         )
-    sites = unify(cells)
+    sites, spellings = unify(cells), dict[str, str]()
+    for site in sorted(set(sites)):
+        if (first := spellings.setdefault(_bare(site), site)) != site:
+            raise InputError(f"--site {column} has both {first!r} and {site!r}. Spell them alike, or tell them apart.")
     if len(set(sites)) > _MOST_SITES:
         raise InputError(f"--site {column} has {len(set(sites))} different values, and the limit is {_MOST_SITES}.")
     return sites
@@ -96,10 +106,13 @@ def each_numbers_its_own(sites: Sequence[str], patients: Sequence[str], notices:
     if not shared:
         return False
     everyone, recurring = (Counter(site for own in group for site in own) for group in (places.values(), shared))
-    if len(shared) > 1 and any(recurring[site] >= 3 and 2 * recurring[site] > everyone[site] for site in everyone):
+    smaller = [site for site, _ in everyone.most_common()[1:]]
+    if len(shared) >= _FEWEST_RECURRING and 2 * sum(recurring[site] for site in smaller) > sum(
+        everyone[site] for site in smaller
+    ):
         notices.add(
             f"{len(shared)} patient ids recur between sites, so each site is taken to number its own patients: "
-            "patient 1 of one is not patient 1 of another."
+            "patient 1 of one is not patient 1 of another. If they are the same people, leave --site out."
         )
         return True
     notices.add(

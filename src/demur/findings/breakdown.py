@@ -8,12 +8,12 @@ import pandas as pd
 
 from demur.cohorts.splits import assign_parts
 from demur.findings.cases import Triaged
-from demur.findings.columns import levels, other_score
+from demur.findings.columns import grade_notes, levels, other_score
 from demur.findings.reader import ReaderStudy, cut_offs, reader_calls, reader_study
 from demur.findings.subgroups import Subgroup, subgroups
 from demur.schema.findings import Interval, Record
 from demur.stats.added_value import added_value
-from demur.stats.arrays import Floats
+from demur.stats.arrays import Floats, Words
 from demur.stats.metrics import auroc_difference
 
 _FOLDS = 5
@@ -41,6 +41,8 @@ class Comparison(Record):
     model: Interval
     other: Interval
     difference: Interval
+    by_site: dict[str, Interval]
+    """The difference at each site, where there are several."""
     reader: ReaderStudy | None
 
 
@@ -62,23 +64,25 @@ class Questions:
         """Refuse a column that can't serve, before any slow work. Gives notes on those that can."""
         for name in self.by:
             levels(extra, name)
-        notes = []
-        for name in self.compare:
-            score, order = other_score(extra, name)
-            has_zero = (0, "") in order if order else np.any(score == 0)
-            if has_zero and "rads" in name.casefold():
-                notes.append(f"0 counts as the lowest grade of {name}. If it means incomplete, empty those cells.")
+        notes = [note for name in self.compare for note in grade_notes(extra, name)]
         cut_offs(extra, self.compare, self.compare_from)
         return notes
 
 
-def comparison(cases: Triaged, extra: pd.DataFrame, name: str, acts_from: str | None) -> Comparison:
+def comparison(cases: Triaged, extra: pd.DataFrame, site: Words, name: str, acts_from: str | None) -> Comparison:
     """AUROCs on the cases that have both scores, with a paired interval for their difference."""
     score, order = other_score(extra, name)
     both = np.isfinite(score) & cases.has_score
     part = cases[both]
     found = auroc_difference(part.label, part.ranking, score[both], part.patient)
+    places = {own: both & (site == own) for own in sorted(set(site[both]))}
+    by_site = {
+        own: auroc_difference(cases.label[there], cases.ranking[there], score[there], cases.patient[there])
+        for own, there in places.items()
+        if len(places) > 1
+    }
     return Comparison(
+        by_site={own: Interval.of_estimate(areas["difference"]) for own, areas in by_site.items()},
         cases=len(part),
         left_out=int(np.sum(~both)),
         order=[f"{number}{letter}" for number, letter in order],
@@ -102,12 +106,12 @@ def image_added_to(cases: Triaged, columns: dict[str, Floats]) -> AddedValue:
     )
 
 
-def breakdown(cases: Triaged, extra: pd.DataFrame, asked: Questions) -> Breakdown:
+def breakdown(cases: Triaged, extra: pd.DataFrame, site: Words, asked: Questions) -> Breakdown:
     readers = cut_offs(extra, asked.compare, asked.compare_from)
     scores = {name: other_score(extra, name)[0] for name in asked.compare}
     sets = [{name: score} for name, score in scores.items()] + ([scores] if len(scores) > 1 else [])
     return Breakdown(
         subgroups={name: subgroups(cases, levels(extra, name)) for name in asked.by},
-        comparisons={name: comparison(cases, extra, name, readers.get(name)) for name in scores},
+        comparisons={name: comparison(cases, extra, site, name, readers.get(name)) for name in scores},
         added_value=[image_added_to(cases, columns) for columns in sets],
     )

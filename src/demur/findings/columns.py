@@ -12,6 +12,8 @@ from demur.stats.arrays import Floats
 
 _MAX_LEVELS = 30
 _MAX_NUMERIC_LEVELS = 8
+_CODES_FOR_MISSING = (-999, -99, -9, 88, 99, 999)
+_HIGHEST_GRADE = 20
 _MISSING = "(missing)"
 _GRADE = re.compile(r"[a-z\s:-]*?(\d+)[\s-]*([a-z]?)")
 
@@ -57,12 +59,37 @@ def as_grade(cell: str) -> tuple[int, str] | None:
     return (int(match[1]), match[2]) if match else None
 
 
+def _is_incomplete(name: str, cell: str) -> bool:
+    return "birads" in key(name) and as_grade(cell) == (0, "")
+
+
+def _refuse_codes(name: str, numbers: Floats) -> None:
+    known = numbers[np.isfinite(numbers)]
+    is_code = np.isin(known, _CODES_FOR_MISSING)
+    if is_code.any() and np.all(np.abs(known[~is_code]) <= _HIGHEST_GRADE) and not np.any(known % 1):
+        raise InputError(f"--compare {name}: {known[is_code][0]:g} looks like a code for no grade. Empty those cells.")
+
+
+def grade_notes(extra: pd.DataFrame, name: str) -> list[str]:
+    """What the user must know of how a column's grades were ordered."""
+    order, notes = other_score(extra, name)[1], []
+    if incomplete := sum(_is_incomplete(name, cell) for cell in column(extra, name, "--compare")):
+        notes.append(f"0 in {name} means incomplete, so those {incomplete} cases are left out of that comparison.")
+    for number in sorted({number for number, letter in order if letter and (number, "") in order}):
+        notes.append(
+            f"{name} has a plain {number} beside its subgrades. For AUROC it ranks just under them, which may "
+            "understate the reader."
+        )
+    return notes
+
+
 def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[tuple[int, str]]]:
     """Numbers, or the ranks of grades such as 3, 4a and TR5, with those grades in order. Higher is more positive."""
-    cells = column(extra, name, "--compare")
+    cells = ["" if _is_incomplete(name, cell) else cell for cell in column(extra, name, "--compare")]
     if not any(cells):
         raise InputError(f"--compare {name}: the column is empty.")
     if (numbers := as_numbers(cells)) is not None:
+        _refuse_codes(name, numbers)
         return numbers, []
     grades = {}
     for cell in sorted(set(cells) - {""}):

@@ -18,17 +18,26 @@ def _sign(found: Interval) -> int:
     return int(found.low > 0) - int(found.high < 0)
 
 
+def _worse_at(compared: Comparison) -> list[str]:
+    return [site for site, difference in compared.by_site.items() if _sign(difference) < 0]
+
+
+def runs_backwards(compared: Comparison) -> bool:
+    return compared.other.high is not None and compared.other.high < 0.5
+
+
 def standing_against(compared: Comparison) -> Standing:
-    """It fails if it is shown to rank worse, or to miss more. It holds only if it ranks better and misses no more."""
-    missed_more = 0
+    """It fails if it is shown to rank worse, or to miss more. It holds only if it ranks better and loses nowhere."""
+    falls_short = bool(_worse_at(compared))
     if reader := compared.reader:
         model = reader.strategies["model"]
         if _sign(model.sensitivity_gain) < 0:
             return "fails"
-        missed_more = model.missed - reader.strategies["reader"].missed
+        own = reader.strategies["reader"]
+        falls_short |= model.missed > own.missed or model.spared < own.spared
     if _sign(compared.difference) < 0:
         return "fails"
-    return "holds" if _sign(compared.difference) > 0 and missed_more <= 0 else "too_few"
+    return "holds" if _sign(compared.difference) > 0 and not falls_short else "too_few"
 
 
 def _more(count: int) -> str:
@@ -41,8 +50,8 @@ def against_the_reader(study: ReaderStudy, terms: Terms) -> str:
     opening = "It" if study.rules_out_any else "It rules out no case, so it spares none. If it decided each at 50%, it"
     return (
         f"{opening} would miss {_more(model.missed - reader.missed)} {terms.positives} ({model.missed} of "
-        f"{study.positives}, against the reader's {reader.missed}) and spare {_more(model.spared - reader.spared)} "
-        f"needless {terms.procedures} ({model.spared} of {study.negatives}, against {reader.spared})."
+        f"{study.positives}, against the reader's {reader.missed}) and lead to {_more(reader.spared - model.spared)} "
+        f"needless {terms.procedures} (it spares {model.spared} of {study.negatives}, against {reader.spared})."
     )
 
 
@@ -55,7 +64,9 @@ def opening_against(name: str, compared: Comparison) -> str:
     if standing == "fails" and _sign(compared.difference) >= 0:
         return f"The model misses more than {other}"
     if standing == "too_few" and _sign(compared.difference) > 0:
-        return f"The model ranks cases better than {other}, but its thresholds miss more"
+        worse = _worse_at(compared)
+        but = f"worse at {in_a_row(worse)}" if worse else "its thresholds miss more or spare fewer"
+        return f"The model ranks cases better than {other}, but {but}"
     return {
         "fails": f"The model is worse than {other}",
         "holds": f"The model is better than {other}",
@@ -66,6 +77,12 @@ def opening_against(name: str, compared: Comparison) -> str:
 def _comparison_verdict(name: str, compared: Comparison, terms: Terms) -> Verdict:
     if compared.difference.value is None:
         return Verdict("too_few", f"The model can't be compared with {name}: the cases that have both lack a class.")
+    if runs_backwards(compared):
+        return Verdict(
+            "info",
+            f"The model is not compared with {name}, which runs the other way: its low values are the positive ones "
+            f"(AUROC {number(compared.other.value)}). Reverse it.",
+        )
     text = (
         f"{opening_against(name, compared)}: AUROC {number(compared.model.value)} against "
         f"{number(compared.other.value)} on {compared.cases} cases, a difference of {estimate(compared.difference)}."
@@ -74,8 +91,6 @@ def _comparison_verdict(name: str, compared: Comparison, terms: Terms) -> Verdic
         text += f" {against_the_reader(compared.reader, terms)}"
     if compared.other.value in (0, 1):
         text += f" {name} separates the classes perfectly. If the labels were made from it, this is circular."
-    elif compared.other.high is not None and compared.other.high < 0.5:
-        return Verdict("info", f"{text} But {name} runs the other way: its low values are the positive ones.")
     return Verdict(standing_against(compared), text)
 
 
@@ -115,6 +130,13 @@ def comparison_verdicts(found: Breakdown, terms: Terms) -> list[Verdict]:
     verdicts = []
     for name, compared in found.comparisons.items():
         verdicts.append(_comparison_verdict(name, compared, terms))
-        if compared.reader and compared.reader.rules_out_any:
+        verdicts += [
+            Verdict(
+                "fails",
+                f"At {site}, the model ranks worse than {name}, by an AUROC of {estimate(compared.by_site[site])}.",
+            )
+            for site in _worse_at(compared)
+        ]
+        if compared.reader and compared.reader.rules_out_any and not runs_backwards(compared):
             verdicts.append(_together_verdict(name, compared.reader, terms))
     return verdicts + list(map(_added_verdict, found.added_value))

@@ -6,8 +6,8 @@ from demur.cohorts.sites import in_a_row
 from demur.findings.terms import Terms
 from demur.findings.text import percent
 from demur.findings.triage import FrozenTest
-from demur.schema.model import ModelCard
-from demur.schema.policy import Policy, Tier, TierName
+from demur.schema.model import ModelCard, Source
+from demur.schema.policy import Tier, TierName
 
 _BACKING = {
     "exact": "on {:,} patients that the model had never seen",
@@ -26,23 +26,33 @@ def _claim(tier: Tier, terms: Terms) -> str:
     }[tier.metric]
 
 
-def _on_a_tier(name: TierName, policy: Policy, terms: Terms, external: Mapping[str, FrozenTest]) -> tuple[bool, str]:
+def _behind_thresholds(card: ModelCard) -> list[Source]:
+    made = card.provenance
+    return [made.adapted_to] if made.adapted_to else made.trained_on
+
+
+def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTest]) -> tuple[bool, str]:
     """Whether it is promised, and the sentence."""
-    tier, claim = policy.tiers[name], _claim(policy.tiers[name], terms)
+    policy, tier = card.policy, card.policy.tiers[name]
+    claim = _claim(tier, Terms.of(card))
     if not tier.is_open:
         return False, f"That any case is {name.replace('rule_', 'ruled ')}. Its cases could not show that {claim}."
     if failed := [where.partition(",")[0] for where, test in external.items() if name in test.failed_tiers]:
-        return False, f"That {claim}. This was its aim, and it failed {in_a_row(failed[:2])}."
+        return False, f"That {claim}. This was its aim, and it failed {in_a_row(failed)}."
     if tier.confidence is None or policy.evidence not in _BACKING:
         return False, f"That {claim}. This is its aim, but no firm evidence stands behind it."
     backing = _BACKING[policy.evidence].format(policy.units)
-    return True, f"That {claim}. This was shown with {percent(tier.confidence)} confidence, {backing}."
+    if sources := _behind_thresholds(card):
+        backing += f", from {in_a_row([source.name for source in sources])}"
+    text = f"That {claim}. This was shown with {percent(tier.confidence)} confidence, {backing}."
+    if any(test.verdicts[name].verdict != "holds" for test in external.values()):
+        text += " The tests above have not confirmed it."
+    return True, text
 
 
 def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: bool) -> tuple[list[str], list[str]]:
     """What is promised, and what is not. A target that failed any `external` test is not."""
-    terms, made = Terms.of(card), card.provenance
-    on_tiers = [_on_a_tier(name, card.policy, terms, external) for name in card.policy.tiers]
+    on_tiers = [_on_a_tier(name, card, external) for name in card.policy.tiers]
     promised = [text for is_promised, text in on_tiers if is_promised]
     not_promised = [text for is_promised, text in on_tiers if not is_promised]
     if promised:
@@ -50,9 +60,9 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
     not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")
     if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.policy.tiers.values()):
         not_promised.append("That its answers are right as often where the disease is rarer or commoner.")
-    behind_thresholds = [made.adapted_to] if made.adapted_to else made.trained_on
-    if unnamed_here or any(source.without_patient for source in behind_thresholds):
+    if unnamed_here or any(source.without_patient for source in _behind_thresholds(card)):
         not_promised.append(
-            "That the patients all differ. Some cases had no patient id, which can flatter the results."
+            "That the patients all differ. Some cases, in training or in testing, had no patient id, which can "
+            "flatter the results."
         )
     return promised or ["Nothing, so far."], not_promised

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from demur.cohorts.sites import in_a_row
 from demur.findings.commands import Adaptation, Development, Evaluation, Study
-from demur.findings.comparison_verdicts import added_in_words, against_the_reader, opening_against, standing_against
+from demur.findings.comparison_verdicts import (
+    added_in_words,
+    against_the_reader,
+    opening_against,
+    runs_backwards,
+    standing_against,
+)
 from demur.findings.promises import promises
 from demur.findings.sites import Sites, badness
 from demur.findings.terms import Terms
@@ -15,7 +21,7 @@ from demur.findings.triage import FrozenTest
 from demur.findings.verdict import Verdict, worst_first
 from demur.findings.verdicts import discrimination_verdict
 from demur.schema.findings import Performance
-from demur.schema.model import ModelCard, Source
+from demur.schema.model import ModelCard, Named
 
 _MOST_RESULTS = 4
 
@@ -28,6 +34,7 @@ class Summary:
     tested_on: str
     results: list[Verdict]
     more_results: int
+    also_fails: str
     pictured: str
     thousands: list[Thousand]
     promised: list[str]
@@ -62,11 +69,12 @@ def _result(tested: _Tested, terms: Terms) -> Verdict:
     if not found.triage.by_case.decided.count:
         text += f" decided none of the {found.cases:,} cases: all would go to a person."
         return Verdict("fails" if faults else "closed", text)
-    text += (
-        f" decided {share(found.triage.by_case.decided.value, 0)} of {found.cases:,} cases, wrongly ruling out "
-        f"{tiers.rule_out.positives:,} of {found.positives:,} {terms.positives} and wrongly ruling in "
-        f"{tiers.rule_in.negatives:,} of {found.cases - found.positives:,} {terms.negatives}."
+    sides = (
+        ("out", tiers.rule_out.positives, found.positives, terms.positives),
+        ("in", tiers.rule_in.negatives, found.cases - found.positives, terms.negatives),
     )
+    mistakes = [f"wrongly ruling {way} {count:,} of {total:,} {kind}" for way, count, total, kind in sides if total]
+    text += f" decided {share(found.triage.by_case.decided.value, 0)} of {found.cases:,} cases, {in_a_row(mistakes)}."
     return Verdict("fails" if faults else "info", text)
 
 
@@ -75,11 +83,18 @@ def _beside_readers(found: Study, terms: Terms) -> list[Verdict]:
     verdicts = []
     for name, compared in found.comparisons.items():
         standing = standing_against(compared)
-        if compared.difference.value is None or not (compared.reader or standing == "fails"):
+        if compared.difference.value is None or runs_backwards(compared):
+            continue
+        if not (compared.reader or standing == "fails"):
             continue
         text = f"{opening_against(name, compared)}."
         if compared.reader:
             text += f" {against_the_reader(compared.reader, terms)}"
+        if compared.left_out:
+            text += (
+                f" This leaves out {compared.left_out:,} of {compared.cases + compared.left_out:,} cases, which lack a "
+                "score."
+            )
         text += "".join(f" {added_in_words(own).text}." for own in found.added_value if own.columns == [name])
         verdicts.append(Verdict(standing, text))
     return verdicts
@@ -92,7 +107,7 @@ def _at_sites(sites: Sites | None) -> list[_Tested]:
     return [_Tested(f"at {site.name}{how}", site) for site in sites.results]
 
 
-def _in_words(sources: Sequence[Source]) -> str:
+def _in_words(sources: Sequence[Named]) -> str:
     """Descriptions are given only while there is room for them."""
     with_text = sum(len(own.description) for own in sources) <= 300
     return in_a_row(
@@ -125,6 +140,12 @@ def _purpose(card: ModelCard, terms: Terms) -> str:
     return f"{card.about.description.removesuffix('.')}. {sorting}" if card.about.description else sorting
 
 
+def _share_missed(tested: _Tested) -> float:
+    """Lowest for a result that lacks a class, and so can't be pictured."""
+    found = tested.found
+    return found.triage.tiers.rule_out.positives / found.positives if thousands(found) else -1
+
+
 def _summary(
     found: Study, card: ModelCard, tested: Sequence[_Tested], first: Sequence[Verdict], tested_on: str
 ) -> Summary:
@@ -132,7 +153,9 @@ def _summary(
     terms = Terms.of(card)
     worst, *others = (_result(own, terms) for own in tested)
     results = [*first, *worst_first([worst, *_beside_readers(found, terms), *others])]
-    pictured = next((own for own in tested if thousands(own.found)), tested[0])
+    failures_left_off = [verdict for verdict in results[_MOST_RESULTS:] if verdict.status == "fails"]
+    pictured = tested[0] if thousands(tested[0].found) else max(tested, key=_share_missed)
+    unshown = [own.where.partition(",")[0] for own in tested if _result(own, terms) in failures_left_off]
     external = {own.where: own.found for own in tested if isinstance(own.found, FrozenTest)}
     promised, not_promised = promises(card, external, found.without_patient > 0)
     return Summary(
@@ -142,6 +165,7 @@ def _summary(
         tested_on=tested_on,
         results=results[:_MOST_RESULTS],
         more_results=len(results[_MOST_RESULTS:]),
+        also_fails=in_a_row(unshown) if unshown else "",
         pictured=pictured.where,
         thousands=thousands(pictured.found),
         promised=promised,
@@ -170,7 +194,11 @@ def evaluation_summary(found: Evaluation, card: ModelCard) -> Summary:
     whole = _Tested("at all sites together" if found.sites else f"on {found.cohort}", found)
     warnings = [Verdict("fails", warning) for warning in found.warnings]
     tested = _worst_first([*_at_sites(found.sites), whole])
-    return _summary(found, card, tested, warnings, f"{found.cases:,} cases from {_in_words(found.sources)}.")
+    tested_on = f"{found.cases:,} cases from {_in_words(found.sources)}."
+    if found.sites and found.cohort in found.descriptions:
+        study = Named(name=found.cohort, description=found.descriptions[found.cohort])
+        tested_on = f"{_in_words([study])}: {tested_on}"
+    return _summary(found, card, tested, warnings, tested_on)
 
 
 def adaptation_summary(found: Adaptation, card: ModelCard) -> Summary:

@@ -97,7 +97,8 @@ def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
         text += f" {_beside(name, rates)}."
         if (tier.threshold > 0.5) == (name == "rule_out") and tier.threshold != 0.5:
             text += (
-                " Its threshold lies past one half: the target holds for the tier as a whole, not for each case in it."
+                " Its threshold lies on the far side of one half: the target holds for the tier as a whole, not for "
+                "each case in it."
             )
         verdicts.append(Verdict("holds" if tier.confidence else "info", text))
     return verdicts
@@ -218,7 +219,9 @@ def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
 def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
     advice = "Before use at another site, run an external test there with demur evaluate."
     inside = (
-        "Out-of-fold figures mix the sites, and flatter a new one." if found.sites else "This is internal validation."
+        "Out-of-fold figures mix the sites, which can flatter the model."
+        if found.sites
+        else "This is internal validation."
     )
     compared = comparison_verdicts(found, terms)
     return worst_first(

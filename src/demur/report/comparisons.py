@@ -69,7 +69,8 @@ def _auroc_table(name: str, compared: Comparison) -> Table:
     if compared.order:
         caption += f" Its grades were ordered {' < '.join(compared.order)}."
     row = ["AUROC", estimate(compared.model), estimate(compared.other), estimate(compared.difference)]
-    return Table(caption, ["", "Model", name, "Difference, paired"], [row])
+    by_site = [[f"At {site}", "", "", estimate(difference)] for site, difference in compared.by_site.items()]
+    return Table(caption, ["", "Model", name, "Difference, paired"], [row, *by_site])
 
 
 def _points(gain: Difference) -> str:

@@ -45,6 +45,8 @@ def calibration(label: Bools, probability: Floats, score: Floats, patient: Ints,
 
     names = ("brier", "calibration_slope", "calibration_intercept", "observed_expected")
     found = dict(zip(names, bootstrap(statistic, patient, seed), strict=True))
+    if not label.any():
+        found["observed_expected"] = Estimate(found["observed_expected"].value, np.nan, np.nan)
     error = calibration_error(label, probability, patient, seed)
     return found | {"ece": error if np.isfinite(found["brier"].low) else Estimate(error.value, np.nan, np.nan)}
 

@@ -1,9 +1,6 @@
 """Leave each site out in turn."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from demur.cohorts.checked import CheckedCohort
 from demur.errors import InputError
@@ -20,19 +17,13 @@ class SitePlan:
     untested: dict[str, str]
 
 
-def _leaks(cases: CheckedCohort, sites: Sequence[str]) -> int:
-    """How many cases share a patient or an image with a case of another site."""
-    site = cases.cohort.cases.site.to_numpy()
-    return sum(int(np.sum(cases.same_patient_as(site != name) & (site == name))) for name in sites)
-
-
 def plan_sites(cases: CheckedCohort, recipe: Recipe, notices: Notices) -> SitePlan:
     plan, sites = SitePlan({}, {}), cases.cohort.sites
     if len(sites) == 1:
         notices.add(f"Every case that trains is from one site, {sites[0]}, so none can be left out.")
     if len(sites) < 2:
         return plan
-    if leaks := _leaks(cases, sites):
+    if leaks := cases.at_two_sites:
         notices.add(
             f"{leaks} cases share an image or a patient with another site. That is a leak, so they do not train the "
             "model that scores that site. demur audit --against lists them, and finds near copies too."

@@ -39,7 +39,7 @@ from demur.stats.uncertainty import binary_entropy
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, changed_policy, names
 from demur.workflows.output import Result, publish
-from demur.workflows.study import Cohorts, Grades, model_name, named_inputs, questions
+from demur.workflows.study import Cohorts, Grades, kept_columns, model_name, named_inputs, questions, with_columns
 
 
 def _notes(scores: ScoreTable, independent: bool) -> list[str]:
@@ -62,7 +62,7 @@ def _notes(scores: ScoreTable, independent: bool) -> list[str]:
     return notes
 
 
-def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.DataFrame:
+def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged, kept: Sequence[str]) -> pd.DataFrame:
     table = scores.cases[["id"]].assign(label=given.label.astype(int), patient=scores.cases.patient)
     if scores.has_folds:
         table["fold"] = scores.cases.fold
@@ -77,7 +77,8 @@ def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.Data
     )
     if scores.cases.site.any():
         table["site"] = scores.cases.site
-    return table.iloc[np.argsort(scores.row)]
+    others = [name for name in kept if name not in table]
+    return with_columns(table, scores.extra[others]).iloc[np.argsort(scores.row)]
 
 
 def _read(
@@ -156,7 +157,7 @@ def assess(
         found = Assessment(
             **performance(given).fields(),
             **site_thresholds(study, seed).fields(),
-            **breakdown(given, read.extra, asked).fields(),
+            **breakdown(given, read.extra, place, asked).fields(),
             sites=one_policy_at_each(given, place, study.fit.policy, settings.rule_out.ceiling),
             characteristics=characteristics(
                 given, place, read.extra.drop(columns=["group", "image"], errors="ignore"), None
@@ -172,4 +173,5 @@ def assess(
         report = assessment_report(
             found, given, recalibrated, read.extra, Terms(TierWords.taken_from(Wording()), classes, positives), about
         )
-        return publish(output, "assess", found, report, notices, _table(read, given, recalibrated), images)
+        table = _table(read, given, recalibrated, kept_columns(read.extra, [], [*asked.by, *asked.compare]))
+        return publish(output, "assess", found, report, notices, table, images)

@@ -79,5 +79,9 @@ def score_cohort(
             f"{shared} cases are of patients who are also in another split. A model keeps no patient ids, so if it was "
             "trained on that split, these results are too good and no bound here is exact."
         )
+    if twice := checked.at_two_sites:
+        notices.add(
+            f"{twice} cases share an image or a patient with another site. Each such patient counts once in a bound."
+        )
     unscored = [problem for problem in file_problems(cohort.cases.id, checks) if problem.problem in UNUSABLE]
     return replace(checked, left_out=left_out + unscored), measured[checked.row]

@@ -103,9 +103,10 @@ def study_of(
     checked: CheckedCohort, cases: Triaged, asked: Questions, sites: Sites | None, compared: Triaged | None = None
 ) -> Study:
     """`compared` are the same cases, if other scores than those of `cases` are to answer what is `asked`."""
+    site = checked.cohort.cases.site.to_numpy()
     return Study(
         **describe(checked).fields(),
-        **breakdown(cases if compared is None else compared, other_columns(checked.cohort), asked).fields(),
+        **breakdown(cases if compared is None else compared, other_columns(checked.cohort), site, asked).fields(),
         sites=sites,
         characteristics=_characteristics(checked, cases),
     )
