@@ -289,7 +289,7 @@ def test_a_real_training_run_is_not_mixed_with_an_assessment(trained, tmp_path, 
     label, probability = calibrated(50)
     pd.DataFrame({"label": label.astype(int), "probability": probability}).to_csv(tmp_path / "s.csv", index=False)
     assert run("assess", tmp_path / "s.csv", "--out", folder, "--force") == 2
-    assert "its model would be left" in capsys.readouterr().err and visible(folder) == before
+    assert "its model, summary.html would be left" in capsys.readouterr().err and visible(folder) == before
 
 
 @pytest.mark.parametrize("name", ["predictions.csv", "metrics.json", "model/model.json"])

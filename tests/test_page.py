@@ -172,5 +172,5 @@ def test_only_an_adapted_model_says_that_its_members_are_not_recalibrated(
 
 def test_the_model_page(visit):
     page = visit("#model")
-    for text in ("90% sensitivity", "Cross-validated", "360 cases of 360 patients"):
+    for text in ("90% sensitivity", "Cross-validated", ") of 360 patients"):
         expect(page.locator("#page-model")).to_contain_text(text)

@@ -258,7 +258,7 @@ def test_a_doubt_that_would_join_rows_is_an_error(tmp_path, cells):
     ],
 )
 def test_ids_that_only_look_faulty_are_kept(tmp_path, ids):
-    assert read_patients(with_columns(tmp_path, patient=ids), {}) == (ids, [], [], None)
+    assert read_patients(with_columns(tmp_path, patient=ids), {}) == (ids, [], [], None, False)
 
 
 @pytest.mark.parametrize("value", [110101199003071234, 9007199254740993, datetime.datetime(2024, 1, 2)])
@@ -285,7 +285,7 @@ def test_arms_are_not_taken_for_patients_unasked(tmp_path, groups):
 
 def test_a_few_slides_are_groups(tmp_path):
     table = with_columns(tmp_path, group=["val01", "val02"] * 30, label=[0, 0, 1] * 20)
-    assert read_patients(table, {}) == (["val01", "val02"] * 30, [], [], None)
+    assert read_patients(table, {}) == (["val01", "val02"] * 30, [], [], None, True)
 
 
 @needs_data

@@ -124,7 +124,7 @@ def _pair_by_number(files: Sequence[Path], pairing: Pairing) -> None:
     for pattern, own in series.items():
         members = set(own)
         with_partner = sum(not members.issuperset(numbered[_first_number(path)]) for path in own)
-        in_step = len(series) <= _MOST_SERIES and 2 * with_partner > len(own)
+        in_step = "0" in pattern and len(series) <= _MOST_SERIES and 2 * with_partner > len(own)
         if (in_step or _MASK_AFFIX.search(stem_of(Path(pattern)))) and _mostly_masks(own):
             masks |= members
     for mask in sorted(masks):

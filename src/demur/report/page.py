@@ -2,18 +2,22 @@
 
 import base64
 import io
+import math
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from markupsafe import Markup
 from PIL import Image
 
 from demur.cohorts.cells import write_csv
 from demur.files import atomic
+from demur.findings.summary import Summary
 from demur.findings.text import NONE
 from demur.report.blocks import Chart, Gallery, Report, Section, Table
 from demur.report.icons import icon_array
@@ -23,6 +27,7 @@ from demur.version import __version__
 
 _GALLERY_SIDE = 224
 _PRINT_DPI = 300
+_LARGEST_PRINT, _CHARACTERS_AT_LARGEST = 9.6, 2400
 
 
 def _data_uri(content: bytes, kind: str) -> str:
@@ -70,6 +75,15 @@ def _distinct(header: Sequence[str]) -> list[str]:
     return [f"{cell} ({at})" if cell in header[:at] else cell or "Item" for at, cell in enumerate(header)]
 
 
+def _summary_page(template: Template, summary: Summary) -> str:
+    """The more there is to say, the smaller its print, so that it keeps to one page."""
+    render = partial(
+        template.render, summary=summary, icon_array=icon_array, notice=RESEARCH_NOTICE, version=__version__
+    )
+    characters = len(Markup(render(points=_LARGEST_PRINT).partition("<body>")[2]).striptags())
+    return render(points=_LARGEST_PRINT * min(math.sqrt(_CHARACTERS_AT_LARGEST / characters), 1))
+
+
 def write_report(report: Report, notices: Sequence[str], folder: Path, images: bool = True) -> None:
     kept = (
         Section(part.title, [b for b in part.blocks if images or not _shows_patients(b)]) for part in report.sections
@@ -93,7 +107,5 @@ def write_report(report: Report, notices: Sequence[str], folder: Path, images: b
     (folder / "report.html").write_text(html, "utf-8", errors="backslashreplace")
     _write_tables(sections, folder / "tables")
     if report.summary:
-        html = environment.get_template("summary.html.jinja").render(
-            summary=report.summary, icon_array=icon_array, notice=RESEARCH_NOTICE, version=__version__
-        )
+        html = _summary_page(environment.get_template("summary.html.jinja"), report.summary)
         (folder / "summary.html").write_text(html, "utf-8", errors="backslashreplace")

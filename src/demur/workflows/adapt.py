@@ -161,7 +161,7 @@ def adapt(
         output.spare(read.files)
         read, left_out = keep_labelled(read, skip_bad, notices)
         notices.add(*asked.check(other_columns(read)))
-        kept = kept_columns(read.extra, names(keep), [*asked.by, *asked.compare])
+        kept = kept_columns(read.extra, names(keep))
         outcome = cohort_outcome(read, parent, names(positive))
         if flipped := contradiction(outcome, parent):
             raise InputError(

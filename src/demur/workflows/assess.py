@@ -39,7 +39,7 @@ from demur.stats.uncertainty import binary_entropy
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, changed_policy, names
 from demur.workflows.output import Result, publish
-from demur.workflows.study import Cohorts, Grades, kept_columns, model_name, named_inputs, questions, with_columns
+from demur.workflows.study import Cohorts, Grades, model_name, named_inputs, questions
 
 
 def _notes(scores: ScoreTable, independent: bool) -> list[str]:
@@ -62,7 +62,7 @@ def _notes(scores: ScoreTable, independent: bool) -> list[str]:
     return notes
 
 
-def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged, kept: Sequence[str]) -> pd.DataFrame:
+def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.DataFrame:
     table = scores.cases[["id"]].assign(label=given.label.astype(int), patient=scores.cases.patient)
     if scores.has_folds:
         table["fold"] = scores.cases.fold
@@ -77,8 +77,7 @@ def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged, kept: Sequ
     )
     if scores.cases.site.any():
         table["site"] = scores.cases.site
-    others = [name for name in kept if name not in table]
-    return with_columns(table, scores.extra[others]).iloc[np.argsort(scores.row)]
+    return table.iloc[np.argsort(scores.row)]
 
 
 def _read(
@@ -173,5 +172,5 @@ def assess(
         report = assessment_report(
             found, given, recalibrated, read.extra, Terms(TierWords.taken_from(Wording()), classes, positives), about
         )
-        table = _table(read, given, recalibrated, kept_columns(read.extra, [], [*asked.by, *asked.compare]))
+        table = _table(read, given, recalibrated)
         return publish(output, "assess", found, report, notices, table, images)

@@ -112,7 +112,7 @@ def evaluate(
         output.spare(read.files)
         read, left_out = keep_labelled(read, skip_bad, notices)
         notices.add(*asked.check(other_columns(read)))
-        kept = kept_columns(read.extra, names(keep), [*asked.by, *asked.compare])
+        kept = kept_columns(read.extra, names(keep))
         outcome = cohort_outcome(read, card, names(positive))
         if flipped := contradiction(outcome, card):
             notices.add(flipped)

@@ -61,13 +61,13 @@ def other_columns(cohort: Cohort) -> pd.DataFrame:
     return cohort.extra.assign(**own)
 
 
-def kept_columns(extra: pd.DataFrame, keep: Sequence[str], asked: Sequence[str] = ()) -> list[str]:
-    """The headers that `keep` names, or all of them for `all`, with those that other options have `asked` about."""
+def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:
+    """The headers that `keep` names, or all of them for `all`."""
     if "all" in keep and "all" not in extra:
         return list(extra)
     for name in keep:
         column(extra, name, "--keep")
-    return [header for header in extra if key(header) in map(key, (*keep, *asked))]
+    return [header for header in extra if key(header) in map(key, keep)]
 
 
 def with_columns(table: pd.DataFrame, extra: pd.DataFrame) -> pd.DataFrame:

@@ -243,7 +243,7 @@ def train(
         output.spare(read.files)
         check_classes_early(read, names(positive))
         notices.add(*asked.check(other_columns(read)))
-        request = _Request(about, asked, kept_columns(read.extra, names(keep), [*asked.by, *asked.compare]), images)
+        request = _Request(about, asked, kept_columns(read.extra, names(keep)), images)
         trunks = store_trunks(plan, store, notices)
         checks, table = crop_cohort(read, [trunk.spec.crop for trunk in trunks], plan.slides, scratch)
         checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
