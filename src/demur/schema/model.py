@@ -145,7 +145,7 @@ class StoredPaperRule(Strict):
 class StoredPolicySettings(Strict):
     """What the policy was asked to achieve, which `adapt` starts from."""
 
-    kind: Literal["certified", "empirical", "paper"]
+    kind: Literal["certified", "expected", "empirical", "paper"]
     rule_out: StoredRuleOut
     rule_in: StoredRuleIn
     paper: StoredPaperRule
@@ -177,7 +177,10 @@ class Source(Named):
 
 
 class Provenance(Strict):
-    """`findings` are the model's own figures: from development, or from the site that it was adapted to."""
+    """`findings` are the model's own figures: from development, or from the site that it was adapted to.
+
+    A model that was adapted by a `plan` keeps its parent's, as chosen cases are no fair test.
+    """
 
     created: str
     versions: dict[str, str]
@@ -190,6 +193,7 @@ class Provenance(Strict):
     site_patients: int | None = None
     trained_on: list[Source] = []  # noqa: RUF012
     adapted_to: Source | None = None
+    plan: str | None = None
 
     @property
     def performance(self) -> Performance:

@@ -6,9 +6,9 @@ from pydantic import Field
 
 from demur.schema.base import Share, Strict
 
-PolicyKind = Literal["certified", "empirical", "paper"]
+PolicyKind = Literal["certified", "expected", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
-Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "empirical"]
+Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "expected", "empirical"]
 ClosedBecause = Literal["too_few", "errors", "risk", "one_class"]
 TierName = Literal["rule_out", "rule_in"]
 
@@ -54,13 +54,23 @@ class PolicySettings(Strict):
         return {"rule_out": self.rule_out, "rule_in": self.rule_in}
 
 
+class Bound(Strict):
+    value: float
+    confidence: float
+
+
 class Tier(Strict):
-    """One side of a policy. `in_tier` and `errors` count the units that set its threshold."""
+    """One side of a policy. `in_tier` and `errors` count the units that set its threshold.
+
+    `confidence` is None unless the target is certified. One that is only met on average has the
+    `lower_bound` that its cases do support.
+    """
 
     threshold: float | None
     metric: Metric
     target: float
     confidence: float | None = None
+    lower_bound: Bound | None = None
     closed_because: ClosedBecause | None = None
     in_tier: int = 0
     errors: int = 0
@@ -75,6 +85,8 @@ class Policy(Strict):
 
     kind: PolicyKind
     evidence: Evidence
+    bound_evidence: Evidence | None = None
+    """Where the evidence is `expected`: how independent of the model the cases behind its bounds are."""
     unit: str
     units: int
     positives: int
@@ -85,3 +97,8 @@ class Policy(Strict):
     @property
     def tiers(self) -> dict[TierName, Tier]:
         return {"rule_out": self.rule_out, "rule_in": self.rule_in}
+
+    @property
+    def backing(self) -> Evidence:
+        """The evidence behind whatever bounds there are."""
+        return self.bound_evidence or self.evidence

@@ -4,6 +4,7 @@ The bounds hold for independent cases, drawn like future ones, that played no pa
 score. Several cases of one patient, or a target picked after seeing the result, void them.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,13 +12,13 @@ import numpy as np
 from scipy import stats
 
 from demur.schema.model import SiteMap
-from demur.schema.policy import ClosedBecause, RuleIn, RuleOut, Tier
+from demur.schema.policy import Bound, ClosedBecause, RuleIn, RuleOut, Tier
 from demur.stats.arrays import Bools, Floats, Ints
-from demur.stats.binomial import errors_allowed, trials_needed
+from demur.stats.binomial import errors_allowed, lower_bound, trials_needed
 from demur.stats.learn_then_test import certified_sizes, starting_sizes
 from demur.stats.site import apply_site_map
 
-_Kind = Literal["certified", "empirical"]
+_Kind = Literal["certified", "expected", "empirical"]
 
 
 def _boundaries(ranked: Floats) -> Ints:
@@ -31,17 +32,26 @@ class _Side:
 
     score: Floats
     errors: Ints
-    """`errors[size]` counts the cases of the wrong class in a tier of that size."""
+    """`errors[size]` counts the cases in a tier of that size that are of the wrong class, or have no label."""
+    known_errors: Ints
+    """The same, of labelled cases only."""
     boundaries: Ints
     favoured: int
     """How many cases the calibrated probability puts on this tier's side of one half."""
 
     @classmethod
-    def of(cls, label: Bools, score: Floats, rule_out: bool, even_odds: float) -> "_Side":
+    def of(cls, label: Bools, score: Floats, rule_out: bool, even_odds: float, unknown: Bools) -> "_Side":
         order = np.argsort(score if rule_out else -score, kind="stable")
         ranked = score[order]
         favoured = np.sum((score < even_odds) == rule_out)
-        return cls(ranked, np.append(0, np.cumsum(label[order] == rule_out)), _boundaries(ranked), int(favoured))
+        wrong = (label == rule_out) & ~unknown
+        errors, known_errors = (np.append(0, np.cumsum(own[order])) for own in (wrong | unknown, wrong))
+        return cls(ranked, errors, known_errors, _boundaries(ranked), int(favoured))
+
+    @property
+    def wrong_class(self) -> int:
+        """How many cases are known to be of the class that the tier should not take."""
+        return int(self.known_errors[-1])
 
     def widest(self, errors: int) -> int:
         """The largest tier with at most so many errors."""
@@ -54,7 +64,7 @@ class _Side:
     def p_useless(self, sizes: Ints) -> Floats:
         """P-values against 'the tier is no purer than the cohort' (Fisher's exact test)."""
         cases = len(self.score)
-        right = cases - self.errors[-1]
+        right = cases - self.errors[sizes] - (self.wrong_class - self.known_errors[sizes])
         return np.asarray(stats.hypergeom.sf(sizes - self.errors[sizes] - 1, cases, right, sizes))
 
     def before_even_odds(self, sizes: Ints) -> int:
@@ -75,7 +85,7 @@ def _by_order_statistic(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _C
     Every tier up to the order statistic keeps the target, but a narrower tier need not be purer. So
     the risk is tested in a fixed sequence, from the widest tier inward, which ends at the first failure.
     """
-    allowed = errors_allowed(int(side.errors[-1]), goal.target, goal.confidence)
+    allowed = errors_allowed(side.wrong_class, goal.target, goal.confidence)
     if allowed < 0:
         return _Choice(0, "too_few")
     widest, level = side.widest(allowed), 1 - goal.confidence
@@ -115,15 +125,32 @@ def _by_learn_then_test(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _C
     return _Choice(side.before_even_odds(certified[np.isin(certified, usable)]), "errors")
 
 
+def _errors_on_average(side: _Side, goal: RuleOut | RuleIn) -> int:
+    """A new case of the wrong class is as likely to fall in any of the n + 1 gaps between those seen."""
+    return math.floor((side.wrong_class + 1) * (1 - goal.target) + 1e-9) - 1
+
+
+def _pure_at_face_value(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> Bools:
+    errors = side.errors[usable]
+    purer = errors * len(side.score) < side.wrong_class * usable
+    return np.asarray(purer & (errors <= goal.ceiling * usable) if isinstance(goal, RuleOut) else purer)
+
+
+def _on_average(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _Choice:
+    """Conformal risk control. The tier's risk is taken at face value, and only ever narrows it."""
+    if (allowed := _errors_on_average(side, goal)) < 0:
+        return _Choice(0, "too_few")
+    meets = (side.errors[usable] <= allowed) & _pure_at_face_value(side, goal, usable)
+    return _Choice(int(usable[meets].max(initial=0)), "risk")
+
+
 def _at_face_value(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _Choice:
     """The widest tier whose observed figure meets the target. No bound stands behind it."""
     errors, slack = side.errors[usable], 1 - goal.target + 1e-12
     if goal.metric in ("npv", "ppv"):
         meets = (errors <= slack * usable) & (usable <= side.favoured)
         return _Choice(int(usable[meets].max(initial=0)), "errors")
-    meets = (errors <= slack * side.errors[-1]) & (errors * len(side.score) < side.errors[-1] * usable)
-    if isinstance(goal, RuleOut):
-        meets &= errors <= goal.ceiling * usable
+    meets = (errors <= slack * side.wrong_class) & _pure_at_face_value(side, goal, usable)
     return _Choice(int(usable[meets].max(initial=0)), "risk")
 
 
@@ -143,10 +170,10 @@ class _Search:
 
     @classmethod
     def of(
-        cls, label: Bools, score: Floats, goal: RuleOut | RuleIn, kind: _Kind, even_odds: float, site: SiteMap | None
+        cls, label: Bools, score: Floats, goal: RuleOut | RuleIn, kind: _Kind, even_odds: float, site: SiteMap | None, unknown: Bools | None = None
     ) -> "_Search":
         rule_out = isinstance(goal, RuleOut)
-        side = _Side.of(label, score, rule_out, even_odds)
+        side = _Side.of(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)
         # Near 0 and 1, a site map rounds distinct scores to one value, and no threshold parts them again.
         usable = _boundaries(apply_site_map(site, side.score))
         # Rule-out's threshold is the score of the first case that it leaves out, so there must be one.
@@ -154,23 +181,30 @@ class _Search:
 
     def within(self, room: int) -> _Choice:
         """The tier to deploy, if it may take no more than `room` cases."""
-        if self.side.errors[-1] in (0, len(self.side.score)):
+        if self.side.wrong_class == 0 or self.side.errors[-1] == len(self.side.score):
             return _Choice(0, "one_class")
         usable = self.usable[self.usable <= room]
         if self.kind == "empirical":
             return _at_face_value(self.side, self.goal, usable)
         if self.goal.metric in ("npv", "ppv"):
             return _by_learn_then_test(self.side, self.goal, usable)
-        return _by_order_statistic(self.side, self.goal, usable)
+        return (_on_average if self.kind == "expected" else _by_order_statistic)(self.side, self.goal, usable)
+
+    def _bound_on_average(self) -> Bound:
+        trials, confidence = self.side.wrong_class, self.goal.confidence
+        right = trials - _errors_on_average(self.side, self.goal)
+        return Bound(value=lower_bound(right, trials, confidence), confidence=confidence)
 
     def tier(self, choice: _Choice) -> Tier:
         goal, is_open = self.goal, choice.size > 0
         at_threshold = choice.size if isinstance(goal, RuleOut) else choice.size - 1
+        on_average = self.kind == "expected" and goal.metric in ("sensitivity", "specificity")
         return Tier(
             threshold=float(self.side.score[at_threshold]) if is_open else None,
             metric=goal.metric,
             target=goal.target,
-            confidence=goal.confidence if self.kind == "certified" else None,
+            confidence=None if on_average or self.kind == "empirical" else goal.confidence,
+            lower_bound=self._bound_on_average() if on_average and is_open else None,
             closed_because=None if is_open else choice.closed_because,
         )
 
@@ -195,16 +229,18 @@ def choose_tiers(
     kind: _Kind = "certified",
     even_odds: float = 0.5,
     site_map: SiteMap | None = None,
+    unknown: Bools | None = None,
 ) -> tuple[Tier, Tier]:
     """Rule-out and rule-in, as `choose_tier` gives them unless they overlap.
 
     Cases that both would take go to review: each tier falls back to the widest of its own certified
     sizes that stays clear of them, and closes if it has none. Every threshold cuts these cases at the
-    same place before and after `site_map`.
+    same place before and after `site_map`. A case whose label is `unknown` counts as whichever class would
+    make each tier look worse.
     """
     cases = len(score)
-    low = _Search.of(label, score, rule_out, kind, even_odds, site_map)
-    high = _Search.of(label, score, rule_in, kind, even_odds, site_map)
+    low = _Search.of(label, score, rule_out, kind, even_odds, site_map, unknown)
+    high = _Search.of(label, score, rule_in, kind, even_odds, site_map, unknown)
     out, into = low.within(cases), high.within(cases)
     if out.size + into.size > cases:
         out, into = low.within(cases - into.size), high.within(cases - out.size)

@@ -9,27 +9,28 @@ _STEPS = 200
 _TOLERANCE = 1e-10
 
 
-def fit_intercept(label: Bools, score: Floats, start: float = 0.0) -> float:
+def fit_intercept(label: Bools, score: Floats, start: float = 0.0, weights: Floats | None = None) -> float:
     """The intercept with the slope fixed at 1. NaN if there is one class."""
-    positives = label.sum()
-    if positives in (0, len(label)):
+    if label.all() or not label.any():
         return float("nan")
+    weights = np.ones(len(label)) if weights is None else weights
+    positives = weights[label].sum()
     # The expected count rises with the intercept, so Newton's steps can be kept inside a bracket.
-    base = float(np.log(positives / (len(label) - positives)))
+    base = float(np.log(positives / weights[~label].sum()))
     low, high = base - float(score.max()), base - float(score.min())
     intercept = min(max(start, low), high)
     for _ in range(_STEPS):
         fitted = expit(score + intercept)
-        excess = fitted.sum() - positives
+        excess = (weights * fitted).sum() - positives
         low, high = (low, intercept) if excess > 0 else (intercept, high)
-        step = float(excess / max((fitted * (1 - fitted)).sum(), 1e-300))
+        step = float(excess / max((weights * fitted * (1 - fitted)).sum(), 1e-300))
         if step**2 < _TOLERANCE:
             return intercept - step
         intercept = intercept - step if low < intercept - step < high else (low + high) / 2
     return intercept
 
 
-def fit_line(label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0)) -> tuple[float, float]:
+def fit_line(label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0), weights: Floats | float = 1.0) -> tuple[float, float]:
     """Slope and intercept. NaN if there is one class or the score separates them: no fit exists then."""
     positive, negative = score[label], score[~label]
     if not (len(positive) and len(negative)):
@@ -40,13 +41,13 @@ def fit_line(label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0
     for _ in range(_STEPS):
         linear = line[0] * score + line[1]
         fitted = expit(linear)
-        residual = label - fitted
-        likelihood = -np.logaddexp(0, np.where(label, -linear, linear)).sum()
+        residual = weights * (label - fitted)
+        likelihood = -(weights * np.logaddexp(0, np.where(label, -linear, linear))).sum()
         if likelihood < best - 1e-6:
             step /= 2
             line = line - step
             continue
-        best, weight = likelihood, fitted * (1 - fitted)
+        best, weight = likelihood, weights * fitted * (1 - fitted)
         moment = weight * score
         hessian = np.array([[(moment * score).sum(), moment.sum()], [moment.sum(), weight.sum()]])
         step = np.linalg.lstsq(hessian, np.array([(residual * score).sum(), residual.sum()]))[0]

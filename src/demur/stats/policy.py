@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demur.schema.model import SiteMap
-from demur.schema.policy import Evidence, Policy, PolicySettings, Tier
+from demur.schema.policy import Evidence, Policy, PolicyKind, PolicySettings, Tier
 from demur.stats.arrays import Bools, Floats, Words
 from demur.stats.certify import choose_tiers
 from demur.stats.paper_rule import paper_tiers, retention_limit
@@ -69,9 +69,11 @@ def fit_policy(
         out, into = choose_tiers(
             basis.label, basis.probability, settings.rule_out, settings.rule_in, settings.kind, even_odds, site_map
         )
+    named: dict[PolicyKind, Evidence] = {"certified": evidence, "expected": "expected"}
     return Policy(
         kind=settings.kind,
-        evidence=evidence if settings.kind == "certified" else "empirical",
+        evidence=named.get(settings.kind, "empirical"),
+        bound_evidence=evidence if settings.kind == "expected" else None,
         unit="case" if settings.kind == "paper" else "one seeded case per patient",
         units=len(basis),
         positives=int(basis.label.sum()),

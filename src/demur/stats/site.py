@@ -12,14 +12,15 @@ CASES_FOR_SLOPE = 15
 _SLOPE_LIMITS = (0.05, 10.0)
 
 
-def fit_site_map(label: Bools, log_odds: Floats) -> SiteMap | None:
+def fit_site_map(label: Bools, log_odds: Floats, weights: Floats | None = None) -> SiteMap | None:
     """An intercept from 3 cases of the rarer class, a slope too from 15, and None from fewer."""
     rarer = min(label.sum(), (~label).sum())
     if rarer < CASES_FOR_INTERCEPT:
         return None
-    slope = fit_line(label, log_odds)[0] if rarer >= CASES_FOR_SLOPE else np.nan
+    weights = np.ones(len(label)) if weights is None else weights / weights.mean()
+    slope = fit_line(label, log_odds, weights=weights)[0] if rarer >= CASES_FOR_SLOPE else np.nan
     slope = 1.0 if np.isnan(slope) else float(np.clip(slope, *_SLOPE_LIMITS))
-    return SiteMap(slope=slope, intercept=fit_intercept(label, slope * log_odds))
+    return SiteMap(slope=slope, intercept=fit_intercept(label, slope * log_odds, weights=weights))
 
 
 def mapped_log_odds(site: SiteMap | None, log_odds: Floats) -> Floats:

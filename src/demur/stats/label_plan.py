@@ -1,0 +1,194 @@
+"""Choose where to spend a budget of labels, by simulating sites like this one.
+
+The model's probabilities steer the choice and make the forecast. No bound rests on them, so a wrong
+model costs power and never validity.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, ndtri
+
+from demur.schema.plan import Strata
+from demur.schema.policy import PolicySettings
+from demur.stats.arrays import Floats, Ints, logit
+from demur.stats.certify import choose_tiers
+from demur.stats.chosen import Sample, certified_tiers, draw, stratum_of
+
+_PILOT_SHARE, _LARGEST_PILOT, _SMALLEST_PILOT = 0.2, 1000, 40
+_SIMULATED_SCORES = 4000
+_CHOICES = (
+    (0.03, 0.05, 0.07, 0.085, 0.1, 0.12, 0.15, 0.2, 0.25, 0.32, 0.4, 0.5, 0.6, 0.7, 0.8),
+    (0.03, 0.06, 0.1, 0.15, 0.2, 0.27, 0.35, 0.42, 0.5, 0.57, 0.65, 0.75, 0.85),
+    (0.05, 0.1, 0.2, 0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.8),
+    (0.04, 0.08, 0.15, 0.25),
+)
+_STARTS = ((4, 8, 8, 0), (4, 6, 11, 1), (9, 3, 7, 1), (11, 2, 8, 2), (0, 7, 0, 1))
+_MISCALIBRATION = 0.3
+"""The SD, over simulated sites, of a shift in the log odds."""
+_SLOPES = (0.8, 1.05)
+_CLEAR_GAIN, _LEAST_KEPT = 1.05, 0.9
+_MOST_OF_POOL = 0.75
+
+
+@dataclass(frozen=True)
+class Design:
+    """Scores under the first cut are low, and those from the second high. Only the rates' ratios matter."""
+
+    cuts: tuple[float, float]
+    rates: tuple[float, float, float]
+
+
+class Outlook(NamedTuple):
+    """For rule-out and rule-in: how often it opens, and the mean share of the pool that it takes, closed or not."""
+
+    opens: tuple[float, float]
+    share: tuple[float, float]
+
+    @classmethod
+    def of(cls, shares: Floats) -> "Outlook":
+        return cls(tuple((shares > 0).mean(axis=1).tolist()), tuple(shares.mean(axis=1).tolist()))
+
+    @property
+    def worth(self) -> float:
+        """Roots, so that a second tier counts for more than the same cases added to the first."""
+        return float(np.sqrt(np.multiply(self.opens, self.share)).sum())
+
+    def clearly_beats(self, other: "Outlook") -> bool:
+        return self.worth > _CLEAR_GAIN * other.worth and sum(self.share) >= _LEAST_KEPT * sum(other.share)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """Sites like one whose pool has these scores. Every design meets the same luck, so they compare closely."""
+
+    score: Floats
+    pool: int
+    settings: PolicySettings
+    place: Floats
+    """`(sites, labels)`: where each labelled case falls among the scores, from 0 to 1, ascending."""
+    log_odds_to_be_positive: Floats
+
+    @classmethod
+    def of(cls, score: Floats, pool: int, labels: int, settings: PolicySettings, sites: int, seed: int = 0) -> "Simulation":
+        rng = np.random.default_rng(seed)
+        evenly = np.quantile(score, (np.arange(_SIMULATED_SCORES) + 0.5) / _SIMULATED_SCORES, method="inverted_cdf")
+        shift = _MISCALIBRATION * ndtri((rng.permutation(sites) + 0.5) / sites)[:, None]
+        needed = (rng.logistic(size=(sites, labels)) - shift) / rng.uniform(*_SLOPES, (sites, 1))
+        return cls(evenly, pool, settings, np.sort(rng.random((sites, labels)), axis=1), needed)
+
+    def _shares_of_pool(self, design: Design) -> Floats:
+        return np.bincount(stratum_of(self.score, design.cuts), minlength=3) / len(self.score)
+
+    def design(self, low: float, high: float, labels_low: float, labels_middle: float) -> Design | None:
+        """From the outer strata's shares of the pool, and two strata's shares of the labels. None if it can't be."""
+        first, second = np.quantile(self.score, [low, 1 - high], method="inverted_cdf").tolist()
+        shares = self._shares_of_pool(Design((first, second), (1, 1, 1)))
+        if low + high > 0.95 or shares.min() == 0:
+            return None
+        spent = np.array([labels_low, labels_middle, 1 - labels_low - labels_middle])
+        rates = spent * self.place.shape[1] / (shares * self.pool)
+        return Design((first, second), tuple(rates.tolist())) if 0 < rates.min() and rates.max() <= 1 else None
+
+    def chosen(self, design: Design) -> Outlook:
+        shares, rates = self._shares_of_pool(design), np.array(design.rates)
+        edges, tilted = np.append(0, shares.cumsum()), np.append(0, (shares * rates).cumsum())
+        rank = np.interp(self.place, tilted / tilted[-1], edges)
+        at = np.minimum((rank * len(self.score)).astype(int), len(self.score) - 1)
+        positive = logit(self.score)[at] > self.log_odds_to_be_positive
+        stratum, pool = stratum_of(self.score, design.cuts)[at], np.round(shares * self.pool).astype(int)
+        sample, taken = Sample(stratum, positive, ~positive, rates, pool), []
+        for side, goal, reach in (
+            (sample, self.settings.rule_out, rank),
+            (sample.mirrored(), self.settings.rule_in, 1 - rank[:, ::-1]),
+        ):
+            taken.append(np.where(certified_tiers(side, goal).passes, reach, 0).max(axis=1))
+        return Outlook.of(np.array(taken))
+
+    def random(self) -> Outlook:
+        taken, goals = [], (self.settings.rule_out, self.settings.rule_in)
+        log_odds = logit(self.score)
+        for place, needed in zip(self.place, self.log_odds_to_be_positive, strict=True):
+            at = (place * len(self.score)).astype(int)
+            out, into = choose_tiers(log_odds[at] > needed, place, *goals, even_odds=float(np.mean(log_odds < 0)))
+            taken.append([out.threshold or 0, 1 - (into.threshold or 1)])
+        return Outlook.of(np.array(taken).T)
+
+    def best_design(self) -> tuple[Design, Outlook] | None:
+        """By climbing, one choice at a time, from the best of a few usual designs."""
+        tried: dict[tuple[int, ...], tuple[Design, Outlook] | None] = {}
+
+        def worth(picks: tuple[int, ...]) -> float:
+            if picks not in tried:
+                design = self.design(*(own[pick] for own, pick in zip(_CHOICES, picks, strict=True)))
+                tried[picks] = (design, self.chosen(design)) if design else None
+            found = tried[picks]
+            return found[1].worth if found else -1
+
+        def climb(best: tuple[int, ...]) -> tuple[int, ...]:
+            moves = product(range(len(best)), (-2, -1, 1, 2))
+            near = [
+                (*best[:axis], best[axis] + step, *best[axis + 1 :])
+                for axis, step in moves
+                if 0 <= best[axis] + step < len(_CHOICES[axis])
+            ]
+            better = max(near, key=worth)
+            return climb(better) if worth(better) > worth(best) else best
+
+        return tried[max(map(climb, sorted(_STARTS, key=worth)[-2:]), key=worth)]
+
+
+class Choice(NamedTuple):
+    """`design` is None where a plain random sample should do as well. `outlook` is that of whichever is chosen."""
+
+    design: Design | None
+    outlook: Outlook
+    if_random: Outlook
+
+
+@dataclass(frozen=True)
+class Planner:
+    """A part of the pool is set aside to choose the design, which must not depend on the cases that can be drawn."""
+
+    score: Floats
+    pilot: Ints
+    others: Ints
+    seed: int
+
+    @classmethod
+    def of(cls, score: Floats, seed: int) -> "Planner":
+        """`score` has one case for each patient that passes the gates."""
+        order = np.random.default_rng(seed).permutation(len(score))
+        pilot = min(int(_PILOT_SHARE * len(score)), _LARGEST_PILOT)
+        return cls(score, order[:pilot], order[pilot:], seed)
+
+    def has_a_choice(self, labels: int) -> bool:
+        return len(self.pilot) >= _SMALLEST_PILOT and labels <= _MOST_OF_POOL * len(self.others)
+
+    def choose(self, labels: int, settings: PolicySettings, sites: int = 200) -> Choice:
+        if not self.has_a_choice(labels):
+            return self.forecast(None, labels, settings, sites)
+        simulation = Simulation.of(self.score[self.pilot], len(self.others), labels, settings, sites)
+        plain, best = simulation.random(), simulation.best_design()
+        if best and best[1].clearly_beats(plain):
+            return Choice(*best, plain)
+        return Choice(None, plain, plain)
+
+    def forecast(self, design: Design | None, labels: int, settings: PolicySettings, sites: int = 300) -> Choice:
+        """From the whole pool and fresh luck, as the figures that chose a design flatter it."""
+        simulation = Simulation.of(self.score, len(self.others), labels, settings, sites, seed=1)
+        plain = simulation.random()
+        return Choice(design, simulation.chosen(design) if design else plain, plain)
+
+    def draw(self, design: Design | None, labels: int) -> tuple[Ints, Strata | None]:
+        """The cases to label, in random order."""
+        among = self.others if self.has_a_choice(labels) else np.arange(len(self.score))
+        rng = np.random.default_rng([self.seed, 1])
+        if design is None:
+            return rng.permutation(among)[:labels], None
+        stratum = stratum_of(self.score[among], design.cuts)
+        drawn, chances = draw(stratum, np.array(design.rates), labels, rng)
+        pool = np.bincount(stratum, minlength=3)
+        return among[drawn], Strata(cuts=design.cuts, chances=chances.tolist(), pool=pool.tolist())
