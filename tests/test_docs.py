@@ -18,9 +18,13 @@ def blocks(language):
 @pytest.mark.usefixtures("dinov2_file")
 def test_the_demo_the_tutorial_and_the_python_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith("demur ")]
+    lines = [line for block in blocks("sh") for line in block.splitlines() if line.startswith(("demur ", "python -c"))]
     for line in dict.fromkeys(sorted(lines, key=lambda line: not line.startswith("demur demo"))):
-        assert run(*shlex.split(line, comments=True)[1:]) == (3 if "exits with 3" in line else 0), line
+        program, *words = shlex.split(line, comments=True)
+        if program == "python":
+            exec(words[1], {})
+        else:
+            assert run(*words) == (3 if "exits with 3" in line else 0), line
     for block in blocks("python"):
         exec(block, {})
     external, site = (

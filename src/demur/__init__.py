@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from demur.workflows.export import export
     from demur.workflows.monitor import monitor
     from demur.workflows.output import Result
+    from demur.workflows.plan import plan
     from demur.workflows.predict import predict
     from demur.workflows.screen import screen
     from demur.workflows.train import train
@@ -45,6 +46,7 @@ __all__ = [
     "export",
     "load",
     "monitor",
+    "plan",
     "predict",
     "quiet",
     "screen",

@@ -12,6 +12,7 @@ from demur.cohorts.identity import Patients
 from demur.cohorts.locating import is_file
 from demur.files import content_key
 from demur.images.boxes import Box
+from demur.images.views import View
 
 
 def _group_names(cases: CheckedCohort, patients: Patients) -> list[str]:
@@ -36,6 +37,12 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.10g}"
 
 
+def view_cells(view: View, folder: Path) -> dict[str, str]:
+    """The cells that say what a row of a manifest in `folder` shows."""
+    cells = {"image": _from(folder, view.path), "frame": _number(view.frame), "mpp": _number(view.mpp)}
+    return cells | dict(zip(Box._fields, map(_number, view.box or [None] * 4), strict=True))
+
+
 def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> pd.DataFrame:
     """A row for each view of these usable cases. Masks have become boxes, and `group` stands in for the patient."""
     cohort, groups, rows = cases.cohort, _group_names(cases, patients), []
@@ -43,18 +50,17 @@ def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> 
     for place in cases.input_order:
         case, views = records[place], cohort.views[place]
         for view in views:
+            shown = view_cells(view, folder)
             row = {
-                "image": _from(folder, view.path),
+                "image": shown["image"],
                 "id": case.id,
                 "label": case.label,
                 "group": groups[place],
                 "lesion": case.id if len(views) > 1 else "",
                 "split": case.split,
                 "source_patient": case.patient,
-                "frame": _number(view.frame),
-                "mpp": _number(view.mpp),
+                **shown,
             }
-            row |= zip(Box._fields, map(_number, view.box or [None] * 4), strict=True)
             for name, value in zip(cohort.extra, extras[place], strict=True):
                 row[f"source_{name}" if name.casefold() in row else name] = value
             rows.append(row)

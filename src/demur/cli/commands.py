@@ -155,6 +155,9 @@ def evaluate(
     keep: o.Keep = None,
     cohort_name: o.CohortName = None,
     cohort_description: o.CohortDescription = None,
+    sequential: Annotated[
+        bool, Option("--sequential", help="Verdicts that stay valid however often you look.")
+    ] = False,
     resize: Annotated[
         str | None, Option(metavar="MODE", help="stretch or letterbox, in place of the model's own.")
     ] = None,
@@ -179,10 +182,39 @@ def evaluate(
 
 
 @app.command()
+def plan(
+    model: o.Model,
+    pool: Annotated[Path, Argument(help="Unlabelled cases like those that the model will meet.")],
+    labels: Annotated[int, Option(min=1, metavar="N", help="How many patients you can get labelled.")],
+    out: o.OutFolder,
+    overrides: o.Set = None,
+    cohort_name: o.CohortName = None,
+    cohort_description: o.CohortDescription = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    mpp: o.Mpp = None,
+    image_dir: o.ImageDir = None,
+    mask_dir: o.MaskDir = None,
+    class_level: o.ClassLevel = None,
+    cropped: o.Cropped = False,
+    skip_bad: o.SkipBad = False,
+    cache: o.Cache = None,
+    device: o.Device = "auto",
+    precision: o.Precision = "auto",
+    force: o.Force = False,
+) -> None:
+    """Choose which cases to label, and forecast what they will certify."""
+    _run("plan", locals())
+
+
+@app.command()
 def adapt(
     model: o.Model,
     cohort: o.Cohort,
     out: o.OutFolder,
+    plan: Annotated[Path | None, Option(metavar="FILE", help="The plan.json that the cohort was drawn by.")] = None,
     overrides: o.Set = None,
     positive: o.Positive = None,
     by: o.By = None,

@@ -6,6 +6,8 @@ from demur.findings.characteristics import Characteristics
 from demur.findings.description import Description
 from demur.findings.folds import BothPolicies, ClassificationByFold
 from demur.findings.monitoring import Drift
+from demur.findings.next_step import NextStep
+from demur.findings.sequential import Sequential
 from demur.findings.site import SiteThresholds
 from demur.findings.sites import Sites
 from demur.findings.targets import Thresholds
@@ -39,6 +41,8 @@ class Evaluation(Study, FrozenTest):
     policy: Policy
     development: Performance
     warnings: list[str]
+    sequential: Sequential | None
+    """If it is there, `verdicts` are its own."""
 
 
 class Adaptation(Study, SiteThresholds, Performance):
@@ -47,6 +51,7 @@ class Adaptation(Study, SiteThresholds, Performance):
     parent: str
     gate: Gate
     frozen: FrozenTest
+    next_steps: list[NextStep]
 
 
 class Assessment(Study, SiteThresholds, Performance):

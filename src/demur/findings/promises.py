@@ -1,5 +1,6 @@
 """What a model's evidence promises and what it does not, in words for a clinician."""
 
+import math
 from collections.abc import Mapping
 
 from demur.cohorts.sites import in_a_row
@@ -39,9 +40,14 @@ def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTes
         return False, f"That any case is {name.replace('rule_', 'ruled ')}. Its cases could not show that {claim}."
     if failed := [where.partition(",")[0] for where, test in external.items() if name in test.failed_tiers]:
         return False, f"That {claim}. This was its aim, and it failed {in_a_row(failed)}."
-    if tier.confidence is None or policy.evidence not in _BACKING:
+    if tier.lower_bound and policy.backing in _BACKING:
+        shown = _claim(
+            tier.model_copy(update={"target": math.floor(100 * tier.lower_bound.value) / 100}), Terms.of(card)
+        )
+        return False, f"That {claim}. This is met only on average over hospitals. What its cases show is that {shown}."
+    if tier.confidence is None or policy.backing not in _BACKING:
         return False, f"That {claim}. This is its aim, but no firm evidence stands behind it."
-    backing = _BACKING[policy.evidence].format(policy.units)
+    backing = _BACKING[policy.backing].format(policy.units)
     if sources := _behind_thresholds(card):
         backing += f", from {in_a_row([source.name for source in sources])}"
     text = f"That {claim}. This was shown with {percent(tier.confidence)} confidence, {backing}."

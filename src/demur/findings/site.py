@@ -39,6 +39,15 @@ class SiteStudy:
         folds = cross_fit_site(scored, cases.log_odds, fold, settings, evidence)
         return cls(cases, settings, fit_site(scored, cases.log_odds, settings, evidence), fold + 1, folds)
 
+    @property
+    def final(self) -> Trial:
+        return Trial(self.cases.for_policy(), self.cases.for_policy(), self.fit.site_map)
+
+    @property
+    def trials(self) -> list[Trial]:
+        scored = self.cases.for_policy()
+        return [Trial(scored[~test], scored[test], fit.site_map) for test, fit in self.folds]
+
     def cross_fitted(self) -> Triaged:
         """Each case's probability and tier, from the other folds only.
 
@@ -99,9 +108,8 @@ def _more_labels(outlook: LabellingForecast, tier: TierName) -> str:
 
 def site_thresholds(study: SiteStudy, seed: int) -> SiteThresholds:
     """The table of targets, why a tier is closed, and how many more labelled patients would probably open it."""
-    scored, site_map = study.cases.for_policy(), study.fit.site_map
-    trials = [Trial(scored[~test], scored[test], fit.site_map) for test, fit in study.folds]
-    found = thresholds(study.fit.policy, Trial(scored, scored, site_map), trials, study.settings, as_deployed=True)
+    site_map = study.fit.site_map
+    found = thresholds(study.fit.policy, study.final, study.trials, study.settings, as_deployed=True)
     outlook = None
     if site_map and study.settings.kind == "certified":
         outlook = _forecast(study, seed)

@@ -12,6 +12,7 @@ from demur.findings.comparison_verdicts import (
     runs_backwards,
     standing_against,
 )
+from demur.findings.planned import PlannedAdaptation
 from demur.findings.promises import promises
 from demur.findings.sites import Sites, badness
 from demur.findings.terms import Terms
@@ -210,3 +211,29 @@ def adaptation_summary(found: Adaptation, card: ModelCard) -> Summary:
     decides = found.triage.by_case.decided.count > 0
     summary.results[:] = worst_first([adapted, *others, before]) if decides else [adapted, *others, before]
     return summary
+
+
+def planned_summary(found: PlannedAdaptation, card: ModelCard) -> Summary:
+    terms, own = Terms.of(card), found.estimated
+    result = Verdict(
+        "info",
+        f"At {found.cohort}, it would decide {share(own.decided, 0)} of cases: {share(own.rule_out, 0)} ruled out and "
+        f"{share(own.rule_in, 0)} ruled in.",
+    )
+    if not own.decided:
+        result = Verdict("closed", f"At {found.cohort}, it decides nothing: every case would go to a person.")
+    promised, not_promised = promises(card, {}, unnamed_here=False)
+    return Summary(
+        title=card.name,
+        purpose=_purpose(card, terms),
+        learned_from=_learned_from(card, terms),
+        tested_on=f"No further patients yet. Those {found.cases:,} were drawn by a plan that was fixed beforehand.",
+        results=[result],
+        more_results=0,
+        also_fails="",
+        pictured="on the patients that set its thresholds, which flatter it, weighted to stand for the site",
+        thousands=found.thousands,
+        promised=promised,
+        not_promised=not_promised,
+        terms=terms,
+    )

@@ -12,7 +12,7 @@ from demur.schema.findings import Number, Rates, Record
 from demur.schema.model import SiteMap
 from demur.schema.policy import Metric, Policy, PolicySettings, RuleIn, RuleOut, TierName
 from demur.stats.arrays import Words
-from demur.stats.binomial import best_target, trials_needed
+from demur.stats.binomial import best_target, trials_for_average, trials_needed
 from demur.stats.certify import choose_tier
 from demur.stats.policy import Scored, fit_policy, tiers_of
 from demur.stats.site import even_odds
@@ -72,11 +72,23 @@ def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -
     return " ".join(f"--set {flag}" for flag in [*flags, f"policy.{name}.target={goal.target:g}"])
 
 
+def _is_on_average(goal: RuleOut | RuleIn, settings: PolicySettings) -> bool:
+    return settings.kind == "expected" and goal.metric in ("sensitivity", "specificity")
+
+
 def capacity(positives: int, patients: int, settings: PolicySettings) -> list[str]:
     """What so many patients could certify at best, before any model exists."""
     lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
     for name, goal in settings.goals.items():
         have, need = _available(goal.metric, positives, patients), trials_needed(goal.target, goal.confidence)
+        if _is_on_average(goal, settings):
+            need, opening = (
+                trials_for_average(goal.target),
+                f"{TIER_NAMES[name]} at {percent(goal.target)} {goal.metric}",
+            )
+            ending = ": within reach" if have >= need else ", so it will stay closed"
+            lines.append(f"{opening}, on average, needs at least {need} {_COUNTED[goal.metric]}{ending}.")
+            continue
         line = (
             f"{TIER_NAMES[name]} at {percent(goal.target)} {METRIC_NAMES[goal.metric]}, with "
             f"{percent(goal.confidence)} confidence, needs at least {need} {_COUNTED[goal.metric]}"
@@ -154,11 +166,12 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
         )
     if tier.closed_because == "one_class":
         return f"{opening} the cases that pass the gates do not include both classes."
-    if tier.closed_because == "too_few" and tier.confidence:
+    if tier.closed_because == "too_few":
+        need = trials_needed(tier.target, tier.confidence) if tier.confidence else trials_for_average(tier.target)
         have = _available(tier.metric, policy.positives, policy.units)
         return (
             f"{opening} there are too few patients for {goal}. It needs at least "
-            f"{trials_needed(tier.target, tier.confidence)} {_COUNTED[tier.metric]}, and only {have} "
+            f"{need} {_COUNTED[tier.metric]}, and only {have} "
             f"{_COUNTED[tier.metric].split()[0]} patients pass the gates."
         )
     if tier.closed_because == "risk" and name == "rule_out":

@@ -1,6 +1,9 @@
 """Numbers and terms as verdicts and reports show them."""
 
+import math
+
 from demur.schema.findings import Interval, Proportion
+from demur.schema.policy import Tier
 
 NONE = "–"
 METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
@@ -35,6 +38,8 @@ EVIDENCE = {
     "gate, so the bound is approximate.",
     "unverified": "Unverified: the bound holds only if these cases played no part in training or selecting the "
     "model, and each row names its patient. The notes say what is in doubt; assess needs --independent.",
+    "expected": "Expected: a sensitivity or specificity target is met on average over the samples that a site could "
+    "draw, and this one sample may miss it. That is no certificate. Its lower bound is what the cases do support.",
     "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
 }
 
@@ -79,3 +84,10 @@ def threshold(value: float | None) -> str:
     if value is None:
         return "closed"
     return f"{value:.4g}" if value < 0.999 else f"{value:.8g}"
+
+
+def supported(tier: Tier) -> str:
+    """The bound behind a target that is only met on average, rounded down. Empty for any other."""
+    if (bound := tier.lower_bound) is None:
+        return ""
+    return f"at least {math.floor(1000 * bound.value) / 10:.1f}% with {percent(bound.confidence)} confidence"

@@ -1,6 +1,7 @@
 """What would happen to 1,000 patients, at a cohort's prevalence and at lower ones."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class Thousand(Record):
     missed_at_most: int
 
 
-def _shared_out(total: int, counts: list[int]) -> Outcomes:
+def _shared_out(total: int, counts: Sequence[float]) -> Outcomes:
     """In proportion to `counts`, rounded by largest remainder so that they still add up."""
     exact = total * np.array(counts) / sum(counts)
     whole = np.floor(exact).astype(int)
@@ -33,22 +34,27 @@ def _shared_out(total: int, counts: list[int]) -> Outcomes:
     return Outcomes(rule_out=int(whole[0]), review=int(whole[1]), rule_in=int(whole[2]))
 
 
-def _thousand(found: Performance, prevalence: float) -> Thousand:
-    tiers = found.triage.tiers.rule_out, found.triage.tiers.review, found.triage.tiers.rule_in
-    ill = round(PATIENTS * prevalence)
-    positive = _shared_out(ill, [tier.positives for tier in tiers])
-    worst_miss = 1 - (found.triage.by_patient.sensitivity.low or 0) if tiers[0].cases else 0
-    return Thousand(
-        prevalence=prevalence,
-        positive=positive,
-        negative=_shared_out(PATIENTS - ill, [tier.negatives for tier in tiers]),
-        missed_at_most=max(math.ceil(ill * worst_miss), positive.rule_out),
-    )
+def thousands_from(positives: Sequence[float], negatives: Sequence[float], worst_miss: float) -> list[Thousand]:
+    """Each class keeps its shares of the three tiers, as it does if only the prevalence changes."""
+
+    def at(prevalence: float) -> Thousand:
+        ill = round(PATIENTS * prevalence)
+        positive = _shared_out(ill, positives)
+        return Thousand(
+            prevalence=prevalence,
+            positive=positive,
+            negative=_shared_out(PATIENTS - ill, negatives),
+            missed_at_most=max(math.ceil(ill * worst_miss), positive.rule_out),
+        )
+
+    here = sum(positives) / (sum(positives) + sum(negatives))
+    return list(map(at, [here, *[own for own in _LOWER_PREVALENCES if own <= here / 2][:2]]))
 
 
 def thousands(found: Performance) -> list[Thousand]:
-    """Each class keeps its shares of the tiers, as it does if only the prevalence changes. Both must be there."""
+    """None unless both classes are there."""
     if found.positives in (0, found.cases):
         return []
-    lower = [own for own in _LOWER_PREVALENCES if own <= found.prevalence / 2][:2]
-    return [_thousand(found, prevalence) for prevalence in (found.prevalence, *lower)]
+    tiers = found.triage.tiers.rule_out, found.triage.tiers.review, found.triage.tiers.rule_in
+    worst_miss = 1 - (found.triage.by_patient.sensitivity.low or 0) if tiers[0].cases else 0
+    return thousands_from([tier.positives for tier in tiers], [tier.negatives for tier in tiers], worst_miss)

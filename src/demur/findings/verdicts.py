@@ -4,16 +4,29 @@ from demur.cohorts.sites import in_a_row
 from demur.findings.commands import Adaptation, Assessment, Development, Evaluation, Monitoring
 from demur.findings.comparison_verdicts import comparison_verdicts
 from demur.findings.description import Description
+from demur.findings.next_step import next_step_verdicts
 from demur.findings.screening import Screening
+from demur.findings.sequential import sequential_verdicts
 from demur.findings.sites import Sites
 from demur.findings.targets import Thresholds
 from demur.findings.terms import Terms
-from demur.findings.text import DRIFT_NAMES, METRIC_NAMES, TIER_NAMES, estimate, number, percent, rate, share, threshold
+from demur.findings.text import (
+    DRIFT_NAMES,
+    METRIC_NAMES,
+    TIER_NAMES,
+    estimate,
+    number,
+    percent,
+    rate,
+    share,
+    supported,
+    threshold,
+)
 from demur.findings.triage import FrozenTest, TargetCheck
 from demur.findings.verdict import Verdict, worst_first
 from demur.schema.findings import Headline, Performance, Rates
 from demur.schema.model import SiteMap
-from demur.schema.policy import Evidence, Tier, TierName
+from demur.schema.policy import Policy, Tier, TierName
 from demur.stats.site import CASES_FOR_INTERCEPT
 
 _SMALL_BATCH = 30
@@ -61,11 +74,16 @@ def _beside(name: TierName, rates: Rates) -> str:
     return f"({npv}prevalence {share(rates.prevalence.value)})"
 
 
-def open_tier_sentence(name: TierName, tier: Tier, evidence: Evidence) -> str:
+def open_tier_sentence(name: TierName, tier: Tier, policy: Policy) -> str:
     goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
     backing = f"set for {goal} with no confidence bound"
     if tier.confidence:
-        backing = f"certified for {goal} at {percent(tier.confidence)} confidence (evidence: {evidence})"
+        backing = f"certified for {goal} at {percent(tier.confidence)} confidence (evidence: {policy.backing})"
+    elif tier.lower_bound:
+        backing = (
+            f"set to meet {goal} on average, with no certificate. These cases support {supported(tier)} (evidence: "
+            f"{policy.backing})"
+        )
     side = "below" if name == "rule_out" else "from"
     return f"{TIER_NAMES[name]} is open {side} a probability of {threshold(tier.threshold)}, {backing}."
 
@@ -87,7 +105,7 @@ def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
                 )
                 verdicts.append(Verdict("closed", text))
             continue
-        text = open_tier_sentence(name, tier, found.policy.evidence)
+        text = open_tier_sentence(name, tier, found.policy)
         if in_tier.count:
             text += (
                 f" {how.capitalize()}, the {METRIC_NAMES[tier.metric]} was {share(rates.of_metric(tier.metric).value)}"
@@ -242,6 +260,9 @@ def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
 
 def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
     own = [*frozen_verdicts(found, found.development), *site_verdicts(found.sites)]
+    if found.sequential:
+        once = calibration_verdict(found, "the frozen calibration"), discrimination_verdict(found, found.development)
+        own = [*sequential_verdicts(found.sequential), *once]
     verdicts = worst_first([*comparison_verdicts(found, terms), *own])
     verdicts += [Verdict("info", decided_sentence(found)), *independence_verdicts(found)]
     if any(verdict.status == "fails" for verdict in own):
@@ -250,10 +271,25 @@ def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
     return [*(Verdict("fails", warning) for warning in found.warnings), *verdicts]
 
 
+def _decides_nothing(parent: FrozenTest) -> Verdict:
+    tiers, text = parent.triage.tiers, "The new model decides nothing: every case goes to review."
+    if not parent.triage.by_case.decided.count:
+        return Verdict("closed", f"{text} Its parent decided none of these cases either.")
+    failed = "".join(f" It fails {TIER_NAMES[name].lower()}'s target here." for name in parent.failed_tiers)
+    return Verdict(
+        "closed",
+        f"{text} Its parent decided {share(parent.triage.by_case.decided.value)} of these {parent.cases} cases, ruling "
+        f"out {tiers.rule_out.positives} of {parent.positives} positives and ruling in {tiers.rule_in.negatives} of "
+        f"{parent.cases - parent.positives} negatives.{failed}",
+    )
+
+
 def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
-    return worst_first(
+    decides = any(tier.is_open for tier in found.policy.tiers.values())
+    decided = [Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}")] if decides else []
+    verdicts = worst_first(
         [
-            Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}"),
+            *decided,
             *comparison_verdicts(found, terms),
             _recalibration_verdict(found.site_map, found.frozen, found),
             *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
@@ -261,6 +297,7 @@ def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
             *independence_verdicts(found),
         ]
     )
+    return [*([] if decides else [_decides_nothing(found.frozen)]), *verdicts, *next_step_verdicts(found.next_steps)]
 
 
 def assessment_verdicts(found: Assessment, terms: Terms) -> list[Verdict]:

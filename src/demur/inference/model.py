@@ -66,7 +66,12 @@ class Model:
         lines = [f"Classes: {', '.join(card.classes)}. Positive: {', '.join(card.positive)}."]
         for name, tier in card.policy.tiers.items():
             state = "closed" if tier.threshold is None else f"threshold {tier.threshold:.4g}"
-            lines.append(f"{name}: {state}, for a target of {100 * tier.target:g}% {tier.metric}.")
+            goal = f"{100 * tier.target:g}% {tier.metric}"
+            if bound := tier.lower_bound:
+                goal += (
+                    f" on average, with a lower bound of {bound.value:.1%} at {100 * bound.confidence:g}% confidence"
+                )
+            lines.append(f"{name}: {state}, for a target of {goal}.")
         return [*lines, f"Evidence: {card.policy.evidence}.", RESEARCH_NOTICE]
 
     def __repr__(self) -> str:

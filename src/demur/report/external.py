@@ -14,6 +14,7 @@ from demur.report.blocks import Gallery, Report, Section
 from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.metric_sections import half_section, performance_section, selective_section
 from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sequential import sequential_section
 from demur.report.sites import sites_section
 from demur.report.triage_sections import evidence_blocks, outcome_blocks, outcome_section, targets_section
 from demur.schema.model import ModelCard, Named
@@ -27,9 +28,11 @@ def evaluation_report(
     found: Evaluation, cases: Triaged, extra: pd.DataFrame, card: ModelCard, mistakes: Sequence[tuple[Image.Image, str]]
 ) -> Report:
     terms = Terms.of(card)
-    beside = {"At adaptation" if card.provenance.parent else "In development": found.development}
+    own_figures = "At adaptation" if card.provenance.parent else "In development"
+    beside = {"Its parent's own" if card.provenance.plan else own_figures: found.development}
     gallery = [Gallery("The wrong answers that the model was surest of. Check their labels and boxes first.", mistakes)]
     sections = [
+        sequential_section(found.sequential),
         outcome_section(
             "Triage with the frozen policy", "Nothing was fitted on these cases.", cases, found, terms, beside
         ),
@@ -102,7 +105,14 @@ def assessment_report(
         ),
     ]
     sections = [
-        outcome_section("What a certified policy would give", _CROSS_FITTED, given, found, terms, {}),
+        outcome_section(
+            f"What {'a certified' if policy.kind == 'certified' else 'this'} policy would give",
+            _CROSS_FITTED,
+            given,
+            found,
+            terms,
+            {},
+        ),
         targets_section(found, "cross-fitted", found.forecast),
         sites_section(found.sites),
         comparison_section(found, given, extra, terms),

@@ -6,7 +6,7 @@ from demur.cohorts.cohort import Problem
 from demur.findings.characteristics import Characteristics
 from demur.findings.description import Description
 from demur.findings.terms import Terms
-from demur.findings.text import METRIC_NAMES, percent, share, threshold
+from demur.findings.text import METRIC_NAMES, percent, share, supported, threshold
 from demur.report.blocks import Block, Bullets, Section, Table
 from demur.schema.crop import Crop
 from demur.schema.findings import Counts
@@ -117,7 +117,9 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     source, recipe, gate, terms = card.provenance, card.provenance.recipe_outline, card.gate, Terms.of(card)
     crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
     tiers = (
-        f"{terms.tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}, threshold {threshold(tier.threshold)}"
+        f"{terms.tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+        + (f" on average ({supported(tier)})" if tier.lower_bound else "")
+        + f", threshold {threshold(tier.threshold)}"
         for name, tier in card.policy.tiers.items()
     )
     rows = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +20,16 @@ from demur.findings.text import (
     percent,
     rate,
     share,
+    supported,
     threshold,
 )
 from demur.report import figures
 from demur.report.blocks import Block, Chart, Section, Table
-from demur.schema.findings import Performance, Proportion, Rates
+from demur.schema.findings import Performance, PolicyRates, Rates
 from demur.schema.policy import GATE_REASONS, Policy
 from demur.stats.arrays import Bools
 
-_RATES: dict[str, Callable[[Rates], Proportion]] = {
+RATES: dict[str, Callable[[PolicyRates[Any]], Any]] = {
     "Decided without review": lambda rates: rates.decided,
     "Sensitivity: positives not ruled out": lambda rates: rates.sensitivity,
     "NPV of rule-out": lambda rates: rates.npv,
@@ -57,7 +59,7 @@ def _rates_table(caption: str, columns: Mapping[str, Rates]) -> Table:
     return Table(
         caption,
         ["", *columns],
-        [[title, *(counted(pick(own)) for own in columns.values())] for title, pick in _RATES.items()],
+        [[title, *(counted(pick(own)) for own in columns.values())] for title, pick in RATES.items()],
     )
 
 
@@ -99,18 +101,20 @@ def evidence_blocks(policy: Policy) -> list[Block]:
             f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}",
             percent(tier.confidence) if tier.confidence else "none",
         )
+        if tier.lower_bound:
+            goal += f" on average; {supported(tier)}"
         seen = (
             [str(tier.in_tier), str(tier.errors), share(1 - tier.errors / tier.in_tier)] if tier.in_tier else [NONE] * 3
         )
         rows.append([TIER_NAMES[name], goal, confidence, threshold(tier.threshold), *seen])
-    prevalence = share(policy.positives / policy.units if policy.units else None)
-    caption = (
-        f"Set on {policy.units} cases that passed the gates (unit: {policy.unit}), with a prevalence of {prevalence}."
-    )
+    positive = share(policy.positives / policy.units if policy.units else None)
+    caption = f"Set on {policy.units} cases that passed the gates (unit: {policy.unit}), {positive} of them positive."
     if policy.max_mutual_information is not None:
         caption += f" Cases with mutual information above {policy.max_mutual_information:.3g} nats go to review."
     evidence = EVIDENCE[policy.evidence]
-    if policy.kind == "certified":
+    if policy.bound_evidence:
+        evidence += f" {EVIDENCE[policy.bound_evidence]}"
+    if policy.kind in ("certified", "expected"):
         evidence += " A bound speaks only for cases drawn like these, and each tier's confidence is its own."
     header = ["Tier", "Target", "Confidence", "Threshold", "In the tier", "Errors", "NPV or PPV"]
     return [evidence, Table(caption, header, rows, 2)]

@@ -2,7 +2,7 @@
 
 from demur.files import content_key
 from demur.schema.base import Strict
-from demur.schema.model import Gate, StoredPolicySettings
+from demur.schema.model import Gate, Source, StoredPolicySettings
 
 FORMAT = 1
 
@@ -35,7 +35,7 @@ class Plan(Strict):
 
     format: int = FORMAT
     model: str
-    pool_name: str
+    source: Source
     patients: int
     """In the pool, that pass the gates."""
     known_to_be_new: bool

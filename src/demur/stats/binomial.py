@@ -35,6 +35,11 @@ def trials_needed(target: float, confidence: float, errors: int = 0) -> int:
     return int(stats.nbinom.ppf(confidence, errors + 1, 1 - target)) + errors + 1
 
 
+def trials_for_average(target: float) -> int:
+    """The fewest trials whose most extreme one can mark a success rate of `target` on average."""
+    return math.ceil(1 / (1 - target) - 1 - 1e-6)
+
+
 def best_target(trials: int, confidence: float) -> float | None:
     """The highest of the customary targets that `trials` error-free trials could certify."""
     customary = np.array([0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.85, 0.8])

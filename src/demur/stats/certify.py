@@ -170,7 +170,14 @@ class _Search:
 
     @classmethod
     def of(
-        cls, label: Bools, score: Floats, goal: RuleOut | RuleIn, kind: _Kind, even_odds: float, site: SiteMap | None, unknown: Bools | None = None
+        cls,
+        label: Bools,
+        score: Floats,
+        goal: RuleOut | RuleIn,
+        kind: _Kind,
+        even_odds: float,
+        site: SiteMap | None,
+        unknown: Bools | None = None,
     ) -> "_Search":
         rule_out = isinstance(goal, RuleOut)
         side = _Side.of(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)

@@ -60,8 +60,8 @@ class Sample:
 
     def mirrored(self) -> "Sample":
         """Rule-in sees this as rule-out sees the original."""
-        flipped = (own[:, ::-1] for own in (HIGH - self.stratum, self.negative, self.positive))
-        return Sample(*flipped, rates=self.rates[::-1], pool=self.pool[::-1])  # type: ignore[misc]
+        stratum, positive, negative = HIGH - self.stratum[:, ::-1], self.negative[:, ::-1], self.positive[:, ::-1]
+        return Sample(stratum, positive, negative, self.rates[::-1], self.pool[::-1])
 
 
 def _lower_bound(successes: Ints, trials: Ints, level: float) -> Floats:
@@ -119,7 +119,9 @@ def certified_tiers(sample: Sample, goal: RuleOut | RuleIn) -> Certified:
     labelled, allowed = own.sum(axis=1), np.full(sites, NEVER)
     if goal.metric in ("sensitivity", "specificity"):
         caught = (sample.positive & ~own).sum(axis=1)
-        allowed = errors_allowed(caught, sample.rates[LOW], sample.rates[MIDDLE:].max(), goal.target, 1 - goal.confidence)
+        allowed = errors_allowed(
+            caught, sample.rates[LOW], sample.rates[MIDDLE:].max(), goal.target, 1 - goal.confidence
+        )
     risk, level = _highest_risk(sample, goal)
     passes, too_few = np.zeros(own.shape, dtype=bool), np.full(sites, True)
     for rate in np.unique(risk[risk > 0]).tolist():

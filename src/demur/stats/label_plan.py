@@ -9,13 +9,15 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, ndtri
+from scipy.special import ndtri
 
+from demur.schema.model import SiteMap
 from demur.schema.plan import Strata
 from demur.schema.policy import PolicySettings
 from demur.stats.arrays import Floats, Ints, logit
 from demur.stats.certify import choose_tiers
 from demur.stats.chosen import Sample, certified_tiers, draw, stratum_of
+from demur.stats.site import mapped_log_odds
 
 _PILOT_SHARE, _LARGEST_PILOT, _SMALLEST_PILOT = 0.2, 1000, 40
 _SIMULATED_SCORES = 4000
@@ -31,6 +33,8 @@ _MISCALIBRATION = 0.3
 _SLOPES = (0.8, 1.05)
 _CLEAR_GAIN, _LEAST_KEPT = 1.05, 0.9
 _MOST_OF_POOL = 0.75
+_USUAL_BUDGET, _FEWEST_SITES = 300, 25
+"""Larger budgets vary less from site to site, and get fewer simulated sites."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Simulation:
     """Sites like one whose pool has these scores. Every design meets the same luck, so they compare closely."""
 
     score: Floats
+    log_odds: Floats
     pool: int
     settings: PolicySettings
     place: Floats
@@ -72,12 +77,28 @@ class Simulation:
     log_odds_to_be_positive: Floats
 
     @classmethod
-    def of(cls, score: Floats, pool: int, labels: int, settings: PolicySettings, sites: int, seed: int = 0) -> "Simulation":
-        rng = np.random.default_rng(seed)
+    def of(
+        cls,
+        score: Floats,
+        site_map: SiteMap | None,
+        pool: int,
+        labels: int,
+        settings: PolicySettings,
+        sites: int,
+        seed: int = 0,
+    ) -> "Simulation":
+        rng, sites = np.random.default_rng(seed), int(np.clip(sites * _USUAL_BUDGET // labels, _FEWEST_SITES, sites))
         evenly = np.quantile(score, (np.arange(_SIMULATED_SCORES) + 0.5) / _SIMULATED_SCORES, method="inverted_cdf")
         shift = _MISCALIBRATION * ndtri((rng.permutation(sites) + 0.5) / sites)[:, None]
         needed = (rng.logistic(size=(sites, labels)) - shift) / rng.uniform(*_SLOPES, (sites, 1))
-        return cls(evenly, pool, settings, np.sort(rng.random((sites, labels)), axis=1), needed)
+        return cls(
+            evenly,
+            mapped_log_odds(site_map, logit(evenly)),
+            pool,
+            settings,
+            np.sort(rng.random((sites, labels)), axis=1),
+            needed,
+        )
 
     def _shares_of_pool(self, design: Design) -> Floats:
         return np.bincount(stratum_of(self.score, design.cuts), minlength=3) / len(self.score)
@@ -90,14 +111,14 @@ class Simulation:
             return None
         spent = np.array([labels_low, labels_middle, 1 - labels_low - labels_middle])
         rates = spent * self.place.shape[1] / (shares * self.pool)
-        return Design((first, second), tuple(rates.tolist())) if 0 < rates.min() and rates.max() <= 1 else None
+        return Design((first, second), tuple(rates.tolist())) if rates.min() > 0 and rates.max() <= 1 else None
 
     def chosen(self, design: Design) -> Outlook:
         shares, rates = self._shares_of_pool(design), np.array(design.rates)
         edges, tilted = np.append(0, shares.cumsum()), np.append(0, (shares * rates).cumsum())
         rank = np.interp(self.place, tilted / tilted[-1], edges)
         at = np.minimum((rank * len(self.score)).astype(int), len(self.score) - 1)
-        positive = logit(self.score)[at] > self.log_odds_to_be_positive
+        positive = self.log_odds[at] > self.log_odds_to_be_positive
         stratum, pool = stratum_of(self.score, design.cuts)[at], np.round(shares * self.pool).astype(int)
         sample, taken = Sample(stratum, positive, ~positive, rates, pool), []
         for side, goal, reach in (
@@ -109,10 +130,10 @@ class Simulation:
 
     def random(self) -> Outlook:
         taken, goals = [], (self.settings.rule_out, self.settings.rule_in)
-        log_odds = logit(self.score)
+        even_odds = float(np.mean(self.log_odds < 0))
         for place, needed in zip(self.place, self.log_odds_to_be_positive, strict=True):
             at = (place * len(self.score)).astype(int)
-            out, into = choose_tiers(log_odds[at] > needed, place, *goals, even_odds=float(np.mean(log_odds < 0)))
+            out, into = choose_tiers(self.log_odds[at] > needed, place, *goals, even_odds=even_odds)
             taken.append([out.threshold or 0, 1 - (into.threshold or 1)])
         return Outlook.of(np.array(taken).T)
 
@@ -153,16 +174,17 @@ class Planner:
     """A part of the pool is set aside to choose the design, which must not depend on the cases that can be drawn."""
 
     score: Floats
+    site_map: SiteMap | None
     pilot: Ints
     others: Ints
     seed: int
 
     @classmethod
-    def of(cls, score: Floats, seed: int) -> "Planner":
-        """`score` has one case for each patient that passes the gates."""
+    def of(cls, score: Floats, seed: int, site_map: SiteMap | None = None) -> "Planner":
+        """`score` has one case for each patient that passes the gates. `site_map` makes a risk of it."""
         order = np.random.default_rng(seed).permutation(len(score))
         pilot = min(int(_PILOT_SHARE * len(score)), _LARGEST_PILOT)
-        return cls(score, order[:pilot], order[pilot:], seed)
+        return cls(score, site_map, order[:pilot], order[pilot:], seed)
 
     def has_a_choice(self, labels: int) -> bool:
         return len(self.pilot) >= _SMALLEST_PILOT and labels <= _MOST_OF_POOL * len(self.others)
@@ -170,7 +192,7 @@ class Planner:
     def choose(self, labels: int, settings: PolicySettings, sites: int = 200) -> Choice:
         if not self.has_a_choice(labels):
             return self.forecast(None, labels, settings, sites)
-        simulation = Simulation.of(self.score[self.pilot], len(self.others), labels, settings, sites)
+        simulation = Simulation.of(self.score[self.pilot], self.site_map, len(self.others), labels, settings, sites)
         plain, best = simulation.random(), simulation.best_design()
         if best and best[1].clearly_beats(plain):
             return Choice(*best, plain)
@@ -178,7 +200,7 @@ class Planner:
 
     def forecast(self, design: Design | None, labels: int, settings: PolicySettings, sites: int = 300) -> Choice:
         """From the whole pool and fresh luck, as the figures that chose a design flatter it."""
-        simulation = Simulation.of(self.score, len(self.others), labels, settings, sites, seed=1)
+        simulation = Simulation.of(self.score, self.site_map, len(self.others), labels, settings, sites, seed=1)
         plain = simulation.random()
         return Choice(design, simulation.chosen(design) if design else plain, plain)
 

@@ -30,7 +30,9 @@ def fit_intercept(label: Bools, score: Floats, start: float = 0.0, weights: Floa
     return intercept
 
 
-def fit_line(label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0), weights: Floats | float = 1.0) -> tuple[float, float]:
+def fit_line(
+    label: Bools, score: Floats, start: tuple[float, float] = (0.0, 0.0), weights: Floats | float = 1.0
+) -> tuple[float, float]:
     """Slope and intercept. NaN if there is one class or the score separates them: no fit exists then."""
     positive, negative = score[label], score[~label]
     if not (len(positive) and len(negative)):

@@ -41,8 +41,8 @@ class Answers(PerCase):
 def _chosen_tier(answers: Answers, strata: Strata, goal: RuleOut | RuleIn, site_map: SiteMap | None) -> Tier:
     """The widest certified tier that a threshold can cut off. `answers` are by rising score."""
     rule_out, score = isinstance(goal, RuleOut), answers.score
-    rows = (own[None] for own in (stratum_of(score, strata.cuts), answers.positive, answers.negative))
-    sample = Sample(*rows, rates=np.array(strata.chances), pool=np.array(strata.pool))  # type: ignore[misc]
+    stratum, rates, pool = stratum_of(score, strata.cuts), np.array(strata.chances), np.array(strata.pool)
+    sample = Sample(stratum[None], answers.positive[None], answers.negative[None], rates, pool)
     if not rule_out:
         sample, score = sample.mirrored(), score[::-1]
     found, inside = certified_tiers(sample, goal), int(np.sum(sample.stratum == LOW))
@@ -83,7 +83,9 @@ def fit_planned(answers: Answers, strata: Strata | None, settings: PolicySetting
         out, into = (_chosen_tier(answers, strata, goal, site_map) for goal in settings.goals.values())
     else:
         goals = settings.rule_out, settings.rule_in
-        out, into = choose_tiers(answers.positive, answers.score, *goals, "certified", even_odds(site_map), site_map, ~known)
+        out, into = choose_tiers(
+            answers.positive, answers.score, *goals, "certified", even_odds(site_map), site_map, ~known
+        )
     policy = Policy(
         kind="certified",
         evidence=evidence,

@@ -1,6 +1,7 @@
 """`demur adapt`: recalibrate and re-certify a model for one site, as a new model."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Unpack
 
 import numpy as np
@@ -8,36 +9,50 @@ import pandas as pd
 
 from demur.arguments import checks_arguments
 from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.chosen import refuse_chosen
+from demur.cohorts.cohort import Cohort
 from demur.cohorts.reading import CohortSource, paths_among
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
+from demur.findings.breakdown import Questions
 from demur.findings.cases import Triaged
 from demur.findings.commands import Adaptation
 from demur.findings.description import sources_of
+from demur.findings.next_step import Commands, NextStep, best_first, from_chosen_labels, from_the_same_labels
 from demur.findings.performance import performance
 from demur.findings.site import SiteStudy, on_mapped_scale, site_thresholds
 from demur.findings.triage import frozen_test
 from demur.inference.decide import Decider
-from demur.inference.folder import GATE_FILE, write_folder
 from demur.inference.model import Model, predictor_of
 from demur.inference.predictor import Predictor
 from demur.inference.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.external import adaptation_report
+from demur.report.plan import planned_report
 from demur.schema.findings import Performance
-from demur.schema.model import Gate, ModelCard, Named, StoredPolicySettings
-from demur.schema.policy import PolicySettings
+from demur.schema.model import ModelCard, Named
+from demur.schema.plan import Plan
 from demur.schema.settings import Overrides
 from demur.stats import drift
 from demur.stats.decisions import Decisions, Measured
-from demur.stats.familiarity import site_cutoff
-from demur.training.freeze import today
-from demur.workflows.folders import output_folder
+from demur.workflows.adapt_by_plan import PlannedStudy, planned_settings
+from demur.workflows.command_lines import next_commands, reading_flags
+from demur.workflows.folders import Output, output_folder
 from demur.workflows.options import Names, changed_policy, names
 from demur.workflows.output import Result, publish
-from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, score_cohort
+from demur.workflows.plan_files import places_in_plan, plan_file, read_plan
+from demur.workflows.scored import keep_labelled, require_labels, score_cohort
+from demur.workflows.site_model import (
+    known_to_be_new,
+    models_own_outcome,
+    new_cases,
+    require_boxes,
+    site_card,
+    site_gate,
+    write_site_model,
+)
 from demur.workflows.study import (
     Grades,
     kept_columns,
@@ -49,64 +64,43 @@ from demur.workflows.study import (
     with_cohort_columns,
 )
 
-_MOST_UNFAMILIAR = 0.5
+
+@dataclass(frozen=True)
+class _Request:
+    """What `adapt` was asked, and where its results go."""
+
+    predictor: Predictor
+    overrides: Overrides
+    positive: list[str]
+    about: Named
+    asked: Questions
+    kept: list[str]
+    skip_bad: bool
+    images: bool
+    cache: PathLike | None
+    commands: Commands
+    output: Output
+    notices: Notices
 
 
-def _new_cases(
-    checked: CheckedCohort, measured: Measured, card: ModelCard, notices: Notices
-) -> tuple[CheckedCohort, Measured]:
-    """An exact bound needs cases that the model has never seen. Their patients' other cases go too."""
-    seen = checked.same_patient_as(checked.seen_in(card.training_images))
-    if seen.all():
-        raise InputError("Every case has an image that the model was trained on. Adaptation needs new cases.")
-    if seen.any():
-        notices.add(f"{seen.sum()} cases are left out, as an image of their patient was in the training set.")
-    if (measured.status[~seen] != "").all():
-        raise InputError("Every case is blank or unreadable, so there is nothing to adapt to.")
-    return checked.without(seen, "in_training", "An image of this patient was in the training set."), measured[~seen]
-
-
-def _site_gate(checked: CheckedCohort, measured: Measured, card: ModelCard, settings: PolicySettings) -> Gate:
-    distances = measured.unfamiliarity[checked.patients.drawn & (measured.status == "") & ~measured.no_box]
-    cutoff = site_cutoff(distances, settings.familiar_share, card.gate.development_cutoff)
-    return card.gate.model_copy(update={"cutoff": cutoff, "enabled": settings.familiarity_gate})
-
-
-def _adapted_card(
-    predictor: Predictor,
-    checked: CheckedCohort,
-    measured: Measured,
-    study: SiteStudy,
-    gate: Gate,
-    own: Performance,
-    about: Named,
-) -> ModelCard:
-    parent = predictor.card
-    history = {
-        "created": today(),
-        "parent": predictor.id,
-        "site_patients": own.patients,
-        "findings": own.model_dump(),
-        "adapted_to": sources_of(checked.cohort)[0],
-    }
-    card = parent.model_copy(
-        update={
-            "about": Named(
-                name=about.name or parent.about.name, description=about.description or parent.about.description
-            ),
-            "site_map": study.fit.site_map,
-            "gate": gate,
-            "policy": study.fit.mapped_policy,
-            "policy_settings": StoredPolicySettings.taken_from(study.settings),
-            "provenance": parent.provenance.model_copy(update=history),
-            "adaptation_images": checked.fingerprints,
-        }
-    )
+def _with_site_reference(card: ModelCard, checked: CheckedCohort, measured: Measured) -> ModelCard:
     drawn = checked.patients.drawn
     scored = measured.status == ""
     watched = drawn & scored if (drawn & scored).any() else scored
     batch = drift.Batch.of(Decider.of(card).decide(measured[watched]))
     return card.model_copy(update={"reference": drift.summarise(batch, float(checked.label[drawn].mean()))})
+
+
+def _next_steps(study: SiteStudy, own: Performance, commands: Commands) -> list[NextStep]:
+    closed = [name for name, tier in study.fit.policy.tiers.items() if not tier.is_open]
+    if not closed:
+        return []
+    units, settings = study.cases.units, study.settings
+    steps = [
+        from_the_same_labels(study.final, study.trials, settings, own.triage.by_case.decided.value or 0, commands),
+        from_chosen_labels(units.probability, units.stopped_by != "", study.fit.site_map, settings, closed, commands),
+    ]
+    return best_first(steps, closed, commands)
 
 
 def _cross_fitted_table(
@@ -119,13 +113,80 @@ def _cross_fitted_table(
     return table.assign(frozen_probability=before.probability, frozen_tier=before.tier)
 
 
+def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
+    predictor, notices, parent = request.predictor, request.notices, request.predictor.card
+    settings = changed_policy(request.commands.inherited, request.overrides)
+    if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
+        raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
+    refuse_chosen(read.cases.id, read.extra)
+    read, left_out = keep_labelled(read, request.skip_bad, notices)
+    notices.add(*request.asked.check(other_columns(read)))
+    outcome = models_own_outcome(read, parent, request.positive)
+    require_boxes(read, predictor)
+    checked, measured = score_cohort(predictor, read, outcome, left_out, request.cache, notices)
+    checked, measured = new_cases(checked, measured, parent.training_images, "trained", notices)
+    gate = site_gate(checked, measured, parent, settings, notices)
+    # A new site map replaces an old one; they never stack.
+    unmapped = Triaged.of(checked, replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured))
+    study = SiteStudy.of(unmapped, settings, "exact" if known_to_be_new(checked) else "unverified", parent.seed)
+    frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
+    own = performance(adapted)
+    history = {
+        "site_patients": own.patients,
+        "findings": own.model_dump(),
+        "adapted_to": sources_of(checked.cohort)[0],
+        "plan": None,
+    }
+    card = site_card(predictor, study.fit, settings, gate, request.about, checked.fingerprints, history)
+    card = _with_site_reference(card, checked, measured)
+    write_site_model(request.output.staging / "model", card, predictor)
+
+    found = Adaptation(
+        **own.fields(),
+        **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),
+        **study_of(checked, adapted, request.asked, None).fields(),
+        parent=predictor.id,
+        gate=gate,
+        frozen=frozen_test(frozen_cases, parent),
+        next_steps=_next_steps(study, own, request.commands),
+    )
+    report = adaptation_report(found, frozen_cases, adapted, other_columns(checked.cohort), card)
+    table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
+    table = with_cohort_columns(table, checked, request.kept)
+    return publish(request.output, "adapt", found, report, notices, table, request.images)
+
+
+def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
+    predictor, notices = request.predictor, request.notices
+    if request.asked.by or request.asked.compare:
+        raise InputError("--by and --compare need a fair sample, so they can't go with --plan. Use demur evaluate.")
+    settings, evidence = planned_settings(plan, request.overrides, notices)
+    require_labels(read)
+    outcome = models_own_outcome(read, predictor.card, request.positive)
+    checked, measured = score_cohort(predictor, read, outcome, [], request.cache, notices)
+    places = places_in_plan(checked, plan)
+    study = PlannedStudy.of(plan, checked, places, settings, evidence)
+    card = study.card(predictor, request.about, checked.fingerprints)
+    write_site_model(request.output.staging / "model", card, predictor)
+
+    found = study.findings(predictor, card, request.commands)
+    table = table_in_input_order(checked, Decider.of(card).decide(measured), card.classes)
+    table = table.assign(weight=study.weights[places][checked.input_order], plan=plan.name)
+    table = with_cohort_columns(table, checked, [name for name in request.kept if name != "plan"])
+    return publish(request.output, "adapt", found, planned_report(found, card), notices, table, request.images)
+
+
 @checks_arguments
-@documented(overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.')
+@documented(
+    plan="The `plan.json` that `cohort` was drawn by.",
+    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
+)
 def adapt(
     model: Model | PathLike,
     cohort: CohortSource,
     out: PathLike,
     *,
+    plan: PathLike | None = None,
     overrides: Overrides = None,
     positive: Names = None,
     by: Names = None,
@@ -149,56 +210,29 @@ def adapt(
     sources, naming = named_inputs(cohort, None, cohort_name, cohort_description)
     asked, about = questions(by, compare, compare_from), model_name(name, description)
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    parent = predictor.card
-    inherited = PolicySettings.taken_from(parent.policy_settings).model_copy(update={"kind": "certified"})
-    settings = changed_policy(inherited, overrides)
-    if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
-        raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
-    with output_folder(out, paths_among([*sources, predictor.path]), force, ["model", "summary.html"]) as output:
+    plan_path = None if plan is None else plan_file(Path(plan))
+    planned = plan_path and read_plan(plan_path, predictor.id)
+    flags = reading_flags(reading, names(positive), cropped=cropped, skip_bad=skip_bad)
+    commands = next_commands(predictor.path, predictor.card, cohort, Path(out), flags, plan_path)
+    inputs = paths_among([*sources, predictor.path, plan_path])
+    with output_folder(out, inputs, force, ["model", "summary.html"]) as output:
         read = predictor.read(
             sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive), naming=naming
         )
         output.spare(read.files)
-        read, left_out = keep_labelled(read, skip_bad, notices)
-        notices.add(*asked.check(other_columns(read)))
         kept = kept_columns(read.extra, names(keep))
-        outcome = cohort_outcome(read, parent, names(positive))
-        if flipped := contradiction(outcome, parent):
-            raise InputError(
-                f"{flipped} Thresholds can only be certified for the model's own outcome. If this cohort codes its "
-                "classes differently, rename them with --label-map OLD=NEW."
-            )
-        if parent.inputs.trained_on_boxes and not (cropped or read.boxed):
-            raise InputError(
-                "No case has a box, so none could get a tier. Give boxes, or --cropped if these are crops."
-            )
-        checked, measured = _new_cases(
-            *score_cohort(predictor, read, outcome, left_out, cache, notices), parent, notices
+        request = _Request(
+            predictor,
+            overrides,
+            names(positive),
+            about,
+            asked,
+            kept,
+            skip_bad,
+            images,
+            cache,
+            commands,
+            output,
+            notices,
         )
-        gate = _site_gate(checked, measured, parent, settings)
-
-        # A new site map replaces an old one; they never stack.
-        unmapped = Triaged.of(checked, replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured))
-        if (unfamiliar := np.mean(unmapped.stopped_by == "unfamiliar")) > _MOST_UNFAMILIAR:
-            notices.add(
-                f"{unfamiliar:.0%} of these cases are stopped even by the widest gate allowed. Train a model on "
-                "images like them."
-            )
-        known_to_be_new = checked.patients.fairly_drawn and not checked.cohort.in_another_split.any()
-        study = SiteStudy.of(unmapped, settings, "exact" if known_to_be_new else "unverified", parent.seed)
-        frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
-        own = performance(adapted)
-        card = _adapted_card(predictor, checked, measured, study, gate, own, about)
-        weights = {name: predictor.path / name for name in parent.checksums if name != GATE_FILE}
-        write_folder(output.staging / "model", card, weights, predictor.familiarity)
-        found = Adaptation(
-            **own.fields(),
-            **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),
-            **study_of(checked, adapted, asked, None).fields(),
-            parent=predictor.id,
-            gate=gate,
-            frozen=frozen_test(frozen_cases, parent),
-        )
-        report = adaptation_report(found, frozen_cases, adapted, other_columns(checked.cohort), card)
-        table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
-        return publish(output, "adapt", found, report, notices, with_cohort_columns(table, checked, kept), images)
+        return _from_a_plan(read, planned, request) if planned else _from_a_fair_sample(read, request)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from demur.arguments import checks_arguments
 from demur.cohorts.account import introduction, set_aside_in_words
+from demur.cohorts.chosen import refuse_chosen
 from demur.cohorts.labels import class_names, positive_classes
 from demur.cohorts.problems import refuse
 from demur.cohorts.reading import CohortSource, paths_among
@@ -141,6 +142,7 @@ def assess(
         notices.add(*read.notes, *set_aside_in_words(read.set_aside))
         if not skip_bad or read.cases.empty:
             refuse(read.problems)
+        refuse_chosen(read.cases.id, read.extra)
         notices.add(*asked.check(read.extra))
         classes = class_names(read.cases.label)
         positives = positive_classes(classes, names(positive))

@@ -81,7 +81,8 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
         rule_in_target: What that metric must reach.
         confidence: Of each tier's bound.
         ceiling: The highest risk allowed in a rule-out tier that is set by sensitivity.
-        kind: `certified`, or `empirical` to take the targets at face value, with no bound.
+        kind: `certified`; `expected`, to meet a sensitivity or specificity target only on average, from far
+            fewer cases; or `empirical`, to take the targets at face value, with no bound.
         independent: Your word that the cases played no part in making the model. It changes no
             threshold, but without it the evidence is called `unverified` and not `exact`.
         positive: The positive class. Not needed for 0/1, False/True or benign/malignant.
@@ -90,7 +91,7 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
     Attributes:
         rule_out_threshold_: Cases below it are ruled out. None if the tier is closed.
         rule_in_threshold_: Cases at or above it are ruled in. None if the tier is closed.
-        evidence_: `exact`, `unverified` or `empirical`.
+        evidence_: `exact`, `unverified`, `expected` or `empirical`.
         policy_: Both tiers with their counts, as `policy` in `metrics.json`.
         summary_: The same in sentences, with why any tier is closed.
     """
@@ -160,9 +161,7 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
         self.policy_, self.evidence_ = policy, policy.evidence
         self.rule_out_threshold_, self.rule_in_threshold_ = policy.rule_out.threshold, policy.rule_in.threshold
         self.summary_ = [
-            open_tier_sentence(name, tier, policy.evidence)
-            if tier.is_open
-            else why_closed(name, every_case, policy, settings)
+            open_tier_sentence(name, tier, policy) if tier.is_open else why_closed(name, every_case, policy, settings)
             for name, tier in policy.tiers.items()
         ]
         if len(classes) > 2:

@@ -7,6 +7,7 @@ from PIL import Image
 
 from demur.arguments import checks_arguments
 from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.chosen import refuse_chosen
 from demur.cohorts.cohort import Cohort
 from demur.cohorts.reading import paths_among
 from demur.cohorts.rows import Reading, ReadOptions
@@ -15,6 +16,7 @@ from demur.errors import InputError
 from demur.files import PathLike
 from demur.findings.cases import Triaged
 from demur.findings.commands import Evaluation
+from demur.findings.sequential import Arrivals, sequential_test, with_sequential_verdicts
 from demur.findings.sites import one_policy_at_each
 from demur.findings.triage import frozen_test
 from demur.images.loading import load_view
@@ -25,10 +27,11 @@ from demur.inference.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.external import evaluation_report
 from demur.schema.model import ModelCard
+from demur.stats.decisions import Decisions
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, names
 from demur.workflows.output import Result, publish
-from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, score_cohort
+from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, require_labels, score_cohort
 from demur.workflows.study import (
     Cohorts,
     Grades,
@@ -65,9 +68,26 @@ def _overlap_warnings(card: ModelCard, checked: CheckedCohort) -> list[str]:
     ]
 
 
+def _arrivals(everyone: CheckedCohort, decisions: Decisions, notices: Notices) -> Arrivals:
+    """A patient's first row stands for them, as a seeded draw could change when their next case arrives."""
+    rows = everyone.input_order[~everyone.patients.unattributed[everyone.input_order]]
+    first = rows[np.sort(np.unique(everyone.group[rows], return_index=True)[1])]
+    labels = everyone.cohort.cases.label.to_numpy()
+    if len(first) < len(rows):
+        is_sorted = np.sum(labels[rows][1:] != labels[rows][:-1]) < len(set(labels))
+        if is_sorted and len(set(zip(everyone.group[rows], labels[rows], strict=True))) > len(first):
+            raise InputError(
+                "The rows are sorted by label, so the first row of a patient with several is no fair pick. For "
+                "--sequential, list the cases in their order of arrival."
+            )
+        notices.add("Each patient's first row stands for them. Keep the rows in their order of arrival, and only add.")
+    return Arrivals(everyone.label, ~everyone.label & (labels != ""), decisions.tier)[first]
+
+
 @checks_arguments
 @documented(
     cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
+    sequential="Give verdicts on the targets that stay valid however often this is run as cases arrive.",
     resize="`stretch` or `letterbox`, in place of the model's own way.",
 )
 def evaluate(
@@ -83,6 +103,7 @@ def evaluate(
     site: str | None = None,
     cohort_name: Names = None,
     cohort_description: Names = None,
+    sequential: bool = False,
     resize: str | None = None,
     cropped: bool = False,
     skip_bad: bool = False,
@@ -110,27 +131,39 @@ def evaluate(
             sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive), naming=naming
         )
         output.spare(read.files)
-        read, left_out = keep_labelled(read, skip_bad, notices)
+        refuse_chosen(read.cases.id, read.extra)
+        if sequential and len(read.sites) > 1:
+            raise InputError("--sequential follows one site's arrivals. Test each site on its own.")
+        require_labels(read)
+        read, left_out = (read, []) if sequential else keep_labelled(read, skip_bad, notices)
         notices.add(*asked.check(other_columns(read)))
         kept = kept_columns(read.extra, names(keep))
         outcome = cohort_outcome(read, card, names(positive))
         if flipped := contradiction(outcome, card):
             notices.add(flipped)
-        checked, measured = score_cohort(predictor, read, outcome, left_out, cache, notices)
-        decisions = predictor.decider.decide(measured)
-        cases = Triaged.of(checked, decisions)
+        everyone, measured = score_cohort(predictor, read, outcome, left_out, cache, notices)
+        decisions, awaited = predictor.decider.decide(measured), (everyone.cohort.cases.label == "").to_numpy()
+        checked = everyone.without(awaited, "missing_label", "Its label is awaited.")
+        cases = Triaged.of(checked, decisions[~awaited])
+        test, so_far = frozen_test(cases, card), None
+        if sequential:
+            so_far = sequential_test(
+                _arrivals(everyone, decisions, notices), test.verdicts, card.policy_settings.rule_out.ceiling
+            )
+            test = with_sequential_verdicts(test, so_far)
         sites = one_policy_at_each(
             cases, checked.cohort.cases.site.to_numpy(), card.policy, card.policy_settings.rule_out.ceiling
         )
         found = Evaluation(
-            **frozen_test(cases, card).fields(),
+            **test.fields(),
             **study_of(checked, cases, asked, sites).fields(),
             model=predictor.id,
             policy=card.policy,
             development=card.provenance.performance,
-            warnings=_overlap_warnings(card, checked),
+            warnings=_overlap_warnings(card, everyone),
+            sequential=so_far,
         )
         mistakes = _mistakes(predictor, checked.cohort, cases) if images else []
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
-        table = with_cohort_columns(table_in_input_order(checked, decisions, card.classes), checked, kept)
+        table = with_cohort_columns(table_in_input_order(everyone, decisions, card.classes), everyone, kept)
         return publish(output, "evaluate", found, report, notices, table, images)

@@ -23,6 +23,7 @@ _DATA_OF = {
     "train": ("predictions.csv", "model", "test_predictions.csv"),
     "adapt": ("predictions.csv", "model"),
     "evaluate": ("predictions.csv",),
+    "plan": ("plan.json", "to-label.csv"),
     "monitor": ("predictions.csv",),
     "assess": ("predictions.csv",),
     "screen": ("predictions.csv", "results.csv"),

@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from demur.arguments import checks_arguments
+from demur.cohorts.chosen import refuse_chosen
 from demur.cohorts.reading import CohortSource, paths_among
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.cohorts.sites import Naming
@@ -46,6 +47,7 @@ def monitor(
             [cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=Naming(names=names(cohort_name))
         )
         output.spare(read.files)
+        refuse_chosen(read.cases.id, read.extra)
         checked, measured = score_cohort(predictor, read, predictor.known_outcomes(read, notices), [], cache, notices)
         if seen := checked.seen_in(card.training_images).sum():
             notices.add(

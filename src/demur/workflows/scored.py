@@ -43,13 +43,17 @@ def contradiction(outcome: Mapping[str, bool], card: ModelCard) -> str:
     return ""
 
 
-def keep_labelled(cohort: Cohort, skip_bad: bool, notices: Notices) -> tuple[Cohort, list[Problem]]:
-    unlabelled = (cohort.cases.label == "").to_numpy()
-    if unlabelled.all():
+def require_labels(cohort: Cohort) -> None:
+    if not cohort.cases.label.any():
         raise InputError(
             f"{cohort.name} has no labels. Name their column with --column label=NAME, or use demur "
             "monitor, which needs none."
         )
+
+
+def keep_labelled(cohort: Cohort, skip_bad: bool, notices: Notices) -> tuple[Cohort, list[Problem]]:
+    require_labels(cohort)
+    unlabelled = (cohort.cases.label == "").to_numpy()
     if not skip_bad:
         refuse(missing_labels(cohort))
     left_out = [
@@ -57,7 +61,10 @@ def keep_labelled(cohort: Cohort, skip_bad: bool, notices: Notices) -> tuple[Coh
         for case in cohort.cases[unlabelled].itertuples()
     ]
     if left_out:
-        notices.add(f"{len(left_out)} cases have no label and are left out. The report lists them.")
+        notices.add(
+            f"{len(left_out)} cases have no label and are left out. The report lists them. If a label is missing more "
+            "often for one outcome, no bound here holds."
+        )
     return cohort.take(~unlabelled), left_out
 
 

@@ -11,6 +11,7 @@ from scipy.special import softmax
 from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
 from demur.cohorts.checked import CheckedCohort
+from demur.cohorts.chosen import refuse_chosen
 from demur.cohorts.reading import Purpose, paths_among, read_cohort
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
@@ -71,7 +72,7 @@ def _capacity(trainer: Trainer, final: Partition) -> list[str]:
 
 def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notices) -> None:
     cases, recipe = trainer.cases, trainer.recipe
-    shown = could if recipe.policy.kind == "certified" else could[:1]
+    shown = could if recipe.policy.kind in ("certified", "expected") else could[:1]
     say(f"Positive class: {', '.join(cases.positive)}. Thresholds will rest on " + "\n".join(shown))
     if whole_frames := trainer.no_box.sum():
         notices.add(
@@ -241,6 +242,7 @@ def train(
             Purpose(names(positive), mask_components=plan.mask_cases == "components", naming=naming),
         )
         output.spare(read.files)
+        refuse_chosen(read.cases.id, read.extra)
         check_classes_early(read, names(positive))
         notices.add(*asked.check(other_columns(read)))
         request = _Request(about, asked, kept_columns(read.extra, names(keep)), images)

@@ -10,13 +10,18 @@ const exactly = (share) => `${Number((100 * share).toFixed(4))}%`;
 const card = (title, ...content) => element("div", { className: "card" }, element("h1", {}, title), content);
 const row = (tag, cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
 
+function backing({ confidence, lower_bound: bound }) {
+  if (bound) return `On average only; at least ${(Math.floor(1000 * bound.value) / 10).toFixed(1)}% with ${exactly(bound.confidence)} confidence`;
+  return confidence ? exactly(confidence) : "No bound";
+}
+
 function tierRow(model, name) {
   const tier = model.policy[name];
   const open = tier.threshold !== null;
   return row("td", [
     element("span", { className: `chip ${name}` }, tierName(model, name)),
     `${exactly(tier.target)} ${TARGETS[tier.metric]}`,
-    tier.confidence ? exactly(tier.confidence) : "No bound",
+    backing(tier),
     open ? `${name === "rule_out" ? "Below" : "From"} ${percent(tier.threshold)}` : "Closed",
     open && tier.in_tier ? `${tier.errors} in ${tier.in_tier} (${name === "rule_out" ? "NPV" : "PPV"} ${(100 - (100 * tier.errors) / tier.in_tier).toFixed(1)}%)` : "–",
   ]);
