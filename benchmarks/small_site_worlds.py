@@ -11,12 +11,11 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, ndtri
 
-from demur.schema.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier
 from demur.findings.sequential import Arrivals, Trials
+from demur.schema.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier
 from demur.stats.certify import choose_tiers
 from demur.stats.label_plan import Design, Planner
 from demur.stats.planned_fit import Answers, fit_planned
-from demur.stats.sequential import log_evidence, log_evidence_against
 
 PLACES = (np.arange(20_000) + 0.5) / 20_000
 BY_CLASS = PolicySettings(rule_out=RuleOut(target=0.95), rule_in=RuleIn(metric="specificity", target=0.9))
@@ -122,7 +121,7 @@ def expected_sites(world: World, sites: int, labels: int = 126) -> dict[str, flo
 
 
 def pilots(world: World, thresholds: tuple[float, float], sites: int, cases: int = 600) -> dict[str, float]:
-    """How often each metric is ever given a false verdict, under a look after every case, with the truth as its target."""
+    """How often a look after every case ever gives each verdict, when the target is the true rate itself."""
     rng, false = np.random.default_rng(0), Counter[str]()
     tiers = np.select([world.score < thresholds[0], world.score >= thresholds[1]], ["rule_out", "rule_in"], "review")
     out, into = (Tier.model_construct(threshold=own) for own in thresholds)

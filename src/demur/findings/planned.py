@@ -33,6 +33,7 @@ class PlannedAdaptation(Record):
     cohort: str
     cases: int
     missing: int
+    effective_cases: float
     strata: Strata | None
     counts: list[StratumCount]
     policy: Policy
@@ -132,9 +133,8 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
             verdicts.append(Verdict("closed", " ".join(found.closed[name])))
             continue
         seen = f"Of its {tier.in_tier} planned patients, {tier.errors} were of the other class or have no label."
-        prevalence = f"The estimated prevalence is {share(found.estimated.prevalence, 0)}."
         status: Literal["holds", "too_few"] = "holds" if found.policy.evidence == "exact" else "too_few"
-        verdicts.append(Verdict(status, f"{open_tier_sentence(name, tier, found.policy)} {seen} {prevalence}"))
+        verdicts.append(Verdict(status, f"{open_tier_sentence(name, tier, found.policy)} {seen}"))
     if found.missing:
         text = (
             f"{found.missing} of the {found.cases + found.missing} planned labels are missing, and each counts against "
@@ -143,4 +143,10 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
         verdicts.append(Verdict("too_few", text))
     if found.site_map is None:
         verdicts.append(Verdict("too_few", "Nothing is recalibrated, as one class has too few labels."))
+    elif found.strata:
+        text = (
+            f"The prevalence, about {share(found.estimated.prevalence, 0)}, and the recalibrated probabilities are "
+            f"rough: weighted, these labels are worth {found.effective_cases:.0f} random ones. No bound rests on them."
+        )
+        verdicts.append(Verdict("too_few", text))
     return [*verdicts, *next_step_verdicts(found.next_steps)]

@@ -5,7 +5,6 @@ model costs power and never validity.
 """
 
 from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -25,12 +24,20 @@ _CHOICES = (
     (0.03, 0.05, 0.07, 0.085, 0.1, 0.12, 0.15, 0.2, 0.25, 0.32, 0.4, 0.5, 0.6, 0.7, 0.8),
     (0.03, 0.06, 0.1, 0.15, 0.2, 0.27, 0.35, 0.42, 0.5, 0.57, 0.65, 0.75, 0.85),
     (0.05, 0.1, 0.2, 0.3, 0.4, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.8),
-    (0.04, 0.08, 0.15, 0.25),
+    (0.06, 0.1, 0.16, 0.25),
 )
-_STARTS = ((4, 8, 8, 0), (4, 6, 11, 1), (9, 3, 7, 1), (11, 2, 8, 2), (0, 7, 0, 1))
+_STARTS = ((3, 7, 6, 0), (4, 8, 8, 0), (4, 6, 11, 1), (9, 3, 7, 1), (11, 2, 8, 2), (0, 7, 0, 1))
+_MOVES = [
+    step * move
+    for move in (*np.eye(4, dtype=int), np.array([1, 0, 1, 0]), np.array([1, 1, 0, 0]))
+    for step in (-2, -1, 1, 2)
+]
+"""A wider low stratum only pays together with more labels in it, or with a wider high one."""
 _MISCALIBRATION = 0.3
 """The SD, over simulated sites, of a shift in the log odds."""
-_SLOPES = (0.8, 1.05)
+_SLOPES = (0.9, 1.1)
+_TIER_WEIGHTS = (1.5, 1.0)
+"""Rule-out weighs more, as it is the tier that spares a procedure."""
 _CLEAR_GAIN, _LEAST_KEPT = 1.05, 0.9
 _MOST_OF_POOL = 0.75
 _USUAL_BUDGET, _FEWEST_SITES = 300, 25
@@ -58,10 +65,12 @@ class Outlook(NamedTuple):
     @property
     def worth(self) -> float:
         """Roots, so that a second tier counts for more than the same cases added to the first."""
-        return float(np.sqrt(np.multiply(self.opens, self.share)).sum())
+        return float(np.sqrt(self.share) @ _TIER_WEIGHTS)
 
-    def clearly_beats(self, other: "Outlook") -> bool:
-        return self.worth > _CLEAR_GAIN * other.worth and sum(self.share) >= _LEAST_KEPT * sum(other.share)
+    def worth_beside(self, plain: "Outlook") -> float:
+        """It falls steeply where clearly fewer cases are decided than by a `plain` random sample."""
+        kept = sum(self.share) / (_LEAST_KEPT * sum(plain.share)) if sum(plain.share) else 1
+        return self.worth * min(kept, 1) ** 4
 
 
 @dataclass(frozen=True)
@@ -137,8 +146,8 @@ class Simulation:
             taken.append([out.threshold or 0, 1 - (into.threshold or 1)])
         return Outlook.of(np.array(taken).T)
 
-    def best_design(self) -> tuple[Design, Outlook] | None:
-        """By climbing, one choice at a time, from the best of a few usual designs."""
+    def best_design(self, plain: Outlook) -> tuple[Design, Outlook] | None:
+        """By climbing, from the best of a few usual designs."""
         tried: dict[tuple[int, ...], tuple[Design, Outlook] | None] = {}
 
         def worth(picks: tuple[int, ...]) -> float:
@@ -146,14 +155,12 @@ class Simulation:
                 design = self.design(*(own[pick] for own, pick in zip(_CHOICES, picks, strict=True)))
                 tried[picks] = (design, self.chosen(design)) if design else None
             found = tried[picks]
-            return found[1].worth if found else -1
+            return found[1].worth_beside(plain) if found else -1
 
         def climb(best: tuple[int, ...]) -> tuple[int, ...]:
-            moves = product(range(len(best)), (-2, -1, 1, 2))
+            moved = (tuple(np.add(best, move).tolist()) for move in _MOVES)
             near = [
-                (*best[:axis], best[axis] + step, *best[axis + 1 :])
-                for axis, step in moves
-                if 0 <= best[axis] + step < len(_CHOICES[axis])
+                picks for picks in moved if all(0 <= at < len(own) for at, own in zip(picks, _CHOICES, strict=True))
             ]
             better = max(near, key=worth)
             return climb(better) if worth(better) > worth(best) else best
@@ -189,12 +196,13 @@ class Planner:
     def has_a_choice(self, labels: int) -> bool:
         return len(self.pilot) >= _SMALLEST_PILOT and labels <= _MOST_OF_POOL * len(self.others)
 
-    def choose(self, labels: int, settings: PolicySettings, sites: int = 200) -> Choice:
+    def choose(self, labels: int, settings: PolicySettings, sites: int = 400) -> Choice:
         if not self.has_a_choice(labels):
             return self.forecast(None, labels, settings, sites)
         simulation = Simulation.of(self.score[self.pilot], self.site_map, len(self.others), labels, settings, sites)
-        plain, best = simulation.random(), simulation.best_design()
-        if best and best[1].clearly_beats(plain):
+        plain = simulation.random()
+        best = simulation.best_design(plain)
+        if best and best[1].worth_beside(plain) > _CLEAR_GAIN * plain.worth:
             return Choice(*best, plain)
         return Choice(None, plain, plain)
 

@@ -25,7 +25,7 @@ from demur.stats.arrays import Bools, Floats, Ints, Words
 from demur.stats.chosen import stratum_of
 from demur.stats.planned_fit import Answers, fit_planned
 from demur.stats.policy import assign
-from demur.stats.site import apply_site_map
+from demur.stats.site import apply_site_map, effective_cases
 from demur.stats.site_fit import SiteFit
 from demur.workflows.options import changed_policy
 from demur.workflows.site_model import site_card
@@ -124,6 +124,7 @@ class PlannedStudy:
             cohort=plan.source.name,
             cases=len(answers) - missing,
             missing=missing,
+            effective_cases=effective_cases(weights),
             strata=plan.strata,
             counts=stratum_counts(answers, stratum, plan.strata.pool if plan.strata else [plan.patients]),
             policy=card.policy,
