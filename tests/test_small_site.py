@@ -153,3 +153,25 @@ def test_a_pilot_waits_holds_and_is_not_fooled_by_awaited_labels(model, pool, tm
     assert (
         waiting.findings["sequential"]["awaited"] == target["awaited_in_tier"] == waiting.predictions.label.isna().sum()
     )
+    assert waiting.findings["calibration"]["verdict"] == "too_few"
+    assert waiting.findings["sequential"]["decided"] == pytest.approx(np.mean(late.predictions.tier != "review"))
+
+
+def test_a_word_for_an_awaited_label_never_counts_as_negative(model, planned, pool, labelled, tmp_path):
+    def pending(table):
+        return table.assign(label=table.label.astype(str).mask(np.arange(len(table)) < 5, "pending"))
+
+    with pytest.raises(InputError, match="--label-map=pending=NA"):
+        demur.evaluate(model, pending(pool[:40]), tmp_path / "out", sequential=True, positive="1")
+    with pytest.raises(InputError, match="--label-map=pending=NA"):
+        adapt(model, pending(labelled), planned, tmp_path / "out", positive="1")
+    assert (
+        adapt(model, pending(labelled), planned, tmp_path / "out", label_map={"pending": "NA"}).findings["missing"] == 5
+    )
+
+
+def test_a_random_plans_cases_are_unverified_without_the_plan(model, pool, tmp_path):
+    drawn = pool[:100].assign(id=[f"random-0123abcd-{number:04}" for number in range(1, 101)])
+    assert demur.adapt(model, drawn, tmp_path / "site").findings["policy"]["evidence"] == "unverified"
+    assessed = demur.assess(model.predict(drawn), tmp_path / "scores", independent=True)
+    assert assessed.findings["policy"]["evidence"] == "unverified"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from demur.cohorts.chosen import drawn_by_a_plan
 from demur.cohorts.scores import ScoreTable
 from demur.findings.cases import Triaged
 from demur.schema.policy import GATE_REASONS, Evidence
@@ -34,4 +35,5 @@ def evidence_of(scores: ScoreTable, independent: bool) -> Evidence:
     """`independent` is the user's word that these cases played no part in making the model."""
     if scores.has_folds:
         return "cross-validated"
-    return "exact" if independent and scores.patients.fairly_drawn else "unverified"
+    is_fair = scores.patients.fairly_drawn and not drawn_by_a_plan(scores.cases.id, scores.extra)
+    return "exact" if independent and is_fair else "unverified"

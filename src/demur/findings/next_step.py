@@ -15,7 +15,7 @@ from demur.schema.policy import PolicySettings, TierName
 from demur.stats.arrays import Bools, Floats
 from demur.stats.label_plan import Planner
 
-_POOL, _BUDGETS = 3000, (150, 400)
+_USUAL_POOL, _BUDGETS = 3000, (150, 400)
 _LIKELY, _WORTHWHILE = 0.6, 0.05
 _ON_AVERAGE = {
     "rule_out": {"metric": "sensitivity", "target": 0.95},
@@ -92,18 +92,19 @@ def from_chosen_labels(
     settings: PolicySettings,
     closed: Sequence[TierName],
     commands: Commands,
+    patients: int = _USUAL_POOL,
 ) -> NextStep | None:
-    """The least budget that would probably open a closed tier, for a pool with scores like these."""
+    """The least budget that would probably open a closed tier, for so many `patients` with scores like these."""
     if stopped.all():
         return None
-    pool = np.random.default_rng(0).choice(score[~stopped], _POOL)
+    pool = np.random.default_rng(0).choice(score[~stopped], patients)
     planner, certified = Planner.of(pool, 0, site_map), settings.model_copy(update={"kind": "certified"})
-    for labels in _BUDGETS:
+    for labels in (budget for budget in _BUDGETS if budget < patients):
         row = quick_forecast(planner, labels, certified, float(np.mean(~stopped)))
         if likely := [name for name in closed if row.planned[name].opens >= _LIKELY]:
             text = (
-                f"for a certificate, have demur choose {labels} new patients to label from about {_POOL:,} unlabelled "
-                f"ones. By simulation, {'; '.join(outlook_in_words(name, row) for name in likely)}."
+                f"for a certificate, have demur choose {labels} new patients to label from about {patients:,} "
+                f"unlabelled ones. By simulation, {'; '.join(outlook_in_words(name, row) for name in likely)}."
             )
             return NextStep(text=text, command=f"{commands.plan} --labels {labels}", decided=row.decided)
     return None

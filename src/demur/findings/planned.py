@@ -132,7 +132,7 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
         if not tier.is_open:
             verdicts.append(Verdict("closed", " ".join(found.closed[name])))
             continue
-        seen = f"Of its {tier.in_tier} planned patients, {tier.errors} were of the other class or have no label."
+        seen = f"Planned patients in it: {tier.in_tier}, counting {tier.errors} of the other class or with no label."
         status: Literal["holds", "too_few"] = "holds" if found.policy.evidence == "exact" else "too_few"
         verdicts.append(Verdict(status, f"{open_tier_sentence(name, tier, found.policy)} {seen}"))
     if found.missing:

@@ -44,7 +44,10 @@ def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTes
         shown = _claim(
             tier.model_copy(update={"target": math.floor(100 * tier.lower_bound.value) / 100}), Terms.of(card)
         )
-        return False, f"That {claim}. This is met only on average over hospitals. What its cases show is that {shown}."
+        return False, (
+            f"That {claim}. There is no certificate: this is met only on average over the samples that might have set "
+            f"its thresholds. Its own sample shows, with {percent(tier.lower_bound.confidence)} confidence, that {shown}."
+        )
     if tier.confidence is None or policy.backing not in _BACKING:
         return False, f"That {claim}. This is its aim, but no firm evidence stands behind it."
     backing = _BACKING[policy.backing].format(policy.units)

@@ -80,6 +80,8 @@ class SequentialTarget(Record):
 class Sequential(Record):
     patients: int
     awaited: int
+    decided: float
+    """The share of all the patients, with a label or not, that the model decides."""
     targets: dict[TierName, SequentialTarget]
 
 
@@ -135,6 +137,7 @@ def sequential_test(cases: Arrivals, checks: dict[TierName, TargetCheck], ceilin
     return Sequential(
         patients=len(cases),
         awaited=int(np.sum(~(cases.positive | cases.negative))),
+        decided=float(np.mean(cases.tier != "review")),
         targets={name: _target(cases, name, check, ceiling) for name, check in checks.items()},
     )
 
@@ -145,7 +148,8 @@ def with_sequential_verdicts(test: FrozenTest, found: Sequential) -> FrozenTest:
         name: test.verdicts[name].model_copy(update={"verdict": own.verdict, "above_ceiling": own.above_ceiling})
         for name, own in found.targets.items()
     }
-    return test.model_copy(update={"verdicts": verdicts})
+    calibration = test.calibration.model_copy(update={"verdict": "too_few"}) if found.awaited else test.calibration
+    return test.model_copy(update={"verdicts": verdicts, "calibration": calibration})
 
 
 def _wait_in_words(found: SequentialTarget) -> str:
@@ -185,7 +189,8 @@ def sequential_verdicts(found: Sequential) -> list[Verdict]:
     if found.awaited:
         text = (
             f"{found.awaited} of {found.patients} patients await a label. A target's verdict is given only if it "
-            "stands however they turn out. Every other figure leaves them out, and may be biased by that."
+            f"stands however they turn out. Of all the patients, the model decides {share(found.decided)}. Every other "
+            "figure leaves them out and may be biased by that, so calibration gets no verdict."
         )
         verdicts.append(Verdict("too_few", text))
     valid = "The verdicts on targets stay valid however often you look. All else here is for a single look."

@@ -184,13 +184,20 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
     return f"{opening} even the most confident cases hold too many errors to show {goal}."
 
 
+def _picked_afterwards(target: float, metric: Metric, flags: str) -> str:
+    return (
+        "A target that is picked after seeing the labels needs new cases to confirm it. These cases do support "
+        f"{percent(target)} {METRIC_NAMES[metric]}: try {flags}"
+    )
+
+
 def _what_is_supported(
     name: TierName, final: Trial, policy: Policy, settings: PolicySettings, table: Sequence[TargetRow]
 ) -> str:
     tier = policy.tiers[name]
     if supported := [row for row in table if row.tier == name and row.threshold is not None]:
         best = max(supported, key=lambda row: (row.metric == tier.metric, row.target))
-        return f"These cases do support {percent(best.target)} {METRIC_NAMES[best.metric]}: try {best.flags}"
+        return _picked_afterwards(best.target, best.metric, best.flags)
     text = "These cases support none of the customary targets for it."
     by_count = best_target(_available(tier.metric, policy.positives, policy.units), settings.goals[name].confidence)
     if tier.closed_because != "too_few" or not by_count:
@@ -198,10 +205,7 @@ def _what_is_supported(
     goal = settings.goals[name].model_copy(update={"target": by_count})
     lowered = settings.model_copy(update={name: goal})
     if (tried := final.policy(lowered)).tiers[name].is_open:
-        return (
-            f"These cases do support {percent(by_count)} {METRIC_NAMES[goal.metric]}: try "
-            f"{set_flags(name, goal, settings)}"
-        )
+        return _picked_afterwards(by_count, goal.metric, set_flags(name, goal, settings))
     obstacle = why_closed(name, final, tried, lowered).partition(": ")[2]
     return f"{text} There are enough patients for a target of {percent(by_count)}, but {obstacle}"
 

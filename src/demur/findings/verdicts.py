@@ -261,8 +261,9 @@ def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
 def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
     own = [*frozen_verdicts(found, found.development), *site_verdicts(found.sites)]
     if found.sequential:
-        once = calibration_verdict(found, "the frozen calibration"), discrimination_verdict(found, found.development)
-        own = [*sequential_verdicts(found.sequential), *once]
+        own = [*sequential_verdicts(found.sequential), discrimination_verdict(found, found.development)]
+        if not found.sequential.awaited:
+            own.append(calibration_verdict(found, "the frozen calibration"))
     verdicts = worst_first([*comparison_verdicts(found, terms), *own])
     verdicts += [Verdict("info", decided_sentence(found)), *independence_verdicts(found)]
     if any(verdict.status == "fails" for verdict in own):

@@ -9,7 +9,7 @@ import pandas as pd
 
 from demur.arguments import checks_arguments
 from demur.cohorts.checked import CheckedCohort
-from demur.cohorts.chosen import refuse_chosen
+from demur.cohorts.chosen import drawn_by_a_plan, refuse_chosen
 from demur.cohorts.cohort import Cohort
 from demur.cohorts.reading import CohortSource, paths_among
 from demur.cohorts.rows import Reading, ReadOptions
@@ -43,7 +43,7 @@ from demur.workflows.folders import Output, output_folder
 from demur.workflows.options import Names, changed_policy, names
 from demur.workflows.output import Result, publish
 from demur.workflows.plan_files import places_in_plan, plan_file, read_plan
-from demur.workflows.scored import keep_labelled, require_labels, score_cohort
+from demur.workflows.scored import keep_labelled, refuse_doubtful_labels, require_labels, score_cohort
 from demur.workflows.site_model import (
     known_to_be_new,
     models_own_outcome,
@@ -119,6 +119,11 @@ def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
     refuse_chosen(read.cases.id, read.extra)
+    if lacks_its_plan := drawn_by_a_plan(read.cases.id, read.extra):
+        notices.add(
+            "demur plan drew these cases. Without --plan, its targets are not used and nothing shows that no row was "
+            "deleted, so the evidence is unverified. Add --plan plan.json."
+        )
     read, left_out = keep_labelled(read, request.skip_bad, notices)
     notices.add(*request.asked.check(other_columns(read)))
     outcome = models_own_outcome(read, parent, request.positive)
@@ -128,7 +133,8 @@ def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
     gate = site_gate(checked, measured, parent, settings, notices)
     # A new site map replaces an old one; they never stack.
     unmapped = Triaged.of(checked, replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured))
-    study = SiteStudy.of(unmapped, settings, "exact" if known_to_be_new(checked) else "unverified", parent.seed)
+    is_exact = known_to_be_new(checked) and not lacks_its_plan
+    study = SiteStudy.of(unmapped, settings, "exact" if is_exact else "unverified", parent.seed)
     frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
     own = performance(adapted)
     history = {
@@ -162,6 +168,7 @@ def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
         raise InputError("--by and --compare need a fair sample, so they can't go with --plan. Use demur evaluate.")
     settings, evidence = planned_settings(plan, request.overrides, notices)
     require_labels(read)
+    refuse_doubtful_labels(read, predictor.card)
     outcome = models_own_outcome(read, predictor.card, request.positive)
     checked, measured = score_cohort(predictor, read, outcome, [], request.cache, notices)
     places = places_in_plan(checked, plan)

@@ -1,6 +1,7 @@
 """`demur adapt --plan`: certify from the labels that a plan asked for."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -104,8 +105,8 @@ class PlannedStudy:
             )
             command = commands.adapt + flags_for(self.settings, PolicySettings.taken_from(self.plan.settings))
             return [NextStep(text=text, command=command, decided=None)]
-        step = from_chosen_labels(*self._pool, self.fit.site_map, self.settings, closed, commands)
-        return best_first([step], closed, commands)
+        from_a_pool = partial(from_chosen_labels, *self._pool, self.fit.site_map, self.settings, closed, commands)
+        return best_first([from_a_pool(self.plan.patients) or from_a_pool()], closed, commands)
 
     def findings(self, parent: Predictor, card: ModelCard, commands: Commands) -> PlannedAdaptation:
         plan, answers, weights, (score, stopped) = self.plan, self.answers, self.weights, self._pool

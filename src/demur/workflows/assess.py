@@ -10,7 +10,7 @@ import pandas as pd
 
 from demur.arguments import checks_arguments
 from demur.cohorts.account import introduction, set_aside_in_words
-from demur.cohorts.chosen import refuse_chosen
+from demur.cohorts.chosen import drawn_by_a_plan, refuse_chosen
 from demur.cohorts.labels import class_names, positive_classes
 from demur.cohorts.problems import refuse
 from demur.cohorts.reading import CohortSource, paths_among
@@ -53,6 +53,8 @@ def _notes(scores: ScoreTable, independent: bool) -> list[str]:
         notes.append(f"{repeats} rows repeat another's id or image and name no patient, so they count as one with it.")
     if independent and scores.has_folds:
         notes.append("--independent is not granted: the table has a fold column, so its scores are cross-validated.")
+    elif independent and drawn_by_a_plan(scores.cases.id, scores.extra):
+        notes.append("--independent is not granted: demur plan drew these cases, to recalibrate a model on.")
     elif independent and not scores.patients.fairly_drawn:
         notes.append("--independent is not granted, as too many rows name no patient.")
     if scores.log_odds is not None and (rounded := int(np.sum(scores.probability == 1))):

@@ -31,7 +31,14 @@ from demur.stats.decisions import Decisions
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, names
 from demur.workflows.output import Result, publish
-from demur.workflows.scored import cohort_outcome, contradiction, keep_labelled, require_labels, score_cohort
+from demur.workflows.scored import (
+    cohort_outcome,
+    contradiction,
+    keep_labelled,
+    refuse_doubtful_labels,
+    require_labels,
+    score_cohort,
+)
 from demur.workflows.study import (
     Cohorts,
     Grades,
@@ -135,6 +142,8 @@ def evaluate(
         if sequential and len(read.sites) > 1:
             raise InputError("--sequential follows one site's arrivals. Test each site on its own.")
         require_labels(read)
+        if sequential:
+            refuse_doubtful_labels(read, card)
         read, left_out = (read, []) if sequential else keep_labelled(read, skip_bad, notices)
         notices.add(*asked.check(other_columns(read)))
         kept = kept_columns(read.extra, names(keep))

@@ -9,6 +9,7 @@ from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.chosen import refuse_chosen
+from demur.cohorts.labels import listed
 from demur.cohorts.reading import CohortSource, paths_among
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
@@ -115,7 +116,13 @@ def plan(
             pool=_pool_sample(checked, decisions),
         )
         write_plan(made, output.staging / PLAN_FILE)
-        write_csv(to_label(drawn, made, output.folder), output.staging / TO_LABEL)
+        listing = to_label(drawn, made, output.folder)
+        write_csv(listing, output.staging / TO_LABEL)
+        if carried := [name for name in listing if name in read.extra]:
+            notices.add(
+                f"{TO_LABEL} keeps the pool's columns {listed(carried)}. Delete any that whoever labels should not see, "
+                "such as a reader's grade."
+            )
 
         forecast = Forecast.of(planner.forecast(design, labels, settings), labels, settings, passing)
         files = output.folder / TO_LABEL, "--plan", output.folder / PLAN_FILE, *(["--cropped"] if cropped else [])

@@ -1,11 +1,12 @@
 """A model's measurements of a whole cohort: the first step of `evaluate`, `adapt` and `monitor`."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.cohort import Cohort, Problem
-from demur.cohorts.labels import class_names, listed, outcomes, positive_classes
+from demur.cohorts.labels import class_names, listed, may_mean_missing, outcomes, positive_classes
 from demur.cohorts.problems import file_problems, missing_labels, refuse
 from demur.errors import InputError
 from demur.files import PathLike
@@ -27,7 +28,8 @@ def cohort_outcome(cohort: Cohort, card: ModelCard, positive: list[str]) -> dict
     if unknown := [name for name in classes if name not in known]:
         raise InputError(
             f"The model has no class {listed(unknown)}; its classes are {listed(card.classes)}. Rename them with "
-            "--label-map OLD=NEW, or name this cohort's positive classes with --positive."
+            "--label-map OLD=NEW (or OLD=NA, for a label that is missing), or name this cohort's positive classes "
+            "with --positive."
         )
     return known
 
@@ -48,6 +50,16 @@ def require_labels(cohort: Cohort) -> None:
         raise InputError(
             f"{cohort.name} has no labels. Name their column with --column label=NAME, or use demur "
             "monitor, which needs none."
+        )
+
+
+def refuse_doubtful_labels(cohort: Cohort, card: ModelCard) -> None:
+    """Where labels may be awaited, one such as "pending" must not pass for a negative class."""
+    doubtful = may_mean_missing(cohort.cases.label)
+    if unknown := [name for name in doubtful if name not in outcomes(doubtful, card.classes, card.positive)]:
+        raise InputError(
+            f"The label {listed(unknown)} may mean that there is none yet. If so, add "
+            f"--label-map={shlex.quote(f'{unknown[0]}=NA')}. If it is a class, map it to one of {listed(card.classes)}."
         )
 
 
