@@ -71,13 +71,25 @@ _EXPECTED = {
     **dict.fromkeys(("device", "precision", "host"), _TEXT),
     **dict.fromkeys(("cluster", "description", "explain_with", "name", "resize", "site", "token"), _optional(_TEXT)),
     **dict.fromkeys(
-        ("clear", "cropped", "force", "images", "independent", "logits", "sequential", "skip_bad"), _SWITCH
+        (
+            "clear",
+            "cropped",
+            "find",
+            "force",
+            "images",
+            "independent",
+            "logits",
+            "robustness",
+            "sequential",
+            "skip_bad",
+        ),
+        _SWITCH,
     ),
     **dict.fromkeys(
         ("backbone", "by", "cohort_description", "cohort_name", "compare", "keep", "positive"), _optional(_NAMES)
     ),
     "compare_from": _optional(_Expected("a grade or a number", lambda v: isinstance(v, float) or _NAMES.accepts(v))),
-    "against": _optional(_TABLE),
+    **dict.fromkeys(("against", "no_lesion"), _optional(_TABLE)),
     "box": _optional(_Expected("four numbers: xmin, ymin, xmax, ymax", lambda v: _all_are(v, Real) and len(v) == 4)),
     "labels": _Expected("a whole number from 1", lambda value: isinstance(value, Integral) and int(value) >= 1),
     "model": _Expected("a model folder or a Model", lambda value: _PATH.accepts(value) or hasattr(value, "card")),

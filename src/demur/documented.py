@@ -34,6 +34,7 @@ _SHARED = {
     "compare": "Columns that hold another score, to set beside the model's.",
     "cropped": "Images with no box are crops of the lesion already, and not whole frames.",
     "device": "`auto`, `cpu`, `cuda`, `cuda:N` or `mps`.",
+    "find": "Find every box, even where one is given. The model must have a finder.",
     "force": "Replace finished results.",
     "images": "False keeps patient pixels out of the report.",
     "inputs": "Cohorts, folders, image files, slides, DataFrames, NumPy arrays or PIL images, or lists of them.",

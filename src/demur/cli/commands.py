@@ -94,6 +94,7 @@ def train(
     image_dir: o.ImageDir = None,
     mask_dir: o.MaskDir = None,
     class_level: o.ClassLevel = None,
+    no_lesion: Annotated[Path | None, Option(metavar="PATH", help="Frames without a lesion, for the finder.")] = None,
     cropped: o.Cropped = False,
     skip_bad: o.SkipBad = False,
     cache: o.Cache = None,
@@ -127,6 +128,7 @@ def predict(
     mask_dir: o.MaskDir = None,
     class_level: o.ClassLevel = None,
     cropped: o.Cropped = False,
+    find: o.Find = False,
     skip_bad: o.SkipBad = False,
     cache: Annotated[
         Path | None,
@@ -158,6 +160,9 @@ def evaluate(
     sequential: Annotated[
         bool, Option("--sequential", help="Verdicts that stay valid however often you look.")
     ] = False,
+    robustness: Annotated[
+        bool, Option("--robustness", help="Also try other boxes, gain, resolution and calipers.")
+    ] = False,
     resize: Annotated[
         str | None, Option(metavar="MODE", help="stretch or letterbox, in place of the model's own.")
     ] = None,
@@ -170,6 +175,7 @@ def evaluate(
     mask_dir: o.MaskDir = None,
     class_level: o.ClassLevel = None,
     cropped: o.Cropped = False,
+    find: o.Find = False,
     skip_bad: o.SkipBad = False,
     cache: o.Cache = None,
     device: o.Device = "auto",
@@ -199,6 +205,7 @@ def plan(
     mask_dir: o.MaskDir = None,
     class_level: o.ClassLevel = None,
     cropped: o.Cropped = False,
+    find: o.Find = False,
     skip_bad: o.SkipBad = False,
     cache: o.Cache = None,
     device: o.Device = "auto",
@@ -234,6 +241,7 @@ def adapt(
     mask_dir: o.MaskDir = None,
     class_level: o.ClassLevel = None,
     cropped: o.Cropped = False,
+    find: o.Find = False,
     skip_bad: o.SkipBad = False,
     cache: o.Cache = None,
     device: o.Device = "auto",
@@ -260,6 +268,7 @@ def monitor(
     mask_dir: o.MaskDir = None,
     class_level: o.ClassLevel = None,
     cropped: o.Cropped = False,
+    find: o.Find = False,
     skip_bad: o.SkipBad = False,
     cache: o.Cache = None,
     device: o.Device = "auto",

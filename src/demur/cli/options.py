@@ -66,6 +66,7 @@ ImageDir = Annotated[Path | None, _reading(metavar="DIR", help="Where the images
 MaskDir = Annotated[Path | None, _reading(metavar="DIR", help="Where the masks lie, if more than one place fits.")]
 ClassLevel = Annotated[int | None, _reading(metavar="N", help="Which level of folders names the classes. 0 for none.")]
 Cropped = Annotated[bool, _reading("--cropped", help="Images with no box are crops of the lesion, not whole frames.")]
+Find = Annotated[bool, _reading("--find", help="Find every box, even where one is given.")]
 SkipBad = Annotated[bool, _reading("--skip-bad", help="Go on past bad cases, and list them.")]
 
 Cache = Annotated[

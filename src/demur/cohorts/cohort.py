@@ -65,6 +65,11 @@ class Cohort:
             in_another_split=self.in_another_split[kept],
         )
 
+    def without_boxes(self) -> "Cohort":
+        return replace(
+            self, views=[tuple(replace(view, box=None, stated_size=None) for view in own) for own in self.views]
+        )
+
     @property
     def has_box(self) -> Marks:
         """Which cases have a box for each of their views."""

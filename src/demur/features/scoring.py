@@ -95,7 +95,7 @@ class Scorer:
         ]
         return cls(extractors, [trunk.spec.crop for trunk in network.trunks], network.readout)
 
-    def _unscored(self) -> tuple[Floats, Floats]:
+    def unscored(self) -> tuple[Floats, Floats]:
         members = self.readout.members
         columns = sum(max(member.head.passes, 1) for member in members)
         return np.full((columns, members[0].head.classes), np.nan), np.full(members[0].head.channels, np.nan)
@@ -108,7 +108,7 @@ class Scorer:
             features = [extractor([view.crops[crop] for view in usable]) for extractor, crop in inputs]
             outputs = zip(*self.readout.run(features, [view.check.aspect for view in usable]), strict=True)
         return [
-            ViewScore(view.case, view.check, view.view, *(next(outputs) if view.crops else self._unscored()))
+            ViewScore(view.case, view.check, view.view, *(next(outputs) if view.crops else self.unscored()))
             for view in batch
         ]
 

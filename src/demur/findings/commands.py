@@ -5,8 +5,10 @@ from demur.findings.breakdown import Breakdown
 from demur.findings.characteristics import Characteristics
 from demur.findings.description import Description
 from demur.findings.folds import BothPolicies, ClassificationByFold
+from demur.findings.found import FoundBoxes
 from demur.findings.monitoring import Drift
 from demur.findings.next_step import NextStep
+from demur.findings.robustness import Disturbed
 from demur.findings.sequential import Sequential
 from demur.findings.site import SiteThresholds
 from demur.findings.sites import Sites
@@ -28,6 +30,7 @@ class Development(Study, Thresholds, Performance):
     """From `train`. The performance is out of fold. Comparisons are of left-out sites, if every site was."""
 
     compared_left_out: bool
+    found_boxes: FoundBoxes | None
     policies: BothPolicies
     folds: ClassificationByFold
     uncalibrated: Headline
@@ -41,6 +44,7 @@ class Evaluation(Study, FrozenTest):
     policy: Policy
     development: Performance
     warnings: list[str]
+    robustness: list[Disturbed]
     sequential: Sequential | None
     """If it is there, `verdicts` are its own."""
 

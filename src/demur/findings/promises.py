@@ -46,7 +46,8 @@ def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTes
         )
         return False, (
             f"That {claim}. There is no certificate: this is met only on average over the samples that might have set "
-            f"its thresholds. Its own sample shows, with {percent(tier.lower_bound.confidence)} confidence, that {shown}."
+            f"its thresholds. Its own sample shows, with {percent(tier.lower_bound.confidence)} confidence, "
+            f"that {shown}."
         )
     if tier.confidence is None or policy.backing not in _BACKING:
         return False, f"That {claim}. This is its aim, but no firm evidence stands behind it."
@@ -64,6 +65,17 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
     on_tiers = [_on_a_tier(name, card, external) for name in card.policy.tiers]
     promised = [text for is_promised, text in on_tiers if is_promised]
     not_promised = [text for is_promised, text in on_tiers if not is_promised]
+    if card.finder:
+        unaided = card.under(card.finder.certificate)
+        lost = [
+            name
+            for name in card.policy.tiers
+            if _on_a_tier(name, card, external)[0] and not _on_a_tier(name, unaided, external)[0]
+        ]
+        if lost:
+            not_promised.append("All of that when it finds the lesion itself. The full report says what then holds.")
+        elif promised:
+            promised.append("The same, by a test of its own, when it finds the lesion itself.")
     if promised:
         promised.append("This holds only for patients and images like those that set its thresholds.")
     not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")

@@ -133,6 +133,8 @@ def _learned_from(card: ModelCard, terms: Terms) -> str:
 
 def _purpose(card: ModelCard, terms: Terms) -> str:
     seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
+    if card.finder:
+        seen = "a lesion, which it finds unless a person has boxed it,"
     sorting = (
         f"It asks of {seen} whether it is {terms.positive_class}, and then rules that out "
         f"(“{terms.tier('rule_out')}”), rules it in (“{terms.tier('rule_in')}”) or leaves it to a person "
@@ -188,7 +190,12 @@ def development_summary(found: Development, card: ModelCard) -> Summary:
     if found.sites and found.sites.results:
         tested_on = "Each of those sites in turn, with a model that had learned from the others only."
     inside = _Tested("on held-back cases like those that it learned from", found)
-    return _summary(found, card, [*external, inside], [], tested_on)
+    if not (finding := found.found_boxes):
+        return _summary(found, card, [*external, inside], [], tested_on)
+    unaided = [_Tested(f"{own.where}, finding the lesion itself", own.found) for own in _at_sites(finding.sites)]
+    alone = _Tested("on held-back cases, finding the lesion itself", finding)
+    external = external if found.test and _faults(found.test, terms) else _worst_first([*external, *unaided])
+    return _summary(found, card, [*external, alone, inside], [], tested_on)
 
 
 def evaluation_summary(found: Evaluation, card: ModelCard) -> Summary:

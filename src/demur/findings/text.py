@@ -27,7 +27,8 @@ REASONS = {
     "blank": "blank",
     "unfamiliar": "unlike the training images",
     "no_box": "a whole frame, with no box",
-    "disagreement": "the members disagree",
+    "no_lesion_found": "no lesion was found",
+    "disagreement": "the members or the frames disagree",
     "tier_closed": "its tier is closed",
     "gray_zone": "between the thresholds",
 }

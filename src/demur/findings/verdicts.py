@@ -4,7 +4,9 @@ from demur.cohorts.sites import in_a_row
 from demur.findings.commands import Adaptation, Assessment, Development, Evaluation, Monitoring
 from demur.findings.comparison_verdicts import comparison_verdicts
 from demur.findings.description import Description
+from demur.findings.found import FoundBoxes
 from demur.findings.next_step import next_step_verdicts
+from demur.findings.robustness import robustness_verdicts
 from demur.findings.screening import Screening
 from demur.findings.sequential import sequential_verdicts
 from demur.findings.sites import Sites
@@ -234,6 +236,38 @@ def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
     return [Verdict("info", f"{opening} {discrimination_verdict(test).text}")]
 
 
+def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
+    if found is None:
+        return []
+    placed, empty = found.localisation, found.empty_frames
+    finding = (
+        f"out of fold, {share(placed.boxed.value)} of lesions get a box. {share(placed.overlapping.value)} of those "
+        f"overlap the given one by half or more, and {share(placed.misplaced.value)} are in the wrong place."
+    )
+    on_empty = Verdict(
+        "too_few", "the finder never saw a frame without a lesion, and may box normal tissue. See --no-lesion."
+    )
+    if empty:
+        on_empty = Verdict(
+            "info",
+            f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold, and "
+            f"{empty.ruled_in.count} are ruled in. The certificate covers only frames that show a lesion.",
+        )
+    own = [
+        *site_verdicts(found.sites)[:-1],
+        Verdict("info", finding),
+        Verdict("info", f"out of fold, {decided_sentence(found)} {discrimination_verdict(found).text}"),
+        *policy_verdicts(found, found.triage.by_case, "out of fold"),
+        *(
+            verdict
+            for verdict in (discrimination_verdict(found), calibration_verdict(found))
+            if verdict.status == "fails"
+        ),
+        on_empty,
+    ]
+    return [Verdict(status, f"With found boxes: {text[0].upper()}{text[1:]}") for status, text in own]
+
+
 def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
     advice = "Before use at another site, run an external test there with demur evaluate."
     inside = (
@@ -252,6 +286,7 @@ def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
             *policy_verdicts(found, found.triage.by_case, "out of fold"),
             discrimination_verdict(found, subject="Out of fold, AUROC"),
             calibration_verdict(found, "the out-of-fold calibration"),
+            *_found_box_verdicts(found.found_boxes),
             *independence_verdicts(found),
             Verdict("info", f"{inside} {advice}"),
         ]
@@ -266,6 +301,7 @@ def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
             own.append(calibration_verdict(found, "the frozen calibration"))
     verdicts = worst_first([*comparison_verdicts(found, terms), *own])
     verdicts += [Verdict("info", decided_sentence(found)), *independence_verdicts(found)]
+    verdicts += robustness_verdicts(found.robustness)
     if any(verdict.status == "fails" for verdict in own):
         advice = "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds for a site."
         verdicts.append(Verdict("fails", advice))

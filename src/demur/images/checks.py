@@ -19,6 +19,7 @@ class ViewCheck:
     square_size: Size | None = None
     """The picture's size once its pixels are made square, if they are not."""
     middle_frame: bool = False
+    frames: int = 1
     digest: str = ""
     """Of the pixels, whatever the file's name and format."""
     file_digest: str = ""

@@ -1,16 +1,20 @@
 """From a picture and a box to the square of pixels that a trunk sees."""
 
 import math
+import zlib
 
 import numpy as np
 from PIL import Image, ImageOps, ImageStat
 
 from demur.images.boxes import Box
 from demur.images.pixels import Pixels
-from demur.schema.crop import Crop
+from demur.schema.crop import Crop, LooseCrop
 
 _AUTOCONTRAST_PERCENT = 1
 _BLANK_SD = 2.5
+_LOOSE_SCALES = ((1.15, 1.5), (0.85, 1.3))
+"""Draws take these ranges in turn. Readers draw too wide more often than too tight."""
+_LOOSE_JITTER = 0.05
 
 
 def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, int]:
@@ -22,9 +26,23 @@ def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, 
     return left, top, max(right, left + 1), max(bottom, top + 1)
 
 
+def _as_another_reader(box: Box, draw: int) -> Box:
+    """Larger or smaller, and a little off in shape and place. The same box and draw always give the same one."""
+    rng = np.random.default_rng([zlib.crc32(np.array(box, dtype=float).tobytes()), draw])
+    scale = np.exp(rng.uniform(*np.log(_LOOSE_SCALES[draw % len(_LOOSE_SCALES)])))
+    sides, middle = np.array([box.width, box.height]), np.reshape(box, (2, 2)).mean(axis=0)
+    shape, shift = rng.uniform(-_LOOSE_JITTER, _LOOSE_JITTER, (2, 2))
+    middle, half = middle + shift * sides, scale * (1 + shape) * sides / 2
+    return Box(*(middle - half).tolist(), *(middle + half).tolist())
+
+
 def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
     """`(size, size, channels)`, with one channel if the crop is grey and three otherwise."""
-    part = image.crop(region(box, crop, image.size))
+    part = image.crop(
+        region(_as_another_reader(box, crop.draw) if isinstance(crop, LooseCrop) else box, crop, image.size)
+    )
+    if isinstance(crop, LooseCrop) and crop.mirrored:
+        part = ImageOps.mirror(part)
     if crop.grayscale:
         part = part.convert("L")
     if crop.autocontrast:

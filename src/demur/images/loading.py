@@ -95,8 +95,9 @@ def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Im
         square_size = _square_size(decoded, view.path.name)
     except (InputError, OSError) as error:
         return ViewCheck({"too_large" if isinstance(error, LimitError) else "unreadable": str(error)}), None
-    image = decoded.image
-    check = ViewCheck(size=image.size, square_size=square_size, middle_frame=view.frame is None and decoded.frames > 1)
+    image = view.edit(decoded.image) if view.edit else decoded.image
+    middle_frame = view.frame is None and decoded.frames > 1
+    check = ViewCheck(size=image.size, square_size=square_size, middle_frame=middle_frame, frames=decoded.frames)
     if digest:
         check.digest = pixel_digest(image)
         if view.on_disk and (view.tile or decoded.frames > 1):

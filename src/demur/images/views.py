@@ -1,5 +1,6 @@
 """A view: where to find one look at a case."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,8 @@ class View:
     """The file's bytes, for an upload that is never written to disk."""
     picture: Image.Image | None = field(default=None, compare=False)
     """The pixels themselves, for an image that was never a file."""
+    edit: Callable[[Image.Image], Image.Image] | None = field(default=None, compare=False)
+    """A change to the pixels that keeps their size, for tests of robustness."""
 
     @property
     def on_disk(self) -> bool:

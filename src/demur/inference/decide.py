@@ -1,5 +1,6 @@
 """From pooled logits to probabilities and tiers. Every command's answers come through here."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from demur.schema.model import ModelCard, Scaling, SiteMap
 from demur.schema.policy import Policy
 from demur.stats.arrays import Floats, divide
 from demur.stats.calibration import calibrate, positive_share
-from demur.stats.decisions import Decisions, Measured
+from demur.stats.decisions import Decisions, FoundLesion, Measured
 from demur.stats.policy import assign
 from demur.stats.site import apply_site_map
 from demur.stats.uncertainty import Ensemble
@@ -25,11 +26,14 @@ class Decider:
     cutoff: float | None
     policy: Policy
     site_map: SiteMap | None = None
+    for_found: "Decider | None" = None
+    """It decides the cases that were searched for a lesion."""
 
     @classmethod
     def of(cls, card: ModelCard) -> "Decider":
         scalings = [member.calibration for member in card.members]
-        return cls(card.classes, card.positive, scalings, card.gate.limit, card.policy, card.site_map)
+        for_found = cls.of(card.under(card.finder.certificate)) if card.finder else None
+        return cls(card.classes, card.positive, scalings, card.gate.limit, card.policy, card.site_map, for_found)
 
     def _class_probabilities(self, calibrated: Floats, before: Floats, after: Floats) -> Floats:
         """The ensemble's mean, with the positive classes together rescaled to the final probability."""
@@ -38,6 +42,40 @@ class Decider:
         return np.asarray(calibrated.mean(axis=1) * np.nan_to_num(scale, nan=1.0))
 
     def decide(self, cases: Measured) -> Decisions:
+        if self.for_found and (searched := cases.searched).any():
+            parts = [self._decide(cases[~searched]), self.for_found.decide(cases[searched])]
+            return Decisions.joined(parts)[np.argsort(np.argsort(searched, kind="stable"))]
+        decisions = self._decide(cases)
+        for case, placement in enumerate(cases.placement):
+            if placement and placement.lesions:
+                self._decide_each_lesion(placement.lesions, decisions, case)
+        return decisions
+
+    def _decide_each_lesion(self, lesions: Sequence[FoundLesion], decisions: Decisions, case: int) -> None:
+        """The case has its riskiest lesion's answer, so it is ruled out only if all are.
+
+        The highest of several frames would be ruled in more often than a still, so each frame must agree to that.
+        """
+        logits, distances = np.stack([own.logits for own in lesions]), np.array([own.unfamiliarity for own in lesions])
+        each = self._decide(Measured(logits, distances, np.full(len(lesions), ""), np.full(len(lesions), False)))
+        answers = list(zip(lesions, each.probability.tolist(), each.tier, strict=True))
+        ruled_in = {own.frame for own, _, tier in answers if tier == "rule_in"}
+        if decisions.tier[case] == "rule_in" and ruled_in != {own.frame for own in lesions}:
+            decisions.tier[case], decisions.reason[case] = "review", "disagreement"
+        decisions.lesions[case] = json.dumps(
+            [
+                {
+                    "box": own.box,
+                    "frame": own.frame,
+                    "confidence": round(own.confidence, 3),
+                    "probability": probability,
+                    "tier": tier,
+                }
+                for own, probability, tier in answers
+            ]
+        )
+
+    def _decide(self, cases: Measured) -> Decisions:
         calibrated = calibrate(cases.logits, self.scalings)
         members = positive_share(calibrated, [self.classes.index(name) for name in self.positive])
         ensemble = Ensemble.of(members)
@@ -59,4 +97,6 @@ class Decider:
             stopped_by=stopped_by,
             tier=tier,
             reason=reason,
+            placement=cases.placement,
+            lesions=np.full(len(cases), "", dtype=object),
         )

@@ -14,7 +14,9 @@ from demur.errors import ModelError
 from demur.files import file_digest
 from demur.images.boxes import Box
 from demur.images.crops import cut, log_aspect
-from demur.nets.network import Network, Readout
+from demur.nets.finder import FinderHead
+from demur.nets.network import Network, Readout, extract
+from demur.nets.runtime import Runtime
 from demur.nets.trunk import Trunk
 from demur.schema.model import FORMAT, Member, ModelCard, TrunkSpec
 from demur.stats.arrays import Floats
@@ -22,6 +24,8 @@ from demur.stats.familiarity import Familiarity
 
 CARD_FILE = "model.json"
 GATE_FILE = "gate.safetensors"
+FINDER_FILES = "finder-trunk.safetensors", "finder-head.safetensors"
+_BOX_TOLERANCE = 0.005
 _BF16_TOLERANCE = 0.25
 _BF16_LEAST_SCALE = 3.0
 
@@ -35,15 +39,27 @@ def head_file(index: int) -> str:
 
 
 def _files(card: ModelCard) -> list[str]:
-    return [GATE_FILE, *map(trunk_file, range(len(card.trunks))), *map(head_file, range(len(card.members)))]
+    networks = [*map(trunk_file, range(len(card.trunks))), *map(head_file, range(len(card.members)))]
+    return [GATE_FILE, *networks, *(FINDER_FILES if card.finder else ())]
 
 
-def probe_logits(network: Network) -> Floats:
-    """The logits of a picture made by integer arithmetic. It is part of the format, and must never change."""
+def _probe_picture() -> tuple[Image.Image, Box]:
+    """Made by integer arithmetic. It is part of the format, and must never change."""
     y, x = np.mgrid[:203, :277]
     rings = ((x - 131) ** 2 + 2 * (y - 97) ** 2) // 61 % 128
     planes = [40 + rings + (x * (3 + band) + y * y // (7 + band)) % 64 for band in range(3)]
-    image, box = Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
+    return Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
+
+
+def probe_box(trunk: Trunk, head: FinderHead) -> Floats:
+    """For a plain fp32 finder."""
+    runtime = Runtime("cpu", "fp32")
+    belief, boxes = head.run(extract(trunk, [cut(*_probe_picture(), trunk.spec.crop)], 1, runtime)[0], runtime)
+    return np.asarray(np.average(boxes, axis=0, weights=belief + 1e-9))
+
+
+def probe_logits(network: Network) -> Floats:
+    image, box = _probe_picture()
     return np.asarray(network.run([{crop: cut(image, box, crop) for crop in network.crops}], [log_aspect(box)])[0][0])
 
 
@@ -118,3 +134,18 @@ def read_weights(folder: Path, card: ModelCard) -> tuple[Network, Familiarity]:
         raise ModelError(f"{folder} does not fit the installed timm ({str(error)[:200]}). {_made_with(card)}") from None
     check_probe(folder, card, network)
     return network, Familiarity(**safetensors.numpy.load_file(folder / GATE_FILE))
+
+
+def read_finder(folder: Path, card: ModelCard) -> tuple[Trunk, FinderHead] | None:
+    """Once `read_weights` has checked the files."""
+    if card.finder is None:
+        return None
+    trunk, head = (
+        Trunk.load(card.finder.trunk, folder / FINDER_FILES[0]),
+        FinderHead.load(card.finder.head, folder / FINDER_FILES[1]),
+    )
+    if not np.abs(probe_box(trunk, head) - card.finder.probe).max() <= _BOX_TOLERANCE:
+        raise ModelError(
+            f"{folder} no longer finds the box that it was saved with, in a probe image. {_made_with(card)}"
+        )
+    return trunk, head

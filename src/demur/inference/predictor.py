@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress, groupby
 from pathlib import Path
 
 import numpy as np
@@ -17,23 +18,36 @@ from demur.cohorts.sites import Naming
 from demur.errors import InputError
 from demur.features.cache import Cache
 from demur.features.cropping import crop_piece, pieces
+from demur.features.extraction import Extractor
+from demur.features.finding import FoundScore, LesionFinder, score_frames
 from demur.features.scoring import CaseScore, Scorer, Scores, batched
 from demur.files import file_digest
 from demur.images.boxes import Box, checked_box
 from demur.images.checks import CaseCheck
+from demur.images.slides import is_slide
 from demur.images.views import View
 from demur.inference.decide import Decider
-from demur.inference.folder import CARD_FILE, check_probe, read_card, read_weights, trunk_file
+from demur.inference.folder import (
+    CARD_FILE,
+    FINDER_FILES,
+    check_probe,
+    read_card,
+    read_finder,
+    read_weights,
+    trunk_file,
+)
+from demur.inference.found import Risk, cine_notices, finder_notices, given_placements, lesion_distances, measure_found
 from demur.nets.network import Network
 from demur.nets.runtime import Runtime
 from demur.progress import Notices, track
-from demur.schema.model import ModelCard
+from demur.schema.model import BoxKind, ModelCard
 from demur.stats.arrays import Bools
 from demur.stats.decisions import Measured
 from demur.stats.familiarity import Familiarity
 
 _CHUNK = 256
 RANDOM_WEIGHTS = "This model's trunk started from random weights, not pretrained ones. It is for tests only."
+NO_FINDER = "--find needs a model that was trained with --set find_lesions=true, and no --cropped."
 NO_BOX = (
     "This model was trained on boxed lesions, and {} no box. Its thresholds say nothing of whole frames, so "
     "{} to review. Give a box (xmin, ymin, xmax, ymax), or say with {} that the image is already a crop of the lesion."
@@ -63,6 +77,10 @@ class Predictor:
     scorer: Scorer
     cropped: bool = False
     """Images with no box are crops of the lesion already."""
+    finder: LesionFinder | None = None
+    boxes: BoxKind | None = None
+    """Set where `card` has been narrowed to one of the two certificates of `whole_card`."""
+    whole_card: ModelCard | None = None
 
     @classmethod
     def load(cls, path: Path, runtime: Runtime) -> "Predictor":
@@ -70,14 +88,48 @@ class Predictor:
         network, familiarity = read_weights(path, card)
         check_probe(path, card, network.accelerate(runtime))
         model_id = file_digest(path / CARD_FILE)[:16]
-        return cls(path, model_id, card, network, familiarity, _scorer(card, network, None))
+        finder = None
+        if card.finder and (parts := read_finder(path, card)):
+            frames = Extractor(parts[0].freeze(runtime), card.checksums[FINDER_FILES[0]], 1, runtime)
+            finder = LesionFinder(
+                frames, parts[1].to(runtime.device), card.finder.min_confidence, card.finder.also_from
+            )
+        return cls(path, model_id, card, network, familiarity, _scorer(card, network, None), finder=finder)
+
+    def under(self, boxes: BoxKind) -> "Predictor":
+        """With just one of its two certificates. Under that for given boxes, it finds none."""
+        whole = self.whole_card or self.card
+        certificate = whole.finder.certificate if whole.finder and boxes == "found" else whole.certificate
+        return replace(self, card=whole.under(certificate), boxes=boxes, whole_card=whole)
+
+    def for_cohort(self, cohort: Cohort, notices: Notices) -> tuple["Predictor", Cohort]:
+        """A test or a new threshold is of one certificate: that of most of the cases."""
+        if self.finder is None:
+            return self, cohort
+        if self.cropped or 2 * cohort.boxed > len(cohort):
+            narrowed = self.under("given")
+            notices.add(*narrowed.box_notices(cohort.has_box))
+            return narrowed, cohort
+        if cohort.boxed:
+            notices.add(f"Most cases have no box, so the boxes of the other {cohort.boxed} are found too, not used.")
+        return self.under("found"), cohort.without_boxes()
+
+    @property
+    def finds(self) -> bool:
+        return self.finder is not None and not self.cropped and self.boxes != "given"
 
     @property
     def decider(self) -> Decider:
         return Decider.of(self.card)
 
     def with_cache(self, cache: Cache) -> "Predictor":
-        return replace(self, scorer=replace(_scorer(self.card, self.network, cache), crops=self.scorer.crops))
+        scorer, finder = replace(_scorer(self.card, self.network, cache), crops=self.scorer.crops), self.finder
+        if finder:
+            trunk, digest = finder.extractor.trunk, self.card.checksums[FINDER_FILES[0]]
+            finder = replace(
+                finder, extractor=Extractor(trunk, digest, 1, self.network.runtime, cache, cache.limit / 2)
+            )
+        return replace(self, scorer=scorer, finder=finder)
 
     def resized(self, resize: str) -> "Predictor":
         """The same model, fed crops that are resized another way."""
@@ -90,6 +142,8 @@ class Predictor:
         if not self.card.inputs.trained_on_boxes:
             cut = f"This model was trained on whole images, and {int(has_box.sum())} cases are cropped to a box."
             return [cut] if has_box.any() else []
+        if self.finds and self.card.finder:
+            return finder_notices(self.card, self.card.finder, has_box)
         if not whole:
             return []
         if self.cropped:
@@ -107,6 +161,7 @@ class Predictor:
         skip_bad: bool = False,
         positive: Sequence[str] | None = None,
         naming: Naming | None = None,
+        find: bool = False,
     ) -> Cohort:
         """A malformed annotation stops everything, as it often means that the other rows are misread too.
 
@@ -123,6 +178,9 @@ class Predictor:
             naming=naming,
         )
         cohort = read_cohort(inputs, options, notices, purpose, checked)
+        if find and not self.finds:
+            raise InputError(NO_FINDER)
+        cohort = cohort.without_boxes() if find else cohort
         named = zip(cohort.cases.id, cohort.views, strict=True)
         faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
         if not skip_bad:
@@ -148,13 +206,38 @@ class Predictor:
         self, cases: Iterable[Sequence[View]], fingerprint: bool = False, on_workers: bool = True
     ) -> Iterator[CaseScore]:
         crop = partial(crop_piece, crops=list(dict.fromkeys(self.scorer.crops)), fingerprint=fingerprint)
-        return self.scorer.cases(pieces(cases, self.card.inputs.slides), crop, on_workers)
+        for searched, run in groupby(cases, self._is_searched):
+            if searched and self.finder:
+                yield from score_frames(self.finder, self.scorer, run, fingerprint, on_workers)
+            else:
+                yield from self.scorer.cases(pieces(run, self.card.inputs.slides), crop, on_workers)
 
-    def measure(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
+    def _is_searched(self, views: Sequence[View]) -> bool:
+        if not self.finds or all(view.box for view in views):
+            return False
+        return not any(view.on_disk and is_slide(view.path) for view in views)
+
+    def _measure_given(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
         scores, needs_box = Scores.of(cases), self.card.inputs.trained_on_boxes and not self.cropped
-        return Measured(
+        measured = Measured(
             scores.logits, self.familiarity.distance(scores.embeddings), scores.status, ~has_box & needs_box
         )
+        return (
+            replace(measured, placement=given_placements([case.check for case in cases], has_box))
+            if self.finder
+            else measured
+        )
+
+    def measure(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
+        if not (found := [case for case in cases if isinstance(case, FoundScore)]):
+            return self._measure_given(cases, has_box)
+        decider = self.decider.for_found or self.decider
+        risk = Risk(decider.scalings, [self.card.classes.index(name) for name in self.card.positive])
+        parts = [measure_found(found, lesion_distances(found, self.familiarity), risk)]
+        given = np.array([not isinstance(case, FoundScore) for case in cases])
+        if given.any():
+            parts.append(self._measure_given(list(compress(cases, given)), has_box[given]))
+        return Measured.joined(parts)[np.argsort(np.argsort(given, kind="stable"))]
 
     def stream(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> Iterator[Chunk]:
         """A few hundred cases at a time. It ends in an error if not one of them could be read."""
@@ -166,6 +249,7 @@ class Predictor:
             readable |= any(check.status != "unreadable" for check in checks)
             if any(check.middle_frame for check in checks):
                 notices.add(MIDDLE_FRAME)
+            notices.add(*cine_notices(scores))
             yield Chunk(rows, scores, self.measure(scores, has_box[rows]))
         if not readable:
             raise nothing_usable(cohort.name, problems)

@@ -3,12 +3,27 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from demur.cohorts.checked import CheckedCohort
+from demur.images.boxes import Box
 from demur.stats.arrays import Ints
-from demur.stats.decisions import Decisions
+from demur.stats.decisions import Decisions, Placement
+
+
+def _box_columns(decisions: Decisions) -> dict[str, NDArray[Any]]:
+    """Only a model with a finder has them, as they would clash with a manifest's in a program that joins the two."""
+    placements = [own or Placement("none") for own in decisions.placement]
+    edges = np.array([own.box or [np.nan] * 4 for own in placements], dtype=float)
+    return {
+        **dict(zip(Box._fields, edges.T, strict=True)),
+        "box_source": np.array([own.source for own in placements], dtype=object),
+        "box_confidence": np.array([own.confidence for own in placements]),
+        "box_frame": np.array([np.nan if own.frame is None else own.frame for own in placements], dtype=float),
+        "lesions": decisions.lesions,
+    }
 
 
 def answer_columns(decisions: Decisions, classes: Sequence[str]) -> dict[str, NDArray[Any]]:
@@ -25,7 +40,7 @@ def answer_columns(decisions: Decisions, classes: Sequence[str]) -> dict[str, ND
     columns |= {f"member_{number}": column for number, column in enumerate(decisions.members.T, 1)}
     if len(classes) > 2:
         columns |= {f"probability_{name}": column for name, column in zip(classes, decisions.by_class.T, strict=True)}
-    return columns
+    return columns | (_box_columns(decisions) if any(decisions.placement) else {})
 
 
 def prediction_table(

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from demur.nets.examples import Examples, Trained
@@ -17,7 +18,7 @@ from demur.schema.recipe import Heads
 _WARM_UP = 0.3
 
 
-def _one_cycle(progress: float) -> float:
+def one_cycle(progress: float) -> float:
     """The learning rate's share of its peak: a cosine up from a 25th, then a cosine down to nothing."""
     if progress < _WARM_UP:
         return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
@@ -29,9 +30,21 @@ def epochs_for(settings: Heads, examples: int) -> int:
     return max(settings.epochs, math.ceil(settings.min_steps / math.ceil(examples / settings.batch)))
 
 
+def _loss(logits: Tensor, classes: Tensor, settings: Heads) -> Tensor:
+    """`logits` are `(looks, batch, classes)`. A second look, through a loose box, should agree with the first."""
+    loss = functional.cross_entropy(
+        logits.flatten(0, 1), classes.repeat(len(logits)), label_smoothing=settings.label_smoothing
+    )
+    if len(logits) == 1:
+        return loss
+    return loss + settings.agreement * (logits[0] - logits[1]).var(dim=1).mean()
+
+
 def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, runtime: Runtime) -> Trained:
-    """Each epoch shows every image once, and moves on to the next of its cached views."""
-    rng, count, views = np.random.default_rng(seed), len(examples.train), examples.inputs.shape[1]
+    """Each epoch shows every image once, in the next of its own views, and beside it in a loose one if there is any."""
+    rng, count, views = np.random.default_rng(seed), len(examples.train), 2 if settings.mirror else 1
+    loose_views = examples.inputs.shape[1] - views
+    looks = 2 if loose_views else 1
     head = TokenHead(spec, seed).to(runtime.device).train()
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
     epochs, steps = epochs_for(settings, count), math.ceil(count / settings.batch)
@@ -39,15 +52,18 @@ def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, run
     classes, aspect = (
         torch.from_numpy(a).to(runtime.device) for a in (examples.train_classes, examples.aspect[examples.train])
     )
-    read = TokenReader(examples.inputs, settings.batch, runtime)
+    read = TokenReader(examples.inputs, looks * settings.batch, runtime)
     for epoch in range(epochs):
         total = torch.zeros((), device=runtime.device)
         for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / steps) / epochs)
-            tokens = read(examples.train[batch], (first_view[batch] + epoch) % views)
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * one_cycle((epoch + step / steps) / epochs)
+            shown = (first_view[batch] + epoch) % views
+            if loose_views:
+                shown = np.append(shown, views + (first_view[batch] + epoch) % loose_views)
+            tokens = read(np.tile(examples.train[batch], looks), shown)
             with runtime.autocast():
-                logits = head.from_steps(tokens, 1 / TOKEN_STEPS, aspect[batch])[:, 0]
-            loss = functional.cross_entropy(logits, classes[batch], label_smoothing=settings.label_smoothing)
+                logits = head.from_steps(tokens, 1 / TOKEN_STEPS, aspect[batch].repeat(looks))[:, 0]
+            loss = _loss(logits.reshape(looks, len(batch), -1), classes[batch], settings)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

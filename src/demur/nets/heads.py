@@ -39,19 +39,23 @@ class Dropout(nn.Module):
         return x * (kept.to(x.dtype) / (1 - self.rate))
 
 
+def initialise(network: nn.Module, generator: torch.Generator) -> None:
+    """torch's default initialisation, from a generator of the network's own."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            bound = layer.to_empty(device="cpu").weight[0].numel() ** -0.5
+            for parameter in layer.parameters():
+                nn.init.uniform_(parameter, -bound, bound, generator=generator)
+    network.eval()
+
+
 class Head(nn.Module):
     def __init__(self, spec: HeadSpec, seed: int) -> None:
         super().__init__()
         self.spec, self.generator = spec, torch.Generator().manual_seed(seed)
 
     def _initialise(self) -> None:
-        """torch's default initialisation, from this head's generator."""
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                bound = layer.to_empty(device="cpu").weight[0].numel() ** -0.5
-                for parameter in layer.parameters():
-                    nn.init.uniform_(parameter, -bound, bound, generator=self.generator)
-        self.eval()
+        initialise(self, self.generator)
 
 
 class TokenHead(Head):

@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -129,6 +130,17 @@ def use_threads(count: int) -> None:
     """Set the calling thread's share of the CPU. Asking first stops torch's lazy start from undoing it."""
     if torch.get_num_threads() != count:
         torch.set_num_threads(count)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """So that what is trained does not depend on the number of cores."""
+    own = thread_count()
+    use_threads(1)
+    try:
+        yield
+    finally:
+        use_threads(own)
 
 
 def _start_workers() -> ThreadPoolExecutor:

@@ -12,6 +12,7 @@ from demur.findings.terms import Terms
 from demur.findings.verdicts import adaptation_verdicts, assessment_verdicts, evaluation_verdicts, frozen_verdicts
 from demur.report.blocks import Gallery, Report, Section
 from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.found import robustness_section
 from demur.report.metric_sections import half_section, performance_section, selective_section
 from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
 from demur.report.sequential import sequential_section
@@ -42,6 +43,7 @@ def evaluation_report(
         half_section(found, beside),
         selective_section(cases, found, beside),
         subgroup_section(found),
+        robustness_section(found.robustness),
         Section("The most confident mistakes", gallery if mistakes else []),
         Section("The frozen thresholds", evidence_blocks(card.policy)),
         cohort_section(found, found, terms),

@@ -11,6 +11,7 @@ from demur.report.blocks import Block, Bullets, Section, Table
 from demur.schema.crop import Crop
 from demur.schema.findings import Counts
 from demur.schema.model import ModelCard
+from demur.schema.policy import Tier
 
 _MAX_LISTED = 500
 _COVERED = (
@@ -112,16 +113,16 @@ def _networks_in_words(card: ModelCard) -> str:
     return f"{text}, with {head.passes} dropout passes each." if head.passes else f"{text}."
 
 
+def _target_in_words(tier: Tier) -> str:
+    average = f" on average ({supported(tier)})" if tier.lower_bound else ""
+    return f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}{average}, threshold {threshold(tier.threshold)}"
+
+
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     """The model in plain words, for reports and for the web page."""
     source, recipe, gate, terms = card.provenance, card.provenance.recipe_outline, card.gate, Terms.of(card)
     crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
-    tiers = (
-        f"{terms.tier(name)}: {percent(tier.target)} {METRIC_NAMES[tier.metric]}"
-        + (f" on average ({supported(tier)})" if tier.lower_bound else "")
-        + f", threshold {threshold(tier.threshold)}"
-        for name, tier in card.policy.tiers.items()
-    )
+    tiers = (f"{terms.tier(name)}: {_target_in_words(tier)}" for name, tier in card.policy.tiers.items())
     rows = [
         ("Name", f"{card.name}. {card.about.description}".strip()),
         (
@@ -143,6 +144,18 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
             f"Cases with unfamiliarity above {gate.cutoff:.3g} go to review." if gate.enabled else "Off.",
         ),
     ]
+    if card.finder:
+        found = card.finder.certificate
+        tiers_found = (f"{terms.tier(name)}: {_target_in_words(tier)}" for name, tier in found.policy.tiers.items())
+        adapted = f" Adapted to {own.name}." if (own := found.provenance.adapted_to) else ""
+        rows.append(
+            (
+                "Finder",
+                f"A frame with no box gets a found one, with thresholds of its own (evidence: "
+                f"{found.policy.evidence}). {'. '.join(tiers_found)}. It learned from {card.finder.empty_frames} "
+                f"frames without a lesion.{adapted}",
+            )
+        )
     if source.parent:
         site = card.site_map
         mapped = f"slope {site.slope:.3g} and intercept {site.intercept:.3g}" if site else "no recalibration"

@@ -17,6 +17,7 @@ from demur.findings.verdicts import development_verdicts, frozen_verdicts
 from demur.report import figures
 from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table
 from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.found import Pictures, found_sections
 from demur.report.metric_sections import metrics_table, performance_section, selective_section
 from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
 from demur.report.sites import sites_section
@@ -112,6 +113,7 @@ def training_report(
     card: ModelCard,
     recipe: Recipe,
     panel: Panel,
+    misses: Pictures,
 ) -> Report:
     """`compared` are the cases that were set beside other columns, with those columns."""
     terms = Terms.of(card)
@@ -123,6 +125,7 @@ def training_report(
         sites_section(found.sites),
         outcome_section("Triage, out of fold", opening, cases, found, terms, {}),
         targets_section(found, "out of fold"),
+        *found_sections(found.found_boxes, found, terms, misses),
         comparison_section(found, *compared, terms, f"Cases are as they were scored {scored}."),
         _policies_section(found.policies, recipe.policy, terms),
         performance_section(cases, columns, curves, card.policy),

@@ -26,6 +26,22 @@ class Crop(Strict):
         return self.size, self.size, 1 if self.grayscale else 3
 
 
+def whole_frame(size: int) -> Crop:
+    """A margin so wide that, whatever the box, it takes in the whole picture."""
+    return Crop(size=size, margin=1e6, grayscale=True)
+
+
+class LooseCrop(Crop):
+    """The same crop of a box that another reader might have drawn. It is for training only, and is never stored."""
+
+    draw: int
+    mirrored: bool
+
+    @classmethod
+    def of(cls, crop: Crop, draws: int, mirror: bool) -> list["LooseCrop"]:
+        return [cls(**crop.model_dump(), draw=draw, mirrored=mirror and draw % 2 == 1) for draw in range(draws)]
+
+
 class Tiling(Strict):
     """Slides are read as tiles of `tile` pixels at `mpp` microns per pixel. `max_tiles` 0 is no limit."""
 

@@ -16,6 +16,7 @@ from demur.schema.findings import Performance, Record
 from demur.schema.policy import Policy
 
 FORMAT = 2
+BoxKind = Literal["given", "found"]
 RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
 
 
@@ -50,6 +51,12 @@ class HeadSpec(Strict):
     dropout: tuple[float, float]
     aspect: bool = False
     passes: int = 0
+
+
+class FinderSpec(Strict):
+    channels: int
+    grid: int
+    width: int
 
 
 class Scaling(Strict):
@@ -211,6 +218,32 @@ class Provenance(Strict):
         return self
 
 
+class Certificate(Strict):
+    """All that rests on how the boxes were come by. A `ModelCard` has the same fields, for given boxes."""
+
+    calibrations: list[Scaling]
+    site_map: SiteMap | None = None
+    gate: Gate
+    policy: Policy
+    policy_settings: StoredPolicySettings
+    reference: Reference
+    provenance: Provenance
+    adaptation_images: list[str] = []  # noqa: RUF012
+
+
+class Finder(Strict):
+    """`probe` is the box that it proposes for the probe picture, as a belief-weighted mean in shares of the frame."""
+
+    trunk: TrunkSpec
+    head: FinderSpec
+    min_confidence: float
+    also_from: float
+    empty_frames: int
+    """How many frames without a lesion it learned from."""
+    probe: list[float]
+    certificate: Certificate
+
+
 class ModelCard(Strict):
     format: int = FORMAT
     about: Named = Named()
@@ -232,13 +265,34 @@ class ModelCard(Strict):
     training_images: list[str]
     adaptation_images: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     checksums: dict[str, str] = {}  # noqa: RUF012
+    finder: Finder | None = None
+
+    @property
+    def certificate(self) -> Certificate:
+        shared = {name: getattr(self, name) for name in Certificate.model_fields if name != "calibrations"}
+        return Certificate(calibrations=[member.calibration for member in self.members], **shared)
+
+    def under(self, certificate: Certificate) -> "ModelCard":
+        """The same networks, with that certificate as their only one."""
+        fields = dict(certificate)
+        scalings = zip(self.members, fields.pop("calibrations"), strict=True)
+        members = [member.model_copy(update={"calibration": scaling}) for member, scaling in scalings]
+        return self.model_copy(update={**fields, "members": members, "finder": None})
+
+    def updated_by(self, other: "ModelCard", boxes: BoxKind | None) -> "ModelCard":
+        """With the name of `other`, and its certificate in place of that for these `boxes`."""
+        if boxes != "found" or self.finder is None:
+            return other.model_copy(update={"finder": self.finder})
+        finder = self.finder.model_copy(update={"certificate": other.certificate})
+        return self.model_copy(update={"about": other.about, "finder": finder})
 
     @property
     def name(self) -> str:
         """The name that it was given, or else its recipe's."""
         if self.about.name:
             return self.about.name
-        adapted = ", adapted" if self.provenance.parent else ""
+        parent = self.provenance.parent or (self.finder and self.finder.certificate.provenance.parent)
+        adapted = ", adapted" if parent else ""
         return f"The {self.provenance.recipe_outline.name} model{adapted}"
 
     @property

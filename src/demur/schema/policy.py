@@ -13,7 +13,7 @@ ClosedBecause = Literal["too_few", "errors", "risk", "one_class"]
 TierName = Literal["rule_out", "rule_in"]
 
 TIERS = ("rule_out", "review", "rule_in")
-GATE_REASONS = ("unreadable", "blank", "unfamiliar", "no_box")
+GATE_REASONS = ("unreadable", "blank", "unfamiliar", "no_box", "no_lesion_found")
 """Why a case goes to review whatever its probability. Where several apply, the first is given."""
 
 _Confidence = Annotated[float, Field(ge=0.5, lt=1)]

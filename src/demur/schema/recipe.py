@@ -38,7 +38,11 @@ class Wording(Strict):
 
 
 class Heads(Strict):
-    """Light heads on a frozen trunk. `layers` counts from 1; empty picks three that suit the backbone."""
+    """Light heads on a frozen trunk. `layers` counts from 1; empty picks three that suit the backbone.
+
+    `loose_boxes` are more looks at each boxed case, through boxes that other readers might have drawn. `agreement`
+    weighs how alike a head's logits must be for the two.
+    """
 
     layers: list[Count] = Field(default_factory=list)
     mirror: bool = True
@@ -53,6 +57,23 @@ class Heads(Strict):
     learning_rate: Positive = 1e-3
     weight_decay: NonNegative = 0.1
     label_smoothing: Rate = 0.05
+    loose_boxes: Natural = 0
+    agreement: NonNegative = 1.0
+
+
+class Finding(Strict):
+    """The finder. A frame's best box needs `min_confidence`, and each further lesion `also_from`."""
+
+    size: Annotated[int, Field(ge=28, le=2048)] = 224
+    width: Count = 64
+    epochs: Count = 8
+    min_steps: Count = 600
+    batch: Count = 16
+    learning_rate: Positive = 2e-3
+    weight_decay: NonNegative = 0.1
+    token_dropout: Rate = 0.1
+    min_confidence: Share = 0.4
+    also_from: Share = 0.25
 
 
 class Augment(Strict):
@@ -139,10 +160,12 @@ class Recipe(Strict):
     explain: Literal["member", "ensemble"] = "ensemble"
     precision: Precision = "auto"
     device: str = "auto"
+    find_lesions: bool = False
     crop: Crop = Crop()
     more_crops: list[Crop] = Field(default_factory=list)
     slides: Tiling = Tiling()
     heads: Heads = Heads()
+    finder: Finding = Finding()
     finetune: Finetune = Finetune()
     augment: Augment = Augment()
     few_shot: FewShot = FewShot()
@@ -163,6 +186,8 @@ class Recipe(Strict):
             raise ValueError(
                 f"each pairing of a backbone and a crop needs a member, so members must be {trunks} or more"
             )
+        if self.find_lesions and (self.method, self.protocol) != ("heads", "cross-fit"):
+            raise ValueError("find_lesions needs method=heads and protocol=cross-fit")
         if len(set(self.member_seeds)) < len(self.member_seeds):
             raise ValueError("member_seeds repeats a seed, which would give identical members")
         if self.policy.kind == "paper" and self.members * self.passes < 2:

@@ -22,12 +22,13 @@ from demur.images.checks import UNUSABLE
 from demur.images.loading import picture
 from demur.images.views import View
 from demur.inference.explain import explain
+from demur.inference.found import as_placed, cine_notices
 from demur.inference.predictor import RANDOM_WEIGHTS, Predictor
 from demur.inference.table import answer_columns
 from demur.progress import Notices
 from demur.report.model_card import card_rows
 from demur.schema.model import RESEARCH_NOTICE
-from demur.server.schemas import ModelInfo
+from demur.server.schemas import FoundBoxInfo, ModelInfo
 
 _PREVIEW_SIDE = 1600
 
@@ -40,10 +41,12 @@ def _png_uri(image: Image.Image) -> str:
 
 def describe(predictor: Predictor) -> ModelInfo:
     card = predictor.card
+    found = card.finder.certificate if card.finder else None
     return ModelInfo(
         id=predictor.id,
         **{name: getattr(card, name) for name in ("name", "classes", "positive", "wording", "policy", "gate")},
         trained_on_boxes=card.inputs.trained_on_boxes,
+        found_boxes=found and FoundBoxInfo(policy=found.policy, gate=found.gate, adapted=found.site_map is not None),
         adapted=card.site_map is not None,
         evidence=EVIDENCE[card.policy.evidence],
         card=card_rows(card),
@@ -67,13 +70,15 @@ def predict(predictor: Predictor, views: Sequence[View], with_explanation: bool)
             raise LimitError(detail) if kind == "too_large" else InputError(detail)
     decisions = predictor.decider.decide(predictor.measure([score], has_box))
     notices = [detail for _, detail in score.check.problems] + predictor.box_notices(has_box, "cropped=true")
+    notices += cine_notices([score])
     if score.check.middle_frame:
         notices.append(MIDDLE_FRAME)
     if card.random_weights:
         notices.append(RANDOM_WEIGHTS)
     explanation, predicted = None, decisions.predicted_class[0]
     if with_explanation and predicted:
-        shown = explain(predictor.network, views[0], [card.classes.index(predicted)], card.explain == "ensemble")
+        view = as_placed(views[0], decisions.placement[0])
+        shown = explain(predictor.network, view, [card.classes.index(predicted)], card.explain == "ensemble")
         explanation = {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
     answer = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
     answer |= {name: _json_value(values[0]) for name, values in answer_columns(decisions, card.classes).items()}

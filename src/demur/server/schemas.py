@@ -18,7 +18,7 @@ class Explanation(BaseModel):
 
 
 class Prediction(BaseModel):
-    """A row of predictions.csv. It also has member_1, member_2 and so on, and any probability_CLASS."""
+    """A row of predictions.csv. It also has member_1, member_2 and so on, any probability_CLASS, and a finder's box."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -38,6 +38,12 @@ class Prediction(BaseModel):
     explanation: Explanation | None
 
 
+class FoundBoxInfo(BaseModel):
+    policy: Policy
+    gate: Gate
+    adapted: bool
+
+
 class ModelInfo(BaseModel):
     id: str
     name: str
@@ -47,6 +53,9 @@ class ModelInfo(BaseModel):
     policy: Policy
     gate: Gate
     trained_on_boxes: bool
+    found_boxes: FoundBoxInfo | None = Field(
+        description="What applies to a case with no box, if the model finds lesions."
+    )
     adapted: bool = Field(description="If so, `probability` is recalibrated for a site and the members' are not.")
     evidence: str = Field(description="What stands behind the thresholds, in words.")
     card: list[tuple[str, str]]

@@ -49,6 +49,7 @@ class CropTable:
     aspect: Floats
     digests: NDArray[np.bytes_]
     """Of each record's pixels and aspect."""
+    checks: Sequence[ViewCheck]
 
     def pixels(self, crop: Crop) -> Pixels:
         return self.records.read()[f"crop{self.crops.index(crop)}"]
@@ -97,5 +98,5 @@ def crop_cohort(
     for row in sorted(range(len(views)), key=digests.__getitem__):
         views_of[views[row][0]].append(row)
     aspect = np.array([check.aspect for check in checks], dtype=np.float32)
-    table = CropTable(records, crops, views_of, aspect, np.array(digests, dtype="S16"))
+    table = CropTable(records, crops, views_of, aspect, np.array(digests, dtype="S16"), checks)
     return [CaseCheck(tuple(checks[row] for row in sorted(rows))) for rows in views_of], table

@@ -8,6 +8,7 @@ import numpy as np
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.splits import assign_parts
 from demur.inference.decide import Decider
+from demur.schema.model import Scaling
 from demur.schema.policy import Evidence
 from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats, Ints
@@ -71,8 +72,21 @@ def fit_decider(
     cases: CheckedCohort, recipe: Recipe, calibration: Ints, thresholds: Ints, relative: Measured, gate: FittedGate
 ) -> tuple[Decider, Scored]:
     """Calibrate on some cases and set thresholds on some. `relative` is as `relative_to_cutoff` gives it."""
+    scalings = fit_members(
+        relative.logits[calibration], cases.class_index[calibration], recipe.calibration, recipe.passes
+    )
+    return fit_thresholds(cases, recipe, scalings, thresholds, relative, gate)
+
+
+def fit_thresholds(
+    cases: CheckedCohort,
+    recipe: Recipe,
+    scalings: Sequence[Scaling],
+    thresholds: Ints,
+    relative: Measured,
+    gate: FittedGate,
+) -> tuple[Decider, Scored]:
     logits, gated = relative.logits, recipe.policy.familiarity_gate
-    scalings = fit_members(logits[calibration], cases.class_index[calibration], recipe.calibration, recipe.passes)
     ensemble = Ensemble.of(positive_share(calibrate(logits[thresholds], scalings), cases.positive_indices))
     basis = Scored(
         label=cases.label[thresholds],

@@ -18,10 +18,8 @@ _CHECKPOINT_COPIES = 8
 
 def _heads_seconds(jobs: Sequence[HeadJob], tokens: Sequence[TokenTable], runtime: Runtime) -> float:
     def on_one_worker(_: None) -> float:
-        waiting = (table for table in tokens if table.missing)
-        features = sum(
-            own.missing * token_seconds(own.extractor.trunk, own.extractor.views, runtime) for own in waiting
-        )
+        waiting = [(extractor, count) for table in tokens for extractor, count in table.missing if count]
+        features = sum(count * token_seconds(own.trunk, own.views, runtime) for own, count in waiting)
         per_image = {spec: head_seconds(spec, runtime) for spec in {job.head for job in jobs}}
         return features + sum(job.images_shown * per_image[job.head] for job in jobs)
 
@@ -59,7 +57,8 @@ def announce(
     if not left:
         return
     if tokens:
-        missing, views = sum(own.missing for own in tokens), sum(int(own.used.sum()) for own in tokens)
+        missing = sum(count for own in tokens for _, count in own.missing)
+        views = sum(int(own.used.sum()) * len(own.looks) for own in tokens)
         say(f"{missing} of {views} crops go through the trunk; the cache has the features of {views - missing}.")
     weights = [job.trunk.file.stat().st_size for job in left if isinstance(job, NetworkJob)]
     disk = sum(own.bytes_to_write for own in tokens) + sum(weights) + _CHECKPOINT_COPIES * max(weights, default=0)

@@ -1,18 +1,31 @@
 """Turn a partition's members and statistics into a model folder."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
+from demur.cohorts.checked import CheckedCohort
 from demur.findings.description import sources_of
-from demur.inference.folder import head_file, load_network, probe_logits, trunk_file, write_folder
+from demur.inference.folder import (
+    FINDER_FILES,
+    head_file,
+    load_network,
+    probe_box,
+    probe_logits,
+    trunk_file,
+    write_folder,
+)
+from demur.nets.finder import FinderHead
 from demur.nets.network import Network
 from demur.schema.crop import Crop
 from demur.schema.findings import Performance
 from demur.schema.model import (
+    Certificate,
+    Finder,
     Gate,
     Inputs,
     ModelCard,
@@ -24,8 +37,10 @@ from demur.schema.model import (
     TierWords,
     TrunkSpec,
 )
+from demur.schema.recipe import Recipe
 from demur.stats import drift
 from demur.training.crossval import Fitted, pooled_over_folds
+from demur.training.found import FinderTrainer, FoundStudy
 from demur.training.jobs import uncalibrated_member
 from demur.training.members import Trainer
 from demur.version import __version__
@@ -53,21 +68,20 @@ def network_of(fitted: Fitted) -> Network:
     return load_network(list(trunks.values()), trunk_files(fitted), members, head_files)
 
 
-def _reference(trainer: Trainer, final: Fitted, folds: list[Fitted]) -> Reference:
+def _reference(cases: CheckedCohort, recipe: Recipe, final: Fitted, folds: Sequence[Fitted]) -> Reference:
     """Logits are of cases held out of training. Distances are the deployed gate's, of cases held out of it."""
-    cases, measured, more_probabilities = trainer.cases, final.measured, None
-    if trainer.recipe.protocol == "cross-fit":
+    measured, more_probabilities = final.measured, None
+    if recipe.protocol == "cross-fit":
         out_of_fold = pooled_over_folds([fold.part for fold in folds], [fold.measured for fold in folds])
         measured = replace(measured, logits=out_of_fold.logits)
         # Probabilities do not depend on the gate, so every out-of-fold case can sharpen theirs.
-        more_probabilities = final.basis.probability[cases.patients.drawn]
+        more_probabilities = final.basis.probability[cases.patients.drawn & np.isfinite(final.basis.probability)]
     watched = final.gate.held_out[cases.patients.drawn[final.gate.held_out]]
     batch = drift.Batch.of(final.decider.decide(measured[watched]))
     return drift.summarise(batch, float(cases.label.mean()), more_probabilities)
 
 
-def _provenance(trainer: Trainer, performance: Performance) -> Provenance:
-    cases, recipe = trainer.cases, trainer.recipe
+def _provenance(cases: CheckedCohort, recipe: Recipe, performance: Performance) -> Provenance:
     without_paths = {
         "weights": Path(recipe.weights).name,
         "more_crops": [crop.model_dump() for crop in recipe.crops[1:]],
@@ -84,8 +98,48 @@ def _provenance(trainer: Trainer, performance: Performance) -> Provenance:
     )
 
 
+@dataclass(frozen=True)
+class FrozenFinder:
+    """`images` are all that it or its thresholds learned from."""
+
+    card: Finder
+    files: tuple[Path, Path]
+    images: list[str]
+
+
+def freeze_finder(finders: FinderTrainer, study: FoundStudy, performance: Performance) -> FrozenFinder:
+    cases, recipe, job, (*folds, final) = finders.frames.cases, finders.trainer.recipe, study.jobs[-1], study.fitted
+    certificate = Certificate(
+        calibrations=list(final.decider.scalings),
+        gate=Gate(
+            enabled=recipe.policy.familiarity_gate, cutoff=final.gate.cutoff, development_cutoff=final.gate.cutoff
+        ),
+        policy=final.decider.policy,
+        policy_settings=StoredPolicySettings.taken_from(recipe.policy),
+        reference=_reference(cases, recipe, final, folds),
+        provenance=_provenance(cases, recipe, performance),
+    )
+    card = Finder(
+        trunk=job.trunk.spec,
+        head=job.head,
+        min_confidence=recipe.finder.min_confidence,
+        also_from=recipe.finder.also_from,
+        empty_frames=len(job.empty),
+        probe=probe_box(job.trunk.load(), FinderHead.load(job.head, job.head_file)).tolist(),
+        certificate=certificate,
+    )
+    images = {*cases.fingerprints, *(finders.empty.cases.fingerprints if finders.empty else ())}
+    return FrozenFinder(card, (job.trunk.file, job.head_file), sorted(images))
+
+
 def freeze(
-    trainer: Trainer, final: Fitted, folds: list[Fitted], performance: Performance, about: Named, folder: Path
+    trainer: Trainer,
+    final: Fitted,
+    folds: list[Fitted],
+    performance: Performance,
+    about: Named,
+    folder: Path,
+    finder: FrozenFinder | None = None,
 ) -> ModelCard:
     cases, recipe, network, cutoff = trainer.cases, trainer.recipe, network_of(final), final.gate.cutoff
     card = ModelCard(
@@ -101,12 +155,14 @@ def freeze(
         policy=final.decider.policy,
         policy_settings=StoredPolicySettings.taken_from(recipe.policy),
         seed=recipe.seed,
-        reference=_reference(trainer, final, folds),
+        reference=_reference(cases, recipe, final, folds),
         probe=Probe(logits=probe_logits(network).tolist()),
-        provenance=_provenance(trainer, performance),
-        training_images=cases.fingerprints,
+        provenance=_provenance(cases, recipe, performance),
+        training_images=finder.images if finder else cases.fingerprints,
+        finder=finder.card if finder else None,
     )
     weights = {trunk_file(index): file for index, file in enumerate(trunk_files(final))}
     weights |= {head_file(index): job.head_file for index, job in enumerate(final.jobs)}
+    weights |= zip(FINDER_FILES, finder.files if finder else (), strict=False)
     write_folder(folder, card, weights, final.gate.familiarity)
     return card

@@ -20,7 +20,7 @@ from demur.nets.examples import Examples, Trained
 from demur.nets.fewshot import train_prototypical
 from demur.nets.finetune import History, finetune
 from demur.nets.fit_head import fit_head
-from demur.nets.runtime import Runtime, thread_count, use_threads
+from demur.nets.runtime import Runtime, one_thread
 from demur.nets.weights import save_tensors
 from demur.progress import duration, say
 from demur.schema.model import HeadSpec, Member, Scaling
@@ -141,14 +141,10 @@ class HeadJob(Job):
         return len(self.train.rows) * self.recipe.heads.epochs
 
     def _train(self, runtime: Runtime) -> Trained:
-        """On one thread wherever it runs, so that the head does not depend on the number of cores."""
-        nothing, own_threads = self.train.rows[:0], thread_count()
+        nothing = self.train.rows[:0]
         examples = Examples(self.tokens.read()["tokens"], self.aspect, *self.train, nothing, nothing, [])
-        use_threads(1)
-        try:
+        with one_thread():
             return fit_head(self.head, examples, self.recipe.heads, self.seed, runtime)
-        finally:
-            use_threads(own_threads)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from demur.nets.backbones import timm_name
 from demur.nets.network import Readout
 from demur.nets.runtime import Runtime, parallel_map
 from demur.progress import track
+from demur.schema.crop import LooseCrop
 from demur.schema.model import HeadSpec, TrunkSpec
 from demur.schema.recipe import Recipe
 from demur.stats.arrays import Bools, Floats, Ints
@@ -24,7 +25,7 @@ from demur.training.crop_table import CropTable
 from demur.training.estimate import announce
 from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, uncalibrated_member
 from demur.training.partitions import Partition
-from demur.training.tokens import TokenTable
+from demur.training.tokens import Look, TokenTable
 from demur.training.trunks import StoredTrunk
 
 
@@ -39,6 +40,11 @@ def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> He
     aspect = heads.aspect == "always" or (heads.aspect == "boxes" and boxed)
     dropout = heads.token_dropout, heads.dropout
     return HeadSpec(kind="tokens", width=heads.width, hidden=heads.hidden, dropout=dropout, aspect=aspect, **shared)
+
+
+def loose_crops(recipe: Recipe, trunks: Sequence[StoredTrunk]) -> list[LooseCrop]:
+    draws = recipe.heads.loose_boxes if recipe.method == "heads" else 0
+    return [crop for trunk in trunks for crop in LooseCrop.of(trunk.spec.crop, draws, recipe.heads.mirror)]
 
 
 def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
@@ -92,15 +98,14 @@ class Trainer:
         """One for each frozen trunk."""
         if self.recipe.method != "heads":
             return []
-        views = 2 if self.recipe.heads.mirror else 1
-        return [
-            TokenTable.of(
-                Extractor(trunk.load().freeze(self.runtime), trunk.digest, views, self.runtime, self.cache),
-                self.table,
-                self.cases.row,
-            )
-            for trunk in self.trunks
-        ]
+        return [self._token_table(trunk) for trunk in self.trunks]
+
+    def _token_table(self, stored: StoredTrunk) -> TokenTable:
+        trunk = stored.load().freeze(self.runtime)
+        own = Extractor(trunk, stored.digest, 2 if self.recipe.heads.mirror else 1, self.runtime, self.cache)
+        once = Extractor(trunk, stored.digest, 1, self.runtime, self.cache)
+        loose = [Look(once, crop) for crop in loose_crops(self.recipe, [stored]) if crop in self.table.crops]
+        return TokenTable.of(own, self.table, self.cases.row, loose)
 
     @cached_property
     def _heads(self) -> list[HeadSpec]:
@@ -172,14 +177,18 @@ class Trainer:
         announce(len(jobs), left, self._token_tables, self.cache, None if elsewhere else self.runtime)
         if not left:
             return
-        for tokens in self._token_tables:
+        self.run_with(left, self._token_tables, "Training members")
+
+    def run_with(self, left: Sequence[Job], tables: Sequence[TokenTable], what: str) -> None:
+        """Fill the token `tables`, and then run the jobs that read them."""
+        for tokens in tables:
             tokens.fill()
         finished: Iterator[None]
         if self.cluster:
             finished = run_on_cluster(left, self.cluster)
         else:
             finished = parallel_map(Job.run, left) if self.recipe.method == "heads" else map(Job.run, left)
-        for _ in track(finished, "Training members", len(left)):
+        for _ in track(finished, what, len(left)):
             pass
 
     @cached_property
@@ -187,12 +196,15 @@ class Trainer:
         """They are the same in every fold, so each case's is kept from when it is first scored."""
         return np.full((len(self.cases), self.trunks[0].spec.channels), np.nan, dtype=np.float32)
 
-    def _score_with_heads(self, jobs: Sequence[MemberJob], cases: Ints) -> Floats:
+    def scorer(self, jobs: Sequence[MemberJob]) -> Scorer:
+        """For trained heads."""
         members = [uncalibrated_member(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
         readout = Readout(members, [job.head_file for job in jobs]).accelerate(self.runtime)
         extractors = [tokens.extractor for tokens in self._token_tables[: len(jobs)]]
-        scorer = Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
-        scores = self.table.score(scorer, self.cases.row[cases])
+        return Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
+
+    def _score_with_heads(self, jobs: Sequence[MemberJob], cases: Ints) -> Floats:
+        scores = self.table.score(self.scorer(jobs), self.cases.row[cases])
         self._frozen_embeddings[cases] = scores.embeddings
         return scores.logits
 

@@ -8,7 +8,7 @@ from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.splits import split
 from demur.errors import InputError
 from demur.schema.recipe import Recipe
-from demur.stats.arrays import Ints
+from demur.stats.arrays import Bools, Ints
 
 _NONE = np.zeros(0, dtype=int)
 
@@ -30,6 +30,13 @@ class Partition:
     @property
     def held_out(self) -> Ints:
         return np.concatenate([self.stop, self.calibrate, self.test])
+
+    def among(self, kept: Bools) -> "Partition":
+        """Of the `kept` cases alone, numbered as they are once the others are gone."""
+        number = np.cumsum(kept) - 1
+        return Partition(
+            self.name, *(number[own[kept[own]]] for own in (self.train, self.stop, self.calibrate, self.test))
+        )
 
 
 def _split(cases: CheckedCohort, among: Ints, shares: list[float], recipe: Recipe, what: str) -> Ints:

@@ -1,9 +1,10 @@
 """A frozen trunk's tokens for a cohort, gathered from the cache into the one file that heads train on."""
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,42 +14,63 @@ from demur.features.scoring import batched
 from demur.nets.runtime import parallel_map
 from demur.nets.tokens import token_bytes
 from demur.progress import track
+from demur.schema.crop import Crop
 from demur.stats.arrays import Bools, Ints
 from demur.training.crop_table import CropTable, Records
 
 
-@dataclass(frozen=True)
-class TokenTable:
-    """A record for each row of the crop table. Those that are not `used` stay zero."""
+class Look(NamedTuple):
+    """One crop of every view, and what turns it into tokens."""
 
     extractor: Extractor
+    crop: Crop
+
+
+@dataclass(frozen=True)
+class TokenTable:
+    """A record for each row of the crop table, with the views of each look in turn. Those not `used` stay zero."""
+
+    looks: Sequence[Look]
     crops: CropTable
     used: Bools
     records: Records
 
     @classmethod
-    def of(cls, extractor: Extractor, crops: CropTable, cases: Ints) -> "TokenTable":
+    def of(cls, extractor: Extractor, crops: CropTable, cases: Ints, loose: Sequence[Look] = ()) -> "TokenTable":
+        looks = [Look(extractor, extractor.trunk.spec.crop), *loose]
         used = np.isin(np.arange(len(crops.aspect)), crops.rows_of(cases)[0])
         path = crops.records.path.with_name(f"tokens-{uuid.uuid4().hex[:8]}.bin")
-        return cls(extractor, crops, used, Records(path, np.dtype([("tokens", np.int8, extractor.type.shape)])))
+        shape = sum(look.extractor.views for look in looks), *extractor.type.shape[1:]
+        return cls(looks, crops, used, Records(path, np.dtype([("tokens", np.int8, shape)])))
+
+    @property
+    def extractor(self) -> Extractor:
+        """Of the look that the model takes at a new case."""
+        return self.looks[0].extractor
 
     @cached_property
-    def missing(self) -> int:
-        """How many views must go through the trunk."""
-        pixels = self.crops.pixels(self.extractor.trunk.spec.crop)
-        return sum(not self.extractor.has(pixels[row]) for row in np.flatnonzero(self.used))
+    def missing(self) -> list[tuple[Extractor, int]]:
+        """For each look, how many crops must go through the trunk."""
+
+        def count(look: Look) -> int:
+            pixels = self.crops.pixels(look.crop)
+            return sum(not look.extractor.has(pixels[row]) for row in np.flatnonzero(self.used))
+
+        return [(look.extractor, count(look)) for look in self.looks]
 
     @property
     def bytes_to_write(self) -> int:
-        return self.missing * self.extractor.type.itemsize + len(self.used) * self.records.dtype.itemsize
+        features = sum(count * extractor.type.itemsize for extractor, count in self.missing)
+        return features + len(self.used) * self.records.dtype.itemsize
 
     def fill(self) -> None:
-        pixels = self.crops.pixels(self.extractor.trunk.spec.crop)
+        looks = [(look.extractor, self.crops.pixels(look.crop)) for look in self.looks]
 
         def records_of(rows: list[int]) -> NDArray[Any]:
             records, used = np.zeros(len(rows), self.records.dtype), self.used[rows]
             if used.any():
-                records["tokens"][used] = token_bytes(np.stack(self.extractor(list(pixels[rows][used]))))
+                tokens = [np.stack(extractor(list(pixels[rows][used]))) for extractor, pixels in looks]
+                records["tokens"][used] = token_bytes(np.concatenate(tokens, axis=1))
             return records
 
         batches = list(batched(range(len(self.used)), self.extractor.runtime.batch))

@@ -159,7 +159,7 @@ def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
     report = adaptation_report(found, frozen_cases, adapted, other_columns(checked.cohort), card)
     table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
     table = with_cohort_columns(table, checked, request.kept)
-    return publish(request.output, "adapt", found, report, notices, table, request.images)
+    return publish(request.output, "adapt", found, report, notices, table, request.images, predictor.boxes)
 
 
 def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
@@ -180,7 +180,9 @@ def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
     table = table_in_input_order(checked, Decider.of(card).decide(measured), card.classes)
     table = table.assign(weight=study.weights[places][checked.input_order], plan=plan.name)
     table = with_cohort_columns(table, checked, [name for name in request.kept if name != "plan"])
-    return publish(request.output, "adapt", found, planned_report(found, card), notices, table, request.images)
+    return publish(
+        request.output, "adapt", found, planned_report(found, card), notices, table, request.images, predictor.boxes
+    )
 
 
 @checks_arguments
@@ -205,6 +207,7 @@ def adapt(
     cohort_name: str | None = None,
     cohort_description: str | None = None,
     cropped: bool = False,
+    find: bool = False,
     skip_bad: bool = False,
     images: bool = True,
     cache: PathLike | None = None,
@@ -219,14 +222,21 @@ def adapt(
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
     plan_path = None if plan is None else plan_file(Path(plan))
     planned = plan_path and read_plan(plan_path, predictor.id)
-    flags = reading_flags(reading, names(positive), cropped=cropped, skip_bad=skip_bad)
-    commands = next_commands(predictor.path, predictor.card, cohort, Path(out), flags, plan_path)
+    flags = reading_flags(reading, names(positive), cropped=cropped, find=find, skip_bad=skip_bad)
     inputs = paths_among([*sources, predictor.path, plan_path])
     with output_folder(out, inputs, force, ["model", "summary.html"]) as output:
         read = predictor.read(
-            sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive), naming=naming
+            sources,
+            ReadOptions.of(reading),
+            notices,
+            skip_bad=skip_bad,
+            positive=names(positive),
+            naming=naming,
+            find=find,
         )
         output.spare(read.files)
+        predictor, read = predictor.for_cohort(read, notices)
+        commands = next_commands(predictor.path, predictor.card, cohort, Path(out), flags, plan_path)
         kept = kept_columns(read.extra, names(keep))
         request = _Request(
             predictor,

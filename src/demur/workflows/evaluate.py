@@ -21,16 +21,19 @@ from demur.findings.sites import one_policy_at_each
 from demur.findings.triage import frozen_test
 from demur.images.loading import load_view
 from demur.images.slides import is_slide
+from demur.inference.found import as_placed
 from demur.inference.model import Model, predictor_of
-from demur.inference.predictor import Predictor
+from demur.inference.predictor import NO_FINDER, Predictor
 from demur.inference.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.external import evaluation_report
 from demur.schema.model import ModelCard
+from demur.stats.arrays import Words
 from demur.stats.decisions import Decisions
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, names
 from demur.workflows.output import Result, publish
+from demur.workflows.robustness import disturbed_results
 from demur.workflows.scored import (
     cohort_outcome,
     contradiction,
@@ -53,11 +56,11 @@ from demur.workflows.study import (
 _GALLERY = 12
 
 
-def _mistakes(predictor: Predictor, cohort: Cohort, cases: Triaged) -> list[tuple[Image.Image, str]]:
+def _mistakes(predictor: Predictor, cohort: Cohort, cases: Triaged, placements: Words) -> list[tuple[Image.Image, str]]:
     crop, pictures = predictor.scorer.crops[0], []
     wrong = np.flatnonzero(cases.wrong & cases.has_score)
     for row in wrong[np.argsort(-np.abs(cases.probability[wrong] - 0.5), kind="stable")][:_GALLERY]:
-        view, case = cohort.views[row][0], cohort.cases.iloc[row]
+        view, case = as_placed(cohort.views[row][0], placements[row]), cohort.cases.iloc[row]
         if not is_slide(view.path) and (crops := load_view(view, [crop])[1]):
             tier = getattr(predictor.card.wording, cases.tier[row])
             caption = f"{case.id}: {case.label}, p = {cases.probability[row]:.2f}. {tier}."
@@ -95,6 +98,7 @@ def _arrivals(everyone: CheckedCohort, decisions: Decisions, notices: Notices) -
 @documented(
     cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
     sequential="Give verdicts on the targets that stay valid however often this is run as cases arrive.",
+    robustness="Also score up to 500 cases with other boxes, gain, resolution and painted calipers.",
     resize="`stretch` or `letterbox`, in place of the model's own way.",
 )
 def evaluate(
@@ -111,8 +115,10 @@ def evaluate(
     cohort_name: Names = None,
     cohort_description: Names = None,
     sequential: bool = False,
+    robustness: bool = False,
     resize: str | None = None,
     cropped: bool = False,
+    find: bool = False,
     skip_bad: bool = False,
     images: bool = True,
     cache: PathLike | None = None,
@@ -127,7 +133,6 @@ def evaluate(
     sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
     asked = questions(by, compare, compare_from)
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    card = predictor.card
     if resize and any(crop.resize != resize for crop in predictor.scorer.crops):
         predictor = predictor.resized(resize)
         notices.add(
@@ -143,10 +148,15 @@ def evaluate(
             raise InputError("--sequential follows one site's arrivals. Test each site on its own.")
         require_labels(read)
         if sequential:
-            refuse_doubtful_labels(read, card)
+            refuse_doubtful_labels(read, predictor.card)
         read, left_out = (read, []) if sequential else keep_labelled(read, skip_bad, notices)
         notices.add(*asked.check(other_columns(read)))
         kept = kept_columns(read.extra, names(keep))
+        as_read = read
+        if find and not predictor.finds:
+            raise InputError(NO_FINDER)
+        predictor, read = predictor.for_cohort(read.without_boxes() if find else read, notices)
+        card = predictor.card
         outcome = cohort_outcome(read, card, names(positive))
         if flipped := contradiction(outcome, card):
             notices.add(flipped)
@@ -171,8 +181,9 @@ def evaluate(
             development=card.provenance.performance,
             warnings=_overlap_warnings(card, everyone),
             sequential=so_far,
+            robustness=disturbed_results(predictor, checked, as_read) if robustness else [],
         )
-        mistakes = _mistakes(predictor, checked.cohort, cases) if images else []
+        mistakes = _mistakes(predictor, checked.cohort, cases, decisions.placement[~awaited]) if images else []
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
         table = with_cohort_columns(table_in_input_order(everyone, decisions, card.classes), everyone, kept)
-        return publish(output, "evaluate", found, report, notices, table, images)
+        return publish(output, "evaluate", found, report, notices, table, images, predictor.boxes)

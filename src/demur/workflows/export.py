@@ -26,6 +26,9 @@ from demur.workflows.output import Result
 
 _TOLERANCE = 1e-3
 _CHECKED_IMAGES = 3
+_NO_FINDER = (
+    "This file does not include the finder. It needs a box from a person, and its thresholds are those for given boxes."
+)
 
 
 def _metadata(card: ModelCard, network: Network) -> dict[str, str]:
@@ -44,7 +47,8 @@ def _metadata(card: ModelCard, network: Network) -> dict[str, str]:
         "policy": card.policy.model_dump() | {"max_unfamiliarity": card.gate.limit},
         "wording": card.wording.model_dump(),
     }
-    return {name: json.dumps(value) for name, value in described.items()} | {"notice": RESEARCH_NOTICE}
+    notices = {"notice": RESEARCH_NOTICE, **({"finder": _NO_FINDER} if card.finder else {})}
+    return {name: json.dumps(value) for name, value in described.items()} | notices
 
 
 def _largest_difference(path: Path, card: ModelCard, network: Network, familiarity: Familiarity) -> float:
@@ -84,8 +88,5 @@ def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Re
         difference = _largest_difference(scratch, card, network, familiarity)
         if not difference <= _TOLERANCE:
             raise DemurError(f"The ONNX graph differs from the model by {difference:.3g}, so it was not written.")
-    return Result(
-        path,
-        [f"Checked against the model: the largest difference is {difference:.1e}.", f"ONNX: {path}"],
-        {"difference": difference},
-    )
+    summary = [f"Checked against the model: the largest difference is {difference:.1e}.", f"ONNX: {path}"]
+    return Result(path, [_NO_FINDER, *summary] if card.finder else summary, {"difference": difference})

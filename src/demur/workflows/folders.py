@@ -18,7 +18,7 @@ __all__ = ["METRICS", "Output", "already_holds", "new_file", "output_folder", "s
 
 METRICS = "metrics.json"
 _ALWAYS = ("report.html", "figures", "tables", "predictions.csv")
-_ADDED_LATER = ("tables", "summary.html", "site_predictions.csv")
+_ADDED_LATER = ("tables", "summary.html", "site_predictions.csv", "found_predictions.csv", "found_site_predictions.csv")
 _DATA_OF = {
     "train": ("predictions.csv", "model", "test_predictions.csv"),
     "adapt": ("predictions.csv", "model"),

@@ -7,21 +7,26 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from demur.features.scoring import CaseScore
 from demur.files import atomic, content_key
 from demur.images import slides
+from demur.images.loading import picture
+from demur.images.outlines import outlined
 from demur.images.views import View
 from demur.inference.explain import explain
+from demur.inference.found import as_placed
 from demur.inference.predictor import Predictor
 from demur.nets.runtime import parallel_map
 from demur.report.blocks import Chart
 from demur.report.page import save_chart
 from demur.report.slides import heat_maps
-from demur.stats.decisions import Measured
+from demur.stats.decisions import Measured, Placement
 
-Explained = tuple[str, str, tuple[View, ...]]
-"""A case's id, its predicted class (empty if it has none) and its views."""
+_FRAME_SIDE = 480
+Explained = tuple[str, str, tuple[View, ...], Placement | None]
+"""A case's id, its predicted class (empty if it has none), its views and where it was looked at."""
 
 
 def _file_stem(case: str, view: int, views: int) -> str:
@@ -49,15 +54,29 @@ def write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: P
         save_chart(Chart(_file_stem(case, number, len(score.tiles)), "", draw), folder)
 
 
+def _with_found_boxes(explanation: Image.Image, view: View, placement: Placement | None) -> Image.Image:
+    """The whole frame goes first, with each lesion that was found in it."""
+    if not (placement and placement.searched and placement.box):
+        return explanation
+    boxes = [own.box for own in placement.lesions if own.frame == placement.frame] or [placement.box]
+    frame = outlined(picture(view).image, boxes, None, _FRAME_SIDE)
+    joined = Image.new("RGB", (frame.width + explanation.width, max(frame.height, explanation.height)))
+    joined.paste(frame)
+    joined.paste(explanation, (frame.width, 0))
+    return joined
+
+
 def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder: Path, whole_ensemble: bool) -> None:
     def write(item: Explained) -> None:
-        case, predicted, views = item
+        case, predicted, views, placement = item
+        if placement and placement.searched:
+            views = (as_placed(views[0], placement),) if placement.box else ()
         for number, view in enumerate(views if predicted else (), 1):
             if slides.is_slide(view.path):
                 continue
             if shown := explain(predictor.network, view, [predictor.card.classes.index(predicted)], whole_ensemble):
                 with atomic(folder / f"{_file_stem(case, number, len(views))}.png") as scratch:
-                    shown.side_by_side.save(scratch)
+                    _with_found_boxes(shown.side_by_side, view, placement).save(scratch)
 
     folder.mkdir(parents=True, exist_ok=True)
     list(parallel_map(write, cases))

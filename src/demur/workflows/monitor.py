@@ -31,6 +31,7 @@ def monitor(
     *,
     cohort_name: str | None = None,
     cropped: bool = False,
+    find: bool = False,
     skip_bad: bool = False,
     images: bool = True,
     cache: PathLike | None = None,
@@ -41,13 +42,19 @@ def monitor(
 ) -> Result:
     """Compare a batch with the model's reference. The result's `alarm` says whether it has moved."""
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    card = predictor.card
     with output_folder(out, paths_among([cohort, predictor.path]), force) as output:
         read = predictor.read(
-            [cohort], ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=Naming(names=names(cohort_name))
+            [cohort],
+            ReadOptions.of(reading),
+            notices,
+            skip_bad=skip_bad,
+            naming=Naming(names=names(cohort_name)),
+            find=find,
         )
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
+        predictor, read = predictor.for_cohort(read, notices)
+        card = predictor.card
         checked, measured = score_cohort(predictor, read, predictor.known_outcomes(read, notices), [], cache, notices)
         if seen := checked.seen_in(card.training_images).sum():
             notices.add(
@@ -65,4 +72,6 @@ def monitor(
             left_out=checked.left_out,
         )
         table = table_in_input_order(checked, decisions, card.classes)
-        return publish(output, "monitor", found, monitoring_report(found, batch, card), notices, table, images)
+        return publish(
+            output, "monitor", found, monitoring_report(found, batch, card), notices, table, images, predictor.boxes
+        )

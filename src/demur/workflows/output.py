@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,17 @@ import pandas as pd
 
 from demur.cohorts.cells import tidy, write_csv
 from demur.errors import InputError
+from demur.findings.found import certificate_verdict
 from demur.report.blocks import Report
 from demur.report.page import write_report
 from demur.schema.findings import Record
+from demur.schema.model import BoxKind
 from demur.version import __version__
 from demur.workflows.folders import METRICS, Output
 
 METRICS_FORMAT = 1
 _NUMBER_COLUMNS = re.compile(
+    r"[xy]m(in|ax)|box_confidence|box_frame|iou|"
     r"label|mutual_information|variance|entropy|unfamiliarity|member_\d+|(frozen_|recalibrated_)?probability(_.*)?",
     re.S,
 )
@@ -75,12 +78,20 @@ def publish(
     notices: Sequence[str],
     predictions: pd.DataFrame | None,
     images: bool,
+    boxes: BoxKind | None = None,
 ) -> Result:
-    """Write the results beside whatever the command has staged, and swap them all into place."""
+    """Write the results beside whatever the command has staged, and swap them all into place.
+
+    `boxes` says which certificate they are of, where the model has two.
+    """
+    if boxes:
+        report = replace(
+            report, verdicts=[report.verdicts[0], certificate_verdict(boxes, command), *report.verdicts[1:]]
+        )
     if predictions is not None:
         write_csv(predictions, output.staging / "predictions.csv")
     write_report(report, notices, output.staging, images)
-    header = {"format": METRICS_FORMAT, "demur": __version__, "command": command}
+    header = {"format": METRICS_FORMAT, "demur": __version__, "command": command, "boxes": boxes}
     ending = {
         "conclusions": [verdict._asdict() for verdict in report.verdicts],
         "notices": notices,

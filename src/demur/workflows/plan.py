@@ -64,6 +64,7 @@ def plan(
     cohort_name: str | None = None,
     cohort_description: str | None = None,
     cropped: bool = False,
+    find: bool = False,
     skip_bad: bool = False,
     cache: PathLike | None = None,
     device: str = "auto",
@@ -74,14 +75,17 @@ def plan(
     """Write `out/to-label.csv`, to be filled in, and `out/plan.json`, with which `adapt` certifies from it."""
     sources, naming = named_inputs(pool, None, cohort_name, cohort_description)
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    card, settings = predictor.card, changed_policy(inherited_settings(predictor.card), overrides)
-    if settings.kind != "certified":
-        raise InputError(f"A plan is for a certified policy. For policy.kind={settings.kind}, label a random sample.")
     with output_folder(out, paths_among([*sources, predictor.path]), force, [PLAN_FILE, TO_LABEL]) as output:
         refuse_to_lose_labels(output.folder / TO_LABEL)
-        read = predictor.read(sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=naming)
+        read = predictor.read(sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=naming, find=find)
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
+        predictor, read = predictor.for_cohort(read, notices)
+        card, settings = predictor.card, changed_policy(inherited_settings(predictor.card), overrides)
+        if settings.kind != "certified":
+            raise InputError(
+                f"A plan is for a certified policy. For policy.kind={settings.kind}, label a random sample."
+            )
         require_boxes(read, predictor)
         if labelled := int((read.cases.label != "").sum()):
             notices.add(f"{labelled} cases of the pool have a label. The plan does not look at those, or copy them.")
@@ -120,8 +124,8 @@ def plan(
         write_csv(listing, output.staging / TO_LABEL)
         if carried := [name for name in listing if name in read.extra]:
             notices.add(
-                f"{TO_LABEL} keeps the pool's columns {listed(carried)}. Delete any that whoever labels should not see, "
-                "such as a reader's grade."
+                f"{TO_LABEL} keeps the pool's columns {listed(carried)}. Delete any that whoever labels should not "
+                "see, such as a reader's grade."
             )
 
         forecast = Forecast.of(planner.forecast(design, labels, settings), labels, settings, passing)
@@ -143,4 +147,4 @@ def plan(
             left_out=checked.left_out,
             command=command_line("adapt", predictor.path, *files, "--out", sibling(output.folder, "adapted")),
         )
-        return publish(output, "plan", found, planning_report(found, card), notices, None, images=False)
+        return publish(output, "plan", found, planning_report(found, card), notices, None, False, predictor.boxes)

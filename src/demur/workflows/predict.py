@@ -57,6 +57,7 @@ def predict(
     box: Sequence[float] | None = None,
     keep: Names = None,
     cropped: bool = False,
+    find: bool = False,
     explain: PathLike | None = None,
     explain_with: str | None = None,
     skip_bad: bool = False,
@@ -70,7 +71,7 @@ def predict(
     if explain_with not in (None, "member", "ensemble"):
         raise InputError(f"--explain-with is member or ensemble, not {explain_with!r}.")
     predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    cohort = predictor.read(as_sources(inputs), ReadOptions.of(reading), notices, box, skip_bad)
+    cohort = predictor.read(as_sources(inputs), ReadOptions.of(reading), notices, box, skip_bad, find=find)
     read_only, outcome = cohort.files | {predictor.path}, predictor.known_outcomes(cohort, notices)
     kept = cohort.extra[kept_columns(cohort.extra, names(keep))]
     path = new_file(out, read_only, force)
@@ -94,7 +95,9 @@ def predict(
                     write_heat_maps(predictor, case, score, pictures)
             if explain:
                 whole = (explain_with or predictor.card.explain) == "ensemble"
-                explained = zip(cases.id, decisions.predicted_class, cohort.views[chunk.rows], strict=True)
+                explained = zip(
+                    cases.id, decisions.predicted_class, cohort.views[chunk.rows], decisions.placement, strict=True
+                )
                 write_explanations(predictor, explained, pictures, whole)
     summary = [*_summary(tiers, reasons), f"Predictions: {path}"]
     if explain or _SLIDE_TIERS in notices:

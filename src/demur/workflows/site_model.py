@@ -37,7 +37,7 @@ def models_own_outcome(cohort: Cohort, card: ModelCard, positive: list[str]) -> 
 
 
 def require_boxes(cohort: Cohort, predictor: Predictor) -> None:
-    if predictor.card.inputs.trained_on_boxes and not (predictor.cropped or cohort.boxed):
+    if predictor.card.inputs.trained_on_boxes and not (predictor.cropped or predictor.finds or cohort.boxed):
         raise InputError("No case has a box, so none could get a tier. Give boxes, or --cropped if these are crops.")
 
 
@@ -103,4 +103,4 @@ def site_card(
 
 def write_site_model(folder: Path, card: ModelCard, parent: Predictor) -> None:
     weights = {name: parent.path / name for name in parent.card.checksums if name != GATE_FILE}
-    write_folder(folder, card, weights, parent.familiarity)
+    write_folder(folder, (parent.whole_card or parent.card).updated_by(card, parent.boxes), weights, parent.familiarity)

@@ -12,7 +12,7 @@ from demur.arguments import checks_arguments
 from demur.cohorts.cells import write_csv
 from demur.cohorts.checked import CheckedCohort
 from demur.cohorts.chosen import refuse_chosen
-from demur.cohorts.reading import Purpose, paths_among, read_cohort
+from demur.cohorts.reading import CohortSource, Purpose, paths_among, read_cohort
 from demur.cohorts.rows import Reading, ReadOptions
 from demur.documented import documented
 from demur.features.cache import Cache
@@ -37,11 +37,12 @@ from demur.stats.calibration import positive_share
 from demur.training.cases import check_classes_early, set_test_split_aside, training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.crossval import Fitted, OutOfFold, fit_studies
+from demur.training.found import FinderTrainer
 from demur.training.freeze import freeze, network_of
-from demur.training.members import Trainer, check_resources
+from demur.training.members import Trainer, check_resources, loose_crops
 from demur.training.partitions import Partition, fold_tests, partitions
 from demur.training.sites import plan_sites
-from demur.training.trunks import store_trunks
+from demur.training.trunks import store_finder_trunk, store_trunks
 from demur.workflows.folders import Output, output_folder
 from demur.workflows.options import Names, names, recipe_files
 from demur.workflows.output import Result, publish
@@ -55,6 +56,15 @@ from demur.workflows.study import (
     questions,
     study_of,
     with_cohort_columns,
+)
+from demur.workflows.train_finder import (
+    FOUND_PREDICTIONS,
+    FOUND_SITE_PREDICTIONS,
+    check_can_find,
+    finder_trainer,
+    found_results,
+    read_empty_frames,
+    with_found_cases,
 )
 
 _HIGHEST_MI = 0.05
@@ -120,7 +130,10 @@ def _test_final_model(
 ) -> FrozenTest:
     """The saved model, loaded as any user would load it."""
     predictor = replace(Predictor.load(staging / "model", trainer.runtime), cropped=trainer.cropped)
-    decisions = predictor.decider.decide(predictor.with_cache(trainer.cache).run(test.cohort, notices)[1])
+    predictor, cohort = predictor.for_cohort(test.cohort, notices)
+    if predictor.boxes:
+        notices.add(f"Your test split tests the certificate for {predictor.boxes} boxes.")
+    decisions = predictor.decider.decide(predictor.with_cache(trainer.cache).run(cohort, notices)[1])
     write_csv(
         with_cohort_columns(table_in_input_order(test, decisions, test.classes), test, kept),
         staging / _TEST_PREDICTIONS,
@@ -156,21 +169,38 @@ def _left_out_sites(
     return across_sites(results, True, untested), tested
 
 
-def _study(trainer: Trainer, test: CheckedCohort | None, output: Output, notices: Notices, request: _Request) -> Result:
-    recipe, images = trainer.recipe, request.images
-    parts = partitions(trainer.cases, recipe, fold_tests(trainer.cases, recipe))
-    by_site, could = plan_sites(trainer.cases, recipe, notices), _capacity(trainer, parts[-1])
+def _study(
+    trainer: Trainer,
+    finders: FinderTrainer | None,
+    test: CheckedCohort | None,
+    output: Output,
+    notices: Notices,
+    request: _Request,
+) -> Result:
+    recipe, images, everyone = trainer.recipe, request.images, finders.frames.cases if finders else trainer.cases
+    by_site = plan_sites(everyone, recipe, notices)
+    studies = [partitions(everyone, recipe, fold_tests(everyone, recipe)), *by_site.studies.values()]
+    of_members = [[part.among(everyone.cohort.has_box) for part in parts] for parts in studies] if finders else studies
+    could = _capacity(trainer, of_members[0][-1])
     _announce(trainer, could, output, notices)
-    (*folds, final), *without_sites = fit_studies(trainer, [parts, *by_site.studies.values()])
-
+    fitted, finding = fit_studies(trainer, of_members), None
+    if finders:
+        whole, *others = finders.fit_studies(studies, fitted)
+        without = {name: study.fitted[-1] for name, study in zip(by_site.studies, others, strict=True)}
+        finding = found_results(finders, whole, without, request.kept, images, output.staging)
     say("Calibrated. Writing the model and the report.")
-    finals = {name: study[-1] for name, study in zip(by_site.studies, without_sites, strict=True)}
+    (*folds, final), *without_sites = fitted
+    finals = {
+        name: study[-1] for name, study in zip(by_site.studies, without_sites, strict=True) if len(study[-1].part.test)
+    }
     sites, left_out = _left_out_sites(trainer, finals, by_site.untested, request.kept, output.staging)
     tested = OutOfFold.of(trainer.cases, folds)
     cases = Triaged.of(tested.cases, tested.decisions)
     uncalibrated = positive_share(softmax(tested.logits, axis=2), tested.cases.positive_indices).mean(axis=1)
     own = performance(cases)
-    card = freeze(trainer, final, folds, own, request.about, output.staging / "model")
+    card = freeze(
+        trainer, final, folds, own, request.about, output.staging / "model", finding.finder if finding else None
+    )
     trials = [Trial(fold.basis, cases[tested.fold == number].for_policy()) for number, fold in enumerate(folds, 1)]
     external = left_out if left_out and len(left_out.cases) == len(tested.cases) else None
     compared = Triaged.of(external.cases, external.decisions) if external else cases
@@ -179,6 +209,7 @@ def _study(trainer: Trainer, test: CheckedCohort | None, output: Output, notices
         **thresholds(card.policy, Trial(final.basis, final.basis), trials, recipe.policy).fields(),
         **study_of(tested.cases, cases, request.asked, sites, compared).fields(),
         compared_left_out=external is not None,
+        found_boxes=finding.findings if finding else None,
         policies=both_policies(trials, recipe.policy, recipe.members * recipe.passes),
         folds=classification_by_fold(trials),
         uncalibrated=headline(cases.with_probability(uncalibrated)),
@@ -194,7 +225,10 @@ def _study(trainer: Trainer, test: CheckedCohort | None, output: Output, notices
         card,
         recipe,
         _gradcam_panel(trainer, folds[0]) if images else [],
+        finding.misses if finding else [],
     )
+    if finding:
+        tested = with_found_cases(tested, finding.tested)
     table = table_in_input_order(tested.cases, tested.decisions, card.classes, tested.fold)
     return publish(
         output, "train", found, report, notices, with_cohort_columns(table, tested.cases, request.kept), images
@@ -202,7 +236,10 @@ def _study(trainer: Trainer, test: CheckedCohort | None, output: Output, notices
 
 
 @checks_arguments
-@documented(cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.")
+@documented(
+    cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
+    no_lesion="Frames without a lesion, for the finder to learn from.",
+)
 def train(
     cohort: Cohorts,
     out: PathLike,
@@ -219,6 +256,7 @@ def train(
     cohort_description: Names = None,
     name: str | None = None,
     description: str | None = None,
+    no_lesion: CohortSource | None = None,
     cropped: bool = False,
     skip_bad: bool = False,
     images: bool = True,
@@ -232,8 +270,8 @@ def train(
     check_resources(plan, cluster)
     sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
     asked, about = questions(by, compare, compare_from), model_name(name, description)
-    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS
-    inputs = [*paths_among(sources), *recipe_files(recipe, plan)]
+    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, FOUND_PREDICTIONS, FOUND_SITE_PREDICTIONS
+    inputs = [*paths_among([*sources, no_lesion]), *recipe_files(recipe, plan)]
     with output_folder(out, inputs, force, written) as output, store.in_use() as scratch:
         read = read_cohort(
             sources,
@@ -241,15 +279,24 @@ def train(
             notices,
             Purpose(names(positive), mask_components=plan.mask_cases == "components", naming=naming),
         )
-        output.spare(read.files)
+        empty = read_empty_frames(no_lesion, plan.find_lesions, notices)
+        output.spare(read.files | (empty.files if empty else set()))
+        if plan.find_lesions:
+            check_can_find(read, cropped)
         refuse_chosen(read.cases.id, read.extra)
         check_classes_early(read, names(positive))
         notices.add(*asked.check(other_columns(read)))
         request = _Request(about, asked, kept_columns(read.extra, names(keep)), images)
         trunks = store_trunks(plan, store, notices)
-        checks, table = crop_cohort(read, [trunk.spec.crop for trunk in trunks], plan.slides, scratch)
+        finder_trunk = store_finder_trunk(plan, store, notices) if plan.find_lesions else None
+        crops = [trunk.spec.crop for trunk in (*trunks, finder_trunk) if trunk]
+        crops += loose_crops(plan, trunks) if read.boxed else []
+        checks, table = crop_cohort(read, crops, plan.slides, scratch)
         checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
         development, test = set_test_split_aside(checked, plan.test_split, notices)
-        return _study(
-            Trainer(development, table, plan, trunks, store, cluster, cropped), test, output, notices, request
-        )
+        boxed = development.take(development.cohort.has_box) if finder_trunk else development
+        trainer = Trainer(boxed, table, plan, trunks, store, cluster, cropped)
+        finders = None
+        if finder_trunk:
+            finders = finder_trainer(trainer, finder_trunk, development, table, empty, skip_bad, notices)
+        return _study(trainer, finders, test, output, notices, request)

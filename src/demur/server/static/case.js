@@ -34,9 +34,14 @@ export function casePage(model) {
 
   function drawBox(edges) {
     box = edges;
-    byId("box").hidden = !box;
-    if (!box) return;
-    const [left, top, right, bottom] = box.map((edge, at) => (100 * edge) / (at % 2 ? shown.height : shown.width));
+    outline(edges);
+  }
+
+  // A found box is only shown. Sent back, it would pass for a person's, and get their thresholds.
+  function outline(edges) {
+    byId("box").hidden = !edges;
+    if (!edges) return;
+    const [left, top, right, bottom] = edges.map((edge, at) => (100 * edge) / (at % 2 ? shown.height : shown.width));
     Object.assign(byId("box").style, { left: `${left}%`, top: `${top}%`, width: `${right - left}%`, height: `${bottom - top}%` });
   }
 
@@ -48,7 +53,10 @@ export function casePage(model) {
   function triage() {
     const view = { file: shown.file, frame: shown.frame, box };
     const record = (result) => ({ ...result, box: view.box, frame: view.frame });
-    return latest("Working…", () => api.predict([view], true, byId("cropped").checked), (result) => showResult(panel, model, record(result)));
+    return latest("Working…", () => api.predict([view], true, byId("cropped").checked), (result) => {
+      if (!box) outline(result.box_source === "found" ? api.EDGES.map((edge) => result[edge]) : null);
+      showResult(panel, model, record(result));
+    });
   }
 
   function show(file, frame) {
@@ -62,7 +70,7 @@ export function casePage(model) {
       byId("frame-row").hidden = frames === 1;
       byId("case-empty").hidden = true;
       byId("case-viewer").hidden = false;
-      if (box || !model.trained_on_boxes) triage();
+      if (box || model.found_boxes || !model.trained_on_boxes) triage();
       else showMessage(panel, "Now draw a box round the lesion.");
     });
   }

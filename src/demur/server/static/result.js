@@ -10,8 +10,9 @@ const REASONS = {
   unfamiliar: "The image is unlike those that the model was trained on.",
   blank: "The image is blank.",
   no_box: "There is no box round the lesion, and the thresholds say nothing of whole frames.",
+  no_lesion_found: "No lesion was found. That does not rule one out: draw a box if you see one.",
 };
-const DOUBTS = { unfamiliar: " Do not rely on it for an unfamiliar image.", no_box: " Do not rely on it without a box." };
+const DOUBTS = { unfamiliar: " Do not rely on it for an unfamiliar image.", no_box: " Do not rely on it without a box.", no_lesion_found: " It is only for a guess at a box. Do not rely on it." };
 const BEFORE_ADAPTATION = "The members are shown before this site's recalibration, so the probability is not their mean.";
 const DECIDED = {
   rule_out: "The probability is below the rule-out threshold.",
@@ -101,6 +102,9 @@ function scores(model, result) {
   ];
 }
 
+// A found box has thresholds, a gate and a site map of its own.
+const underItsCertificate = (model, result) => (model.found_boxes && result.box_confidence !== null ? { ...model, ...model.found_boxes } : model);
+
 export function showMessage(panel, text) {
   panel.replaceChildren(element("p", { className: "muted" }, text));
 }
@@ -117,7 +121,7 @@ export function showResult(panel, model, result) {
       element("p", {}, reasonText(result)),
     ),
     ...result.notices.map((notice) => element("p", { className: "note" }, notice)),
-    ...(result.probability === null ? [] : scores(model, result)),
+    ...(result.probability === null ? [] : scores(underItsCertificate(model, result), result)),
     ...(maps ? [element("h2", {}, "Grad-CAM"), explanation(maps)] : []),
     element("p", {}, element("button", { onclick: save }, "Download JSON")),
   );

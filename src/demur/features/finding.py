@@ -1,0 +1,120 @@
+"""From a frame with no box to the scores of its likely lesions. Training and prediction both end here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from demur.features.cropping import crop_piece
+from demur.features.extraction import Extractor
+from demur.features.scoring import CaseScore, Scorer
+from demur.images.checks import CaseCheck, ViewCheck
+from demur.images.lesions import Lesion, lesions_from
+from demur.images.loading import load_view
+from demur.images.views import View
+from demur.nets.finder import FinderHead
+from demur.nets.runtime import parallel_map
+
+CINE_FRAMES = 5
+
+
+class Candidate(NamedTuple):
+    """One lesion, in each view that shows it."""
+
+    views: tuple[View, ...]
+    confidence: float
+
+
+@dataclass(frozen=True)
+class FoundScore(CaseScore):
+    """Its own figures are those of its first lesion, the most confident. It has none if it can't be read."""
+
+    lesions: Sequence[tuple[Candidate, CaseScore]] = ()
+    confident: bool = False
+    """If not, its one lesion is only the finder's best guess."""
+
+
+class _Look(NamedTuple):
+    view: View
+    check: ViewCheck
+    lesions: list[Lesion]
+
+    def candidate(self, lesion: Lesion) -> Candidate:
+        return Candidate((replace(self.view, box=lesion.box),), lesion.confidence)
+
+
+@dataclass(frozen=True)
+class LesionFinder:
+    extractor: Extractor
+    head: FinderHead
+    min_confidence: float
+    also_from: float
+
+    def _look(self, view: View, fingerprint: bool = False) -> _Look:
+        """The best lesion, however unsure, and then any other likely ones. A box that is given is believed."""
+        crop = self.extractor.trunk.spec.crop
+        check, crops = load_view(view, [crop], fingerprint)
+        if not crops or view.box:
+            return _Look(view, check, [Lesion(view.box, 1)] if view.box and crops else [])
+        proposals = self.head.run(self.extractor([crops[crop]])[0], self.extractor.runtime)
+        best, *others = lesions_from(*proposals, check.size)
+        return _Look(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
+
+    def _is_sure(self, look: _Look) -> bool:
+        """Belief that is shared between likely lesions counts in full."""
+        return sum(lesion.confidence for lesion in look.lesions) >= self.min_confidence
+
+    def _in_cine(self, view: View, frames: int) -> tuple[list[ViewCheck], list[Candidate], bool]:
+        places = np.unique(((np.arange(CINE_FRAMES) + 0.5) * frames / CINE_FRAMES).astype(int))
+        looks = [self._look(replace(view, frame=frame)) for frame in places.tolist()]
+        damaged = [look.check for look in looks if not look.check.usable and "blank" not in look.check.problems]
+        sure = list(filter(self._is_sure, looks))
+        found = [look.candidate(lesion) for look in sure or looks for lesion in look.lesions]
+        found.sort(key=lambda candidate: -candidate.confidence)
+        return damaged, found if sure else found[:1], bool(sure)
+
+    def candidates(self, views: Sequence[View], fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
+        """Several views are of one lesion, which is taken to be the best of each. It must be found in them all."""
+        looks = [self._look(view, fingerprint) for view in views]
+        check = CaseCheck(tuple(look.check for look in looks))
+        if check.status:
+            return check, [], False
+        if len(views) == 1 and check.middle_frame:
+            damaged, found, sure = self._in_cine(views[0], looks[0].check.frames)
+            check = CaseCheck((replace(looks[0].check, middle_frame=False), *damaged))
+            return check, [] if damaged else found, sure
+        firsts = [look.candidate(look.lesions[0]) for look in looks]
+        found = [Candidate(tuple(own.views[0] for own in firsts), min(own.confidence for own in firsts))]
+        if sure := all(map(self._is_sure, looks)):
+            found += [look.candidate(lesion) for look in looks for lesion in look.lesions[1:]]
+        return check, found, sure
+
+
+def score_frame(finder: LesionFinder, scorer: Scorer, views: Sequence[View], fingerprint: bool = False) -> FoundScore:
+    """A box on a blank patch is no lesion."""
+    check, candidates, confident = finder.candidates(views, fingerprint)
+    crop = partial(crop_piece, crops=list(dict.fromkeys(scorer.crops)), fingerprint=False)
+    pieces = [(number, view) for number, candidate in enumerate(candidates) for view in candidate.views]
+    scored = zip(candidates, scorer.cases(pieces, crop, on_workers=False), strict=True)
+    if lesions := [(candidate, score) for candidate, score in scored if not score.check.status]:
+        first = lesions[0][1]
+        return FoundScore(first.logits, first.embedding, check, {}, lesions, confident)
+    if not check.status:
+        blank = replace(
+            check.views[0], problems={"blank": f"{views[0].path.name} is blank where a lesion seemed to be."}
+        )
+        check = CaseCheck((blank, *check.views[1:]))
+    return FoundScore(*scorer.unscored(), check, {})
+
+
+def score_frames(
+    finder: LesionFinder,
+    scorer: Scorer,
+    cases: Iterable[Sequence[View]],
+    fingerprint: bool = False,
+    on_workers: bool = True,
+) -> Iterator[FoundScore]:
+    score = partial(score_frame, finder, scorer, fingerprint=fingerprint)
+    return parallel_map(score, cases) if on_workers else map(score, cases)

@@ -1,0 +1,150 @@
+"""Train each partition's finder, and give found boxes a calibration, a gate and thresholds of their own."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.errors import InputError
+from demur.features.finding import FoundScore, LesionFinder, score_frames
+from demur.images.checks import CaseCheck
+from demur.inference.found import Risk, lesion_distances, measure_found
+from demur.nets.finder import FinderHead
+from demur.progress import say, track
+from demur.schema.model import FinderSpec
+from demur.stats.arrays import Floats, Ints
+from demur.stats.calibration import fit_members
+from demur.stats.decisions import Decisions
+from demur.stats.familiarity import cutoff
+from demur.training.crossval import Fitted, FittedGate, fit_thresholds
+from demur.training.finder_jobs import FinderJob, FrameSet
+from demur.training.jobs import LabelledRows
+from demur.training.members import Trainer
+from demur.training.partitions import Partition
+from demur.training.trunks import StoredTrunk
+
+
+@dataclass(frozen=True)
+class FoundStudy:
+    """Each partition's finder, and its members as they are fitted to found boxes. The final model's come last."""
+
+    jobs: list[FinderJob]
+    fitted: list[Fitted]
+
+
+@dataclass(frozen=True)
+class FinderTrainer:
+    """`frames` has every case, and `trainer` only those with a box. `empty` are frames without a lesion."""
+
+    trainer: Trainer
+    trunk: StoredTrunk
+    frames: FrameSet
+    empty: FrameSet | None
+
+    @property
+    def empty_fold(self) -> Ints:
+        """From 0. A patient's frames share one."""
+        if self.empty is None:
+            return np.zeros(0, dtype=int)
+        return np.unique(self.empty.cases.group, return_inverse=True)[1] % self.trainer.recipe.folds
+
+    def _job(self, part: Partition, empty_cases: Ints) -> FinderJob:
+        recipe, trunk = self.trainer.recipe, self.trunk
+        rows, boxes = self.frames.boxes(part.train[self.frames.cases.cohort.has_box[part.train]])
+        empty = self.empty.rows(empty_cases) if self.empty else empty_cases
+        seen = [self.frames.table.content_of(rows), hashlib.sha256(boxes.tobytes()).hexdigest()]
+        seen.append(self.empty.table.content_of(empty) if self.empty else "")
+        settings = recipe.finder.model_dump(exclude={"min_confidence", "also_from"})
+        identity = self.frames.tokens.extractor.identity
+        return FinderJob(
+            name=f"{part.name.capitalize()}, finder",
+            folder=self.trainer.cache.entry("members", "finder", identity, recipe.seed, seen, settings),
+            recipe=recipe,
+            trunk=trunk,
+            seed=recipe.seed,
+            train=LabelledRows(rows, np.zeros_like(rows)),
+            head=FinderSpec(channels=trunk.spec.channels, grid=trunk.spec.grid, width=recipe.finder.width),
+            tokens=self.frames.tokens.records,
+            boxes=boxes,
+            empty_tokens=self.empty.tokens.records if self.empty else None,
+            empty=empty,
+        )
+
+    def _score(self, job: FinderJob, given: Fitted, frames: FrameSet, cases: Ints) -> list[FoundScore]:
+        """By the path that `predict` takes, from the file onward."""
+        settings, extractor = self.trainer.recipe.finder, self.frames.tokens.extractor
+        head = FinderHead.load(job.head, job.head_file).to(extractor.runtime.device)
+        finder = LesionFinder(extractor, head, settings.min_confidence, settings.also_from)
+        views = frames.cases.cohort.take(cases).without_boxes().views
+        found = score_frames(finder, self.trainer.scorer(given.jobs), views)
+        return list(track(found, f"Finding lesions, {given.part.name}", len(views)))
+
+    def _gate(self, given: Fitted, scores: Sequence[FoundScore]) -> tuple[FittedGate, list[Floats]]:
+        """The same distance, with a cut-off from the found boxes of the cases that were held out of it."""
+        distances = lesion_distances(scores, given.gate.familiarity)
+        farthest = np.array([own.max() if len(own) else np.nan for own in distances])
+        held_out = np.flatnonzero(self.frames.cases.cohort.has_box)[given.gate.held_out]
+        boxed = [case for case in held_out if scores[case].confident]
+        limit = cutoff(farthest[boxed], self.trainer.recipe.policy.familiar_share) if boxed else given.gate.cutoff
+        return FittedGate(given.gate.familiarity, limit, held_out[np.isfinite(farthest[held_out])], farthest), distances
+
+    def _fit(self, parts: Sequence[Partition], given: Sequence[Fitted], jobs: Sequence[FinderJob]) -> list[Fitted]:
+        """As for given boxes, each partition takes its statistics from the other folds' out-of-fold cases."""
+        cases, recipe = self.frames.cases, self.trainer.recipe
+        untested = FoundScore(*self.trainer.scorer(given[0].jobs).unscored(), CaseCheck(()), {})
+        scores, tested_by = [untested] * len(cases), np.zeros(len(cases), dtype=int)
+        for number, (part, own, job) in enumerate(zip(parts, given, jobs, strict=True)):
+            tested_by[part.test] = number
+            for case, score in zip(part.test, self._score(job, own, self.frames, part.test), strict=True):
+                scores[case] = score
+        gates, distances = zip(*(self._gate(own, scores) for own in given), strict=True)
+        relative = [distances[fold][case] / gates[fold].cutoff for case, fold in enumerate(tested_by)]
+        best, fitted = measure_found(scores, relative, None), []
+        for part, own, gate, own_distances in zip(parts, given, gates, distances, strict=True):
+            boxed = part.development[~best.no_box[part.development]]
+            if len(np.unique(cases.label[boxed])) < 2:
+                raise InputError(
+                    "The finder is sure of too few boxes to set thresholds on. Give it more boxed cases, or lower "
+                    "--set finder.min_confidence."
+                )
+            scalings = fit_members(best.logits[boxed], cases.class_index[boxed], recipe.calibration, recipe.passes)
+            risk = Risk(scalings, cases.positive_indices)
+            riskiest = measure_found(scores, relative, risk)
+            decider, basis = fit_thresholds(cases, recipe, scalings, part.development, riskiest, gate)
+            fitted.append(Fitted(part, own.jobs, gate, decider, basis, measure_found(scores, own_distances, risk)))
+        return fitted
+
+    def fit_studies(
+        self, studies: Sequence[Sequence[Partition]], given: Sequence[Sequence[Fitted]]
+    ) -> list[FoundStudy]:
+        """Only the first study holds frames without a lesion out, as they belong to no site."""
+        jobs = [
+            [
+                self._job(part, np.flatnonzero((self.empty_fold != fold) | (study > 0)))
+                for fold, part in enumerate(parts)
+            ]
+            for study, parts in enumerate(studies)
+        ]
+        every_job = [job for own in jobs for job in own]
+        if left := [job for job in every_job if not job.is_done()]:
+            say(f"Training {len(left)} of {len(every_job)} finders. They take longer than the members did.")
+            self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
+        return [
+            FoundStudy(own, self._fit(parts, members, own))
+            for parts, members, own in zip(studies, given, jobs, strict=True)
+        ]
+
+    def decide_empty_frames(self, study: FoundStudy) -> Decisions | None:
+        """Out of fold, and in their key order."""
+        if self.empty is None:
+            return None
+        parts, order = [], np.argsort(np.argsort(self.empty_fold, kind="stable"))
+        for fold in np.unique(self.empty_fold):
+            own = study.fitted[fold]
+            scores = self._score(study.jobs[fold], own, self.empty, np.flatnonzero(self.empty_fold == fold))
+            risk = Risk(own.decider.scalings, self.frames.cases.positive_indices)
+            parts.append(
+                own.decider.decide(measure_found(scores, lesion_distances(scores, own.gate.familiarity), risk))
+            )
+        return Decisions.joined(parts)[order]
