@@ -80,6 +80,19 @@ def convnext_epoch_seconds(images: int) -> float:
     return seconds(step, 2) / len(batch) * images
 
 
+def paper_images_per_second() -> float:
+    """Five fp32 ConvNeXt-Tiny at 224 px. Reading files is left out, in their favour."""
+    import timm
+    import torch
+
+    members, batch = (
+        [timm.create_model("convnext_tiny", num_classes=2).eval() for _ in range(5)],
+        torch.randn(8, 3, 224, 224),
+    )
+    with torch.inference_mode():
+        return len(batch) / seconds(lambda: [member(batch) for member in members], 2)
+
+
 def check(name: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> None:
     """Print a figure, with its target if it has one."""
     met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import timm
 import torch
-from harness import DATA, check, demur, finish, seconds
+from harness import DATA, check, demur, finish, paper_images_per_second, seconds
 
 import demur as api
 from demur.cohorts.reading import read_cohort
@@ -22,16 +21,6 @@ from demur.progress import Notices
 from demur.stats.policy import assign
 
 COHORT = DATA / "tn5000"
-
-
-def paper_images_per_second() -> float:
-    """Five fp32 ConvNeXt-Tiny at 224 px. Reading files is left out, in their favour."""
-    members, batch = (
-        [timm.create_model("convnext_tiny", num_classes=2).eval() for _ in range(5)],
-        torch.randn(8, 3, 224, 224),
-    )
-    with torch.inference_mode():
-        return len(batch) / seconds(lambda: [member(batch) for member in members], 2)
 
 
 def peak_gflops() -> float:

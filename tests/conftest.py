@@ -1,6 +1,7 @@
+import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY
+from helpers import TINY, TINY_FINDER, empty_phantom
 from hypothesis import settings
 from PIL import Image
 
@@ -78,3 +79,23 @@ def lesion_crop(model, like_phantoms, tmp_path_factory):
     image, path = Image.open(like_phantoms.parent / row.image), tmp_path_factory.mktemp("crop") / "crop.png"
     image.crop(region(Box(row.xmin, row.ymin, row.xmax, row.ymax), model.card.trunks[0].crop, image.size)).save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def empty_frames(tmp_path_factory):
+    """Phantoms' tissue, with no nodule."""
+    folder, rng = tmp_path_factory.mktemp("empty"), np.random.default_rng(0)
+    for number in range(66):
+        empty_phantom(rng).save(folder / f"empty-{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finding(phantoms, empty_frames, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finding")
+    return demur.train(phantoms, out, recipe="thyroid", overrides=TINY_FINDER, no_lesion=empty_frames)
+
+
+@pytest.fixture(scope="session")
+def finder_model(finding):
+    return demur.load(finding.out / "model")

@@ -32,6 +32,7 @@ TINY = {
     "weights": "random",
     "crop.size": 48,
     "heads.layers": [1, 2],
+    "heads.loose_boxes": 0,
     "heads.width": 16,
     "heads.hidden": 16,
     "heads.min_steps": 60,
@@ -41,6 +42,14 @@ TINY = {
     "policy.rule_out.target": 0.9,
     "policy.rule_out.ceiling": 0.25,
     "policy.rule_in.target": 0.8,
+}
+TINY_FINDER = TINY | {
+    "find_lesions": True,
+    "heads.loose_boxes": 2,
+    "finder.size": 64,
+    "finder.width": 16,
+    "finder.min_steps": 200,
+    "finder.learning_rate": 8e-3,
 }
 TINY_FINETUNE = TINY | {
     "method": "finetune",
@@ -109,3 +118,10 @@ def save_dicom(path, pixels, photometric="MONOCHROME2", bits=8, compress=None, *
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def empty_phantom(rng):
+    """The phantoms' speckle, with no nodule in it."""
+    speckle = np.hypot(*(gaussian_filter(rng.normal(size=(176, 224)), (0.7, 1.4)) for _ in range(2)))
+    shown = 135 * (speckle / speckle.mean()) ** 0.55 * np.exp(-np.arange(176)[:, None] / 900)
+    return Image.fromarray(shown.clip(0, 255).astype(np.uint8))

@@ -118,16 +118,16 @@ def test_the_probe_checks_the_network_that_serves(model, monkeypatch, precision)
         demur.load(model.path, precision=precision)
 
 
-def test_a_new_model_has_the_keys_of_its_format_and_no_others(model):
+def test_a_new_model_has_the_keys_of_its_format_and_no_others(finder_model):
     def keys(value, path=""):
         if isinstance(value, list):
             return {path}.union(*(keys(item, path) for item in value))
-        if not isinstance(value, dict) or path in (".provenance.recipe", ".provenance.findings", ".site_map"):
+        if not isinstance(value, dict) or path.endswith((".provenance.recipe", ".provenance.findings", ".site_map")):
             return {path}
         return set().union(*(keys(item, f"{path}.{name}") for name, item in value.items()))
 
     stored = ROOT / "tests" / "formats" / str(FORMAT) / "model"
-    assert keys(model.card.model_dump()) == keys(json.loads((stored / "model.json").read_text()))
+    assert keys(finder_model.card.model_dump()) == keys(json.loads((stored / "model.json").read_text()))
 
 
 def test_a_lesions_logits_are_pooled_before_calibration(model, like_phantoms):

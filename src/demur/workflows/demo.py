@@ -13,7 +13,7 @@ from demur.errors import InputError
 from demur.files import PathLike
 from demur.inference.model import load
 from demur.progress import say
-from demur.schema.settings import Overrides
+from demur.schema.settings import Overrides, as_tables, load_recipe, merged
 from demur.workflows.adapt import adapt
 from demur.workflows.evaluate import evaluate
 from demur.workflows.folders import METRICS, already_holds
@@ -28,7 +28,9 @@ _COHORTS = {
     "synthetic-second-scanner": (500, SECOND_SCANNER),
 }
 _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
+_SMALL_FINDER = {"find_lesions": True, "finder.size": 112, "finder.min_steps": 300}
 _OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
+_FOUND, _EXPLAINED = "found.csv", "found"
 
 
 def _same_file(one: Path, other: Path) -> bool:
@@ -56,6 +58,14 @@ def _write_cohorts(folder: Path, force: bool) -> list[Path]:
     return [folder / manifest for manifest in manifests]
 
 
+def _with_a_finder(overrides: Overrides) -> Overrides:
+    """Unless the user's own settings rule one out."""
+    recipe = load_recipe("thyroid", overrides)
+    if (recipe.method, recipe.protocol) != ("heads", "cross-fit"):
+        return overrides
+    return merged(as_tables(_SMALL_FINDER), as_tables(overrides))
+
+
 @checks_arguments
 @documented()
 def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False) -> Result:
@@ -63,14 +73,14 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
     folder = Path(out)
     if folder.is_file():
         raise InputError(f"--out names a folder here, and {folder} is a file.")
-    taken = [name for name in _OUTPUTS if (folder / name / METRICS).exists() or (folder / name).is_file()]
+    taken = [name for name in (*_OUTPUTS, _FOUND) if (folder / name / METRICS).exists() or (folder / name).is_file()]
     if taken and not force:
         raise already_holds(folder, taken)
     say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
     development, new, site = _write_cohorts(folder, force)
     steps = {
         "1. Train on the first scanner": train(
-            development, folder / "train", recipe="thyroid", overrides=overrides, cache=cache, force=force
+            development, folder / "train", recipe="thyroid", overrides=_with_a_finder(overrides), cache=cache, force=force
         )
     }
     model = load(folder / "train" / "model")
@@ -87,6 +97,10 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
     for title, result in steps.items():
         places = [line for line in result.summary if line.startswith(("Report:", "Model:", "Predictions:"))]
         summary += ["", title, *(f"   {line}" for line in [result.summary[0], *places])]
+    if model.card.finder:
+        frame = min((new.parent / "images").iterdir())
+        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=force)
+        summary += ["", "6. A frame with no box: find the lesion first", *(f"   {line}" for line in found.summary)]
     return Result(
         folder,
         summary,

@@ -1,0 +1,88 @@
+"""Finding lesions: the TN5000 study with no boxes given, its cost, and what the model does away from home.
+
+    python benchmarks/finder.py OUT [thyroid] [speed] [elsewhere] [breast]
+
+With no part named, it runs them all. `speed` and `elsewhere` use the model that `thyroid` leaves in OUT.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from harness import DATA, check, convnext_epoch_seconds, demur, finish, paper_images_per_second
+
+import demur as api
+from demur.cohorts.reading import read_cohort
+from demur.cohorts.rows import ReadOptions
+from demur.progress import Notices
+
+FINDS = "--set", "find_lesions=true", "--force"
+
+
+def figures(title: str, found: dict[str, Any], least: dict[str, float]) -> None:
+    check(f"{title}: AUROC", found["metrics"]["auroc"]["value"], at_least=least.get("auroc"))
+    for name in ("decided", "sensitivity", "specificity", "ppv"):
+        if (value := found["triage"]["by_case"][name]["value"]) is not None:
+            check(f"{title}: {name}", value, at_least=least.get(name))
+
+
+def boxes(title: str, found: dict[str, Any], least: dict[str, float]) -> None:
+    for name, own in found.items():
+        check(f"{title}: {name}", own["value"], at_least=least.get(name))
+
+
+def thyroid(out: Path) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        run = demur("train", DATA / "tn5000", "--recipe", "thyroid", *FINDS, "--cache", cache, "--out", out / "thyroid")
+    study = json.loads((out / "thyroid/metrics.json").read_text())
+    figures("Given boxes", study, {})
+    figures("Found boxes", study["found_boxes"], {"auroc": 0.94, "decided": 0.66, "sensitivity": 0.99, "ppv": 0.95})
+    boxes("Found boxes", study["found_boxes"]["localisation"], {"overlapping": 0.9})
+    check("Study with a cold cache, s", run.seconds)
+    check("Study / ConvNeXt-Tiny epoch", run.seconds / convnext_epoch_seconds(study["cases"]), at_most=0.7)
+    check("Private memory, GiB", run.peak_gib, at_most=4)
+
+
+def speed(out: Path) -> None:
+    cohort = read_cohort([DATA / "tn5000"], ReadOptions(), Notices(quiet=True))
+    pd.DataFrame({"image": [views[0].path for views in cohort.views[:1000]]}).to_csv(out / "frames.csv", index=False)
+    rate = 1000 / demur("predict", out / "thyroid/model", out / "frames.csv", "--out", out / "found.csv", "--force").seconds
+    check("Finding and triaging, start-up included, images/s", rate)
+    check("  times the paper's ensemble", rate / paper_images_per_second(), at_least=7)
+
+
+def elsewhere(out: Path) -> None:
+    model = api.load(out / "thyroid/model")
+    for kind in ("given", "found"):
+        tested = api.evaluate(model, DATA / "ddti/cohort.csv", out / f"ddti-{kind}", find=kind == "found", robustness=True, force=True)
+        figures(f"DDTI, {kind} boxes", tested.findings, {})
+        for row in tested.findings["robustness"]:
+            print("  ", {name: row[name] for name in ("change", "auroc", "tiers_changed", "probability_shift", "located")})
+    for name in ("chest-xray", "lc25000"):
+        files = sorted(path for path in (DATA / name).rglob("*") if path.suffix in (".png", ".jpg", ".jpeg"))
+        reasons = model.predict(files[:: len(files) // 200]).reason
+        check(f"{name}: unfamiliar", np.mean(reasons == "unfamiliar"), at_least=1)
+
+
+def breast(out: Path) -> None:
+    sites = DATA / "breast/egypt.csv", DATA / "breast/poland.csv"
+    demur("train", *sites, "--recipe", "breast", *FINDS, "--no-lesion", DATA / "breast/no-lesion", "--out", out / "breast")
+    found = json.loads((out / "breast/metrics.json").read_text())["found_boxes"]
+    figures("Breast, out of fold", found, {})
+    boxes("Breast, out of fold", found["localisation"], {"boxed": 0.85})
+    check("Empty frames that get a box", found["empty_frames"]["boxed"]["value"])
+    check("Empty frames ruled in", found["empty_frames"]["ruled_in"]["value"], at_most=0.03)
+    for site in found["sites"]["results"]:
+        figures(f"{site['name']}, left out", site, {})
+        boxes(f"{site['name']}, left out", found["localisation_by_site"][site["name"]], {})
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (thyroid, speed, elsewhere, breast)}
+    for name in sys.argv[2:] or parts:
+        parts[name](Path(sys.argv[1]))
+    finish()
