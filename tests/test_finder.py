@@ -130,7 +130,7 @@ def test_the_robustness_table_counts_the_tiers_that_wider_boxes_change(model, ne
 
 
 def test_a_loose_crop_depends_only_on_the_box_and_the_draw(new):
-    image, box, crop = Image.open(new.image[0]), Box(*new.loc[0, EDGES]), Crop(size=32)
+    image, box, crop = Image.open(new.image[0]), Box(*new.loc[0, EDGES]), Crop(size=32, grayscale=True)
     one, other = (cut(image, box, own) for own in LooseCrop.of(crop, 2, mirror=True))
     assert np.array_equal(one, cut(image, Box(*map(float, box)), LooseCrop.of(crop, 1, mirror=True)[0]))
     assert not np.array_equal(one, other) and not np.array_equal(one, cut(image, box, crop))
@@ -139,7 +139,7 @@ def test_a_loose_crop_depends_only_on_the_box_and_the_draw(new):
 def test_explanations_show_the_found_box_and_export_says_what_it_lacks(finder_model, new, tmp_path):
     best = new.image[finder_model.predict(new.drop(columns=EDGES)).box_confidence.idxmax()]
     demur.predict(finder_model, best, out=tmp_path / "one.csv", explain=tmp_path / "maps")
-    frame = np.asarray(Image.open(next((tmp_path / "maps").iterdir())).convert("RGB"))[:, :224].astype(int)
+    frame = np.asarray(Image.open(next((tmp_path / "maps").iterdir())).convert("RGB"))[:, :480].astype(int)
     assert np.sum(frame[..., 0] - frame[..., 2] > 100) > 100
     pytest.importorskip("onnxruntime")
     assert "does not include the finder" in demur.export(finder_model, tmp_path / "model.onnx").summary[0]
