@@ -50,7 +50,10 @@ def thyroid(out: Path) -> None:
 def speed(out: Path) -> None:
     cohort = read_cohort([DATA / "tn5000"], ReadOptions(), Notices(quiet=True))
     pd.DataFrame({"image": [views[0].path for views in cohort.views[:1000]]}).to_csv(out / "frames.csv", index=False)
-    rate = 1000 / demur("predict", out / "thyroid/model", out / "frames.csv", "--out", out / "found.csv", "--force").seconds
+    rate = (
+        1000
+        / demur("predict", out / "thyroid/model", out / "frames.csv", "--out", out / "found.csv", "--force").seconds
+    )
     check("Finding and triaging, start-up included, images/s", rate)
     check("  times the paper's ensemble", rate / paper_images_per_second(), at_least=7)
 
@@ -58,10 +61,14 @@ def speed(out: Path) -> None:
 def elsewhere(out: Path) -> None:
     model = api.load(out / "thyroid/model")
     for kind in ("given", "found"):
-        tested = api.evaluate(model, DATA / "ddti/cohort.csv", out / f"ddti-{kind}", find=kind == "found", robustness=True, force=True)
+        tested = api.evaluate(
+            model, DATA / "ddti/cohort.csv", out / f"ddti-{kind}", find=kind == "found", robustness=True, force=True
+        )
         figures(f"DDTI, {kind} boxes", tested.findings, {})
         for row in tested.findings["robustness"]:
-            print("  ", {name: row[name] for name in ("change", "auroc", "tiers_changed", "probability_shift", "located")})
+            print(
+                "  ", {name: row[name] for name in ("change", "auroc", "tiers_changed", "probability_shift", "located")}
+            )
     for name in ("chest-xray", "lc25000"):
         files = sorted(path for path in (DATA / name).rglob("*") if path.suffix in (".png", ".jpg", ".jpeg"))
         reasons = model.predict(files[:: len(files) // 200]).reason
@@ -70,7 +77,9 @@ def elsewhere(out: Path) -> None:
 
 def breast(out: Path) -> None:
     sites = DATA / "breast/egypt.csv", DATA / "breast/poland.csv"
-    demur("train", *sites, "--recipe", "breast", *FINDS, "--no-lesion", DATA / "breast/no-lesion", "--out", out / "breast")
+    demur(
+        "train", *sites, "--recipe", "breast", *FINDS, "--no-lesion", DATA / "breast/no-lesion", "--out", out / "breast"
+    )
     found = json.loads((out / "breast/metrics.json").read_text())["found_boxes"]
     figures("Breast, out of fold", found, {})
     boxes("Breast, out of fold", found["localisation"], {"boxed": 0.85})

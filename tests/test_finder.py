@@ -70,7 +70,12 @@ def test_proposals_become_one_lesion_for_each_cluster():
 
 @pytest.mark.parametrize(
     ("kinds", "frames", "tier"),
-    [("oo", (None, None), "rule_out"), ("io", (None, None), "rule_in"), ("io", (0, 5), "review"), ("ii", (0, 5), "rule_in")],
+    [
+        ("oo", (None, None), "rule_out"),
+        ("io", (None, None), "rule_in"),
+        ("io", (0, 5), "review"),
+        ("ii", (0, 5), "rule_in"),
+    ],
 )
 def test_several_lesions_are_each_reported_and_a_cines_frames_must_agree(finder_model, kinds, frames, tier):
     logits = [np.tile([-9.0, 9.0] if kind == "i" else [9.0, -9.0], (2, 1)) for kind in kinds]
@@ -79,7 +84,9 @@ def test_several_lesions_are_each_reported_and_a_cines_frames_must_agree(finder_
     case = Measured(logits[0][None], np.zeros(1), np.array([""], dtype=object), np.array([False]), placement)
     decided = Decider.of(finder_model.card).decide(case)
     assert decided.tier[0] == tier
-    assert [own["tier"] for own in json.loads(decided.lesions[0])] == [{"o": "rule_out", "i": "rule_in"}[k] for k in kinds]
+    assert [own["tier"] for own in json.loads(decided.lesions[0])] == [
+        {"o": "rule_out", "i": "rule_in"}[k] for k in kinds
+    ]
 
 
 def test_a_frame_takes_the_answer_of_its_riskiest_lesion(finder_model, new, monkeypatch):
@@ -108,14 +115,18 @@ def test_a_cine_is_searched_past_its_middle_frame(finder_model, new, tmp_path):
 def test_each_command_names_its_certificate_and_adapt_leaves_the_other(finder_model, new, tmp_path):
     frames, card = new.drop(columns=EDGES), finder_model.card
     tested = demur.evaluate(finder_model, frames, tmp_path / "found")
-    assert tested.findings["boxes"] == "found" and tested.findings["policy"] == card.finder.certificate.policy.model_dump()
+    assert (
+        tested.findings["boxes"] == "found" and tested.findings["policy"] == card.finder.certificate.policy.model_dump()
+    )
     assert demur.evaluate(finder_model, new, tmp_path / "given").findings["boxes"] == "given"
     assert not demur.monitor(finder_model, frames, tmp_path / "drift").alarm
     site = demur.load(demur.adapt(finder_model, frames, tmp_path / "site").out / "model")
     assert site.card.certificate == card.certificate and site.card.finder.certificate.policy.evidence == "exact"
     planned = demur.plan(finder_model, frames.drop(columns="label"), tmp_path / "plan", labels=60)
     listed = pd.read_csv(planned.out / "to-label.csv")
-    listed.assign(label=listed.patient.map(new.set_index("patient").label)).to_csv(planned.out / "to-label.csv", index=False)
+    listed.assign(label=listed.patient.map(new.set_index("patient").label)).to_csv(
+        planned.out / "to-label.csv", index=False
+    )
     adapted = demur.adapt(finder_model, planned.out / "to-label.csv", tmp_path / "by-plan", plan=planned.out)
     assert planned.findings["boxes"] == adapted.findings["boxes"] == "found" and "xmin" not in listed
 

@@ -58,7 +58,7 @@ class Heads(Strict):
     weight_decay: NonNegative = 0.1
     label_smoothing: Rate = 0.05
     loose_boxes: Natural = 0
-    agreement: NonNegative = 1.0
+    agreement: NonNegative = 0.1
 
 
 class Finding(Strict):

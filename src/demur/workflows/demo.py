@@ -80,7 +80,12 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
     development, new, site = _write_cohorts(folder, force)
     steps = {
         "1. Train on the first scanner": train(
-            development, folder / "train", recipe="thyroid", overrides=_with_a_finder(overrides), cache=cache, force=force
+            development,
+            folder / "train",
+            recipe="thyroid",
+            overrides=_with_a_finder(overrides),
+            cache=cache,
+            force=force,
         )
     }
     model = load(folder / "train" / "model")
