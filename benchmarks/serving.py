@@ -21,8 +21,8 @@ import demur
 from demur.cohorts.rows import ReadOptions
 from demur.images.views import View
 from demur.inference.model import predictor_of
-from demur.nets.runtime import workers
 from demur.progress import Notices
+from demur.workers import workers
 
 CLIENTS, LOAD_SECONDS = 16, 60
 

@@ -158,10 +158,10 @@ def test_explanations_show_the_found_box_and_export_says_what_it_lacks(finder_mo
 
 def test_what_a_finder_cannot_learn_from_is_refused(model, rows, empty_frames, tmp_path):
     attempts = {
-        "needs --set find_lesions": dict(cohort=rows, overrides=TINY, no_lesion=empty_frames),
-        "at least 20 cases with a box": dict(cohort=rows.drop(columns=EDGES), overrides=TINY_FINDER),
-        "have a box or a mask": dict(cohort=rows, overrides=TINY_FINDER, no_lesion=rows[:3]),
-        "also a case of the cohort": dict(cohort=rows, overrides=TINY_FINDER, no_lesion=rows[["image"]][:3]),
+        "needs --set find_lesions": {"cohort": rows, "overrides": TINY, "no_lesion": empty_frames},
+        "at least 20 cases with a box": {"cohort": rows.drop(columns=EDGES), "overrides": TINY_FINDER},
+        "have a box or a mask": {"cohort": rows, "overrides": TINY_FINDER, "no_lesion": rows[:3]},
+        "also a case of the cohort": {"cohort": rows, "overrides": TINY_FINDER, "no_lesion": rows[["image"]][:3]},
     }
     for message, options in attempts.items():
         with pytest.raises(InputError, match=message):

@@ -8,10 +8,10 @@ import demur
 from demur.images.loading import load_view
 from demur.images.views import View
 from demur.nets.gradcam import gradcam
-from demur.nets.runtime import parallel_map
 from demur.training.crossval import fit_partitions
 from demur.training.freeze import network_of
 from demur.training.partitions import partition
+from demur.workers import parallel_map
 
 FINE_TUNED = TINY_FINETUNE | {"finetune.frozen_epochs": 0, "finetune.epochs": 5, "finetune.batch": 16, "members": 1}
 DINOV2 = {"backbone": "dinov2-small", "weights": "", "crop.size": 70}

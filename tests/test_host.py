@@ -13,8 +13,10 @@ from helpers import TINY_FINETUNE
 
 from demur.errors import InputError
 from demur.nets import runtime
+from demur.nets.devices import gpu_count
 from demur.nets.finetune import seeded
-from demur.nets.runtime import Runtime, gpu_count, parallel_map
+from demur.nets.runtime import Runtime
+from demur.workers import parallel_map
 
 FORKING = """
 import multiprocessing, sys

@@ -14,8 +14,9 @@ from helpers import TINY, TINY_FINETUNE, flags, run
 
 import demur
 from demur.nets import checkpoint
-from demur.nets.runtime import Runtime, thread_count, use_threads
+from demur.nets.runtime import Runtime
 from demur.training import members
+from demur.workers import thread_count, use_threads
 
 SETTINGS = TINY_FINETUNE | {"finetune.epochs": 4}
 

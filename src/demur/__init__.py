@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from demur.workflows.evaluate import evaluate
     from demur.workflows.export import export
     from demur.workflows.monitor import monitor
-    from demur.workflows.output import Result
     from demur.workflows.plan import plan
     from demur.workflows.predict import predict
+    from demur.workflows.result import Result
     from demur.workflows.screen import screen
     from demur.workflows.train import train
 
@@ -56,7 +56,7 @@ __all__ = [
 _ELSEWHERE = {
     "Model": "inference.model",
     "load": "inference.model",
-    "Result": "workflows.output",
+    "Result": "workflows.result",
     "TriagePolicy": "workflows.estimator",
     "quiet": "progress",
     "serve": "server.serve",

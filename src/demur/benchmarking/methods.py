@@ -18,7 +18,6 @@ from demur.findings.cases import Triaged
 from demur.images.pixels import Pixels
 from demur.inference.decide import Decider
 from demur.nets.fewshot import embed_crops, episode_logits
-from demur.nets.runtime import parallel_map
 from demur.nets.trunk import Trunk
 from demur.progress import say
 from demur.schema.recipe import Recipe
@@ -30,6 +29,7 @@ from demur.training.crossval import fit_decider, fit_gate, fit_partitions, relat
 from demur.training.freeze import network_of, trunk_files
 from demur.training.members import Trainer
 from demur.training.partitions import Partition
+from demur.workers import parallel_map
 
 
 def _measured(scores: Scores, familiarity: Familiarity) -> Measured:
@@ -67,7 +67,7 @@ class Classifier:
 def network_method(trainer: Trainer, part: Partition) -> Classifier:
     (fitted,) = fit_partitions(trainer, [part])
     digests = list(map(file_digest, trunk_files(fitted)))
-    scorer = Scorer.of(network_of(fitted).accelerate(trainer.runtime), digests, trainer.cache)
+    scorer = Scorer.of(network_of(fitted), digests, trainer.runtime).with_cache(trainer.cache)
 
     def score(cohort: Cropped) -> Scores:
         say(f"Scoring {cohort.cases.cohort.name}")

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from demur.errors import InputError
 
@@ -17,8 +16,8 @@ def linked_groups(cases: int, links: Iterable[tuple[int, object]]) -> Numbers:
     """Number the groups of cases that share a key, directly or through others. `links` are (case, key)."""
     first: dict[object, int] = {}
     edges = np.array([(case, first.setdefault(key, case)) for case, key in links], dtype=int).reshape(-1, 2)
-    graph = coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), shape=(cases, cases))
-    return np.asarray(connected_components(graph, directed=False)[1])
+    graph = scipy.sparse.coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), shape=(cases, cases))
+    return np.asarray(scipy.sparse.csgraph.connected_components(graph, directed=False)[1])
 
 
 def assign_parts(classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int) -> Numbers:

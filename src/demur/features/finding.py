@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from demur.engine.finder import Proposer
 from demur.features.cropping import crop_piece
 from demur.features.extraction import Extractor
 from demur.features.scoring import CaseScore, Scorer
@@ -14,8 +15,7 @@ from demur.images.checks import CaseCheck, ViewCheck
 from demur.images.lesions import Lesion, lesions_from
 from demur.images.loading import load_view
 from demur.images.views import View
-from demur.nets.finder import FinderHead
-from demur.nets.runtime import parallel_map
+from demur.workers import parallel_map
 
 CINE_FRAMES = 5
 
@@ -48,7 +48,7 @@ class _Look(NamedTuple):
 @dataclass(frozen=True)
 class LesionFinder:
     extractor: Extractor
-    head: FinderHead
+    head: Proposer
     min_confidence: float
     also_from: float
 
@@ -58,7 +58,7 @@ class LesionFinder:
         check, crops = load_view(view, [crop], fingerprint)
         if not crops or view.box:
             return _Look(view, check, [Lesion(view.box, 1)] if view.box and crops else [])
-        proposals = self.head.run(self.extractor([crops[crop]])[0], self.extractor.runtime)
+        proposals = self.head.run(self.extractor([crops[crop]])[0])
         best, *others = lesions_from(*proposals, check.size)
         return _Look(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
 

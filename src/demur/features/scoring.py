@@ -1,7 +1,7 @@
 """From cropped views to each case's pooled logits. Training, prediction and the server all end here."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -11,12 +11,13 @@ import numpy as np
 from demur.features.cache import Cache
 from demur.features.cropping import CroppedView
 from demur.features.extraction import Extractor
+from demur.features.networks import Heads, StoredNetwork, frozen_heads, frozen_trunk
 from demur.images.checks import CaseCheck, ViewCheck
 from demur.images.views import Tile, View
-from demur.nets.network import Network, Readout
-from demur.nets.runtime import parallel_map
+from demur.nets.runtime import Runtime
 from demur.schema.crop import Crop
 from demur.stats.arrays import Floats, PerCase, Words
+from demur.workers import parallel_map
 
 T = TypeVar("T")
 
@@ -83,17 +84,27 @@ class Scorer:
 
     extractors: Sequence[Extractor]
     crops: Sequence[Crop]
-    readout: Readout
+    readout: Heads
 
     @classmethod
-    def of(cls, network: Network, weights_digests: Sequence[str], cache: Cache | None = None) -> "Scorer":
-        """For a network that is ready to run. One cohort may fill the cache, and no more."""
-        room = cache.limit / len(network.trunks) if cache else 0
+    def of(cls, network: StoredNetwork, weights_digests: Sequence[str], runtime: Runtime) -> "Scorer":
+        views = {member.trunk: len(member.views) for member in network.members}
+        trunks = zip(network.trunks, network.trunk_files, weights_digests, strict=True)
         extractors = [
-            Extractor(trunk, digest, network.readout.views_of(index), network.runtime, cache, room)
-            for index, (trunk, digest) in enumerate(zip(network.trunks, weights_digests, strict=True))
+            Extractor(frozen_trunk(spec, file, runtime), digest, views[index], runtime)
+            for index, (spec, file, digest) in enumerate(trunks)
         ]
-        return cls(extractors, [trunk.spec.crop for trunk in network.trunks], network.readout)
+        heads = frozen_heads(network.members, network.head_files, runtime)
+        return cls(extractors, [spec.crop for spec in network.trunks], heads)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.extractors[0].runtime
+
+    def with_cache(self, cache: Cache) -> "Scorer":
+        """One cohort may fill the cache, and no more."""
+        room = cache.limit / len(self.extractors)
+        return replace(self, extractors=[extractor.with_cache(cache, room) for extractor in self.extractors])
 
     def unscored(self) -> tuple[Floats, Floats]:
         members = self.readout.members
@@ -124,7 +135,7 @@ class Scorer:
         def score(batch: Sequence[T]) -> list[ViewScore]:
             return self._score_batch([crop(item) for item in batch])
 
-        batches = batched(items, self.readout.runtime.batch)
+        batches = batched(items, self.runtime.batch)
         scored = parallel_map(score, batches) if on_workers else map(score, batches)
         for _, views in groupby((view for batch in scored for view in batch), key=lambda view: view.case):
             yield pool(views)

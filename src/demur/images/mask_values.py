@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import ndimage
 
 from demur.errors import InputError
 from demur.images.boxes import Size
@@ -123,8 +123,8 @@ def is_picture(plane: Plane) -> bool:
     apart = _distance(values, np.quantile(_edge(values), 0.5, axis=0, method="lower"))
     marked = apart > apart.max() / 8
     flat = marked & _at_flat_levels(values, apart, plane.lossy)
-    near_outline = ndimage.maximum_filter(flat, size=max(min(flat.shape) // 8, 21))
-    stray = (ndimage.uniform_filter(apart, size=5) > apart.max() / 24) & ~near_outline
+    near_outline = scipy.ndimage.maximum_filter(flat, size=max(min(flat.shape) // 8, 21))
+    stray = (scipy.ndimage.uniform_filter(apart, size=5) > apart.max() / 24) & ~near_outline
     return bool(stray.mean() > _STRAY_SHARE or (marked & ~flat).mean() > max(_OUTLINE_SHARE, flat.mean()))
 
 
@@ -153,7 +153,7 @@ def _background(values: NDArray[Any], name: str) -> NDArray[Any]:
 def _without_void(labels: Labels, is_palette: bool) -> Labels:
     """Pascal VOC rims its small labels with 255, for pixels that are neither lesion nor background."""
     void, small = labels == _VOID, (labels > 0) & (labels < (_VOID if is_palette else _SMALL_LABELS))
-    if void.any() and small.any() and (is_palette or (ndimage.binary_dilation(small) & void).any()):
+    if void.any() and small.any() and (is_palette or (scipy.ndimage.binary_dilation(small) & void).any()):
         return np.where(void, 0, labels)
     return labels
 
@@ -180,7 +180,9 @@ def _nearest_label(lesion: NDArray[np.bool_], codes: NDArray[Any], painted: NDAr
         return lesion.view(np.uint8)
     unpainted = ~np.isin(codes, painted)
     if (unpainted & lesion).any():
-        codes = codes[tuple(ndimage.distance_transform_edt(unpainted, return_distances=False, return_indices=True))]
+        codes = codes[
+            tuple(scipy.ndimage.distance_transform_edt(unpainted, return_distances=False, return_indices=True))
+        ]
     return np.where(lesion, np.searchsorted(painted, codes) + 1, 0)
 
 
@@ -194,7 +196,7 @@ def lesion_labels(plane: Plane, name: str) -> Labels:
         return np.zeros(values.shape[:2], np.uint8)
     apart, codes = _distance(values, _background(values, name)), _codes(values)
     peak = float(apart.max())
-    around = ndimage.find_objects((apart > 0).view(np.uint8))[0]
+    around = scipy.ndimage.find_objects((apart > 0).view(np.uint8))[0]
     near_apart, near_codes = apart[around], codes[around]
     is_painted = np.isin(near_codes, _painted(near_codes)) & (near_apart > 0)
     if plane.lossy or (values.dtype.kind == "f" and not np.array_equal(values, values.round())):

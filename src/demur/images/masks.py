@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from demur.errors import DemurError, InputError
 from demur.images import mask_dicom, slides
@@ -90,7 +90,7 @@ def _boxes_of(parts: Labels, least_pixels: int) -> list[Box]:
     sizes = np.bincount(parts.ravel())[1:]
     return [
         Box(columns.start, rows.start, columns.stop, rows.stop)
-        for size, (rows, columns) in zip(sizes, ndimage.find_objects(parts), strict=True)
+        for size, (rows, columns) in zip(sizes, scipy.ndimage.find_objects(parts), strict=True)
         if size >= least_pixels
     ]
 
@@ -101,8 +101,8 @@ def _lesion_boxes(labels: Labels) -> list[Box]:
     marked = labels != 0
     numbered = np.zeros(labels.shape, np.int32)
     numbered[marked] = np.unique(labels[marked], return_inverse=True)[1] + 1
-    for number, around in enumerate(ndimage.find_objects(numbered), 1):
-        own, found = ndimage.label(numbered[around] == number, structure=np.ones((3, 3)))
+    for number, around in enumerate(scipy.ndimage.find_objects(numbered), 1):
+        own, found = scipy.ndimage.label(numbered[around] == number, structure=np.ones((3, 3)))
         parts[around] += np.where(own > 0, own + count, 0)
         count += found
     return sorted(_boxes_of(parts, _SPECK_PIXELS), key=lambda box: box.ymin)
@@ -112,7 +112,7 @@ def _holds_several(labels: Labels, box: Box) -> bool:
     inside = labels[int(box.ymin) : int(box.ymax), int(box.xmin) : int(box.xmax)]
     if len(np.unique(inside[inside != 0])) > 1:
         return True
-    parts = _boxes_of(ndimage.label(inside != 0, structure=np.ones((3, 3)))[0], 1)
+    parts = _boxes_of(scipy.ndimage.label(inside != 0, structure=np.ones((3, 3)))[0], 1)
     return max(part.width * part.height for part in parts) < _ONE_LESION_FILLS * box.width * box.height
 
 

@@ -1,16 +1,19 @@
 """Grad-CAM pictures of a case."""
 
+import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
 from PIL import Image
 
+from demur.features.networks import StoredNetwork
 from demur.images.loading import load_view
 from demur.images.views import View
-from demur.nets.gradcam import gradcam
-from demur.nets.network import Network
+from demur.nets.runtime import Runtime
+
+if TYPE_CHECKING:
+    from demur.nets.network import Network
 
 _SHOWN_SIZE = (336, 336)
 
@@ -28,15 +31,32 @@ class Explanation(NamedTuple):
         return Image.fromarray(np.hstack([np.asarray(self.crop), np.asarray(self.overlay)]))
 
 
-def explain(network: Network, view: View, towards: Sequence[int], whole_ensemble: bool) -> Explanation | None:
-    """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
-    crops = load_view(view, network.crops)[1]
-    if not crops:
-        return None
-    first = network.crops[0]
-    # Maps of other crops cover other ground, so the mean is over the members that see the first.
-    members = [at for at, member in enumerate(network.members) if network.trunks[member.trunk].spec.crop == first]
-    heat = gradcam(network, crops[first], towards, members if whole_ensemble else members[:1])
-    crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
-    coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
-    return Explanation(*(image.resize(_SHOWN_SIZE, Image.Resampling.BICUBIC) for image in (crop, coloured)))
+class Explainer:
+    """Gradients need torch, which is loaded for the first picture and not before."""
+
+    def __init__(self, stored: StoredNetwork, runtime: Runtime) -> None:
+        self._stored, self._runtime = stored, runtime
+        self._network: Network | None = None
+        self._loading = threading.Lock()
+
+    def _loaded(self) -> "Network":
+        with self._loading:
+            self._network = self._network or self._stored.in_torch().accelerate(self._runtime)
+        return self._network
+
+    def __call__(self, view: View, towards: Sequence[int], whole_ensemble: bool) -> Explanation | None:
+        """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
+        from matplotlib import colormaps
+
+        from demur.nets.gradcam import gradcam
+
+        trunks = self._stored.trunks
+        first = trunks[0].crop
+        if not (crops := load_view(view, [first])[1]):
+            return None
+        # Maps of other crops cover other ground, so the mean is over the members that see the first.
+        members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
+        heat = gradcam(self._loaded(), crops[first], towards, members if whole_ensemble else members[:1])
+        crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
+        coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
+        return Explanation(*(image.resize(_SHOWN_SIZE, Image.Resampling.BICUBIC) for image in (crop, coloured)))

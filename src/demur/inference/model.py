@@ -16,7 +16,6 @@ from demur.errors import ModelError
 from demur.files import PathLike
 from demur.inference.predictor import Predictor
 from demur.inference.table import prediction_table
-from demur.nets.runtime import Runtime
 from demur.progress import Notices
 from demur.schema.model import RESEARCH_NOTICE
 
@@ -28,7 +27,7 @@ class Model:
     @documented()
     def __init__(self, path: PathLike, *, device: str = "auto", precision: str = "auto") -> None:
         """Open a model folder."""
-        self._predictor = Predictor.load(Path(path), Runtime.choose(device, precision))
+        self._predictor = Predictor.load(Path(path), device, precision)
         self.path, self.card, self.id = self._predictor.path, self._predictor.card, self._predictor.id
 
     @checks_arguments
@@ -94,16 +93,14 @@ def predictor_of(
 ) -> Predictor:
     """For a loaded model `auto` means as it was loaded, and any other choice opens its folder again."""
     if not isinstance(model, Model):
-        return replace(Predictor.load(Path(model), Runtime.choose(device, precision)), cropped=cropped)
-    predictor, loaded = model._predictor, model._predictor.network.runtime
-    wanted = Runtime.choose(
-        loaded.device if device == "auto" else device, loaded.precision if precision == "auto" else precision
-    )
-    if wanted != loaded:
-        predictor = Predictor.load(model.path, wanted)
+        return replace(Predictor.load(Path(model), device, precision), cropped=cropped)
+    predictor, loaded = model._predictor, model._predictor.scorer.runtime
+    if device not in ("auto", loaded.device) or precision not in ("auto", loaded.precision):
+        if precision == "auto" and loaded.precision != "int8":
+            precision = loaded.precision
+        predictor = Predictor.load(model.path, loaded.device if device == "auto" else device, precision)
         if predictor.id != model.id:
             raise ModelError(
-                f"{model.path} has changed since it was loaded, so it can't be moved to {wanted.device}, "
-                f"{wanted.precision}."
+                f"{model.path} has changed since it was loaded, so it can't be moved to {device}, {precision}."
             )
     return replace(predictor, cropped=cropped)

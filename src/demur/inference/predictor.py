@@ -18,7 +18,6 @@ from demur.cohorts.sites import Naming
 from demur.errors import InputError
 from demur.features.cache import Cache
 from demur.features.cropping import crop_piece, pieces
-from demur.features.extraction import Extractor
 from demur.features.finding import FoundScore, LesionFinder, score_frames
 from demur.features.scoring import CaseScore, Scorer, Scores, batched
 from demur.files import file_digest
@@ -27,18 +26,10 @@ from demur.images.checks import CaseCheck
 from demur.images.slides import is_slide
 from demur.images.views import View
 from demur.inference.decide import Decider
-from demur.inference.folder import (
-    CARD_FILE,
-    FINDER_FILES,
-    check_probe,
-    read_card,
-    read_finder,
-    read_weights,
-    trunk_file,
-)
+from demur.inference.explain import Explainer
+from demur.inference.folder import CARD_FILE, read_card, read_weights
 from demur.inference.found import Risk, cine_notices, finder_notices, given_placements, lesion_distances, measure_found
-from demur.nets.network import Network
-from demur.nets.runtime import Runtime
+from demur.inference.opening import open_finder, open_scorer, runtime_for
 from demur.progress import Notices, track
 from demur.schema.model import BoxKind, ModelCard
 from demur.stats.arrays import Bools
@@ -72,9 +63,11 @@ class Predictor:
     path: Path
     id: str
     card: ModelCard
-    network: Network
+    explainer: Explainer
     familiarity: Familiarity
     scorer: Scorer
+    notices: Sequence[str]
+    """What holds for every answer that it gives."""
     cropped: bool = False
     """Images with no box are crops of the lesion already."""
     finder: LesionFinder | None = None
@@ -83,18 +76,16 @@ class Predictor:
     whole_card: ModelCard | None = None
 
     @classmethod
-    def load(cls, path: Path, runtime: Runtime) -> "Predictor":
+    def load(cls, path: Path, device: str = "auto", precision: str = "auto") -> "Predictor":
         card = read_card(path)
+        runtime = runtime_for(card, device, precision)
         network, familiarity = read_weights(path, card)
-        check_probe(path, card, network.accelerate(runtime))
-        model_id = file_digest(path / CARD_FILE)[:16]
-        finder = None
-        if card.finder and (parts := read_finder(path, card)):
-            frames = Extractor(parts[0].freeze(runtime), card.checksums[FINDER_FILES[0]], 1, runtime)
-            finder = LesionFinder(
-                frames, parts[1].to(runtime.device), card.finder.min_confidence, card.finder.also_from
-            )
-        return cls(path, model_id, card, network, familiarity, _scorer(card, network, None), finder=finder)
+        scorer, notices = open_scorer(path, card, network, runtime)
+        if card.random_weights:
+            notices.append(RANDOM_WEIGHTS)
+        model_id, finder = file_digest(path / CARD_FILE)[:16], open_finder(path, card, scorer.runtime)
+        explainer = Explainer(network, scorer.runtime)
+        return cls(path, model_id, card, explainer, familiarity, scorer, notices, finder=finder)
 
     def under(self, boxes: BoxKind) -> "Predictor":
         """With just one of its two certificates. Under that for given boxes, it finds none."""
@@ -123,13 +114,10 @@ class Predictor:
         return Decider.of(self.card)
 
     def with_cache(self, cache: Cache) -> "Predictor":
-        scorer, finder = replace(_scorer(self.card, self.network, cache), crops=self.scorer.crops), self.finder
-        if finder:
-            trunk, digest = finder.extractor.trunk, self.card.checksums[FINDER_FILES[0]]
-            finder = replace(
-                finder, extractor=Extractor(trunk, digest, 1, self.network.runtime, cache, cache.limit / 2)
-            )
-        return replace(self, scorer=scorer, finder=finder)
+        finder = self.finder and replace(
+            self.finder, extractor=self.finder.extractor.with_cache(cache, cache.limit / 2)
+        )
+        return replace(self, scorer=self.scorer.with_cache(cache), finder=finder)
 
     def resized(self, resize: str) -> "Predictor":
         """The same model, fed crops that are resized another way."""
@@ -185,8 +173,7 @@ class Predictor:
         faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
         if not skip_bad:
             refuse(faults, "send them to review")
-        if self.card.random_weights:
-            notices.add(RANDOM_WEIGHTS)
+        notices.add(*self.notices)
         if unnamed := (cohort.unnamed & np.array([bool(key.lesion) for key in cohort.keys])).sum():
             notices.add(
                 f"{unnamed} cases name a lesion but no patient, so they may be views of another case. If cells "
@@ -270,7 +257,3 @@ def _edges(box: Sequence[float]) -> list[float]:
     if set(box.index) != set(Box._fields):
         raise InputError(f"The box has {', '.join(map(str, box.index))}. It needs xmin, ymin, xmax and ymax.")
     return [box[edge] for edge in Box._fields]
-
-
-def _scorer(card: ModelCard, network: Network, cache: Cache | None) -> Scorer:
-    return Scorer.of(network, [card.checksums[trunk_file(index)] for index in range(len(card.trunks))], cache)

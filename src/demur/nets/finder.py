@@ -4,22 +4,12 @@ Each token proposes a box, and one softmax shares a belief of 1 among the tokens
 Boxes here are xmin, ymin, xmax, ymax, as shares of the frame's width and height.
 """
 
-from pathlib import Path
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.nets.heads import initialise
-from demur.nets.network import Features
-from demur.nets.runtime import Runtime
-from demur.nets.weights import load_tensors
-from demur.schema.model import FinderSpec
-from demur.stats.arrays import Floats
-
-_DILATIONS = (1, 2, 1)
-_USUAL_LOG_SIZE = -1.5
+from demur.schema.model import FINDER_DILATIONS, FINDER_LOG_SIZE, FinderSpec
 
 
 def token_centres(grid: int) -> Tensor:
@@ -36,18 +26,13 @@ class FinderHead(nn.Module):
         self.spec, self.generator = spec, torch.Generator().manual_seed(seed)
         self.reduce = nn.Linear(spec.channels, spec.width, device="meta")
         self.mix = nn.ModuleList(
-            nn.Conv2d(spec.width, spec.width, 3, padding=step, dilation=step, device="meta") for step in _DILATIONS
+            nn.Conv2d(spec.width, spec.width, 3, padding=step, dilation=step, device="meta")
+            for step in FINDER_DILATIONS
         )
         self.propose = nn.Linear(spec.width, 5, device="meta")
         self.nothing = nn.Linear(spec.width, 1, device="meta")
         initialise(self, self.generator)
         self.register_buffer("centres", token_centres(spec.grid), persistent=False)
-
-    @classmethod
-    def load(cls, spec: FinderSpec, path: Path) -> "FinderHead":
-        head = cls(spec)
-        head.load_state_dict(load_tensors(path))
-        return head.requires_grad_(False)
 
     def local(self, tokens: Tensor, step: float = 1.0) -> Tensor:
         """What it makes of each token alone. The tokens are `tokens * step`."""
@@ -63,15 +48,5 @@ class FinderHead(nn.Module):
             mixed = mixed.float()
             score, offset, log_size = self.propose(mixed).split([1, 2, 2], dim=2)
             nothing = self.nothing(mixed.mean(dim=1))
-        centre, half = self.centres + offset / 8, (log_size + _USUAL_LOG_SIZE).clamp(max=0.5).exp() / 2
+        centre, half = self.centres + offset / 8, (log_size + FINDER_LOG_SIZE).clamp(max=0.5).exp() / 2
         return torch.cat([score[..., 0], nothing], dim=1), torch.cat([centre - half, centre + half], dim=2)
-
-    def run(self, features: Features, runtime: Runtime) -> tuple[Floats, Floats]:
-        """For one frame's stored features: each token's belief, and its box."""
-        with torch.inference_mode():
-            logits, boxes = self.conclude(
-                self.local(torch.tensor(features, dtype=torch.float32, device=runtime.device))
-            )
-        return logits[0].softmax(dim=0)[:-1].cpu().numpy().astype(float), np.clip(boxes[0].cpu().numpy(), 0, 1).astype(
-            float
-        )

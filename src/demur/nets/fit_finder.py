@@ -14,8 +14,7 @@ from demur.nets.examples import Trained
 from demur.nets.finder import FinderHead
 from demur.nets.fit_head import one_cycle
 from demur.nets.runtime import Runtime
-from demur.nets.trunk import TOKEN_STEPS
-from demur.schema.model import FinderSpec
+from demur.schema.model import TOKEN_STEPS, FinderSpec
 from demur.schema.recipe import Finding
 from demur.stats.arrays import Floats
 

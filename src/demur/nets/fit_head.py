@@ -11,8 +11,7 @@ from demur.nets.examples import Examples, Trained
 from demur.nets.heads import TokenHead
 from demur.nets.runtime import Runtime
 from demur.nets.tokens import TokenReader
-from demur.nets.trunk import TOKEN_STEPS
-from demur.schema.model import HeadSpec
+from demur.schema.model import TOKEN_STEPS, HeadSpec
 from demur.schema.recipe import Heads
 
 _WARM_UP = 0.3

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.schema.model import HeadSpec
-
-_ASPECT_GAIN = 4.0
-"""Log aspects are small beside the features. This lets their weight grow in a short training."""
-_ASPECT_LIMIT = 1.5
+from demur.schema.model import ASPECT_GAIN, ASPECT_LIMIT, HeadSpec
 
 
 class Dropout(nn.Module):
@@ -87,8 +83,8 @@ class TokenHead(Head):
         return logits + self.aspect_input(aspect) * self.aspect
 
     def aspect_input(self, aspect: Tensor) -> Tensor:
-        gain = _ASPECT_GAIN if self.spec.aspect else 0.0
-        return gain * aspect.clamp(-_ASPECT_LIMIT, _ASPECT_LIMIT)[:, None, None]
+        gain = ASPECT_GAIN if self.spec.aspect else 0.0
+        return gain * aspect.clamp(-ASPECT_LIMIT, ASPECT_LIMIT)[:, None, None]
 
     def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
         local = self.local(features)

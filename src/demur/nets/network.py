@@ -1,6 +1,7 @@
 """A model's trunks and heads, for inference."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from demur.errors import ModelError
 from demur.images.pixels import Pixels
-from demur.nets import packed
 from demur.nets.heads import PooledHead, TokenHead, new_head, pool_and_norm
 from demur.nets.runtime import Runtime
 from demur.nets.trunk import Trunk
@@ -21,8 +20,6 @@ from demur.schema.model import Member, TrunkSpec
 from demur.stats.arrays import Floats
 
 Features = NDArray[np.floating[Any]]
-
-_STACK_TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
 
 def as_batch(images: Sequence[NDArray[Any]], runtime: Runtime) -> Tensor:
@@ -46,19 +43,23 @@ def trunk_features(trunk: Trunk, images: Tensor, views: int) -> Tensor:
     return features if trunk.spec.layers else features.float().mean(dim=(1, 2), keepdim=True)
 
 
-def feature_type(spec: TrunkSpec, views: int) -> np.dtype[Any]:
-    """One image's features as they are stored. Half precision holds normed bf16 tokens exactly."""
-    if spec.layers:
-        return np.dtype((np.float16, (views, spec.grid, spec.grid, spec.channels)))
-    return np.dtype((np.float32, (views, 1, 1, spec.channels)))
+@dataclass(frozen=True)
+class TorchTrunk:
+    """A trunk that is frozen for `runtime`."""
 
+    trunk: Trunk
+    runtime: Runtime
 
-def extract(trunk: Trunk, crops: Sequence[Pixels], views: int, runtime: Runtime) -> Features:
-    """The features of at most one batch of crops, in their stored type."""
-    with torch.inference_mode():
-        features = torch.unflatten(trunk_features(trunk, as_batch(crops, runtime), views), 0, (views, -1))
-        kept = features.transpose(0, 1)[: len(crops)]
-        return kept.to("cpu", torch.float16 if trunk.spec.layers else torch.float32).contiguous().numpy()
+    @property
+    def spec(self) -> TrunkSpec:
+        return self.trunk.spec
+
+    def extract(self, crops: Sequence[Pixels], views: int) -> Features:
+        """The features of at most one batch of crops, in their stored type."""
+        with torch.inference_mode():
+            features = trunk_features(self.trunk, as_batch(crops, self.runtime), views)
+            kept = torch.unflatten(features, 0, (views, -1)).transpose(0, 1)[: len(crops)]
+            return kept.to("cpu", torch.float16 if self.spec.layers else torch.float32).contiguous().numpy()
 
 
 def _aspects(aspects: Sequence[float], runtime: Runtime) -> Tensor:
@@ -75,7 +76,6 @@ class Readout(nn.Module):
         for head, file in zip(self.heads, head_files, strict=True):
             head.load_state_dict(load_tensors(file))
         self.parts = nn.ModuleList(self.heads)
-        self._stacks: dict[int, packed.StackedHeads] = {}
         self.eval().requires_grad_(False)
 
     def members_of(self, trunk: int) -> list[int]:
@@ -84,34 +84,15 @@ class Readout(nn.Module):
     def views_of(self, trunk: int) -> int:
         return len(self.members[self.members_of(trunk)[0]].views)
 
-    def _stacked(self, heads: Sequence[TokenHead]) -> packed.StackedHeads:
-        """The heads on our own kernels, once they have been seen to give the plain heads' logits."""
-        stack, spec = packed.StackedHeads(heads, self.runtime.dtype), heads[0].spec
-        tokens = torch.randn(2, spec.grid, spec.grid, spec.channels, generator=torch.Generator().manual_seed(0))
-        aspect = torch.tensor([-1.0, 1.0])
-        plain = torch.cat([head(tokens, aspect) for head in heads], dim=1)
-        error = (stack(tokens.to(self.runtime.dtype), aspect) - plain).abs().max() / plain.abs().max().clamp(min=1)
-        if not error <= _STACK_TOLERANCE[self.runtime.precision]:
-            raise ModelError(
-                f"The fast kernels give other logits than the plain heads here, by {error:.3g}, with torch "
-                f"{torch.__version__}. Set the environment variable {packed.SWITCH}=1 to run without them."
-            )
-        return stack
-
     def accelerate(self, runtime: Runtime) -> "Readout":
         self.runtime = runtime
-        for trunk in {member.trunk for member in self.members}:
-            own = [self.heads[number].to(runtime.device) for number in self.members_of(trunk)]
-            light = [head for head in own if isinstance(head, TokenHead)]
-            if light and not light[0].spec.passes and runtime.on_cpu and packed.available(runtime.dtype):
-                self._stacks[trunk] = self._stacked(light)
-            for head in light:
+        for head in self.heads:
+            head.to(runtime.device)
+            if isinstance(head, TokenHead):
                 head.reduce.to(runtime.dtype)
         return self
 
     def _logits(self, trunk: int, features: Tensor, aspect: Tensor) -> Tensor:
-        if trunk in self._stacks:
-            return self._stacks[trunk](features, aspect)
         return torch.cat([self.heads[number](features, aspect) for number in self.members_of(trunk)], dim=1)
 
     def forward(self, features: Sequence[Tensor], aspect: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,6 +126,17 @@ class Network(nn.Module):
         self.members, self.heads = readout.members, readout.heads
         self.crops = list(dict.fromkeys(trunk.spec.crop for trunk in trunks))
         self.eval().requires_grad_(False)
+
+    @classmethod
+    def load(
+        cls,
+        trunks: Sequence[TrunkSpec],
+        trunk_files: Sequence[Path],
+        members: Sequence[Member],
+        head_files: Sequence[Path],
+    ) -> "Network":
+        loaded = [Trunk.load(spec, file) for spec, file in zip(trunks, trunk_files, strict=True)]
+        return cls(loaded, Readout(members, head_files))
 
     @property
     def runtime(self) -> Runtime:

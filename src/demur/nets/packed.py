@@ -1,20 +1,17 @@
-"""DINOv2's blocks and the token heads on oneDNN's packed matrix products, for CPU inference.
+"""DINOv2's blocks on oneDNN's packed matrix products, for bf16 on a CPU.
 
+Models of format 1 were certified on this rounding, and would give other answers without it.
 Weights are laid out once, LayerScale is folded into them, and GELU and the residual sum are fused
 into the products. `Trunk.freeze` holds this to timm's own forward pass before it is used.
 """
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-
-from demur.schema.model import TrunkSpec
 
 SWITCH = "DEMUR_PLAIN_KERNELS"
 """The environment variable that turns all of this off, when it is 1."""
@@ -32,18 +29,11 @@ def available(dtype: torch.dtype) -> bool:
     return dtype != torch.bfloat16 or bool(_ONEDNN._is_mkldnn_bf16_supported())
 
 
-def suits(spec: TrunkSpec, dtype: torch.dtype) -> bool:
-    """Only a frozen DINOv2 as timm builds it: other arguments add registers, norms and more."""
-    is_dinov2 = re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", spec.architecture) is not None
-    return is_dinov2 and bool(spec.layers) and set(spec.arguments) <= {"img_size"} and available(dtype)
-
-
 class PackedLinear:
-    """Several layers side by side as one product, with each output times its `scale`."""
+    """A layer, with each output times its `scale`."""
 
-    def __init__(self, layers: Sequence[Any], dtype: torch.dtype, scale: Tensor | None = None) -> None:
-        weight = torch.cat([layer.weight.movedim(1, -1).flatten(1) for layer in layers])
-        bias = torch.cat([layer.bias for layer in layers])
+    def __init__(self, layer: Any, dtype: torch.dtype, scale: Tensor | None = None) -> None:
+        weight, bias = layer.weight.movedim(1, -1).flatten(1), layer.bias
         scale = torch.ones_like(bias) if scale is None else scale
         self._weight = _ONEDNN._reorder_linear_weight((weight * scale[:, None]).to(dtype), _USUAL_ROWS)
         self._bias = (bias * scale).to(dtype)
@@ -63,10 +53,10 @@ class _Block:
         self._norms, self._heads = (block.norm1, block.norm2), attention.num_heads
         query_scale = torch.ones(3, attention.qkv.in_features)
         query_scale[0] = attention.scale
-        self._qkv = PackedLinear([attention.qkv], dtype, query_scale.flatten())
-        self._project = PackedLinear([attention.proj], dtype, block.ls1.gamma)
-        self._expand = PackedLinear([block.mlp.fc1], dtype)
-        self._contract = PackedLinear([block.mlp.fc2], dtype, block.ls2.gamma)
+        self._qkv = PackedLinear(attention.qkv, dtype, query_scale.flatten())
+        self._project = PackedLinear(attention.proj, dtype, block.ls1.gamma)
+        self._expand = PackedLinear(block.mlp.fc1, dtype)
+        self._contract = PackedLinear(block.mlp.fc2, dtype, block.ls2.gamma)
 
     def __call__(self, x: Tensor) -> Tensor:
         query, key, value = self._qkv(self._norms[0](x)).unflatten(2, (3, self._heads, -1)).permute(2, 0, 3, 1, 4)
@@ -81,7 +71,7 @@ class PackedTransformer:
 
     def __init__(self, backbone: Any, layers: Sequence[int], dtype: torch.dtype) -> None:
         self._backbone, self._layers = backbone, layers
-        self._embed = PackedLinear([backbone.patch_embed.proj], dtype)
+        self._embed = PackedLinear(backbone.patch_embed.proj, dtype)
         self._blocks = [_Block(block, dtype) for block in backbone.blocks[: max(layers)]]
 
     def __call__(self, images: Tensor) -> list[Tensor]:
@@ -96,22 +86,3 @@ class PackedTransformer:
             if layer in self._layers:
                 maps.append(x[:, 1:].unflatten(1, (math.isqrt(patches.shape[1]), -1)))
         return maps
-
-
-class StackedHeads:
-    """All of a trunk's token heads in three products. Gives `(batch, heads, classes)` logits."""
-
-    def __init__(self, heads: Sequence[Any], dtype: torch.dtype) -> None:
-        self._count, self._aspect_input = len(heads), heads[0].aspect_input
-        self._reduce = PackedLinear([head.reduce for head in heads], dtype)
-        self._mix = torch.cat([head.mix.weight for head in heads]), torch.cat([head.mix.bias for head in heads])
-        self._output = torch.stack([head.output.weight for head in heads])
-        self._bias = torch.stack([head.output.bias for head in heads])
-        self._aspect = torch.stack([head.aspect for head in heads])
-
-    def __call__(self, features: Tensor, aspect: Tensor) -> Tensor:
-        local = self._reduce(features, "gelu").float().permute(0, 3, 1, 2)
-        mixed = functional.gelu(functional.conv2d(local, *self._mix, stride=2, padding=1, groups=self._count))
-        flat = torch.unflatten(mixed, 1, (self._count, -1)).permute(0, 1, 3, 4, 2).flatten(2)
-        by_aspect: Tensor = self._aspect_input(aspect) * self._aspect
-        return (flat[:, :, None] * self._output).sum(dim=3) + self._bias + by_aspect

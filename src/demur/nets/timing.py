@@ -8,7 +8,6 @@ import torch
 
 from demur.nets.finetune import seeded
 from demur.nets.heads import new_head
-from demur.nets.network import extract
 from demur.nets.runtime import Runtime
 from demur.nets.tokens import TokenReader
 from demur.nets.trunk import Trunk
@@ -18,13 +17,8 @@ _OVERHEAD = 1.25
 """What the timed step leaves out: fetching rows, augmentation, the optimiser and validation."""
 
 
-def _per_image(step: Callable[[], object], images: int) -> float:
+def per_image(step: Callable[[], object], images: int) -> float:
     return _OVERHEAD * min(timeit.repeat(step, number=1, repeat=3)) / images
-
-
-def token_seconds(trunk: Trunk, views: int, runtime: Runtime) -> float:
-    crops = [np.zeros(trunk.spec.crop.shape, np.uint8)]
-    return _per_image(lambda: extract(trunk, crops, views, runtime), runtime.batch)
 
 
 def _backward(forward: Callable[[], torch.Tensor], runtime: Runtime) -> float:
@@ -38,11 +32,11 @@ def head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
     head, rows = new_head(spec).to(runtime.device).train(), np.zeros(32, dtype=int)
     read = TokenReader(np.zeros((1, 1, spec.grid, spec.grid, spec.channels), np.int8), len(rows), runtime)
     aspect = torch.zeros(len(rows), device=runtime.device)
-    return _per_image(lambda: _backward(lambda: head(read(rows, rows), aspect), runtime), len(rows))
+    return per_image(lambda: _backward(lambda: head(read(rows, rows), aspect), runtime), len(rows))
 
 
 def tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:
     trunk.to(runtime.device).train().backbone.to(memory_format=torch.channels_last)
     crops = torch.zeros(8 if runtime.on_cpu else 32, *trunk.spec.crop.shape, device=runtime.device)
     with seeded(0, 0, runtime):
-        return _per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))
+        return per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from demur.nets.network import Features
 from demur.nets.runtime import Runtime
-from demur.nets.trunk import TOKEN_STEPS
+from demur.schema.model import TOKEN_STEPS
 from demur.stats.arrays import Ints
 
 

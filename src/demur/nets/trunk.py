@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from demur.engine import dinov2
 from demur.errors import InputError, ModelError
 from demur.nets import packed
 from demur.nets.backbones import Backbone, create_backbone, find_backbone, locate_weights
@@ -18,11 +19,8 @@ from demur.nets.runtime import Runtime
 from demur.nets.weights import load_tensors
 from demur.progress import Notices
 from demur.schema.crop import Crop
-from demur.schema.model import TrunkSpec
+from demur.schema.model import TOKEN_LIMIT, TrunkSpec
 
-TOKEN_STEPS = 16
-TOKEN_LIMIT = 127 / TOKEN_STEPS
-"""Normed tokens are clamped here, so the cache can hold them in one byte each."""
 _MAX_GRID = 16
 _KERNEL_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.4}
 """The mean gap allowed between the fast kernels' tokens and timm's in fp32. Unrelated tokens are about 1 apart."""
@@ -80,11 +78,11 @@ class Trunk(nn.Module):
         """Make it fast, for inference only. Fast kernels must first give the plain network's tokens."""
         self.eval().requires_grad_(False).to(runtime.device)
         self._shortcut = None
-        if runtime.on_cpu and packed.suits(self.spec, runtime.dtype):
+        if runtime == Runtime("cpu", "bf16") and dinov2.suits(self.spec) and packed.available(runtime.dtype):
             picture = _test_picture(self.spec.crop.size)
             expected = self(picture)
             # bf16's rounding would hide a small mistake, so the same code is always checked in fp32 first.
-            for dtype in dict.fromkeys([torch.float32, runtime.dtype]):
+            for dtype in (torch.float32, runtime.dtype):
                 self._shortcut = packed.PackedTransformer(self.backbone, self.spec.layers, dtype)
                 self._cast(dtype)
                 self._check_shortcut(picture, expected)

@@ -19,6 +19,14 @@ FORMAT = 2
 BoxKind = Literal["given", "found"]
 RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
 
+# Stored weights mean what they do only with these.
+TOKEN_STEPS = 16
+TOKEN_LIMIT = 127 / TOKEN_STEPS
+"""Normed tokens are clamped here, so that heads can train on them at one byte each."""
+ASPECT_GAIN, ASPECT_LIMIT = 4.0, 1.5
+"""Log aspects are small beside the features. The gain lets their weight grow in a short training."""
+FINDER_DILATIONS, FINDER_LOG_SIZE = (1, 2, 1), -1.5
+
 
 class TrunkSpec(Strict):
     """A timm network and the preprocessing that travels with its weights.
@@ -115,6 +123,7 @@ class Probe(Strict):
 
     logits: list[list[float]]
     tolerance: float = 0.02
+    int8_logits: list[list[float]] | None = None
 
 
 class TierWords(Strict):
@@ -266,6 +275,8 @@ class ModelCard(Strict):
     adaptation_images: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
     checksums: dict[str, str] = {}  # noqa: RUF012
     finder: Finder | None = None
+    precision: str = ""
+    """Of the trunks, if the newest thresholds were set on a CPU. Format 1 does not say."""
 
     @property
     def certificate(self) -> Certificate:
@@ -284,7 +295,7 @@ class ModelCard(Strict):
         if boxes != "found" or self.finder is None:
             return other.model_copy(update={"finder": self.finder})
         finder = self.finder.model_copy(update={"certificate": other.certificate})
-        return self.model_copy(update={"about": other.about, "finder": finder})
+        return self.model_copy(update={"about": other.about, "finder": finder, "precision": other.precision})
 
     @property
     def name(self) -> str:

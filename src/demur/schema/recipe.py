@@ -41,7 +41,8 @@ class Heads(Strict):
     """Light heads on a frozen trunk. `layers` counts from 1; empty picks three that suit the backbone.
 
     `loose_boxes` are more looks at each boxed case, through boxes that other readers might have drawn. `agreement`
-    weighs how alike a head's logits must be for the two.
+    weighs how alike a head's logits must be for the two. `mirror` trains on mirror images too, and `average_mirror`
+    has each new case scored both ways. `int8` lets a CPU run a DINOv2 trunk in 8-bit integers.
     """
 
     layers: list[Count] = Field(default_factory=list)
@@ -59,6 +60,13 @@ class Heads(Strict):
     label_smoothing: Rate = 0.05
     loose_boxes: Natural = 0
     agreement: NonNegative = 0.1
+    average_mirror: bool = True
+    int8: bool = True
+
+    @property
+    def views(self) -> int:
+        """Passes through the trunk for a new case."""
+        return 2 if self.mirror and self.average_mirror else 1
 
 
 class Finding(Strict):

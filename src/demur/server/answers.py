@@ -21,9 +21,8 @@ from demur.findings.text import EVIDENCE
 from demur.images.checks import UNUSABLE
 from demur.images.loading import picture
 from demur.images.views import View
-from demur.inference.explain import explain
 from demur.inference.found import as_placed, cine_notices
-from demur.inference.predictor import RANDOM_WEIGHTS, Predictor
+from demur.inference.predictor import Predictor
 from demur.inference.table import answer_columns
 from demur.progress import Notices
 from demur.report.model_card import card_rows
@@ -73,12 +72,11 @@ def predict(predictor: Predictor, views: Sequence[View], with_explanation: bool)
     notices += cine_notices([score])
     if score.check.middle_frame:
         notices.append(MIDDLE_FRAME)
-    if card.random_weights:
-        notices.append(RANDOM_WEIGHTS)
+    notices += predictor.notices
     explanation, predicted = None, decisions.predicted_class[0]
     if with_explanation and predicted:
         view = as_placed(views[0], decisions.placement[0])
-        shown = explain(predictor.network, view, [card.classes.index(predicted)], card.explain == "ensemble")
+        shown = predictor.explainer(view, [card.classes.index(predicted)], card.explain == "ensemble")
         explanation = {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
     answer = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
     answer |= {name: _json_value(values[0]) for name, values in answer_columns(decisions, card.classes).items()}

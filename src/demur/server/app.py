@@ -13,13 +13,13 @@ from fastapi.staticfiles import StaticFiles
 from demur.errors import InputError, LimitError
 from demur.images.boxes import Box
 from demur.inference.predictor import Predictor
-from demur.nets.runtime import workers
 from demur.schema.model import RESEARCH_NOTICE
 from demur.server import answers
 from demur.server.forms import read_form
 from demur.server.guard import Guard
 from demur.server.schemas import PREDICT_REQUEST, REFUSALS, ModelInfo, Prediction
 from demur.version import __version__
+from demur.workers import workers
 
 QUEUE = 32
 _STATIC = Path(__file__).with_name("static")

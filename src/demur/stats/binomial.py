@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy import stats
+import scipy
 
 
 def exact_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
@@ -16,15 +16,15 @@ def lower_bound(successes: int, trials: int, confidence: float) -> float:
     """The one-sided Clopper-Pearson lower limit of a proportion."""
     if successes == 0:
         return 0.0
-    return float(stats.beta.ppf(1 - confidence, successes, trials - successes + 1))
+    return float(scipy.stats.beta.ppf(1 - confidence, successes, trials - successes + 1))
 
 
 def errors_allowed(trials: int, target: float, confidence: float) -> int:
     """The most errors in `trials` that still show a success rate of `target`; -1 if even none is too many."""
     if trials == 0:
         return -1
-    errors = int(stats.binom.ppf(1 - confidence, trials, 1 - target))
-    return errors if stats.binom.cdf(errors, trials, 1 - target) <= 1 - confidence else errors - 1
+    errors = int(scipy.stats.binom.ppf(1 - confidence, trials, 1 - target))
+    return errors if scipy.stats.binom.cdf(errors, trials, 1 - target) <= 1 - confidence else errors - 1
 
 
 def trials_needed(target: float, confidence: float, errors: int = 0) -> int:
@@ -32,7 +32,7 @@ def trials_needed(target: float, confidence: float, errors: int = 0) -> int:
     if errors == 0:
         return math.ceil(math.log(1 - confidence) / math.log(target))
     # The number of successes before error `errors + 1` is negative binomial.
-    return int(stats.nbinom.ppf(confidence, errors + 1, 1 - target)) + errors + 1
+    return int(scipy.stats.nbinom.ppf(confidence, errors + 1, 1 - target)) + errors + 1
 
 
 def trials_for_average(target: float) -> int:

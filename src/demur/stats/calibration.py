@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import optimize
+import scipy
 from scipy.special import log_softmax, softmax
 
 from demur.errors import FitError
@@ -48,7 +48,9 @@ def fit_scaling(logits: Floats, classes: Ints, method: CalibrationMethod) -> Sca
     scales: list[tuple[float, float]] = [(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)]
     bounds = scales * width + [(-np.inf, np.inf)] * width if vector else scales
     options = {"ftol": 1e-14, "gtol": 1e-8, "maxiter": 2000}
-    fit = optimize.minimize(loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, options=options)
+    fit = scipy.optimize.minimize(
+        loss, np.zeros(len(bounds)), jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
     if not fit.success and not np.abs(fit.jac).max() < 1e-5:
         raise FitError(f"{method.capitalize()} scaling did not converge on {cases} cases: {fit.message}")
     scale, bias = unpack(fit.x)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from demur.schema.model import SiteMap
 from demur.schema.policy import Bound, ClosedBecause, RuleIn, RuleOut, Tier
@@ -59,13 +59,13 @@ class _Side:
 
     def p_rate(self, sizes: Ints, rate: float) -> Floats:
         """P-values against 'the tier's error rate is `rate` or more'."""
-        return np.asarray(stats.binom.cdf(self.errors[sizes], sizes, rate))
+        return np.asarray(scipy.stats.binom.cdf(self.errors[sizes], sizes, rate))
 
     def p_useless(self, sizes: Ints) -> Floats:
         """P-values against 'the tier is no purer than the cohort' (Fisher's exact test)."""
         cases = len(self.score)
         right = cases - self.errors[sizes] - (self.wrong_class - self.known_errors[sizes])
-        return np.asarray(stats.hypergeom.sf(sizes - self.errors[sizes] - 1, cases, right, sizes))
+        return np.asarray(scipy.stats.hypergeom.sf(sizes - self.errors[sizes] - 1, cases, right, sizes))
 
     def before_even_odds(self, sizes: Ints) -> int:
         """The largest of `sizes` that takes in no case which the model itself leans against, if one does."""

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from demur.schema.model import Reference
 from demur.stats.arrays import Bools, Floats, PerCase, Words
@@ -85,7 +85,7 @@ def drift_tests(reference: Reference, batch: Batch) -> list[DriftTest]:
         if len(scored := values[np.isfinite(values)]):
             # SciPy warns when it moves from the exact p-value to the asymptotic one.
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                result = stats.ks_2samp(known, scored)
+                result = scipy.stats.ks_2samp(known, scored)
             medians = float(np.median(known)), float(np.median(scored))
             tests.append(
                 DriftTest(name, *medians, float(result.statistic), MIN_DISTRIBUTION_SHIFT, float(result.pvalue), level)
@@ -93,7 +93,7 @@ def drift_tests(reference: Reference, batch: Batch) -> list[DriftTest]:
     for name, count in counts.items():
         known_count, one_sided = reference.counts[name], name == "stopped"
         table = [[count, len(batch) - count], [known_count, reference.patients - known_count]]
-        p_value = float(stats.fisher_exact(table, alternative="greater" if one_sided else "two-sided").pvalue)
+        p_value = float(scipy.stats.fisher_exact(table, alternative="greater" if one_sided else "two-sided").pvalue)
         before, now = known_count / reference.patients, count / len(batch)
         least = MIN_STOPPED_RISE if one_sided else MIN_RATE_SHIFT
         tests.append(DriftTest(name, before, now, abs(now - before), least, p_value, level))

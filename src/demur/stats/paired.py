@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from demur.stats.arrays import Bools
 
@@ -23,7 +23,7 @@ def paired_difference(first: Bools, second: Bools) -> PairedDifference:
     if not patients:
         return PairedDifference(np.nan, np.nan, np.nan, np.nan)
     ahead, behind = (only_first + 1) / (patients + 2), (only_second + 1) / (patients + 2)
-    reach = stats.norm.ppf(0.975) * np.sqrt((ahead + behind - (ahead - behind) ** 2) / (patients + 2))
-    p_value = min(2 * stats.binom.cdf(min(only_first, only_second), only_first + only_second, 0.5), 1)
+    reach = scipy.stats.norm.ppf(0.975) * np.sqrt((ahead + behind - (ahead - behind) ** 2) / (patients + 2))
+    p_value = min(2 * scipy.stats.binom.cdf(min(only_first, only_second), only_first + only_second, 0.5), 1)
     low, high = np.clip([ahead - behind - reach, ahead - behind + reach], -1, 1).tolist()
     return PairedDifference((only_first - only_second) / patients, low, high, float(p_value))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import isotonic_regression
+import scipy
 
 from demur.schema.policy import PolicySettings
 from demur.stats.arrays import Bools, Floats
@@ -32,7 +32,7 @@ def smoothed_risk(label: Bools, probability: Floats) -> Floats:
     """Halfway between the recalibrated probability, which may be too stiff at its ends, and the isotonic
     fit, which is too sure there."""
     _, level, sizes = np.unique(probability, return_inverse=True, return_counts=True)
-    steps = isotonic_regression(np.bincount(level, label) / sizes, weights=sizes).x
+    steps = scipy.optimize.isotonic_regression(np.bincount(level, label) / sizes, weights=sizes).x
     return np.asarray((probability + steps[level]) / 2)
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, stats
+import scipy
 
 from demur.stats.arrays import Floats
 
@@ -39,7 +39,7 @@ def between_variance(estimates: Floats, variances: Floats) -> float:
     if best == 0:
         return 0.0
     bounds = grid[best - 1], grid[min(best + 1, _GRID)]
-    return float(optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-12}).x)
+    return float(scipy.optimize.minimize_scalar(loss, bounds=bounds, method="bounded", options={"xatol": 1e-12}).x)
 
 
 def pool(estimates: Floats, variances: Floats) -> Pooled:
@@ -54,10 +54,10 @@ def pool(estimates: Floats, variances: Floats) -> Pooled:
     mean = float(np.average(estimates, weights=weights))
     scatter = float((weights * (estimates - mean) ** 2).sum()) / (sites - 1)
     variance = max(scatter, 1) / weights.sum()
-    reach = float(stats.t.ppf(0.975, sites - 1) * np.sqrt(variance))
+    reach = float(scipy.stats.t.ppf(0.975, sites - 1) * np.sqrt(variance))
     new_reach = np.nan
     if sites >= SITES_TO_PREDICT:
-        new_reach = float(stats.t.ppf(0.975, sites - 2) * np.sqrt(between + variance))
+        new_reach = float(scipy.stats.t.ppf(0.975, sites - 2) * np.sqrt(between + variance))
     return Pooled(mean, mean - reach, mean + reach, between, mean - new_reach, mean + new_reach)
 
 

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from demur.stats.arrays import Ints
 
@@ -34,7 +34,7 @@ class Staircase(NamedTuple):
 def chance_of_passing(steps: Staircase, rate: float) -> float:
     """For cases that each err with probability `rate`. It is exact."""
     counts = np.arange(steps.errors[-1] + 1)
-    gains = stats.binom.pmf(counts, np.diff(steps.sizes, prepend=0)[:, None], rate)
+    gains = scipy.stats.binom.pmf(counts, np.diff(steps.sizes, prepend=0)[:, None], rate)
     not_yet, passed = (counts == 0).astype(float), 0.0
     for allowed, gain in zip(steps.errors, gains, strict=True):
         not_yet = np.convolve(not_yet, gain)[: len(counts)]
@@ -47,7 +47,7 @@ def chance_of_passing(steps: Staircase, rate: float) -> float:
 def _sizes_by_level(rate: float, level: float) -> Ints:
     """`(levels, errors)`: the size of each step if it alone were tested at each level, from `level` down."""
     levels = level * np.geomspace(1, 1 / (2 * len(_ERRORS)), _LEVELS_TRIED)[:, None]
-    return np.asarray(stats.nbinom.ppf(1 - levels, _ERRORS + 1, rate) + _ERRORS + 1, dtype=int)
+    return np.asarray(scipy.stats.nbinom.ppf(1 - levels, _ERRORS + 1, rate) + _ERRORS + 1, dtype=int)
 
 
 @lru_cache(maxsize=4096)

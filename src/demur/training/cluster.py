@@ -8,8 +8,9 @@ from typing import Any
 
 from demur.errors import DemurError, InputError
 from demur.nets.allocator import keep_freed_memory
-from demur.nets.runtime import gpu_count, thread_count, worker_count
+from demur.nets.devices import gpu_count
 from demur.training.jobs import Job
+from demur.workers import thread_count, worker_count
 
 _LOCAL_WORKERS = 4
 _CONNECT_SECONDS = 15

@@ -16,10 +16,10 @@ from demur.features.cropping import CroppedView, crop_piece, pieces
 from demur.features.scoring import Scorer, Scores
 from demur.images.checks import CaseCheck, ViewCheck
 from demur.images.pixels import Pixels
-from demur.nets.runtime import parallel_map
 from demur.progress import track
 from demur.schema.crop import Crop, Tiling
 from demur.stats.arrays import Floats, Ints
+from demur.workers import parallel_map
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,16 @@
 import shutil
 from collections.abc import Sequence
 
+import numpy as np
+
 from demur.features.cache import Cache
-from demur.nets.runtime import Runtime, parallel_map, worker_count
-from demur.nets.timing import head_seconds, token_seconds, tuning_seconds
+from demur.features.extraction import Extractor
+from demur.nets.runtime import Runtime
+from demur.nets.timing import head_seconds, per_image, tuning_seconds
 from demur.progress import duration, say
 from demur.training.jobs import FinetuneJob, HeadJob, Job, NetworkJob
 from demur.training.tokens import TokenTable
+from demur.workers import parallel_map, worker_count
 
 _WORTH_TIMING = 5000
 """Below so many images shown to a head, the work is over before an estimate is of use."""
@@ -16,20 +20,27 @@ _CHECKPOINT_COPIES = 8
 """Weights, best weights and two Adam moments, in the old checkpoint and in the one replacing it."""
 
 
+def _feature_seconds(extractor: Extractor) -> float:
+    crops = [np.zeros(extractor.trunk.spec.crop.shape, np.uint8)]
+    return per_image(lambda: extractor.trunk.extract(crops, extractor.views), extractor.runtime.batch)
+
+
 def _heads_seconds(jobs: Sequence[HeadJob], tokens: Sequence[TokenTable], runtime: Runtime) -> float:
+    training = Runtime.choose(runtime.device, jobs[0].recipe.precision) if jobs else runtime
+
     def on_one_worker(_: None) -> float:
         waiting = [(extractor, count) for table in tokens for extractor, count in table.missing if count]
-        features = sum(count * token_seconds(own.trunk, own.views, runtime) for own, count in waiting)
-        per_image = {spec: head_seconds(spec, runtime) for spec in {job.head for job in jobs}}
-        return features + sum(job.images_shown * per_image[job.head] for job in jobs)
+        features = sum(count * _feature_seconds(own) for own, count in waiting)
+        each = {spec: head_seconds(spec, training) for spec in {job.head for job in jobs}}
+        return features + sum(job.images_shown * each[job.head] for job in jobs)
 
     return next(parallel_map(on_one_worker, [None])) / (worker_count() if runtime.on_cpu else 1)
 
 
 def _networks_seconds(jobs: Sequence[NetworkJob], runtime: Runtime) -> float:
     trunks = {id(job.trunk): job.trunk for job in jobs}
-    per_image = {key: tuning_seconds(trunk.load(), runtime) for key, trunk in trunks.items()}
-    seconds = sum(job.images_shown * per_image[id(job.trunk)] for job in jobs)
+    each = {key: tuning_seconds(trunk.load(), runtime) for key, trunk in trunks.items()}
+    seconds = sum(job.images_shown * each[id(job.trunk)] for job in jobs)
     settings = jobs[0].recipe.finetune
     frozen_share = min(settings.frozen_epochs / settings.epochs, 1) if isinstance(jobs[0], FinetuneJob) else 0
     return seconds * (1 - frozen_share * 2 / 3)

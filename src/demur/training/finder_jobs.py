@@ -12,12 +12,13 @@ from demur.features.extraction import Extractor
 from demur.images.checks import ViewCheck
 from demur.nets.examples import Trained
 from demur.nets.fit_finder import Frames, fit_finder
-from demur.nets.runtime import Runtime, one_thread
+from demur.nets.runtime import Runtime
 from demur.schema.model import FinderSpec
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records
 from demur.training.jobs import Job
 from demur.training.tokens import TokenTable
+from demur.workers import one_thread
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demur.engine.finder import Proposer
 from demur.errors import InputError
 from demur.features.finding import FoundScore, LesionFinder, score_frames
 from demur.images.checks import CaseCheck
 from demur.inference.found import Risk, lesion_distances, measure_found
-from demur.nets.finder import FinderHead
 from demur.progress import say, track
 from demur.schema.model import FinderSpec
 from demur.stats.arrays import Floats, Ints
@@ -74,7 +74,7 @@ class FinderTrainer:
     def _score(self, job: FinderJob, given: Fitted, frames: FrameSet, cases: Ints) -> list[FoundScore]:
         """By the path that `predict` takes, from the file onward."""
         settings, extractor = self.trainer.recipe.finder, self.frames.tokens.extractor
-        head = FinderHead.load(job.head, job.head_file).to(extractor.runtime.device)
+        head = Proposer(job.head, job.head_file)
         finder = LesionFinder(extractor, head, settings.min_confidence, settings.also_from)
         views = frames.cases.cohort.take(cases).without_boxes().views
         found = score_frames(finder, self.trainer.scorer(given.jobs), views)

@@ -9,18 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from demur.cohorts.checked import CheckedCohort
+from demur.engine.finder import Proposer
+from demur.features.networks import StoredNetwork, frozen_trunk
+from demur.features.scoring import Scorer
 from demur.findings.description import sources_of
-from demur.inference.folder import (
-    FINDER_FILES,
-    head_file,
-    load_network,
-    probe_box,
-    probe_logits,
-    trunk_file,
-    write_folder,
-)
-from demur.nets.finder import FinderHead
-from demur.nets.network import Network
+from demur.inference.folder import FINDER_FILES, head_file, trunk_file, write_folder
+from demur.inference.probe import probe_box, probe_logits
+from demur.nets.runtime import INT8, PLAIN, Runtime
 from demur.schema.crop import Crop
 from demur.schema.findings import Performance
 from demur.schema.model import (
@@ -59,13 +54,21 @@ def trunk_files(fitted: Fitted) -> list[Path]:
     return [file for file, _ in _trunks(fitted)]
 
 
-def network_of(fitted: Fitted) -> Network:
+def network_of(fitted: Fitted) -> StoredNetwork:
     trunks, members = _trunks(fitted), []
     for job, scaling in zip(fitted.jobs, fitted.decider.scalings, strict=True):
         index = list(trunks).index((job.trunk_file, job.trunk.spec.crop))
         members.append(uncalibrated_member(job, index).model_copy(update={"calibration": scaling}))
     head_files = [job.head_file for job in fitted.jobs]
-    return load_network(list(trunks.values()), trunk_files(fitted), members, head_files)
+    return StoredNetwork(list(trunks.values()), trunk_files(fitted), members, head_files)
+
+
+def _probe(network: StoredNetwork, runtime: Runtime) -> Probe:
+    def logits_in(own: Runtime) -> list[list[float]]:
+        logits: list[list[float]] = probe_logits(Scorer.of(network, [""] * len(network.trunks), own)).tolist()
+        return logits
+
+    return Probe(logits=logits_in(PLAIN), int8_logits=logits_in(INT8) if runtime == INT8 else None)
 
 
 def _reference(cases: CheckedCohort, recipe: Recipe, final: Fitted, folds: Sequence[Fitted]) -> Reference:
@@ -88,7 +91,8 @@ def _provenance(cases: CheckedCohort, recipe: Recipe, performance: Performance) 
     }
     return Provenance(
         created=today(),
-        versions={"demur": __version__} | {name: version(name) for name in ("torch", "timm", "pillow", "numpy")},
+        versions={"demur": __version__}
+        | {name: version(name) for name in ("torch", "timm", "onnxruntime", "pillow", "numpy")},
         recipe=recipe.model_dump(mode="json") | without_paths,
         cases=len(cases),
         patients=int(cases.patients.independent.sum()),
@@ -125,7 +129,9 @@ def freeze_finder(finders: FinderTrainer, study: FoundStudy, performance: Perfor
         min_confidence=recipe.finder.min_confidence,
         also_from=recipe.finder.also_from,
         empty_frames=len(job.empty),
-        probe=probe_box(job.trunk.load(), FinderHead.load(job.head, job.head_file)).tolist(),
+        probe=probe_box(
+            frozen_trunk(job.trunk.spec, job.trunk.file, PLAIN), Proposer(job.head, job.head_file)
+        ).tolist(),
         certificate=certificate,
     )
     images = {*cases.fingerprints, *(finders.empty.cases.fingerprints if finders.empty else ())}
@@ -149,14 +155,15 @@ def freeze(
         wording=TierWords.taken_from(recipe.wording),
         inputs=Inputs(trained_on_boxes=trainer.needs_box, mask_cases=recipe.mask_cases, slides=recipe.slides),
         explain=recipe.explain,
-        trunks=[trunk.spec for trunk in network.trunks],
+        trunks=list(network.trunks),
         members=list(network.members),
         gate=Gate(enabled=recipe.policy.familiarity_gate, cutoff=cutoff, development_cutoff=cutoff),
         policy=final.decider.policy,
         policy_settings=StoredPolicySettings.taken_from(recipe.policy),
         seed=recipe.seed,
         reference=_reference(cases, recipe, final, folds),
-        probe=Probe(logits=probe_logits(network).tolist()),
+        probe=_probe(network, trainer.runtime),
+        precision=trainer.runtime.precision if trainer.runtime.on_cpu else "",
         provenance=_provenance(cases, recipe, performance),
         training_images=finder.images if finder else cases.fingerprints,
         finder=finder.card if finder else None,

@@ -13,14 +13,14 @@ import safetensors.numpy
 
 from demur.errors import InputError
 from demur.features.cache import claimed, read_sealed, write_sealed
+from demur.features.networks import StoredNetwork
 from demur.features.scoring import Scorer, Scores
 from demur.files import file_digest, write_atomic
-from demur.inference.folder import load_network
 from demur.nets.examples import Examples, Trained
 from demur.nets.fewshot import train_prototypical
 from demur.nets.finetune import History, finetune
 from demur.nets.fit_head import fit_head
-from demur.nets.runtime import Runtime, one_thread
+from demur.nets.runtime import Runtime
 from demur.nets.weights import save_tensors
 from demur.progress import duration, say
 from demur.schema.model import HeadSpec, Member, Scaling
@@ -28,6 +28,7 @@ from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records
 from demur.training.trunks import StoredTrunk
+from demur.workers import one_thread
 
 _RECEIPT = "done"
 
@@ -109,7 +110,7 @@ class Job(ABC):
 
 
 def uncalibrated_member(job: "HeadJob | FinetuneJob", trunk: int) -> Member:
-    mirrored = isinstance(job, HeadJob) and job.recipe.heads.mirror
+    mirrored = isinstance(job, HeadJob) and job.recipe.heads.views == 2
     identity = Scaling(scale=[1.0] * job.head.classes, bias=[0.0] * job.head.classes)
     return Member(
         trunk=trunk,
@@ -138,7 +139,7 @@ class HeadJob(Job):
 
     @property
     def images_shown(self) -> int:
-        return len(self.train.rows) * self.recipe.heads.epochs
+        return len(self.train.rows) * self.recipe.heads.epochs * (2 if self.recipe.heads.loose_boxes else 1)
 
     def _train(self, runtime: Runtime) -> Trained:
         nothing = self.train.rows[:0]
@@ -209,8 +210,8 @@ class FinetuneJob(NetworkJob):
 
     def _save(self, trained: Trained, runtime: Runtime) -> None:
         super()._save(trained, runtime)
-        network = load_network([self.trunk.spec], [self.trunk_file], [uncalibrated_member(self, 0)], [self.head_file])
-        scores = self.table.score(Scorer.of(network.accelerate(runtime), [""]), self.to_score)
+        network = StoredNetwork([self.trunk.spec], [self.trunk_file], [uncalibrated_member(self, 0)], [self.head_file])
+        scores = self.table.score(Scorer.of(network, [""], runtime), self.to_score)
         write_atomic(
             self._scores_file, safetensors.numpy.save({"logits": scores.logits, "embeddings": scores.embeddings})
         )

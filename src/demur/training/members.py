@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from demur.cohorts.checked import CheckedCohort
+from demur.engine import dinov2, int8
 from demur.features.cache import Cache
 from demur.features.extraction import Extractor
+from demur.features.networks import frozen_heads
 from demur.features.scoring import Scorer
 from demur.nets.backbones import timm_name
-from demur.nets.network import Readout
-from demur.nets.runtime import Runtime, parallel_map
+from demur.nets.runtime import INT8, PLAIN, Runtime
 from demur.progress import track
 from demur.schema.crop import LooseCrop
 from demur.schema.model import HeadSpec, TrunkSpec
@@ -27,6 +28,7 @@ from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledR
 from demur.training.partitions import Partition
 from demur.training.tokens import Look, TokenTable
 from demur.training.trunks import StoredTrunk
+from demur.workers import parallel_map
 
 
 def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> HeadSpec:
@@ -81,7 +83,11 @@ class Trainer:
 
     @cached_property
     def runtime(self) -> Runtime:
-        return local_runtime(self.recipe, self.cluster)
+        """Of the trunks. On a CPU, `auto` takes the engine where it can, which every CPU runs alike."""
+        chosen = local_runtime(self.recipe, self.cluster)
+        if chosen.on_cpu and self.recipe.precision == "auto" and all(dinov2.suits(own.spec) for own in self.trunks):
+            return INT8 if self.recipe.heads.int8 and int8.available() else PLAIN
+        return chosen
 
     @cached_property
     def needs_box(self) -> bool:
@@ -101,11 +107,12 @@ class Trainer:
         return [self._token_table(trunk) for trunk in self.trunks]
 
     def _token_table(self, stored: StoredTrunk) -> TokenTable:
-        trunk = stored.load().freeze(self.runtime)
-        own = Extractor(trunk, stored.digest, 2 if self.recipe.heads.mirror else 1, self.runtime, self.cache)
+        trunk = stored.frozen(self.runtime)
+        own = Extractor(trunk, stored.digest, self.recipe.heads.views, self.runtime, self.cache)
         once = Extractor(trunk, stored.digest, 1, self.runtime, self.cache)
-        loose = [Look(once, crop) for crop in loose_crops(self.recipe, [stored]) if crop in self.table.crops]
-        return TokenTable.of(own, self.table, self.cases.row, loose)
+        more = [Look(once, stored.spec.crop, mirrored=True)] if self.recipe.heads.mirror and own.views == 1 else []
+        more += [Look(once, crop) for crop in loose_crops(self.recipe, [stored]) if crop in self.table.crops]
+        return TokenTable.of(own, self.table, self.cases.row, more)
 
     @cached_property
     def _heads(self) -> list[HeadSpec]:
@@ -199,7 +206,7 @@ class Trainer:
     def scorer(self, jobs: Sequence[MemberJob]) -> Scorer:
         """For trained heads."""
         members = [uncalibrated_member(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
-        readout = Readout(members, [job.head_file for job in jobs]).accelerate(self.runtime)
+        readout = frozen_heads(members, [job.head_file for job in jobs], self.runtime)
         extractors = [tokens.extractor for tokens in self._token_tables[: len(jobs)]]
         return Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
 

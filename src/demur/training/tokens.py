@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from demur.features.extraction import Extractor
 from demur.features.scoring import batched
-from demur.nets.runtime import parallel_map
+from demur.images.pixels import Pixels
 from demur.nets.tokens import token_bytes
 from demur.progress import track
 from demur.schema.crop import Crop
 from demur.stats.arrays import Bools, Ints
 from demur.training.crop_table import CropTable, Records
+from demur.workers import parallel_map
 
 
 class Look(NamedTuple):
@@ -24,6 +25,11 @@ class Look(NamedTuple):
 
     extractor: Extractor
     crop: Crop
+    mirrored: bool = False
+
+    def pixels(self, table: CropTable) -> Pixels:
+        pixels = table.pixels(self.crop)
+        return pixels[:, :, ::-1] if self.mirrored else pixels
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,8 @@ class TokenTable:
     records: Records
 
     @classmethod
-    def of(cls, extractor: Extractor, crops: CropTable, cases: Ints, loose: Sequence[Look] = ()) -> "TokenTable":
-        looks = [Look(extractor, extractor.trunk.spec.crop), *loose]
+    def of(cls, extractor: Extractor, crops: CropTable, cases: Ints, more: Sequence[Look] = ()) -> "TokenTable":
+        looks = [Look(extractor, extractor.trunk.spec.crop), *more]
         used = np.isin(np.arange(len(crops.aspect)), crops.rows_of(cases)[0])
         path = crops.records.path.with_name(f"tokens-{uuid.uuid4().hex[:8]}.bin")
         shape = sum(look.extractor.views for look in looks), *extractor.type.shape[1:]
@@ -53,7 +59,7 @@ class TokenTable:
         """For each look, how many crops must go through the trunk."""
 
         def count(look: Look) -> int:
-            pixels = self.crops.pixels(look.crop)
+            pixels = look.pixels(self.crops)
             return sum(not look.extractor.has(pixels[row]) for row in np.flatnonzero(self.used))
 
         return [(look.extractor, count(look)) for look in self.looks]
@@ -64,7 +70,7 @@ class TokenTable:
         return features + len(self.used) * self.records.dtype.itemsize
 
     def fill(self) -> None:
-        looks = [(look.extractor, self.crops.pixels(look.crop)) for look in self.looks]
+        looks = [(look.extractor, look.pixels(self.crops)) for look in self.looks]
 
         def records_of(rows: list[int]) -> NDArray[Any]:
             records, used = np.zeros(len(rows), self.records.dtype), self.used[rows]

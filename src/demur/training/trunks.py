@@ -5,15 +5,26 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from demur.errors import InputError
+import numpy as np
+
+from demur.engine.dinov2 import Dinov2
+from demur.errors import InputError, ModelError
 from demur.features.cache import Cache
+from demur.features.networks import FrozenTrunk, frozen_trunk
 from demur.files import file_digest, write_atomic
+from demur.images.crops import cut
+from demur.inference.probe import probe_picture
+from demur.nets.network import TorchTrunk
+from demur.nets.runtime import PLAIN, Runtime
 from demur.nets.trunk import Trunk, pretrained_trunk
 from demur.nets.weights import serialise
 from demur.progress import Notices
 from demur.schema.crop import Crop, whole_frame
 from demur.schema.model import TrunkSpec
 from demur.schema.recipe import Recipe
+
+_TOLERANCE = {"fp32": 1e-3, "int8": 0.4}
+"""The mean gap allowed between the engine's tokens and timm's. Unrelated tokens are about 1 apart."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,19 @@ class StoredTrunk:
 
     def load(self) -> Trunk:
         return Trunk.load(self.spec, self.file)
+
+    def frozen(self, runtime: Runtime) -> FrozenTrunk:
+        """The engine must first give the tokens of timm's own network."""
+        trunk = frozen_trunk(self.spec, self.file, runtime)
+        if isinstance(trunk, Dinov2):
+            picture = [cut(*probe_picture(), self.spec.crop)]
+            expected = TorchTrunk(self.load(), PLAIN).extract(picture, 1).astype(float)
+            if not (gap := np.abs(trunk.extract(picture, 1) - expected).mean()) <= _TOLERANCE[runtime.precision]:
+                raise ModelError(
+                    f"ONNX Runtime does not give {self.spec.architecture}'s own features here: in {runtime.precision} "
+                    f"they are off by {gap:.3g}. --set precision=bf16 runs without it. Please report this."
+                )
+        return trunk
 
     @property
     def identity(self) -> object:

@@ -40,9 +40,11 @@ from demur.stats.decisions import Decisions, Measured
 from demur.workflows.adapt_by_plan import PlannedStudy, planned_settings
 from demur.workflows.command_lines import next_commands, reading_flags
 from demur.workflows.folders import Output, output_folder
+from demur.workflows.kept_columns import kept_columns, with_cohort_columns
 from demur.workflows.options import Names, changed_policy, names
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
 from demur.workflows.plan_files import places_in_plan, plan_file, read_plan
+from demur.workflows.result import Result
 from demur.workflows.scored import keep_labelled, refuse_doubtful_labels, require_labels, score_cohort
 from demur.workflows.site_model import (
     known_to_be_new,
@@ -53,16 +55,7 @@ from demur.workflows.site_model import (
     site_gate,
     write_site_model,
 )
-from demur.workflows.study import (
-    Grades,
-    kept_columns,
-    model_name,
-    named_inputs,
-    other_columns,
-    questions,
-    study_of,
-    with_cohort_columns,
-)
+from demur.workflows.study import Grades, model_name, named_inputs, other_columns, questions, study_of
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ from demur.schema.settings import Overrides
 from demur.stats.uncertainty import binary_entropy
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, changed_policy, names
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
+from demur.workflows.result import Result
 from demur.workflows.study import Cohorts, Grades, model_name, named_inputs, questions
 
 

@@ -37,7 +37,8 @@ from demur.schema.settings import Overrides, load_recipe
 from demur.stats.arrays import Bools
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, names, recipe_files
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
+from demur.workflows.result import Result
 
 _SHEET = 48
 _PAIRS = 6

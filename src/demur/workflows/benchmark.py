@@ -29,7 +29,8 @@ from demur.schema.suite import FEW_SHOT, INTERNAL, MEAN_COLOUR, Suite, load_suit
 from demur.training.members import Trainer, check_resources
 from demur.training.trunks import store_trunks
 from demur.workflows.folders import output_folder
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
+from demur.workflows.result import Result
 
 _COLUMNS = ["method", "cohort", "subset", "metric", "value", "low", "high"]
 

@@ -7,7 +7,7 @@ from demur.documented import documented
 from demur.errors import InputError
 from demur.features.cache import LIMIT_VARIABLE, Cache
 from demur.files import PathLike
-from demur.workflows.output import Result
+from demur.workflows.result import Result
 
 
 @checks_arguments

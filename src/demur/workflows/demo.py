@@ -18,8 +18,8 @@ from demur.workflows.adapt import adapt
 from demur.workflows.evaluate import evaluate
 from demur.workflows.folders import METRICS, already_holds
 from demur.workflows.monitor import monitor
-from demur.workflows.output import Result
 from demur.workflows.predict import predict
+from demur.workflows.result import Result
 from demur.workflows.train import train
 
 _COHORTS = {

@@ -31,8 +31,10 @@ from demur.schema.model import ModelCard
 from demur.stats.arrays import Words
 from demur.stats.decisions import Decisions
 from demur.workflows.folders import output_folder
+from demur.workflows.kept_columns import kept_columns, with_cohort_columns
 from demur.workflows.options import Names, names
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
+from demur.workflows.result import Result
 from demur.workflows.robustness import disturbed_results
 from demur.workflows.scored import (
     cohort_outcome,
@@ -42,16 +44,7 @@ from demur.workflows.scored import (
     require_labels,
     score_cohort,
 )
-from demur.workflows.study import (
-    Cohorts,
-    Grades,
-    kept_columns,
-    named_inputs,
-    other_columns,
-    questions,
-    study_of,
-    with_cohort_columns,
-)
+from demur.workflows.study import Cohorts, Grades, named_inputs, other_columns, questions, study_of
 
 _GALLERY = 12
 

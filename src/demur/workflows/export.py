@@ -16,13 +16,15 @@ from demur.images.crops import cut, log_aspect
 from demur.inference.decide import Decider
 from demur.inference.folder import read_card, read_weights
 from demur.inference.model import Model
+from demur.inference.opening import open_scorer, precision_notices
 from demur.nets.network import Network
 from demur.nets.onnx_graph import input_names, write_onnx
+from demur.nets.runtime import PLAIN
 from demur.schema.model import RESEARCH_NOTICE, ModelCard
 from demur.stats.decisions import Measured
 from demur.stats.familiarity import Familiarity
 from demur.workflows.folders import new_file
-from demur.workflows.output import Result
+from demur.workflows.result import Result
 
 _TOLERANCE = 1e-3
 _CHECKED_IMAGES = 3
@@ -77,16 +79,22 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
 @documented(out="The ONNX file to write.")
 def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Result:
     """Write `out`, but only if ONNX Runtime gives the model's own fp32 answers with it."""
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError('export needs ONNX. Install the extra: pip install ".[onnx]"')
+    if not find_spec("onnxscript"):
+        raise InputError('export needs ONNX Script. Install the extra: pip install ".[onnx]"')
     folder = model.path if isinstance(model, Model) else Path(model)
     card = read_card(folder)
     path = new_file(out, [folder], force)
-    network, familiarity = read_weights(folder, card)
+    stored, familiarity = read_weights(folder, card)
+    open_scorer(folder, card, stored, PLAIN)
+    network = stored.in_torch()
     with atomic(path) as scratch:
         write_onnx(network, card, familiarity, _metadata(card, network), scratch)
         difference = _largest_difference(scratch, card, network, familiarity)
         if not difference <= _TOLERANCE:
             raise DemurError(f"The ONNX graph differs from the model by {difference:.3g}, so it was not written.")
-    summary = [f"Checked against the model: the largest difference is {difference:.1e}.", f"ONNX: {path}"]
+    summary = [
+        *precision_notices(card, "this file runs in fp32"),
+        f"Checked against the model: the largest difference is {difference:.1e}.",
+        f"ONNX: {path}",
+    ]
     return Result(path, [_NO_FINDER, *summary] if card.finder else summary, {"difference": difference})

@@ -15,14 +15,10 @@ from demur.images import slides
 from demur.images.loading import picture
 from demur.images.outlines import outlined
 from demur.images.views import View
-from demur.inference.explain import explain
 from demur.inference.found import as_placed
 from demur.inference.predictor import Predictor
-from demur.nets.runtime import parallel_map
-from demur.report.blocks import Chart
-from demur.report.page import save_chart
-from demur.report.slides import heat_maps
 from demur.stats.decisions import Measured, Placement
+from demur.workers import parallel_map
 
 _FRAME_SIDE = 480
 Explained = tuple[str, str, tuple[View, ...], Placement | None]
@@ -38,6 +34,11 @@ def _file_stem(case: str, view: int, views: int) -> str:
 
 
 def write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: Path) -> None:
+    # Matplotlib takes longer to import than an image takes to triage.
+    from demur.report.blocks import Chart
+    from demur.report.page import save_chart
+    from demur.report.slides import heat_maps
+
     for number, (slide, scored) in enumerate(score.tiles.items(), 1):
         tiles, logits = [tile for tile, _ in scored], np.stack([logits for _, logits in scored])
         count, side = len(tiles), tiles[0].side
@@ -74,7 +75,7 @@ def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder:
         for number, view in enumerate(views if predicted else (), 1):
             if slides.is_slide(view.path):
                 continue
-            if shown := explain(predictor.network, view, [predictor.card.classes.index(predicted)], whole_ensemble):
+            if shown := predictor.explainer(view, [predictor.card.classes.index(predicted)], whole_ensemble):
                 with atomic(folder / f"{_file_stem(case, number, len(views))}.png") as scratch:
                     _with_found_boxes(shown.side_by_side, view, placement).save(scratch)
 

@@ -18,7 +18,8 @@ from demur.report.monitoring import monitoring_report
 from demur.stats.drift import Batch
 from demur.workflows.folders import output_folder
 from demur.workflows.options import names
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
+from demur.workflows.result import Result
 from demur.workflows.scored import score_cohort
 
 

@@ -29,8 +29,9 @@ from demur.stats.label_plan import Planner
 from demur.workflows.command_lines import command_line, sibling
 from demur.workflows.folders import output_folder
 from demur.workflows.options import changed_policy
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
 from demur.workflows.plan_files import PLAN_FILE, TO_LABEL, content_of, refuse_to_lose_labels, to_label, write_plan
+from demur.workflows.result import Result
 from demur.workflows.scored import score_cohort
 from demur.workflows.site_model import inherited_settings, known_to_be_new, new_cases, require_boxes, site_gate
 from demur.workflows.study import named_inputs

@@ -19,10 +19,10 @@ from demur.inference.table import prediction_table
 from demur.progress import Notices
 from demur.schema.policy import TIERS
 from demur.workflows.folders import new_file, spare_inputs
+from demur.workflows.kept_columns import kept_columns, with_columns
 from demur.workflows.maps import write_explanations, write_heat_maps
 from demur.workflows.options import Names, names
-from demur.workflows.output import Result
-from demur.workflows.study import kept_columns, with_columns
+from demur.workflows.result import Result
 
 _SLIDE_TIERS = "A slide's tier comes from the mean of its tiles. A policy certified on tiles does not speak for slides."
 

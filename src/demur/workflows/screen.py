@@ -28,7 +28,8 @@ from demur.training.partitions import Partition, fold_tests, partition
 from demur.training.trunks import store_trunks
 from demur.workflows.folders import output_folder
 from demur.workflows.options import Names, names, recipe_files
-from demur.workflows.output import Result, publish
+from demur.workflows.output import publish
+from demur.workflows.result import Result
 
 PAPER_BACKBONES = (
     "convnext_tiny.fb_in1k",

@@ -97,6 +97,7 @@ def site_card(
             "policy_settings": StoredPolicySettings.taken_from(settings),
             "provenance": parent.provenance.model_copy(update={"created": today(), "parent": predictor.id, **history}),
             "adaptation_images": images,
+            "precision": predictor.scorer.runtime.precision if predictor.scorer.runtime.on_cpu else "",
         }
     )
 

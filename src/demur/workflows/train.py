@@ -26,7 +26,7 @@ from demur.findings.sites import Sites, across_sites, site_result
 from demur.findings.targets import Trial, capacity, thresholds
 from demur.findings.triage import FrozenTest, frozen_test
 from demur.images.slides import is_slide
-from demur.inference.explain import explain
+from demur.inference.explain import Explainer
 from demur.inference.predictor import RANDOM_WEIGHTS, Predictor
 from demur.inference.table import table_in_input_order
 from demur.progress import Notices, say
@@ -44,19 +44,11 @@ from demur.training.partitions import Partition, fold_tests, partitions
 from demur.training.sites import plan_sites
 from demur.training.trunks import store_finder_trunk, store_trunks
 from demur.workflows.folders import Output, output_folder
+from demur.workflows.kept_columns import kept_columns, with_cohort_columns
 from demur.workflows.options import Names, names, recipe_files
-from demur.workflows.output import Result, publish
-from demur.workflows.study import (
-    Cohorts,
-    Grades,
-    kept_columns,
-    model_name,
-    named_inputs,
-    other_columns,
-    questions,
-    study_of,
-    with_cohort_columns,
-)
+from demur.workflows.output import publish
+from demur.workflows.result import Result
+from demur.workflows.study import Cohorts, Grades, model_name, named_inputs, other_columns, questions, study_of
 from demur.workflows.train_finder import (
     FOUND_PREDICTIONS,
     FOUND_SITE_PREDICTIONS,
@@ -112,13 +104,13 @@ def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
         "Mistake": label != called,
         "High mutual information": information >= max(float(np.quantile(information, 1 - _HIGHEST_MI)), 1e-12),
     }
-    network, panel = network_of(fold).accelerate(trainer.runtime), []
+    explain, panel = Explainer(network_of(fold), trainer.runtime), []
     for title, chosen in kinds.items():
         case = int(np.argmax(chosen))  # The key order is a seeded shuffle.
         view, towards = cases.cohort.views[case][0], [cases.classes.index(answers.predicted_class[case])]
         if not chosen.any() or is_slide(view.path):
             continue
-        if shown := explain(network, view, towards, trainer.recipe.explain == "ensemble"):
+        if shown := explain(view, towards, trainer.recipe.explain == "ensemble"):
             truth = "positive" if label[case] else "negative"
             caption = f"{title}\n{truth}, p = {answers.probability[case]:.2f}, MI = {information[case]:.3f}"
             panel.append((caption, [shown.crop, shown.overlay]))
@@ -129,7 +121,9 @@ def _test_final_model(
     trainer: Trainer, test: CheckedCohort, kept: list[str], staging: Path, notices: Notices
 ) -> FrozenTest:
     """The saved model, loaded as any user would load it."""
-    predictor = replace(Predictor.load(staging / "model", trainer.runtime), cropped=trainer.cropped)
+    predictor = replace(
+        Predictor.load(staging / "model", trainer.runtime.device, trainer.recipe.precision), cropped=trainer.cropped
+    )
     predictor, cohort = predictor.for_cohort(test.cohort, notices)
     if predictor.boxes:
         notices.add(f"Your test split tests the certificate for {predictor.boxes} boxes.")

@@ -37,7 +37,7 @@ from demur.training.found import FinderTrainer, FoundStudy
 from demur.training.freeze import FrozenFinder, freeze_finder
 from demur.training.members import Trainer
 from demur.training.trunks import StoredTrunk
-from demur.workflows.study import with_cohort_columns
+from demur.workflows.kept_columns import with_cohort_columns
 
 FOUND_PREDICTIONS, FOUND_SITE_PREDICTIONS = "found_predictions.csv", "found_site_predictions.csv"
 _FEWEST_BOXES = 20
@@ -75,7 +75,7 @@ def finder_trainer(
     notices: Notices,
 ) -> FinderTrainer:
     """`cases` are all that train, with a box or without."""
-    extractor = Extractor(trunk.load().freeze(trainer.runtime), trunk.digest, 1, trainer.runtime, trainer.cache)
+    extractor = Extractor(trunk.frozen(trainer.runtime), trunk.digest, 1, trainer.runtime, trainer.cache)
     if unboxed := len(cases) - len(trainer.cases):
         notices.add(
             f"{unboxed} cases have no box. They train no network, but help to set the thresholds for found boxes."

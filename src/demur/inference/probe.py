@@ -1,0 +1,71 @@
+"""The probe: a picture whose answers are stored with a model, so that each load can tell if they have changed."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from demur.engine.finder import Proposer
+from demur.errors import ModelError
+from demur.features.cropping import CroppedView
+from demur.features.networks import FrozenTrunk
+from demur.features.scoring import Scorer
+from demur.images.boxes import Box
+from demur.images.checks import ViewCheck
+from demur.images.crops import cut, log_aspect
+from demur.schema.model import ModelCard
+from demur.stats.arrays import Floats
+
+_BF16_TOLERANCE = 0.25
+_BF16_LEAST_SCALE = 3.0
+_INT8_TOLERANCE = 0.1
+_BOX_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
+
+
+def probe_picture() -> tuple[Image.Image, Box]:
+    """Made by integer arithmetic. It is part of the format, and must never change."""
+    y, x = np.mgrid[:203, :277]
+    rings = ((x - 131) ** 2 + 2 * (y - 97) ** 2) // 61 % 128
+    planes = [40 + rings + (x * (3 + band) + y * y // (7 + band)) % 64 for band in range(3)]
+    return Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
+
+
+def probe_box(trunk: FrozenTrunk, head: Proposer) -> Floats:
+    belief, boxes = head.run(trunk.extract([cut(*probe_picture(), trunk.spec.crop)], 1)[0])
+    return np.asarray(np.average(boxes, axis=0, weights=belief + 1e-9))
+
+
+def probe_logits(scorer: Scorer) -> Floats:
+    image, box = probe_picture()
+    view = CroppedView(0, ViewCheck(aspect=log_aspect(box)), {crop: cut(image, box, crop) for crop in scorer.crops})
+    return next(scorer.cases([view], lambda own: own, on_workers=False)).logits
+
+
+def made_with(card: ModelCard) -> str:
+    return f"It was made with {', '.join(f'{name} {version}' for name, version in card.provenance.versions.items())}."
+
+
+def agrees_in_int8(card: ModelCard, scorer: Scorer) -> bool:
+    stored = card.probe.int8_logits
+    return stored is not None and bool(np.abs(probe_logits(scorer) - stored).max() <= _INT8_TOLERANCE)
+
+
+def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
+    """The stored logits are fp32, so in bf16 only a gross fault shows here. The kernels have closer checks."""
+    tolerance, runtime = card.probe.tolerance, scorer.runtime
+    if runtime.precision == "bf16":
+        tolerance = _BF16_TOLERANCE * max(float(np.abs(card.probe.logits).max()), _BF16_LEAST_SCALE)
+    drift = float(np.abs(probe_logits(scorer) - card.probe.logits).max())
+    if not drift <= tolerance:
+        raise ModelError(
+            f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g} "
+            f"({runtime.device}, {runtime.precision}). Either model.json was edited or a library "
+            f"changed; --device cpu --precision fp32 is the safest way to run it. {made_with(card)}"
+        )
+
+
+def check_probe_box(folder: Path, card: ModelCard, found: Floats, precision: str) -> None:
+    if card.finder and not np.abs(found - card.finder.probe).max() <= _BOX_TOLERANCE[precision]:
+        raise ModelError(
+            f"{folder} no longer finds the box that it was saved with, in a probe image. {made_with(card)}"
+        )
