@@ -4,7 +4,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 BIN = .venv/bin
 LOWEST = .venv-lowest
 
-.PHONY: install demo test lint lowest
+.PHONY: install demo test test-slow lint lowest
 
 install: .venv/installed
 
@@ -22,14 +22,20 @@ demo: .venv/installed
 	$(BIN)/demur demo --out demo --force
 
 # The tests' networks are tiny, so two processes with a thread each beat one with two.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx --yes @biomejs/biome@2.2.4 check
 
 $(LOWEST)/installed: pyproject.toml scripts/lowest_versions.py
 	$(PYTHON) -m venv $(LOWEST)

@@ -19,6 +19,7 @@ settings.load_profile("quick")
 def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEMUR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
 
 
@@ -27,6 +28,13 @@ def _figures_only_where_marked(request, monkeypatch):
     """Drawing takes most of a small report's time. Wider fixtures are built first, and so draw theirs."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr("demur.report.page.save_chart", lambda chart, folder: "data:,")
+
+
+@pytest.fixture
+def visit():
+    from browsing import pages
+
+    yield from pages()
 
 
 @pytest.fixture(scope="session")

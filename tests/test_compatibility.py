@@ -7,7 +7,7 @@ import shutil
 import pandas as pd
 import pytest
 import surface
-from helpers import ROOT, TINY, flags, run
+from helpers import ROOT, TINY, TINY_FINDER, flags, run
 from surface import OPTIONAL, REQUIRED
 
 from demur.cohorts.rows import ReadOptions
@@ -102,7 +102,7 @@ def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_ph
     assert {"audit", "train", "predict", "evaluate", "adapt", "serve"} <= {words[0] for words in commands}
 
     policy = {key: value for key, value in TINY.items() if key.startswith("policy.")}
-    settings = {"audit": TINY, "train": TINY, "adapt": policy}
+    settings = {"audit": TINY, "train": TINY_FINDER, "adapt": policy}
     for words in commands:
         if words[0] == "serve":
             with surface.serving(*words) as client:

@@ -1,107 +1,66 @@
-"""The real page, served by the real command, in headless Chromium."""
+"""The pages for one case and for the model, served by the real command, in headless Chromium."""
 
 import json
-import re
-import shutil
-import subprocess
-import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
-from helpers import save_dicom, texture
+from browsing import EDGES, IN_A_BROWSER, MARKUP, downloaded, drag, expect, press
+from helpers import save, save_dicom, texture
+from servers import Server
 
 import demur
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-EDGES = ["xmin", "ymin", "xmax", "ymax"]
-MARKUP = "=<img src=x onerror=alert(1)>.png"
-
-
-@contextmanager
-def served(folder):
-    with subprocess.Popen(
-        [sys.executable, "-m", "demur", "serve", folder, "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            yield next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
-        finally:
-            server.terminate()
+pytestmark = IN_A_BROWSER
 
 
 @pytest.fixture(scope="module")
-def address(model):
-    with served(model.path) as found:
-        yield found
+def server(model):
+    with Server(model.path) as own:
+        yield own
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def visit(browser, address):
-    faults, pages = [], []
-
-    def open_page(fragment="", address=address, **window):
-        pages.append(page := browser.new_page(**window))
-        page.on("pageerror", faults.append)
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on(
-            "request", lambda request: request.url.startswith((address, "data:", "blob:")) or faults.append(request.url)
-        )
-        page.goto(f"{address}/{fragment}")
-        expect(page.locator("footer")).to_contain_text("not a medical device")
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert not faults
-
-
-def downloaded(page, button):
-    with page.expect_download() as waiting:
-        page.get_by_role("button", name=button).click()
-    return Path(waiting.value.path()).read_bytes()
+def opened(page, file):
+    page.set_input_files("#case-file", file)
+    expect(page.locator("#case-tier")).to_contain_text("draw a box")
+    return page
 
 
 @pytest.mark.parametrize(
-    ("width", "height", "scale", "zoom"), [(1400, 900, 1, 1), (700, 1000, 2, 1), (1200, 1000, 1, 0.8)]
+    ("width", "height", "scale", "zooms"), [(1400, 900, 1, 0), (800, 600, 1, 0), (390, 800, 3, 0), (1800, 800, 1, 1)]
 )
-def test_a_dragged_box_lands_on_the_same_pixels_at_any_size(visit, model, rows, width, height, scale, zoom):
-    page, box = (
-        visit(viewport={"width": width, "height": height}, device_scale_factor=scale),
-        rows.loc[0, EDGES].tolist(),
-    )
-    page.evaluate("zoom => document.body.style.zoom = zoom", zoom)
-    page.set_input_files("#case-file", rows.image[0])
-    expect(page.locator("#case-result")).to_contain_text("draw a box")
-    area = page.locator("#picture").bounding_box()
-    start, end = (
-        (area["x"] + x * area["width"] / 224, area["y"] + y * area["height"] / 176) for x, y in (box[2:], box[:2])
-    )
-    page.mouse.move(*start)
-    page.mouse.down()
-    page.mouse.move(*end, steps=3)
-    page.mouse.up()
+def test_a_dragged_box_lands_on_the_same_pixels_and_its_answer_is_in_sight(
+    visit, server, model, rows, width, height, scale, zooms
+):
+    page = opened(visit(server, viewport={"width": width, "height": height}, device_scale_factor=scale), rows.image[0])
+    box = [80, 60, 150, 120]
+    for _ in range(zooms):
+        press(page, "Zoom in")
+    drag(page, box)
+    expect(page.locator("#case-tier span")).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
     found, expected = json.loads(downloaded(page, "Download JSON")), model.predict(rows.image[0], box=box).iloc[0]
-    assert found["box"] == box and found["probability"] == pytest.approx(expected.probability)
-    expect(page.locator(".tier strong")).to_contain_text(getattr(model.card.wording, expected.tier))
+    assert (found["box"], found["model"]) == (box, model.id) and found["probability"] == pytest.approx(
+        expected.probability
+    )
+    expect(page.locator("#case-tier")).to_contain_text(getattr(model.card.wording, expected.tier))
+
+
+def test_an_error_does_not_move_the_picture_under_a_drag(visit, server, rows):
+    page, box = opened(visit(server), rows.image[0]), rows.loc[0, EDGES].tolist()
+    place = page.locator("#page-case .picture").bounding_box()
+    page.evaluate("import('./static/dom.js').then(dom => dom.showError('A long message. '.repeat(20)))")
+    assert page.locator("#page-case .picture").bounding_box() == place
+    drag(page, box)
+    assert json.loads(downloaded(page, "Download JSON"))["box"] == box
+    press(page, "Show what it looked at")
     page.get_by_label("Opacity").fill("80")
     expect(page.get_by_alt_text("Grad-CAM")).to_have_css("opacity", "0.8")
 
 
 @pytest.mark.parametrize("way", ["drop", "paste"])
-def test_a_dropped_or_pasted_image_is_triaged(visit, model, rows, way):
-    page = visit()
+def test_a_dropped_or_pasted_image_is_triaged(visit, server, model, rows, way):
+    page = visit(server)
     page.evaluate(
         """([way, bytes]) => {
             const data = new DataTransfer();
@@ -111,66 +70,70 @@ def test_a_dropped_or_pasted_image_is_triaged(visit, model, rows, way):
         }""",
         [way, list(Path(rows.image[0]).read_bytes())],
     )
-    page.get_by_role("button", name="whole image").click()
+    press(page, "No box")
     found = json.loads(downloaded(page, "Download JSON"))
     assert found["probability"] == pytest.approx(model.predict(rows.image[0]).probability[0])
 
 
-def test_a_cine_by_keyboard_and_then_an_error(visit, tmp_path):
-    page = visit()
-    page.set_input_files("#case-file", save_dicom(tmp_path / "cine", np.stack([texture() * 0, texture(), texture(1)])))
-    expect(page.locator("#frame-number")).to_contain_text("1 (0 to 2)")
-    page.get_by_label("Left").focus()
+def test_a_cine_by_keyboard_and_then_an_error(visit, server, tmp_path):
+    page = opened(visit(server), save_dicom(tmp_path / "cine", np.stack([texture() * 0, texture(), texture(1)])))
+    expect(page.locator("output:visible")).to_contain_text("1 (0 to 2)")
+    page.locator("#page-case").get_by_label("Left").focus()
     for edge, key in (("10", "Tab"), ("10", "Tab"), ("90", "Tab"), ("80", "Enter")):
         page.keyboard.type(edge)
         page.keyboard.press(key)
-    expect(page.locator(".members")).to_contain_text("Member 2")
-    page.locator("#frame").press("ArrowLeft")
-    expect(page.locator(".tier")).to_contain_text("The image is blank")
+    expect(page.locator("#case-result")).to_contain_text("for frame 1")
+    page.locator(".frame:visible").press("ArrowLeft")
+    expect(page.locator("#case-tier")).to_contain_text("The image is blank")
     page.set_input_files("#case-file", {"name": MARKUP, "mimeType": "image/png", "buffer": b"no picture"})
     expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP} is not a PNG")
-    expect(page.locator(".tier")).to_have_count(0)
+    expect(page.locator("#case-tier")).to_contain_text("No answer")
 
 
-def test_the_worklist_from_drop_to_external_test(visit, model, rows, tmp_path):
-    rows = rows[:30].drop(columns="label")
-    names = [MARKUP, *(Path(path).name for path in rows.image[1:])]
-    files = [shutil.copy(path, tmp_path / name) for path, name in zip(rows.image, names, strict=True)]
-    rows.assign(image=names).to_csv(tmp_path / "list.csv", sep=";", index=False)
-    expected = model.predict(tmp_path / "list.csv")
-    page = visit("#worklist")
-    page.set_input_files("#list-files", [*files, tmp_path / "list.csv"])
-    expect(page.locator("#list-status")).to_contain_text(
-        f"30 of 30 triaged, {(expected.tier == 'review').sum()} for review"
-    )
-    waiting = ["review" in text for text in page.locator("#rows .chip").all_inner_texts()]
-    assert waiting == sorted(waiting, reverse=True) and any(waiting)
-    page.get_by_role("button", name="Case").click()
-    expect(page.locator("#rows td").first).to_have_text(MARKUP.removesuffix(".png"))
-    page.keyboard.press("ArrowDown")
-    page.keyboard.type("2j1j2j10")
-    expect(page.locator("#list-result").get_by_alt_text("Grad-CAM")).to_be_visible()
-    page.reload()
-    expect(page.locator("#list-status")).to_contain_text("3 labelled")
-    (tmp_path / "labels.csv").write_bytes(downloaded(page, "Download manifest"))
-    assert pd.read_csv(tmp_path / "labels.csv").image[0] == f"'{MARKUP}"
-    tested = demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out").predictions
-    assert tested.label.tolist() == [1, 0, 1] and tested.probability.tolist() == expected.probability[:3].tolist()
+def test_frames_follow_the_slider_and_a_box_belongs_to_the_frame_on_screen(visit, server, tmp_path):
+    page = opened(visit(server), save_dicom(tmp_path / "cine", np.stack([texture(seed) for seed in range(9)])))
+    slider, held = page.locator(".frame:visible"), []
+    slide = "(slider, frame) => { slider.value = frame; slider.dispatchEvent(new Event('input')); }"
+    slider.evaluate(slide, 2)
+    expect(page.locator("output:visible")).to_contain_text("2 (0 to 8)")
+    page.route("**/preview", lambda route: held.append(route))
+    slider.fill("7")
+    drag(page, [10, 10, 90, 80], (128, 96))
+    held[0].continue_()
+    assert json.loads(downloaded(page, "Download JSON"))["frame"] == 2
+    expect(slider).to_have_value("2")
+    expect(page.locator("output:visible")).to_contain_text("2 (0 to 8)")
 
 
-def test_only_an_adapted_model_says_that_its_members_are_not_recalibrated(
-    visit, address, model, rows, shifted_phantoms, tmp_path
-):
-    with served(demur.adapt(model, shifted_phantoms, tmp_path / "site").out / "model") as adapted:
-        for server, notes in ((address, 0), (adapted, 1)):
-            page = visit(address=server)
-            page.set_input_files("#case-file", rows.image[0])
-            page.get_by_role("button", name="whole image").click()
-            expect(page.locator(".members")).to_contain_text("Member 2")
-            expect(page.get_by_text("before this site's recalibration")).to_have_count(notes)
+def test_an_unfamiliar_image_gets_no_probability(visit, server, tmp_path):
+    page = opened(visit(server), save(tmp_path / "stripes.png", np.tile(np.uint8([0] * 8 + [255] * 8), (176, 14))))
+    drag(page, [20, 20, 200, 160])
+    expect(page.locator("#case-tier")).to_contain_text("unlike those")
+    assert "%" not in page.locator("#page-case").inner_text()
 
 
-def test_the_model_page(visit):
-    page = visit("#model")
-    for text in ("90% sensitivity", "Cross-validated", ") of 360 patients"):
+def test_a_found_box_is_shown_and_counts_as_given_only_once_accepted(visit, finder_model, rows):
+    with Server(finder_model.path) as server:
+        page = visit(server)
+        page.set_input_files("#case-file", rows.image[0])
+        found = json.loads(downloaded(page, "Download JSON"))
+        press(page, "Accept the found box")
+        given = json.loads(downloaded(page, "Download JSON"))
+    assert (found["box_source"], given["box_source"]) == ("found", "given")
+    assert given["box"] == [found[edge] for edge in EDGES]
+
+
+def test_the_model_page_says_what_is_promised_and_why_not(visit, server, model, rows, shifted_phantoms, tmp_path):
+    page = visit(server, "#model")
+    for text in (
+        "at least 90% of cancers are not ruled out",
+        "Cross-validated",
+        ") of 360 patients",
+        "thyroid ultrasound",
+    ):
         expect(page.locator("#page-model")).to_contain_text(text)
+    strict = {"policy.rule_out.target": 0.999, "policy.rule_in.target": 0.999}
+    with Server(demur.adapt(model, shifted_phantoms, tmp_path / "site", overrides=strict).out / "model") as adapted:
+        text = visit(adapted, "#model").locator("#page-model").inner_text()
+    assert "promises nothing" in text and "Rule-out is closed: there are too few patients" in text
+    assert "ertified" not in text

@@ -51,12 +51,14 @@ _TABLES = _Expected(
 _SWITCH = _optional(_instance("True or False", Integral, np.bool_))
 _NAMES = _Expected("a name or a list of names", lambda v: isinstance(v, str | Integral) or _all_are(v, str, Integral))
 _PAIRS = _Expected("a dict of names", lambda v: isinstance(v, Mapping) and _all_are([*v, *v.values()], str, Integral))
+_ABOVE_ZERO = _Expected("a number above 0", lambda value: isinstance(value, Real) and float(value) > 0)
+_PORT = _Expected("a port from 0 to 65535", lambda value: isinstance(value, Integral) and 0 <= int(value) < 2**16)
 READING = {
     "split": _optional(_TEXT),
     "columns": _optional(_PAIRS),
     "encoding": _optional(_TEXT),
     "label_map": _optional(_PAIRS),
-    "mpp": _optional(_Expected("a number above 0", lambda value: isinstance(value, Real) and float(value) > 0)),
+    "mpp": _optional(_ABOVE_ZERO),
     "image_dir": _optional(_PATH),
     "mask_dir": _optional(_PATH),
     "class_level": _optional(
@@ -66,10 +68,12 @@ READING = {
 _EXPECTED = {
     **READING,
     **dict.fromkeys(("out", "path", "recipe", "suite"), _PATH),
-    **dict.fromkeys(("cache", "explain", "plan"), _optional(_PATH)),
+    **dict.fromkeys(("cache", "dicom_ca", "dicom_cert", "dicom_key", "explain", "plan", "workspace"), _optional(_PATH)),
     **dict.fromkeys(("cohort", "pool", "scores"), _TABLE),
-    **dict.fromkeys(("device", "precision", "host"), _TEXT),
-    **dict.fromkeys(("cluster", "description", "explain_with", "name", "resize", "site", "token"), _optional(_TEXT)),
+    **dict.fromkeys(("device", "dicom_host", "dicom_title", "precision", "host"), _TEXT),
+    **dict.fromkeys(
+        ("cluster", "description", "explain_with", "name", "resize", "send_to", "site", "token"), _optional(_TEXT)
+    ),
     **dict.fromkeys(
         (
             "clear",
@@ -86,7 +90,8 @@ _EXPECTED = {
         _SWITCH,
     ),
     **dict.fromkeys(
-        ("backbone", "by", "cohort_description", "cohort_name", "compare", "keep", "positive"), _optional(_NAMES)
+        ("backbone", "by", "cohort_description", "cohort_name", "compare", "dicom_allow", "keep", "positive"),
+        _optional(_NAMES),
     ),
     "compare_from": _optional(_Expected("a grade or a number", lambda v: isinstance(v, float) or _NAMES.accepts(v))),
     **dict.fromkeys(("against", "no_lesion"), _optional(_TABLE)),
@@ -96,7 +101,8 @@ _EXPECTED = {
     "overrides": _optional(
         _Expected("a dict of settings, or a list of key=value", lambda v: isinstance(v, str) or _all_are(v, str))
     ),
-    "port": _Expected("a port from 0 to 65535", lambda value: isinstance(value, Integral) and 0 <= int(value) < 2**16),
+    "keep_days": _optional(_ABOVE_ZERO),
+    **dict.fromkeys(("port", "dicom_port"), _PORT),
 }
 
 
@@ -107,6 +113,7 @@ def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
     known = [own for own in signature.parameters if own not in ("self", "reading")]
     if "reading" in signature.parameters:
         known += READING
+    optional = [own.name for own in signature.parameters.values() if own.default is None]
     expectations = _EXPECTED | dict.fromkeys(("cohort", "scores") if "site" in known else (), _TABLES)
 
     @functools.wraps(function)
@@ -118,6 +125,8 @@ def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
         except TypeError as error:
             raise ArgumentError(f"{name}: {error}.") from None
         for parameter, value in given.items():
+            if value is None and parameter in optional:
+                continue
             if (expected := expectations.get(parameter)) and not expected.accepts(value):
                 found = repr(value) if isinstance(value, str | Real | tuple | None) else f"a {type(value).__name__}"
                 raise ArgumentError(f"{name}: {parameter} takes {expected.description}, not {found}.")

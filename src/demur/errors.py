@@ -27,3 +27,11 @@ class ModelError(DemurError):
 
 class FitError(DemurError):
     """A calibration or a network did not converge."""
+
+
+class StorageError(DemurError):
+    """A workspace could not be read or written, as when its disk is full."""
+
+
+class ConflictError(InputError):
+    """A case has changed since the reader last saw it."""

@@ -11,6 +11,7 @@ from demur.cli import options as o
 from demur.nets.allocator import keep_freed_memory
 
 ALARM = 3
+_NODE = "DICOM node"
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -371,6 +372,10 @@ def cache(
     _run("cache", locals())
 
 
+def _node(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text, rich_help_panel=_NODE)
+
+
 @app.command()
 def serve(
     model: o.Model,
@@ -379,8 +384,36 @@ def serve(
     token: Annotated[
         str | None, Option(envvar="DEMUR_TOKEN", metavar="TEXT", help="A secret that clients must send.")
     ] = None,
+    workspace: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep cases, images, results and labels here.")
+    ] = None,
+    cohort: Annotated[Path | None, Option(metavar="PATH", help="Open this cohort in the workspace, in place.")] = None,
+    keep_days: Annotated[
+        float | None, Option(metavar="DAYS", help="Then delete stored images, and keep labels and results.")
+    ] = None,
+    dicom_port: Annotated[
+        int | None, Option(min=0, max=65535, metavar="N", help="Start the node on this port.", rich_help_panel=_NODE)
+    ] = None,
+    dicom_host: Annotated[str, _node("ADDRESS", "Any but loopback needs --dicom-allow.")] = "127.0.0.1",
+    dicom_title: Annotated[str, _node("TITLE", "The node's AE title.")] = "DEMUR",
+    dicom_allow: Annotated[
+        list[str] | None, _node("TITLE@ADDRESS", "A caller to let in. Repeat it for several.")
+    ] = None,
+    send_to: Annotated[
+        str | None, _node("TITLE@HOST:PORT", "Send results to this archive. Default: send nothing.")
+    ] = None,
+    dicom_cert: Annotated[Path | None, _node("PEM", "The node's certificate. It turns TLS on.")] = None,
+    dicom_key: Annotated[Path | None, _node("PEM", "That certificate's private key.")] = None,
+    dicom_ca: Annotated[Path | None, _node("PEM", "Trust only callers and an archive that this signed.")] = None,
+    split: o.Split = None,
+    column: o.Column = None,
+    label_map: o.LabelMap = None,
+    encoding: o.Encoding = "utf-8",
+    image_dir: o.ImageDir = None,
+    mask_dir: o.MaskDir = None,
+    class_level: o.ClassLevel = None,
     device: o.Device = "auto",
     precision: o.Precision = "auto",
 ) -> None:
-    """Serve the web workbench and the HTTP API."""
-    demur.serve(**locals())
+    """Serve the web workbench, the HTTP API and the DICOM node."""
+    demur.serve(**o.keywords(locals()))

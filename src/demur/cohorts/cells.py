@@ -134,7 +134,7 @@ def _needs_quotes(value: Any) -> bool:
     return bare_return or ("'" in value and _INNER_ESCAPE.search(value) is not None)
 
 
-def write_csv(table: pd.DataFrame, path: Path, append: bool = False) -> None:
+def write_csv(table: pd.DataFrame, path: Path | IO[str], append: bool = False) -> None:
     """Write one row for each of the table's, with no cell that a spreadsheet would run."""
     text = {name: table[name].map(as_text) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
     safe = table.assign(**text).rename(columns=as_text)

@@ -1,7 +1,7 @@
 """Know a sample that `plan` chose, so that it never passes for a random one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
@@ -19,6 +19,12 @@ def planned_id(plan: str, place: int) -> str:
 
 def _marks(ids: Iterable[str], extra: pd.DataFrame) -> list[str]:
     return [*ids, *(cell for name in extra if name.casefold().endswith("plan") for cell in extra[name])]
+
+
+def plan_of(case: str, extra: Mapping[str, str]) -> str:
+    """The name of the plan that drew a case, if one did."""
+    marks = [case, *(cell for name, cell in extra.items() if name.casefold().endswith("plan"))]
+    return next((mark[:15].casefold() for mark in marks if _PLANNED.fullmatch(mark)), "")
 
 
 def drawn_by_a_plan(ids: Iterable[str], extra: pd.DataFrame) -> bool:

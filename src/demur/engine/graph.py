@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+
+from demur.engine import wire
 
 Array = NDArray[Any]
 Weights = Mapping[str, Array]
@@ -40,34 +41,33 @@ class Graph:
     INPUT = "input"
 
     def __init__(self, shape: Sequence[int]) -> None:
-        source = helper.make_tensor_value_info(self.INPUT, TensorProto.FLOAT, shape)
-        opsets = [helper.make_opsetid("", 18), helper.make_opsetid(_CONTRIBUTED, 1)]
-        self._model = helper.make_model(
-            helper.make_graph([], "demur", [source], []), opset_imports=opsets, ir_version=9
-        )
+        self._source = wire.float_value(self.INPUT, shape)
+        self._nodes: list[bytes] = []
+        self._constants: list[bytes] = []
 
     def _named(self, value: Value) -> str:
         if isinstance(value, str):
             return value
-        constants = self._model.graph.initializer
-        typed = np.asarray(value, np.float32 if value.dtype.kind == "f" else None, order="C")
-        constants.append(numpy_helper.from_array(typed, f"constant{len(constants)}"))
-        return str(constants[-1].name)
+        name = f"constant{len(self._constants)}"
+        self._constants.append(wire.tensor(name, np.asarray(value, np.float32 if value.dtype.kind == "f" else None)))
+        return name
 
-    def several(self, count: int, operator: str, *inputs: Value, **attributes: Any) -> list[str]:
-        nodes = self._model.graph.node
-        outputs = [f"node{len(nodes)}.{number}" for number in range(count)]
+    def several(self, count: int, operator: str, *inputs: Value, **attributes: wire.Attribute) -> list[str]:
+        outputs = [f"node{len(self._nodes)}.{number}" for number in range(count)]
         domain = _CONTRIBUTED if operator in _FUSED else ""
-        nodes.append(helper.make_node(operator, list(map(self._named, inputs)), outputs, domain=domain, **attributes))
+        self._nodes.append(wire.node(operator, domain, map(self._named, inputs), outputs, attributes))
         return outputs
 
-    def __call__(self, operator: str, *inputs: Value, **attributes: Any) -> str:
+    def __call__(self, operator: str, *inputs: Value, **attributes: wire.Attribute) -> str:
         return self.several(1, operator, *inputs, **attributes)[0]
 
     def linear(self, x: str, weight: Array, bias: Array) -> str:
         """`weight` is `(outputs, inputs)`, as torch stores it."""
         return self("Add", self("MatMul", x, weight.T), bias)
 
+    def written(self, *outputs: str) -> bytes:
+        opsets = {"": 18, _CONTRIBUTED: 1}
+        return wire.model(self._nodes, self._constants, self._source, map(wire.float_value, outputs), opsets)
+
     def open(self, *outputs: str) -> Session:
-        self._model.graph.output.extend(helper.make_tensor_value_info(own, TensorProto.FLOAT, None) for own in outputs)
-        return Session(self._model.SerializeToString())
+        return Session(self.written(*outputs))

@@ -9,15 +9,21 @@ from demur.engine.graph import Array, Graph
 
 SWITCH = "DEMUR_NO_INT8"
 """The environment variable that keeps every trunk in floating point, when it is 1."""
-_LARGEST = 127
+_LARGEST, _UNSIGNED_ZERO = 127, 128
 _GELU_FLOOR = 0.17
+
+
+def _product(graph: Graph, x: str, weight: Array, bias: Array | None, signed: bool) -> str:
+    scale = np.abs(weight).max(axis=1) / _LARGEST + np.float32(1e-20)
+    steps = np.rint(weight / scale[:, None]).T
+    stored = steps.astype(np.int8) if signed else (steps + _UNSIGNED_ZERO).astype(np.uint8)
+    zero = "" if signed else np.array(_UNSIGNED_ZERO, np.uint8)
+    return graph("DynamicQuantizeMatMul", x, stored, scale, zero, "" if bias is None else bias)
 
 
 def product(graph: Graph, x: str, weight: Array, bias: Array | None = None) -> str:
     """Each output's weights have a scale of their own. The input has one, found anew for each image."""
-    scale = np.abs(weight).max(axis=1) / _LARGEST + np.float32(1e-20)
-    steps = np.rint(weight / scale[:, None]).astype(np.int8)
-    return graph("DynamicQuantizeMatMul", x, steps.T, scale, "", "" if bias is None else bias)
+    return _product(graph, x, weight, bias, _signed_sums_are_exact())
 
 
 def product_by_token(graph: Graph, x: str, weight: Array, bias: Array) -> str:
@@ -27,13 +33,16 @@ def product_by_token(graph: Graph, x: str, weight: Array, bias: Array) -> str:
 
 
 @cache
-def _sums_are_exact() -> bool:
-    """Without VNNI, x86 adds pairs of products in 16 bits, and the largest overflow."""
+def _signed_sums_are_exact() -> bool:
+    """Without VNNI, x86 adds pairs of products with signed weights in 16 bits, and the largest overflow.
+
+    Unsigned weights take a slower kernel that does not, so every CPU gets the same integers.
+    """
     ones = np.ones((64, 64), np.float32)
     graph = Graph(ones.shape)
-    (sums,) = graph.open(product(graph, graph.INPUT, ones))(ones)
+    (sums,) = graph.open(_product(graph, graph.INPUT, ones, None, signed=True))(ones)
     return bool(np.allclose(sums, len(ones), rtol=1e-4))
 
 
 def available() -> bool:
-    return os.environ.get(SWITCH) != "1" and _sums_are_exact()
+    return os.environ.get(SWITCH) != "1"

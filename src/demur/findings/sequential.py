@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from demur.findings.text import METRIC_NAMES, TIER_NAMES, percent, share
-from demur.findings.triage import FrozenTest, TargetCheck
+from demur.findings.triage import USUAL_CONFIDENCE, FrozenTest
 from demur.findings.verdict import Verdict
 from demur.schema.findings import Record, Standing
-from demur.schema.policy import Metric, TierName
+from demur.schema.policy import Metric, Policy, Tier, TierName
 from demur.stats.arrays import Bools, Floats, PerCase, Words
 from demur.stats.sequential import log_evidence, log_evidence_against, wait_for_verdict
 
@@ -89,31 +89,31 @@ def _e_values(logs: Floats) -> Floats:
     return np.exp(np.clip(logs, -_LOG_LIMIT, _LOG_LIMIT))
 
 
-def _target(cases: Arrivals, name: TierName, check: TargetCheck, ceiling: float) -> SequentialTarget:
+def _target(cases: Arrivals, name: TierName, tier: Tier, ceiling: float) -> SequentialTarget:
     """Only the latest e-values count, so the verdict does not depend on the order of the patients."""
-    trials, level = Trials.of(cases, check.metric), 1 - check.confidence
-    supporting, opposing = map(_e_values, trials.evidence(check.target))
+    trials, level = Trials.of(cases, tier.metric), 1 - (tier.confidence or USUAL_CONFIDENCE)
+    supporting, opposing = map(_e_values, trials.evidence(tier.target))
     too_risky = _e_values(Trials.of(cases, "npv").evidence(1 - ceiling)[1])[-1]
-    above_ceiling = check.metric == "sensitivity" and too_risky >= 1 / level
+    above_ceiling = tier.metric == "sensitivity" and too_risky >= 1 / level
     verdict: Standing | Literal["closed"] = "too_few"
-    if check.verdict == "closed":
+    if not tier.is_open:
         verdict = "closed"
     elif above_ceiling or opposing[-1] >= 1 / level:
         verdict = "fails"
     elif supporting[-1] >= 1 / level and (cases.tier == name).any():
         verdict = "holds"
     right, wrong = int(trials.right.sum()), int(trials.wrong.sum())
-    labelled_alone = max(log_evidence(right, wrong, check.target), log_evidence_against(right, wrong, check.target))
+    labelled_alone = max(log_evidence(right, wrong, tier.target), log_evidence_against(right, wrong, tier.target))
     more_patients = chance_to_hold = None
     if verdict == "too_few" and right + wrong:
-        wait = wait_for_verdict(right, wrong, check.target, level)
+        wait = wait_for_verdict(right, wrong, tier.target, level)
         patients_per_trial = np.sum(cases.positive | cases.negative) / (right + wrong)
         more_patients, chance_to_hold = wait.trials and round(wait.trials * patients_per_trial), wait.chance_to_hold
     shown = np.unique(np.linspace(0, len(cases) - 1, _PATH_POINTS).round().astype(int))
     return SequentialTarget(
         verdict=verdict,
-        metric=check.metric,
-        target=check.target,
+        metric=tier.metric,
+        target=tier.target,
         right=right,
         wrong=wrong,
         awaited_in_tier=int(trials.may_be_wrong.sum()),
@@ -132,13 +132,12 @@ def _target(cases: Arrivals, name: TierName, check: TargetCheck, ceiling: float)
     )
 
 
-def sequential_test(cases: Arrivals, checks: dict[TierName, TargetCheck], ceiling: float) -> Sequential:
-    """`checks` give each tier's target and confidence."""
+def sequential_test(cases: Arrivals, policy: Policy, ceiling: float) -> Sequential:
     return Sequential(
         patients=len(cases),
         awaited=int(np.sum(~(cases.positive | cases.negative))),
         decided=float(np.mean(cases.tier != "review")),
-        targets={name: _target(cases, name, check, ceiling) for name, check in checks.items()},
+        targets={name: _target(cases, name, tier, ceiling) for name, tier in policy.tiers.items()},
     )
 
 

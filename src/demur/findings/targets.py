@@ -164,6 +164,13 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
             f"{opening} the tier that shows {goal} takes cases that the other tier takes too, and no narrower one is "
             "shown to keep it. A stricter target for the other tier would leave it room."
         )
+    return stored_reason(name, policy, settings.rule_out.ceiling)
+
+
+def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
+    """Why a tier is closed, as far as the policy alone can tell."""
+    tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
+    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
     if tier.closed_because == "one_class":
         return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few":
@@ -177,7 +184,7 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
     if tier.closed_because == "risk" and name == "rule_out":
         return (
             f"{opening} no tier that keeps {goal} is shown to have a risk below both the prevalence and the "
-            f"{percent(settings.rule_out.ceiling)} ceiling."
+            f"{percent(ceiling)} ceiling."
         )
     if tier.closed_because == "risk":
         return f"{opening} no tier that keeps {goal} is shown to have a risk above the prevalence."

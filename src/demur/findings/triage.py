@@ -9,7 +9,7 @@ from demur.schema.model import ModelCard
 from demur.schema.policy import Metric, Policy, Tier, TierName
 from demur.stats.binomial import lower_bound
 
-_USUAL_CONFIDENCE = 0.95
+USUAL_CONFIDENCE = 0.95
 
 
 class TargetCheck(Record):
@@ -42,7 +42,7 @@ def _standing(observed: Proportion, target: float, confidence: float) -> Standin
 
 def check_target(tier: Tier, rates: Rates, ceiling: float) -> TargetCheck:
     """`rates` count one case per patient."""
-    confidence, observed = tier.confidence or _USUAL_CONFIDENCE, rates.of_metric(tier.metric)
+    confidence, observed = tier.confidence or USUAL_CONFIDENCE, rates.of_metric(tier.metric)
     above_ceiling = tier.metric == "sensitivity" and _standing(rates.npv, 1 - ceiling, confidence) == "fails"
     standing = "fails" if above_ceiling else _standing(observed, tier.target, confidence)
     return TargetCheck(

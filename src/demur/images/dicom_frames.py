@@ -27,6 +27,7 @@ _SYNTAX_OF = {
     "JPEG 2000": uid.JPEG2000,
 }
 _JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, uid.JPEG2000Lossless, uid.JPEG2000)
+DECODED_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_JPEG_FAMILY, uid.RLELossless)
 _CONVERT = "Export it uncompressed, or convert it: gdcmconv --raw FILE out.dcm"
 
 
@@ -232,7 +233,7 @@ def check_width(stored: Stored, pixels: PixelElement) -> None:
 def read_stored(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) -> Stored:
     syntax, high_bit = dicom.syntax, int(first_of(dicom.header, "HighBit", layout.bits_stored - 1))
     is_native = syntax in uid.UncompressedTransferSyntaxes
-    if not is_native and syntax not in (*_JPEG_FAMILY, uid.RLELossless):
+    if syntax not in DECODED_SYNTAXES:
         stated = syntax.name if syntax.is_valid else "missing"
         raise UnreadableError(f"has a transfer syntax that demur does not read ({stated}). {_CONVERT}")
     if is_native == pixels.is_encapsulated:

@@ -110,6 +110,10 @@ class Predictor:
         return self.finder is not None and not self.cropped and self.boxes != "given"
 
     @property
+    def needs_box(self) -> bool:
+        return self.card.inputs.trained_on_boxes and not (self.cropped or self.finds)
+
+    @property
     def decider(self) -> Decider:
         return Decider.of(self.card)
 
@@ -125,7 +129,10 @@ class Predictor:
         return replace(self, scorer=replace(self.scorer, crops=crops))
 
     def box_notices(self, has_box: Bools, option: str = "--cropped") -> list[str]:
-        """What to say of inputs that are not of the kind that the model was trained on."""
+        """What to say of inputs that are not of the kind that the model was trained on.
+
+        `option` is how this user would say that an image is a crop. It is empty for one who can only draw a box.
+        """
         whole = int(np.sum(~has_box))
         if not self.card.inputs.trained_on_boxes:
             cut = f"This model was trained on whole images, and {int(has_box.sum())} cases are cropped to a box."
@@ -136,6 +143,8 @@ class Predictor:
             return []
         if self.cropped:
             return [CROPPED.format(f"{self.scorer.crops[0].margin:.0%}")]
+        if not option:
+            return []
         if len(has_box) == 1:
             return [NO_BOX.format("this case has", "it goes", option)]
         return [NO_BOX.format(f"{whole} of {len(has_box)} cases have", "they go", option)]

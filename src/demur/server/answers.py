@@ -5,7 +5,6 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from PIL import Image
 
@@ -14,22 +13,20 @@ from demur.cohorts.cells import Upload
 from demur.cohorts.cohort import assemble
 from demur.cohorts.labels import class_key
 from demur.cohorts.layouts.manifest import read_manifest
-from demur.cohorts.problems import MIDDLE_FRAME
 from demur.cohorts.rows import ReadOptions
 from demur.errors import InputError, LimitError
 from demur.findings.text import EVIDENCE
 from demur.images.checks import UNUSABLE
 from demur.images.loading import picture
 from demur.images.views import View
-from demur.inference.found import as_placed, cine_notices
+from demur.inference.answers import Answer, answer_for, as_answered
 from demur.inference.predictor import Predictor
-from demur.inference.table import answer_columns
 from demur.progress import Notices
 from demur.report.model_card import card_rows
 from demur.schema.model import RESEARCH_NOTICE
 from demur.server.schemas import FoundBoxInfo, ModelInfo
 
-_PREVIEW_SIDE = 1600
+_PREVIEW_SIDE = 2560
 
 
 def _png_uri(image: Image.Image) -> str:
@@ -54,44 +51,37 @@ def describe(predictor: Predictor) -> ModelInfo:
     )
 
 
-def _json_value(value: Any) -> Any:
-    if isinstance(value, np.floating):
-        return float(value) if np.isfinite(value) else None
-    return value
+def explanation(predictor: Predictor, view: View, answer: Answer) -> dict[str, str] | None:
+    """Of a case's first view, in the box that the answer is for."""
+    card = predictor.card
+    if not answer["predicted_class"]:
+        return None
+    placed = as_answered(view, answer)
+    shown = predictor.explainer(placed, [card.classes.index(answer["predicted_class"])], card.explain == "ensemble")
+    return {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
 
 
 def predict(predictor: Predictor, views: Sequence[View], with_explanation: bool) -> dict[str, Any]:
     """A blank image gets a tier, as in `demur predict`. One that can't be used at all is the sender's to fix."""
-    card, has_box = predictor.card, np.array([all(view.box for view in views)])
     (score,) = predictor.score([views], on_workers=False)
     for kind, detail in score.check.problems:
         if kind in UNUSABLE and kind != "blank":
             raise LimitError(detail) if kind == "too_large" else InputError(detail)
-    decisions = predictor.decider.decide(predictor.measure([score], has_box))
-    notices = [detail for _, detail in score.check.problems] + predictor.box_notices(has_box, "cropped=true")
-    notices += cine_notices([score])
-    if score.check.middle_frame:
-        notices.append(MIDDLE_FRAME)
-    notices += predictor.notices
-    explanation, predicted = None, decisions.predicted_class[0]
-    if with_explanation and predicted:
-        view = as_placed(views[0], decisions.placement[0])
-        shown = predictor.explainer(view, [card.classes.index(predicted)], card.explain == "ensemble")
-        explanation = {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
-    answer = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
-    answer |= {name: _json_value(values[0]) for name, values in answer_columns(decisions, card.classes).items()}
-    if len(card.classes) > 2:
-        answer["class"] = ""
-    return answer | {"notices": notices, "explanation": explanation}
+    answer = answer_for(predictor, views, score, "cropped=true")
+    case = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
+    if len(predictor.card.classes) > 2:
+        case["class"] = ""
+    return case | answer | {"explanation": explanation(predictor, views[0], answer) if with_explanation else None}
 
 
 def preview(view: View) -> dict[str, Any]:
     """The picture as the model decodes it, so that a box drawn on it lands on the same pixels."""
     decoded = picture(view)
-    image, frame, frames = decoded.image, decoded.frame, decoded.frames
+    image = decoded.image
     width, height = image.size
     image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-    return {"picture": _png_uri(image), "width": width, "height": height, "frame": frame, "frames": frames}
+    shape = {"width": width, "height": height, "pixel_aspect": decoded.pixel_aspect}
+    return {"picture": _png_uri(image), **shape, "frame": decoded.frame, "frames": decoded.frames}
 
 
 def manifest_cases(manifest: Upload, classes: Sequence[str]) -> list[dict[str, Any]]:

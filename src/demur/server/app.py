@@ -1,7 +1,8 @@
 """The routes. Those under /v1 are the API; those under /page serve the workbench and may change."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,34 +11,67 @@ from fastapi import FastAPI, Request
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
-from demur.errors import InputError, LimitError
+from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError
 from demur.images.boxes import Box
 from demur.inference.predictor import Predictor
 from demur.schema.model import RESEARCH_NOTICE
-from demur.server import answers
+from demur.server import answers, case_routes, list_routes
+from demur.server.about import About, about
+from demur.server.admission import Admission
 from demur.server.forms import read_form
 from demur.server.guard import Guard
 from demur.server.schemas import PREDICT_REQUEST, REFUSALS, ModelInfo, Prediction
+from demur.server.visits import UsualWorkspace
 from demur.version import __version__
 from demur.workers import workers
+from demur.workspace.drops import QuestionError
+from demur.workspace.workspace import Workspace
 
 QUEUE = 32
 _STATIC = Path(__file__).with_name("static")
+_STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
 
 
-def create_app(predictor: Predictor, token: str | None = None, any_host: bool = False, queue: int = QUEUE) -> FastAPI:
+def create_app(
+    predictor: Predictor,
+    token: str | None = None,
+    any_host: bool = False,
+    queue: int = QUEUE,
+    workspace: Workspace | None = None,
+    node: Callable[[], object] | None = None,
+) -> FastAPI:
+    """`node` gives the DICOM node's state. Whoever passes a `workspace` starts its triage, and closes it."""
+    usual = UsualWorkspace(predictor)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        usual.close()
+
     # The interactive documentation pages load scripts from a CDN, so they are off.
-    app = FastAPI(title="demur", version=__version__, description=RESEARCH_NOTICE, docs_url=None, redoc_url=None)
-    app.add_middleware(Guard, token=token, any_host=any_host, queue=queue)
+    app = FastAPI(
+        title="demur",
+        version=__version__,
+        description=RESEARCH_NOTICE,
+        docs_url=None,
+        redoc_url=None,
+        lifespan=lifespan,
+    )
+    app.state.workspace, app.state.node = (lambda: workspace) if workspace else usual, node
+    app.add_middleware(Admission, queue=queue)
+    app.add_middleware(Guard, token=token, any_host=any_host)
     app.mount("/static", StaticFiles(directory=_STATIC))
+    for router in (list_routes.router, case_routes.router):
+        app.include_router(router, prefix="/page", include_in_schema=False)
     info = answers.describe(predictor)
 
     async def work(function: Callable[..., Any], *arguments: Any) -> JSONResponse:
         return JSONResponse(await asyncio.wrap_future(workers().submit(function, *arguments)))
 
     @app.exception_handler(InputError)
-    async def refuse(_: Request, error: InputError) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, 413 if isinstance(error, LimitError) else 422)
+    @app.exception_handler(StorageError)
+    async def refuse(_: Request, error: DemurError) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, _STATUSES.get(type(error), 422))
 
     @app.get("/healthz")
     async def health() -> dict[str, str]:
@@ -58,6 +92,10 @@ def create_app(predictor: Predictor, token: str | None = None, any_host: bool = 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
         return FileResponse(_STATIC / "index.html")
+
+    @app.get("/page/about", include_in_schema=False)
+    def in_sentences() -> About:
+        return about(predictor.card)
 
     @app.post("/page/preview", include_in_schema=False)
     async def preview(request: Request) -> JSONResponse:

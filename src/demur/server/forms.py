@@ -1,6 +1,5 @@
 """Multipart forms, held in memory only."""
 
-from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -69,20 +68,13 @@ class Form:
         return views
 
 
-async def _limited(request: Request) -> AsyncGenerator[bytes, None]:
-    limits.check(int(request.headers.get("content-length", 0)), UPLOAD_BYTES, "bytes", "The upload")
-    received = 0
-    async for chunk in request.stream():
-        limits.check(received := received + len(chunk), UPLOAD_BYTES, "bytes or more", "The upload")
-        yield chunk
-
-
 async def read_form(request: Request, file_field: str, *fields: str) -> Form:
     """Any field not named is refused, so nobody can think that they have set a threshold."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InputError(f"Send multipart/form-data with a file called {file_field}.")
+    limits.check(int(request.headers.get("content-length", 0)), UPLOAD_BYTES, "bytes", "The upload")
     try:
-        parsed = await _InMemory(request.headers, _limited(request), max_files=_MAX_VIEWS, max_fields=200).parse()
+        parsed = await _InMemory(request.headers, request.stream(), max_files=_MAX_VIEWS, max_fields=200).parse()
     except (MultiPartException, ValueError, ClientDisconnect) as error:
         raise InputError(f"The form could not be read: {error}") from None
     form = Form([], {})

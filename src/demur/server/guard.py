@@ -1,4 +1,4 @@
-"""Who may talk to the server, and how many at once."""
+"""Who may talk to the server."""
 
 import ipaddress
 import secrets
@@ -37,8 +37,8 @@ class Guard:
     name at this machine. With one, the token does that job. A foreign Origin is always refused.
     """
 
-    def __init__(self, app: ASGIApp, token: str | None, any_host: bool, queue: int) -> None:
-        self._app, self._token, self._any_host, self._room = app, token, any_host, queue
+    def __init__(self, app: ASGIApp, token: str | None, any_host: bool) -> None:
+        self._app, self._token, self._any_host = app, token, any_host
 
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
@@ -53,8 +53,6 @@ class Guard:
             return JSONResponse(
                 {"detail": "Send the token as 'Authorization: Bearer TOKEN'."}, 401, {"WWW-Authenticate": "Bearer"}
             )
-        if scope["method"] == "POST" and self._room <= 0:
-            return JSONResponse({"detail": "The queue is full. Try again shortly."}, 503, {"Retry-After": "1"})
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,11 +64,4 @@ class Guard:
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        if refusal := self._refusal(scope):
-            return await refusal(scope, receive, with_headers)
-        queued = scope["method"] == "POST"
-        self._room -= queued
-        try:
-            await self._app(scope, receive, with_headers)
-        finally:
-            self._room += queued
+        await (self._refusal(scope) or self._app)(scope, receive, with_headers)

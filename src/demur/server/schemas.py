@@ -34,6 +34,7 @@ class Prediction(BaseModel):
     unfamiliarity: float | None
     tier: Literal["rule_out", "rule_in", "review"]
     reason: str = Field(description="Why a case goes to review; empty otherwise. The list of reasons may grow.")
+    model: str = Field(description="The id of the model that gave this answer.")
     notices: list[str]
     explanation: Explanation | None
 
@@ -68,6 +69,7 @@ class Refusal(BaseModel):
 
 
 REFUSALS: dict[int | str, dict[str, Any]] = {
+    408: {"model": Refusal, "description": "The upload stalled."},
     413: {"model": Refusal, "description": "Past a limit on bytes, pixels or frames."},
     422: {"model": Refusal, "description": "Bad input. The detail names the cause."},
     503: {"model": Refusal, "description": "The queue is full. See Retry-After."},

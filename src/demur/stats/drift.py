@@ -69,17 +69,17 @@ def summarise(batch: Batch, prevalence: float, probabilities: Floats | None = No
     )
 
 
-def drift_tests(reference: Reference, batch: Batch) -> list[DriftTest]:
+def drift_tests(reference: Reference, batch: Batch, rate: float = FALSE_ALARM_RATE) -> list[DriftTest]:
     """Compare a batch with the reference.
 
-    The tests share `FALSE_ALARM_RATE` equally (Bonferroni), so it covers all of them together.
+    The tests share the false-alarm `rate` equally (Bonferroni), so it covers all of them together.
     """
     distributions = {
         "unfamiliarity": (reference.unfamiliarity, batch.unfamiliarity),
         "probability": (reference.probability, batch.probability),
     }
     counts = batch.counts
-    level = FALSE_ALARM_RATE / (len(distributions) + len(counts))
+    level = rate / (len(distributions) + len(counts))
     tests = []
     for name, (known, values) in distributions.items():
         if len(scored := values[np.isfinite(values)]):
@@ -98,6 +98,11 @@ def drift_tests(reference: Reference, batch: Batch) -> list[DriftTest]:
         least = MIN_STOPPED_RISE if one_sided else MIN_RATE_SHIFT
         tests.append(DriftTest(name, before, now, abs(now - before), least, p_value, level))
     return tests
+
+
+def rate_at_look(look: int) -> float:
+    """For looks 1, 2, 3 and so on. The rates add up to `FALSE_ALARM_RATE`, however many looks there are."""
+    return FALSE_ALARM_RATE / (look * (look + 1))
 
 
 def em_prevalence(probability: Floats, reference_prevalence: float) -> float:

@@ -160,7 +160,7 @@ def evaluate(
         test, so_far = frozen_test(cases, card), None
         if sequential:
             so_far = sequential_test(
-                _arrivals(everyone, decisions, notices), test.verdicts, card.policy_settings.rule_out.ceiling
+                _arrivals(everyone, decisions, notices), card.policy, card.policy_settings.rule_out.ceiling
             )
             test = with_sequential_verdicts(test, so_far)
         sites = one_policy_at_each(

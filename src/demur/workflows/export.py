@@ -79,8 +79,8 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
 @documented(out="The ONNX file to write.")
 def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Result:
     """Write `out`, but only if ONNX Runtime gives the model's own fp32 answers with it."""
-    if not find_spec("onnxscript"):
-        raise InputError('export needs ONNX Script. Install the extra: pip install ".[onnx]"')
+    if not all(map(find_spec, ("onnx", "onnxscript"))):
+        raise InputError('export needs ONNX. Install the extra: pip install ".[onnx]"')
     folder = model.path if isinstance(model, Model) else Path(model)
     card = read_card(folder)
     path = new_file(out, [folder], force)

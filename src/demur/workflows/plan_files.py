@@ -19,7 +19,7 @@ from demur.schema.plan import FORMAT, Plan
 from demur.stats.arrays import Ints
 
 PLAN_FILE, TO_LABEL = "plan.json", "to-label.csv"
-_SHOWS_A_SCORE = re.compile(
+SHOWS_A_SCORE = re.compile(
     r"(\w+_)?(probability|tier|score|logit|prediction)(_.*)?|member_\d+|predicted_class|reason|mutual_information"
     r"|variance|entropy|unfamiliarity",
     re.IGNORECASE,
@@ -35,7 +35,7 @@ def content_of(check: CaseCheck) -> str:
 def to_label(cases: CheckedCohort, plan: Plan, folder: Path) -> pd.DataFrame:
     """A manifest of the plan's `cases`, with an empty label column and none that shows a score."""
     cohort, rows = cases.cohort, []
-    extra = cohort.extra[[name for name in cohort.extra if not _SHOWS_A_SCORE.fullmatch(name)]]
+    extra = cohort.extra[[name for name in cohort.extra if not SHOWS_A_SCORE.fullmatch(name)]]
     for place, (case, views) in enumerate(zip(cohort.cases.itertuples(), cohort.views, strict=True)):
         name = planned_id(plan.name, place)
         for view in views:

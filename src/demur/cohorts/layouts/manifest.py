@@ -7,6 +7,7 @@ from pathlib import Path
 
 from demur.cohorts.cells import Upload
 from demur.cohorts.labels import listed
+from demur.cohorts.layouts.workbench import blinding_notes, check_images
 from demur.cohorts.listing import Listing
 from demur.cohorts.locating import Located, locate
 from demur.cohorts.patient_ids import read_patients
@@ -108,7 +109,10 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
         except InputError as error:
             row.fault = str(error)
         rows += [replace(row, mask=next(mask_paths)) for _ in mask_names[index]] or [row]
+    if not isinstance(source, Upload):
+        check_images(rows)
     notes = [
+        *blinding_notes(rows),
         *table.notes,
         *patients.notes,
         *images.notes,

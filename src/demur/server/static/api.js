@@ -2,18 +2,39 @@
 
 export const EDGES = ["xmin", "ymin", "xmax", "ymax"];
 const BUSY_TRIES = 30;
+const NO_ANSWER = "The server did not answer, so nothing was saved. Is it still running?";
+
+// Sent with every call. The stamp names the model and the workspace that this page was opened on.
+export const caller = { name: "", blind: "auto", stamp: "" };
+
+function headers(body) {
+  const token = sessionStorage.getItem("demur-token");
+  return {
+    "Demur-Reader": encodeURIComponent(caller.name),
+    "Demur-Blind": caller.blind,
+    "Demur-Stamp": caller.stamp,
+    ...(token ? { Authorization: `Bearer ${token}` } : {}),
+    ...(typeof body === "string" ? { "Content-Type": "application/json" } : {}),
+  };
+}
+
+export function startAgain() {
+  sessionStorage.setItem("demur-changed", "yes");
+  location.reload();
+  return new Promise(() => {});
+}
 
 async function call(path, body) {
-  const token = sessionStorage.getItem("demur-token");
-  const options = { method: body ? "POST" : "GET", body, headers: token ? { Authorization: `Bearer ${token}` } : {} };
   for (let tries = 1; ; tries++) {
-    const response = await fetch(path, options).catch(() => {
-      throw new Error("The server did not answer. Is it still running, and is the file under 128 MB?");
+    const response = await fetch(path, { method: body ? "POST" : "GET", body, headers: headers(body) }).catch(() => {
+      throw new Error(NO_ANSWER);
     });
     if (response.ok) return response.json();
+    if (response.status === 412) return startAgain();
     if (response.status !== 503 || tries === BUSY_TRIES) {
-      const { detail } = await response.json().catch(() => ({ detail: `The server answered ${response.status}.` }));
-      throw Object.assign(new Error(detail), { status: response.status });
+      const { detail } = await response.json().catch(() => ({}));
+      const message = typeof detail === "string" ? detail : `The server refused this (${response.status}).`;
+      throw Object.assign(new Error(message), { status: response.status });
     }
     await new Promise((resume) => setTimeout(resume, 1000 * response.headers.get("Retry-After")));
   }
@@ -25,16 +46,17 @@ function form(entries) {
   return data;
 }
 
-export const model = () => call("v1/model");
-export const preview = (file, frame) => call("page/preview", form([["image", file], ["frame", frame]]));
-export const manifest = (file) => call("page/manifest", form([["manifest", file]]));
+const given = (query) => (Array.isArray(query) ? query : Object.entries(query)).filter(([, value]) => value !== null);
 
-// Each view is { file, box, frame }. Several are one lesion.
-export function predict(views, explain, cropped = false) {
-  const fields = views.flatMap(({ file, box, frame }) => [
-    ["image", file],
-    ["frame", frame],
-    ...EDGES.map((edge, at) => [edge, box?.[at]]),
-  ]);
-  return call("v1/predict", form([...fields, ["explain", explain], ["cropped", cropped]]));
+export const get = (path, query = {}) => call(`page/${path}?${new URLSearchParams(given(query))}`);
+export const post = (path, body = {}) => call(`page/${path}`, JSON.stringify(body));
+export const upload = (path, fields) => call(`page/${path}`, form(Object.entries(fields)));
+export const model = () => call("v1/model");
+
+export function predict({ file, box, frame, cropped }, explain) {
+  const edges = EDGES.map((edge, at) => [edge, box?.[at]]);
+  return call(
+    "v1/predict",
+    form([["image", file], ["frame", frame], ...edges, ["explain", explain], ["cropped", cropped]]),
+  );
 }

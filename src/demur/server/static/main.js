@@ -1,37 +1,15 @@
-// Start-up, moving between pages, and files arriving by drop, paste or picker.
+// Start-up, moving between pages, and the pulse that keeps them up to date.
 
 import * as api from "./api.js";
 import { casePage } from "./case.js";
-import { byId, showError } from "./dom.js";
+import { byId, report, showError, showNotes } from "./dom.js";
+import { takeFiles } from "./files.js";
 import { modelPage } from "./model.js";
-import { worklistPage } from "./worklist.js";
+import { restoreReader } from "./reader.js";
+import { showNode, showStanding } from "./reports.js";
+import { Worklist } from "./worklist.js";
 
-const PAGES = ["case", "worklist", "model"];
-const currentPage = () => PAGES.find((name) => location.hash === `#${name}`) ?? "case";
-
-function route() {
-  for (const name of PAGES) {
-    byId(`page-${name}`).hidden = name !== currentPage();
-    document.querySelector(`nav a[href="#${name}"]`).ariaCurrent = name === currentPage() ? "page" : null;
-  }
-  showError("");
-}
-
-function takeFiles(receivers) {
-  const receive = (files) => files.length && receivers[currentPage()]?.([...files]);
-  for (const picker of [byId("case-file"), byId("list-files")]) {
-    picker.onchange = () => {
-      receive(picker.files);
-      picker.value = "";
-    };
-  }
-  document.onpaste = (event) => receive(event.clipboardData.files);
-  document.ondragover = document.ondragleave = document.ondrop = (event) => {
-    event.preventDefault();
-    document.body.classList.toggle("dragging", event.type === "dragover");
-    if (event.type === "drop") receive(event.dataTransfer.files);
-  };
-}
+const PULSE_MS = 1000;
 
 function askForToken() {
   if (sessionStorage.getItem("demur-token")) showError("That token was not accepted.");
@@ -43,15 +21,71 @@ function askForToken() {
   };
 }
 
-try {
-  const model = await api.model();
+function showTrouble(text) {
+  byId("trouble").textContent = text;
+  byId("trouble").hidden = !text;
+}
+
+async function pulse(worklist, currentPage) {
+  try {
+    const state = await api.get("state");
+    showTrouble(state.trouble);
+    await (currentPage() === "node" ? showNode() : worklist.keepUp(state));
+  } catch (error) {
+    showTrouble(error.status ? error.message : "The server is not answering. Nothing can be saved until it is back.");
+  }
+  setTimeout(pulse, PULSE_MS, worklist, currentPage);
+}
+
+function sayIfChanged(model) {
+  if (!sessionStorage.getItem("demur-changed")) return;
+  sessionStorage.removeItem("demur-changed");
+  showNotes([
+    `The server's model or workspace changed, so this page started again, on ${model.name} (${model.id.slice(0, 8)}).`,
+  ]);
+}
+
+// Without its database, as on a read-only disk, the server still answers for one case.
+async function openWorklist(model, stateCall) {
+  const state = await stateCall;
+  api.caller.stamp = state.stamp;
+  restoreReader(state);
+  return new Worklist(model, state);
+}
+
+async function start() {
+  const stateCall = api.get("state");
+  stateCall.catch(() => {});
+  const model = Object.assign(...(await Promise.all([api.model(), api.get("about")])));
   byId("model-name").textContent = `${model.name} (${model.id.slice(0, 8)})`;
   byId("notice").textContent = model.notice;
+  const worklist = await openWorklist(model, stateCall).catch((error) => showTrouble(error.message));
+  const pages = {
+    case: null,
+    model: null,
+    ...(worklist && { worklist: () => worklist.start(), standing: showStanding }),
+    ...(worklist?.state.has_node && { node: showNode }),
+  };
+  const home = worklist?.state.has_folder ? "worklist" : "case";
+  const currentPage = () => Object.keys(pages).find((name) => location.hash === `#${name}`) ?? home;
+  const receivers = { case: casePage(model), worklist: (files) => worklist.add(files).catch(report) };
+  window.onhashchange = () => {
+    for (const link of document.querySelectorAll("nav a")) {
+      const name = link.hash.slice(1);
+      link.hidden = !(name in pages);
+      link.ariaCurrent = name === currentPage() ? "page" : null;
+      byId(`page-${name}`).hidden = name !== currentPage();
+    }
+    pages[currentPage()]?.().catch(report);
+  };
   modelPage(model);
-  takeFiles({ case: casePage(model), worklist: worklistPage(model) });
-  window.onhashchange = route;
-  route();
-} catch (error) {
-  if (error.status === 401) askForToken();
-  else showError(error.message);
+  takeFiles((files) => receivers[currentPage()]?.(files));
+  window.onhashchange();
+  sayIfChanged(model);
+  if (worklist) setTimeout(pulse, PULSE_MS, worklist, currentPage);
 }
+
+byId("error").lastElementChild.onclick = () => showError("");
+byId("notes").lastElementChild.onclick = () => showNotes([]);
+byId("toggle-list").onclick = () => byId("worklist").classList.toggle("listing");
+await start().catch((error) => (error.status === 401 ? askForToken() : report(error)));

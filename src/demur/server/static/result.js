@@ -1,6 +1,7 @@
-// One prediction, in plain words and figures.
+// One answer, in plain words and figures.
 
-import { download, element, percent } from "./dom.js";
+import { EDGES } from "./api.js";
+import { button, download, element, figures, fill, heading, muted, note, percent } from "./dom.js";
 
 const SIGNS = { rule_out: "▼", review: "◆", rule_in: "▲" };
 const REASONS = {
@@ -12,20 +13,24 @@ const REASONS = {
   no_box: "There is no box round the lesion, and the thresholds say nothing of whole frames.",
   no_lesion_found: "No lesion was found. That does not rule one out: draw a box if you see one.",
 };
-const DOUBTS = { unfamiliar: " Do not rely on it for an unfamiliar image.", no_box: " Do not rely on it without a box.", no_lesion_found: " It is only for a guess at a box. Do not rely on it." };
-const BEFORE_ADAPTATION = "The members are shown before this site's recalibration, so the probability is not their mean.";
+const NO_PROBABILITY = ["unfamiliar", "no_box", "no_lesion_found"];
+const BEFORE_ADAPTATION =
+  "The members are shown before this site's recalibration, so the probability is not their mean.";
 const DECIDED = {
   rule_out: "The probability is below the rule-out threshold.",
   rule_in: "The probability is at or above the rule-in threshold.",
 };
 
 export const tierName = (model, tier) => `${SIGNS[tier]} ${model.wording[tier]}`;
-export const reasonText = (result) => DECIDED[result.tier] ?? REASONS[result.reason] ?? result.reason;
+const reasonText = (result) => DECIDED[result.tier] ?? REASONS[result.reason] ?? result.reason;
+export const className = (model, name) => (Object.hasOwn(model.class_names, name) ? model.class_names[name] : name);
+export const hasProbability = (result) => result.probability !== null && !NO_PROBABILITY.includes(result.reason);
 
-// The recipe's word, such as "malignant", only glosses the usual coding of 1 as positive.
-export function className(model, name) {
-  const glossed = model.wording.positive && model.positive.join() === "1" && ["0", "1"].includes(name);
-  return glossed ? `${name} (${name === "1" ? "" : "not "}${model.wording.positive})` : name;
+// A found box is only shown. Sent back unasked, it would pass for a person's, and get their thresholds.
+export function foundBox(result) {
+  return result?.box_source === "found"
+    ? { box: EDGES.map((edge) => result[edge]), frame: result.box_frame, found: true }
+    : null;
 }
 
 const along = (share) => `${100 * share}%`;
@@ -60,15 +65,10 @@ function members(result) {
   return element("div", { className: "members" }, rows);
 }
 
-export function figures(pairs) {
-  const tiles = pairs.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
-  return element("dl", { className: "figures" }, tiles);
-}
-
 function explanation({ crop, heat }) {
   const map = element("img", { src: heat, alt: "Grad-CAM", style: { opacity: 0.45 } });
   const slider = element("input", { type: "range", min: 0, max: 100, value: 45 });
-  slider.oninput = () => (map.style.opacity = slider.value / 100);
+  slider.oninput = () => map.style.setProperty("opacity", slider.value / 100);
   return element(
     "div",
     { className: "explanation" },
@@ -83,46 +83,68 @@ function explanation({ crop, heat }) {
 }
 
 function scores(model, result) {
-  const positive = model.positive.map((name) => className(model, name)).join(" or ");
-  const doubt = DOUBTS[result.reason] ?? "";
   const limit = model.gate.enabled ? ` of ${model.gate.cutoff.toFixed(2)}` : "";
+  const unfamiliarity = [limit ? "Unfamiliarity, of limit" : "Unfamiliarity", result.unfamiliarity?.toFixed(2) + limit];
+  if (!hasProbability(result)) {
+    const why = note("No probability is shown, as the model's would mean nothing for this image.");
+    return [why, result.reason === "unfamiliar" && figures([unfamiliarity])];
+  }
   return [
-    element("h2", {}, `Probability of ${positive}`),
+    heading(`Probability of ${model.positive.map((name) => className(model, name)).join(" or ")}`),
     element("span", { className: "big" }, percent(result.probability)),
-    element("span", { className: "muted" }, `Predicted class: ${className(model, result.predicted_class)}.${doubt}`),
+    element("span", { className: "muted" }, `Predicted class: ${className(model, result.predicted_class)}.`),
     scale(model, result.probability),
     members(result),
-    model.adapted ? element("p", { className: "muted" }, BEFORE_ADAPTATION) : "",
-    element("h2", {}, "Uncertainty"),
+    model.adapted && muted(BEFORE_ADAPTATION),
+    heading("Uncertainty"),
     figures([
       ["Mutual information", result.mutual_information.toPrecision(2)],
       ["Variance", result.variance.toPrecision(2)],
-      [limit ? "Unfamiliarity, of limit" : "Unfamiliarity", result.unfamiliarity.toFixed(2) + limit],
+      unfamiliarity,
     ]),
   ];
 }
 
 // A found box has thresholds, a gate and a site map of its own.
-const underItsCertificate = (model, result) => (model.found_boxes && result.box_confidence !== null ? { ...model, ...model.found_boxes } : model);
-
-export function showMessage(panel, text) {
-  panel.replaceChildren(element("p", { className: "muted" }, text));
+function underItsCertificate(model, result) {
+  return model.found_boxes && (result.box_confidence ?? null) !== null ? { ...model, ...model.found_boxes } : model;
 }
 
-export function showResult(panel, model, result) {
-  const { explanation: maps, ...fields } = result;
-  const record = JSON.stringify({ ...fields, model: model.id }, null, 1);
-  const save = () => download(`${result.id}.json`, record, "application/json");
-  panel.replaceChildren(
+export function showHeadline(node, kind, title, text) {
+  node.className = `tier ${kind}`;
+  fill(node, element("strong", {}, title), element("p", {}, text));
+}
+
+export function showTier(node, model, result) {
+  showHeadline(node, result.tier, tierName(model, result.tier), reasonText(result));
+  if (hasProbability(result)) node.firstElementChild.append(element("span", {}, percent(result.probability)));
+}
+
+function gradCam(explain) {
+  const place = element("div");
+  const show = async () => {
+    fill(place, muted("Working…"));
+    const maps = await explain().catch((error) => fill(place, note(error.message)));
+    if (maps !== undefined) fill(place, maps ? explanation(maps) : muted("There is no map for this case."));
+  };
+  place.append(button("Show what it looked at", show));
+  return place;
+}
+
+// `explain()` fetches the Grad-CAM maps.
+export function resultDetails(model, result, explain) {
+  const { explanation: _, ...fields } = result;
+  const save = () => download(`${result.id}.json`, JSON.stringify(fields, null, 1), "application/json");
+  const frame = result.box_frame ?? result.frame ?? null;
+  return [
+    result.notices.map(note),
+    result.probability !== null && scores(underItsCertificate(model, result), result),
+    muted(`Answered by ${model.name} (${result.model.slice(0, 8)})${frame === null ? "" : `, for frame ${frame}`}.`),
     element(
       "div",
-      { className: `tier ${result.tier}` },
-      element("strong", {}, tierName(model, result.tier)),
-      element("p", {}, reasonText(result)),
+      { className: "group wraps" },
+      hasProbability(result) && gradCam(explain),
+      button("Download JSON", save),
     ),
-    ...result.notices.map((notice) => element("p", { className: "note" }, notice)),
-    ...(result.probability === null ? [] : scores(underItsCertificate(model, result), result)),
-    ...(maps ? [element("h2", {}, "Grad-CAM"), explanation(maps)] : []),
-    element("p", {}, element("button", { onclick: save }, "Download JSON")),
-  );
+  ];
 }

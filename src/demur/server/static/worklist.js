@@ -1,164 +1,210 @@
-// The worklist page: a sortable table to step through and label.
+// The worklist page: the list and its filters, the keys, and keeping up with the server.
 
+import { addFiles, bringOver } from "./adding.js";
 import * as api from "./api.js";
-import { Cases } from "./cases.js";
-import { byId, download, element, percent, showError } from "./dom.js";
-import { className, reasonText, showMessage, showResult, tierName } from "./result.js";
+import { ask, byId, count, report } from "./dom.js";
+import { exportList } from "./exporting.js";
+import { List } from "./list.js";
+import { askForReader, recalled, remember, setBlind } from "./reader.js";
+import { Reading } from "./reading.js";
+import { labelKeys } from "./record.js";
 
-const AT_ONCE = 2;
-const REDRAW_MS = 250;
-const ORDERS = {
-  id: (item) => item.id,
-  tier: (item) => (item.error ? 1 : ({ review: 0, rule_in: 2, rule_out: 3 }[item.result?.tier] ?? 4)),
-  probability: (item) => item.result?.probability ?? -1,
-  label: (item) => item.label,
-};
-const compare = (a, b) => (typeof a === "string" ? a.localeCompare(b, undefined, { numeric: true }) : a - b);
+const EMPTY = "Drop images or a folder here, with their manifest if there is one.";
+const STEPS = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1 };
 
-export function worklistPage(model) {
-  const cases = new Cases(model);
-  const panel = byId("list-result");
-  const rows = new Map();
-  const claimed = new WeakSet();
-  let sort = { by: "tier", direction: 1 };
-  let ordered = [];
-  let current = null;
-  let redraw = null;
+export class Worklist {
+  // Once the reader has touched a case, the order changes only when they ask.
+  #touched = false;
+  #sortedAt = "";
+  #seen = "";
+  #sorting = 0;
+  #starting = null;
+  started = false;
 
-  function save() {
-    try {
-      cases.save();
-    } catch {
-      showError("This browser could not save the worklist, so a reload would lose it. Download the manifest now.");
+  constructor(model, state) {
+    this.state = state;
+    this.keys = labelKeys(model.classes);
+    this.list = new List(model, (number) => this.#choose(number));
+    this.reading = new Reading(model, () => this.#afterChange());
+    const again = () => this.#sort().catch(report);
+    byId("show").onchange = byId("sort").onchange = ({ target }) => {
+      remember({ [target.id]: target.value });
+      byId("list").focus();
+      again();
+    };
+    byId("search").oninput = byId("resort").onclick = again;
+    byId("previous").onclick = () => this.#step(-1);
+    byId("next").onclick = () => this.#step(1);
+    byId("blind").onchange = () => this.#turnBlind(byId("blind").checked).catch(report);
+    byId("reader").onclick = () => this.#changeReader().catch(report);
+    byId("export").onclick = () => exportList(this.state).catch(report);
+    byId("clear").onclick = () => this.#clear().catch(report);
+    byId("clear").hidden = state.has_folder;
+    document.addEventListener("keydown", (event) => this.#press(event));
+  }
+
+  start() {
+    this.#starting ??= this.#start();
+    return this.#starting;
+  }
+
+  async #start() {
+    if (this.state.has_folder && !api.caller.name) await askForReader(this.state);
+    await bringOver(this.state).catch(report);
+    await this.#begin();
+  }
+
+  async #begin() {
+    const { show = "all", sort = this.state.has_node ? "newest" : "tier", place = null } = recalled();
+    this.reading.close("");
+    this.list.current = place;
+    byId("show").value = show;
+    byId("sort").value = sort;
+    this.#show(await api.get("state"));
+    byId("worklist").hidden = false;
+    await this.#sort(true);
+    this.started = true;
+  }
+
+  async #changeReader() {
+    this.started = false;
+    await askForReader(this.state);
+    await this.#begin();
+  }
+
+  #show(state) {
+    const { cases, triaged, failed, labelled, conflicts, review } = state.counts;
+    this.state = state;
+    const parts = [
+      `${count(labelled)} of ${count(cases)} labelled`,
+      conflicts && `${count(conflicts)} in conflict`,
+      `${count(triaged)} triaged`,
+      review !== null && `${count(review)} for review`,
+      failed && `${count(failed)} not triaged`,
+    ];
+    byId("list-status").textContent = `${parts.filter(Boolean).join(", ")}.`;
+    Object.assign(byId("progress"), { max: cases || 1, value: labelled });
+    byId("blind").checked = state.blind;
+    byId("export").disabled = !cases;
+    for (const option of byId("worklist").querySelectorAll("option.by-model")) {
+      option.disabled = state.blind;
+      if (state.blind && option.selected) option.closest("select").selectedIndex = 0;
     }
   }
 
-  function tierCell(item) {
-    if (item.error) return [element("span", { className: "chip failed" }, "✕ Not triaged"), element("small", {}, item.error)];
-    if (!item.result) return [element("span", { className: "muted" }, cases.views(item) ? "Waiting…" : "Drop its image")];
-    const { tier } = item.result;
-    const chip = element("span", { className: `chip ${tier}` }, tierName(model, tier));
-    return tier === "review" ? [chip, element("small", {}, reasonText(item.result))] : [chip];
+  // What the order depends on, other than labels.
+  get #progress() {
+    const byModel = byId("sort").selectedOptions[0].className || byId("show").value !== "all";
+    return `${this.state.counts.cases},${byModel ? this.state.counts.triaged + this.state.counts.failed : ""}`;
   }
 
-  function rowOf(item) {
-    if (!rows.has(item)) {
-      const names = [...new Set(["", ...model.classes, item.label])];
-      const options = names.map((name) => element("option", { value: name }, className(model, name) || "–"));
-      const choice = element("select", { ariaLabel: `Reference label of ${item.id}`, tabIndex: -1 }, options);
-      choice.onchange = () => label(item, choice.value);
-      const cells = [[], [], [], [choice]].map((content) => element("td", {}, content));
-      const row = element("tr", {}, cells);
-      row.addEventListener("focusin", () => item !== current && select(item));
-      rows.set(item, row);
-    }
-    const row = rows.get(item);
-    const probability = item.result?.probability ?? null;
-    row.cells[0].textContent = item.id;
-    row.cells[1].replaceChildren(...tierCell(item));
-    row.cells[2].textContent = probability === null ? "–" : percent(probability);
-    row.querySelector("select").value = item.label;
-    row.ariaCurrent = item === current ? "true" : null;
-    row.tabIndex = item === (current ?? ordered[0]) ? 0 : -1;
-    row.querySelector("select").tabIndex = item === current ? 0 : -1;
-    return row;
+  async #sort(reopen = false) {
+    const turn = ++this.#sorting;
+    this.#sortedAt = this.#progress;
+    const order = await api.get("order", {
+      show: byId("show").value,
+      sort: byId("sort").value,
+      search: byId("search").value,
+    });
+    if (turn !== this.#sorting) return;
+    byId("resort").hidden = true;
+    const kept = order.includes(this.list.current);
+    const rows = this.list.setOrder(order);
+    if (!order.length) {
+      this.list.select(null);
+      this.reading.close(this.state.counts.cases ? "No case fits the search and the filter." : EMPTY);
+      byId("place").textContent = "";
+    } else if (reopen || !kept) await this.#open(kept ? this.list.current : order[0]);
+    else this.#showPlace();
+    await rows;
   }
 
-  function draw(resort = true) {
-    const key = ORDERS[sort.by];
-    const focused = document.activeElement;
-    if (resort) ordered = cases.all.toSorted((a, b) => sort.direction * compare(key(a), key(b)));
-    const nodes = ordered.map(rowOf);
-    if (resort) {
-      byId("rows").replaceChildren(...nodes);
-      focused.focus({ preventScroll: true });
-    }
-    const count = (test) => cases.all.filter(test).length;
-    byId("list-status").textContent = ordered.length
-      ? `${count((item) => item.result)} of ${ordered.length} triaged, ${count((item) => item.result?.tier === "review")} for ` +
-        `review. ${cases.exportable.length} labelled, and only those go in the manifest.`
-      : "";
-    byId("list").hidden = byId("keys").hidden = byId("clear").disabled = !ordered.length;
-    byId("list-empty").hidden = ordered.length > 0;
-    byId("export").disabled = !cases.exportable.length;
-    for (const head of byId("list").querySelectorAll("th")) {
-      head.ariaSort = head.dataset.sort === sort.by ? (sort.direction > 0 ? "ascending" : "descending") : null;
-    }
+  #showPlace() {
+    byId("place").textContent =
+      `${count(this.list.order.indexOf(this.list.current) + 1)} of ${count(this.list.order.length)}`;
   }
 
-  function label(item, name) {
-    item.label = name;
-    save();
-    draw(false);
+  #open(number) {
+    this.list.select(number);
+    this.#showPlace();
+    return this.reading.open(number);
   }
 
-  async function select(item) {
-    current = item;
-    draw(false);
-    if (!item.result) return showMessage(panel, item.error || "This case has no result yet.");
-    const views = cases.views(item);
-    const notices = [...item.result.notices, ...(views ? [] : ["Drop this case's image again to see it."])];
-    showResult(panel, model, { ...item.result, notices });
-    const explained = views && (await api.predict(views, true).catch((error) => showError(error.message)));
-    if (explained && item === current) showResult(panel, model, { ...item.result, explanation: explained.explanation });
+  #choose(number) {
+    this.#touched = true;
+    remember({ place: number });
+    byId("worklist").classList.remove("listing");
+    if (number !== this.list.current) this.#open(number);
   }
 
-  async function work() {
-    const waiting = (item) => !item.result && !item.error && !claimed.has(item) && cases.views(item);
-    for (let item; (item = cases.all.find(waiting)); ) {
-      claimed.add(item);
-      try {
-        item.result = { ...(await api.predict(cases.views(item), false)), id: item.id };
-      } catch (error) {
-        if (![413, 422].includes(error.status)) {
-          claimed.delete(item);
-          return showError(`${error.message} Add any file again to carry on.`);
-        }
-        item.error = error.message;
-      }
-      if (item === current) select(item);
-      redraw ??= setTimeout(() => {
-        redraw = null;
-        save();
-        draw();
-      }, REDRAW_MS);
-    }
+  #step(by) {
+    const next = this.list.order[this.list.order.indexOf(this.list.current) + by];
+    if (next !== undefined) this.#choose(next);
   }
 
-  document.addEventListener("keydown", (event) => {
-    if (byId("page-worklist").hidden || event.ctrlKey || event.metaKey || event.altKey) return;
-    if (event.target.matches("select, input") && !/^\d$/.test(event.key)) return;
-    const step = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1 }[event.key];
-    const name = /^\d$/.test(event.key) ? ["", ...model.classes][event.key] : undefined;
-    if (step) rows.get(ordered[ordered.indexOf(current) + step])?.focus();
-    else if (current && name !== undefined) label(current, name);
+  #press(event) {
+    const types = event.target.matches("select, input:not([type=checkbox], [type=file], [type=range])");
+    const taken =
+      event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog") || this.reading.busy;
+    if (!this.started || byId("page-worklist").hidden || types || taken) return;
+    const { act } = this.reading;
+    const once = (action) => event.repeat || action();
+    if (event.key in STEPS) this.#step(STEPS[event.key]);
+    else if (this.keys.has(event.key)) once(() => act.label(this.keys.get(event.key)));
+    else if (event.key === "x") once(() => act.label(""));
+    else if (event.key === "u") once(act.undo);
     else return;
     event.preventDefault();
-  });
-  for (const head of byId("list").querySelectorAll("th")) {
-    head.onclick = () => {
-      sort = { by: head.dataset.sort, direction: sort.by === head.dataset.sort ? -sort.direction : 1 };
-      draw();
-    };
   }
-  byId("export").onclick = () => download("manifest.csv", cases.manifest(), "text/csv");
-  byId("clear").onclick = () => {
-    if (cases.exportable.length && !confirm("Clear the worklist, and the labels in it?")) return;
-    cases.clear();
-    rows.clear();
-    current = null;
-    showMessage(panel, "Select a case to see its result.");
-    draw();
-  };
-  const labelKeys = model.classes.slice(0, 9).map((name, at) => `${at + 1} labels it ${className(model, name)}`);
-  byId("keys").textContent = `Keys: ↓ and ↑ (or J and K) step through the cases; ${labelKeys.join("; ")}; 0 clears the label.`;
-  showMessage(panel, "Select a case to see its result.");
-  draw();
 
-  return async function add(files) {
-    showError((await cases.add(files)).join(" "));
-    save();
-    draw();
-    await Promise.all(Array.from({ length: AT_ONCE }, work));
-  };
+  #afterChange() {
+    this.#touched = true;
+    if (this.list.current !== null) remember({ place: this.list.current });
+    api.get("state").then(
+      (state) => this.keepUp(state),
+      () => {},
+    );
+  }
+
+  async keepUp(state) {
+    if (!this.started || byId("page-worklist").hidden) return;
+    const [turnedBlind, now] = [state.blind !== this.state.blind, JSON.stringify(state)];
+    this.#show(state);
+    if (turnedBlind) return this.#sort(true);
+    if (now === this.#seen) return;
+    if (this.#progress !== this.#sortedAt && !(this.#touched && this.list.order.length) && !this.reading.busy)
+      await this.#sort();
+    byId("resort").hidden = this.#progress === this.#sortedAt;
+    await this.list.refresh();
+    if (await this.reading.refresh()) this.#seen = now;
+  }
+
+  async #turnBlind(blind) {
+    const warning = "Once you have seen the model's answers, no later label of yours on these cases counts as blind.";
+    if (!blind && (await ask(warning, { "": "Stay blind", yes: "Show the answers" })) !== "yes")
+      return this.#show(this.state);
+    setBlind(blind);
+    this.#show(await api.get("state"));
+    return this.#sort(true);
+  }
+
+  async #clear() {
+    if (
+      !(await ask("Clear the worklist, and every label in it? This can't be undone.", {
+        "": "Cancel",
+        yes: "Clear it",
+      }))
+    )
+      return;
+    await api.post("clear");
+    await this.#begin();
+  }
+
+  async add(files) {
+    await this.start();
+    await addFiles(files);
+    this.#touched = false;
+    this.#show(await api.get("state"));
+    await this.#sort(true);
+  }
 }

@@ -1,0 +1,41 @@
+// Files that arrive by drop, paste or picker, each as { file, path }.
+
+import { report } from "./dom.js";
+
+const named = (files) => [...files].map((file) => ({ file, path: file.webkitRelativePath || file.name }));
+
+async function within(entry) {
+  if (entry.isFile)
+    return [{ file: await new Promise((done, fail) => entry.file(done, fail)), path: entry.fullPath.slice(1) }];
+  const reader = entry.createReader();
+  const found = [];
+  for (;;) {
+    const some = await new Promise((done, fail) => reader.readEntries(done, fail));
+    if (!some.length) return found;
+    found.push(...(await Promise.all(some.map(within))).flat());
+  }
+}
+
+async function dropped(transfer) {
+  const entries = [...transfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
+  return entries.length ? (await Promise.all(entries.map(within))).flat() : named(transfer.files);
+}
+
+export function takeFiles(receiver) {
+  const receive = (files) => files.length && receiver(files);
+  for (const picker of document.querySelectorAll("input.picker")) {
+    picker.onchange = () => {
+      receive(named(picker.files));
+      picker.value = "";
+    };
+  }
+  document.onpaste = (event) => receive(named(event.clipboardData.files));
+  document.ondragover =
+    document.ondragleave =
+    document.ondrop =
+      (event) => {
+        event.preventDefault();
+        document.body.classList.toggle("dragging", event.type === "dragover");
+        if (event.type === "drop") dropped(event.dataTransfer).then(receive).catch(report);
+      };
+}

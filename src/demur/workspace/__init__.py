@@ -1,0 +1,1 @@
+"""A site's cases, results and labels, in SQLite."""

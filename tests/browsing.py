@@ -1,0 +1,62 @@
+"""Headless Chromium, and the steps that the page's tests share."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+IN_A_BROWSER = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]
+EDGES = ["xmin", "ymin", "xmax", "ymax"]
+MARKUP = "=<img src=x onerror=alert(1)>.png"
+
+
+def pages():
+    """Gives a function that opens a page. No page may throw, run a user's text or call another address."""
+    faults = []
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+
+        def open_page(server, fragment="", reader=None, blind=None, context=None, **window):
+            page, own = (context or browser.new_context(**window)).new_page(), (server.address, "data:", "blob:")
+            page.on("pageerror", faults.append)
+            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+            page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
+            page.goto(f"{server.address}/{fragment}")
+            expect(page.locator("nav a[aria-current]")).to_be_visible()
+            if reader:
+                page.get_by_label("Your name").fill(reader)
+                if blind is not None:
+                    page.get_by_label("Label blind").set_checked(blind)
+                press(page, "Start reading")
+                expect(page.locator("#worklist")).to_be_visible()
+            return page
+
+        yield open_page
+    assert not faults
+
+
+def press(page, button):
+    page.get_by_role("button", name=button, exact=True).click()
+
+
+def downloaded(page, button):
+    with page.expect_download() as waiting:
+        press(page, button)
+    return Path(waiting.value.path()).read_bytes()
+
+
+def drag(page, box, size=(224, 176), let_go=True):
+    area = page.locator(".picture:visible").bounding_box()
+    start, end = (
+        (area["x"] + x * area["width"] / size[0], area["y"] + y * area["height"] / size[1])
+        for x, y in (box[2:], box[:2])
+    )
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=3)
+    if let_go:
+        page.mouse.up()

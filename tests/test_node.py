@@ -1,0 +1,165 @@
+"""The DICOM node against dcmtk, Orthanc and dicom3tools."""
+
+import re
+import resource
+import subprocess
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from dicom_tools import Node, Orthanc, needs_programs, own_network, ultrasound
+from pydicom import dcmread, uid
+from servers import wait_until
+
+pytestmark = [pytest.mark.slow, needs_programs]
+EDGES = ["xmin", "ymin", "xmax", "ymax"]
+
+
+def run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=False)
+    return done.returncode, done.stdout + done.stderr
+
+
+def cut_short(file):
+    """Its header asks for more pixels than it has."""
+    dataset = dcmread(file)
+    dataset.Rows *= 2
+    dataset.save_as(file)
+    return file
+
+
+def test_stills_and_a_cine_in_each_syntax_get_the_answers_of_predict(finder_model, rows, tmp_path):
+    conversions = {
+        "-xe": ["dcmconv", "+te"],
+        "-xi": ["dcmconv", "+ti"],
+        "-xy": ["dcmcjpeg", "+eb"],
+        "-xs": ["dcmcjpeg", "+e1"],
+        "-xr": ["dcmcrle"],
+        "-xt": ["dcmcjpls"],
+    }
+    files = []
+    with Node(finder_model.path, tmp_path / "work") as node:
+        assert node.call("echoscu").returncode == 0
+        for at, (proposal, conversion) in enumerate(conversions.items()):
+            for images in (rows.image[at : at + 1], rows.image[at : at + 3]):
+                files.append(file := tmp_path / f"{len(files)}.dcm")
+                assert run(*conversion, ultrasound(tmp_path / "plain", images, f"Secret{at}"), file)[0] == 0
+                assert node.call("storescu", proposal, file, file).returncode == 0
+        node.reaches(received=12, waiting=0, repeated=12, failed=0, unsent=0)
+        cases = node.cases()
+    for case, file in zip(cases, files, strict=True):
+        expected, names = finder_model.predict(file).iloc[0], ["probability", "tier", "reason", "box_source"]
+        assert [case["answer"][name] for name in names] == pytest.approx(expected[names].tolist())
+        assert case["details"]["patient"] == dcmread(file).PatientID
+    assert not re.search(r"Secret|Phant|\d+(\.\d+){5}", "".join(node.log))
+    assert not any(path.stat().st_mode & 0o077 for path in [tmp_path / "work", *(tmp_path / "work").rglob("*")])
+
+
+def test_orthanc_gets_valid_results_back_in_the_same_study(finder_model, rows, empty_frames, tmp_path):
+    sources = [
+        ultrasound(tmp_path / f"{at}.dcm", images)
+        for at, images in enumerate([rows.image[:1], rows.image[1:4], [empty_frames / "empty-0.png"]])
+    ]
+    with (
+        own_network(),
+        Node(
+            finder_model.path, tmp_path / "work", "--send-to", Orthanc.ADDRESS, "--dicom-allow", "ORTHANC@127.0.0.1"
+        ) as node,
+        Orthanc(tmp_path / "archive", node.dicom_port) as archive,
+    ):
+        (study,) = {
+            archive.client.post("/instances", content=file.read_bytes()).json()["ParentStudy"] for file in sources
+        }
+        archive.client.post("/modalities/demur/store", json=[study]).raise_for_status()
+        node.reaches(sent=6)
+        archive.client.post("/modalities/demur/store", json=[study]).raise_for_status()
+        node.reaches(received=3, repeated=3, unsent=0, set_aside={"one of demur's own results": 6})
+        assert archive.client.get("/studies").json() == [study] and len(archive.client.get("/series").json()) == 3
+        for at, instance in enumerate(archive.client.get("/instances").json()):
+            (tmp_path / f"stored-{at}").write_bytes(archive.client.get(f"/instances/{instance}/file").content)
+        answers = {case["details"]["extra"]["sop_instance_uid"]: case["answer"] for case in node.cases()}
+    results = {file: own for file in tmp_path.glob("stored-*") if (own := dcmread(file)).get("Manufacturer") == "demur"}
+    assert Counter(own.Modality for own in results.values()) == {"SR": 3, "OT": 3}
+    for file, result in results.items():
+        verdict = run("dciodvfy", file)[1]
+        assert "Error" not in verdict and re.search("ComprehensiveSR|SCImage", verdict), verdict
+        assert result.PatientName == "Phantöm^Synthetic"
+        if result.Modality == "SR":
+            status, text = run("dsrdump", "+Pu", "+Pl", "+Pt", file)
+            (answer,) = (own for source, own in answers.items() if source in text)
+            assert status == 0 and all(part in text for part in ("TID 1500", f'"{answer["tier"]}"', finder_model.id)), (
+                text
+            )
+            if answer["box_source"] == "found":
+                corners = np.array(re.split("[/,]", re.search(r"POLYLINE,([^)]*)", text)[1]), float)
+                assert corners[[0, 1, 4, 5]] == pytest.approx([answer[edge] for edge in EDGES])
+            if answer["reason"] in ("", "gray_zone"):
+                assert float(re.search(r'NUM:.*="([^"]+)"', text)[1]) == pytest.approx(answer["probability"])
+
+
+def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, tmp_path):
+    files = [ultrasound(tmp_path / f"{at}.dcm", [rows.image[at % 360]], f"P{at // 4}") for at in range(500)]
+    cut_short(files[7])
+    acknowledged = set()
+
+    def send(own):
+        """As an archive does: again and again, but never what was acknowledged."""
+        while own:
+            taken = node.call("storescu", "-v", *own).stderr.count("Received Store Response (Success)")
+            acknowledged.update(own[:taken])
+            own = own[taken:]
+
+    with (
+        own_network(),
+        Node(finder_model.path, tmp_path / "work", "--send-to", Orthanc.ADDRESS) as node,
+        Orthanc(tmp_path / "archive", node.dicom_port) as archive,
+    ):
+        for part, disturb in ((files[:250], archive.stop), (files[250:], archive.start)):
+            with ThreadPoolExecutor(4) as pool:
+                before = node.get("node")["received"]
+                sending = pool.map(send, [part[at::4] for at in range(4)])
+                wait_until(lambda before=before: node.get("node")["received"] > before + 60)
+                node.kill()
+                node.start()
+                disturb()
+                list(sending)
+        node.reaches(received=500, waiting=0, failed=1, sent=998, unsent=0)
+        stored = archive.client.get("/instances?expand").json()
+        sources = {case["details"]["extra"]["sop_instance_uid"] for case in node.cases()}
+    assert len(acknowledged) == 500 and sources == {dcmread(file).SOPInstanceUID for file in files}
+    per_case = Counter(own["MainDicomTags"]["InstanceNumber"] for own in stored)
+    assert len(per_case) == 499 and set(per_case.values()) == {2}
+
+
+def test_strangers_other_objects_a_damaged_file_and_a_full_disk(finder_model, rows, tmp_path):
+    good, known = ultrasound(tmp_path / "good.dcm", rows.image[:1]), ["-aet", "PACS"]
+    damaged = cut_short(ultrasound(tmp_path / "bad.dcm", rows.image[:1], SOPInstanceUID=dcmread(good).SOPInstanceUID))
+    scan = ultrasound(tmp_path / "ct.dcm", rows.image[:1], SOPClassUID=uid.CTImageStorage)
+    with Node(
+        finder_model.path, tmp_path / "work", "--dicom-allow", "PACS@127.0.0.1", "--dicom-allow", "FAR@192.0.2.1"
+    ) as node:
+        assert [node.call("echoscu", "-aet", title).returncode for title in ("PACS", "FAR", "OTHER")] == [0, 1, 1]
+        assert node.call("storescu", *known, scan, damaged).returncode == 0
+        node.reaches(received=1, failed=1, set_aside={"an image of another modality": 1})
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (0, -1))
+        assert "OutOfResources" in node.call("storescu", "-v", *known, good).stderr
+        assert "disk is full" in node.get("node")["troubles"][0]
+        resource.prlimit(node.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+        assert node.call("storescu", *known, good).returncode == 0
+        node.reaches(received=1, failed=0, waiting=0)
+
+
+def test_tls_lets_in_only_a_signed_caller(finder_model, tmp_path):
+    for name in ("ours", "stranger"):
+        files = "-keyout", tmp_path / f"{name}.key", "-out", tmp_path / f"{name}.pem"
+        assert run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}", *files)[0] == 0
+    key, certificate = tmp_path / "ours.key", tmp_path / "ours.pem"
+    with Node(
+        finder_model.path, tmp_path / "work", "--dicom-cert", certificate, "--dicom-key", key, "--dicom-ca", certificate
+    ) as node:
+        signed, stranger = (
+            ["+tls", tmp_path / f"{name}.key", tmp_path / f"{name}.pem", "+cf", certificate]
+            for name in ("ours", "stranger")
+        )
+        assert [node.call("echoscu", *how).returncode == 0 for how in ([], stranger, signed)] == [False, False, True]

@@ -1,0 +1,180 @@
+"""The workspace, through the page's routes."""
+
+import asyncio
+import re
+import sqlite3
+from base64 import b64decode, b64encode
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from fastapi.testclient import TestClient
+from helpers import read
+
+import demur
+from demur.errors import InputError, StorageError
+from demur.inference.model import predictor_of
+from demur.server import admission, case_routes, list_routes
+from demur.server.app import create_app
+from demur.workspace.cohorts import open_cohort
+from demur.workspace.migrations import MIGRATIONS
+from demur.workspace.workspace import DATABASE, Workspace
+
+
+@pytest.fixture
+def workspace(model, tmp_path):
+    with closing(Workspace(predictor_of(model), tmp_path / "work")) as own:
+        yield own
+
+
+class Reader:
+    def __init__(self, workspace, name="Ada", blind="yes", **options):
+        app = create_app(workspace.predictor, workspace=workspace, **options)
+        self.client = TestClient(
+            app, base_url="http://localhost/page", headers={"Demur-Reader": name, "Demur-Blind": blind}
+        )
+
+    def get(self, path, **query):
+        return self.client.get(path, params=query).raise_for_status().json()
+
+    def post(self, path, **body):
+        return self.client.post(path, json=body)
+
+    def label(self, number, label):
+        seen = self.get(f"cases/{number}")["revision"]
+        return self.post(f"cases/{number}/label", label=label, seen=seen).raise_for_status().json()
+
+    def export(self, file, **query):
+        file.write_bytes(b64decode(self.get("export", **query)["content"]))
+        return pd.read_csv(file, dtype=str, keep_default_na=False)
+
+
+def opened(workspace, table, file):
+    table.to_csv(file, index=False)
+    return open_cohort(workspace, read(file), file)
+
+
+def test_a_blind_reader_gets_nothing_of_the_model_until_they_ask(workspace, rows, tmp_path):
+    opened(workspace, rows[:3].assign(label="", old_probability="0.9", age="61"), tmp_path / "m.csv")
+    ada = Reader(workspace)
+    case = ada.get("cases/1")
+    assert (case["answer"], case["details"]["extra"], ada.get("cases/1/explanation")) == (None, {"age": "61"}, None)
+    assert (ada.get("rows", number=1)[0]["tier"], ada.get("state")["counts"]["review"]) == ("hidden", None)
+    assert ada.client.get("order?sort=tier").status_code == ada.post("cases/1/reveal").status_code == 422
+    assert ada.label(1, "benign")["opinions"][0]["blind"] and ada.post("cases/1/reveal").json()["answer"]["model"]
+    assert not ada.label(1, "malignant")["opinions"][0]["blind"]
+    Reader(workspace, "ADA", "no").get("order")
+    assert (
+        not ada.label(2, "malignant")["opinions"][0]["blind"]
+        and Reader(workspace, "Bo").label(3, "malignant")["opinions"][0]["blind"]
+    )
+
+
+def test_two_readers_at_once_lose_nothing(workspace, rows, tmp_path):
+    opened(workspace, rows[:1].assign(label=""), tmp_path / "m.csv")
+    ada, bo = Reader(workspace), Reader(workspace, "Bo")
+    seen = ada.get("cases/1")["revision"]
+    boxes = [
+        own.post("cases/1/views/0/box", box=[1, 1, edge, 50], frame=None, seen=seen)
+        for own, edge in ((ada, 50), (bo, 60))
+    ]
+    assert [own.status_code for own in boxes] == [200, 409]
+    ada.label(1, "benign")
+    case = bo.post("cases/1/label", label="malignant", seen=seen, settles=True).json()
+    assert (case["conflict"], case["label"], ada.post("cases/1/undo").status_code) == (True, "", 409)
+    assert bo.post("cases/1/undo").json()["label"] == "benign" and len(ada.get("cases/1")["history"]) == 5
+
+
+def test_opening_a_cohort_again_undoes_no_readers_work(workspace, rows, tmp_path):
+    opened(workspace, rows[:5], tmp_path / "m.csv")
+    ada = Reader(workspace)
+    before = ada.post("cases/1/views/0/box", box=[1, 1, 20, 20], frame=None, seen=99).json()
+    ada.post("cases/2/removed", removed=True)
+    assert opened(workspace, rows[:5][::-1], tmp_path / "m.csv")[0] == "0 cases added, and 5 already in the list."
+    assert ada.get("cases/1") == before and ada.get("order") == [1, 3, 4, 5]
+
+
+def test_a_label_does_not_pass_to_another_file_of_the_same_name(workspace, model, rows, tmp_path):
+    (image := tmp_path / "IM0001.png").write_bytes(Path(rows.image[0]).read_bytes())
+    opened(workspace, rows[:1].assign(image=image), tmp_path / "m.csv")
+    ada = Reader(workspace)
+    ada.export(tmp_path / "labels.csv")
+    image.write_bytes(Path(rows.image[1]).read_bytes())
+    assert ada.client.get("cases/1/views/0").status_code == 422
+    with pytest.raises(InputError, match="not the file that this row was labelled on"):
+        demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out")
+
+
+def test_a_dropped_manifest_reaches_no_file_on_the_server(workspace, rows):
+    ada, table = Reader(workspace), b64encode(rows[:2].to_csv(index=False).encode()).decode()
+    outcome = ada.post("drop", images=[], tables=[{"name": "m.csv", "content": table}]).json()
+    assert outcome["waiting"] == ["m.csv"] and ada.get("order") == []
+    assert ada.post("drop", images=[{"path": "a.png", "digest": rows.image[0]}], tables=[]).status_code == 422
+
+
+def test_a_plans_cases_open_blind_and_their_export_goes_to_adapt(workspace, model, shifted_phantoms, tmp_path):
+    truth = pd.read_csv(shifted_phantoms).set_index("patient").label
+    demur.plan(model, shifted_phantoms, tmp_path / "plan", labels=40)
+    open_cohort(workspace, read(tmp_path / "plan/to-label.csv"), tmp_path / "plan/to-label.csv")
+    ada = Reader(workspace, blind="auto")
+    state = ada.get("state")
+    for number in ada.get("order"):
+        ada.label(number, truth[ada.get(f"cases/{number}")["details"]["patient"]])
+    assert state["blind"] and set(ada.export(tmp_path / "labelled.csv", plan=state["plans"][0]).labelled_blind) == {
+        "yes"
+    }
+    assert (
+        demur.adapt(model, tmp_path / "labelled.csv", tmp_path / "site", plan=tmp_path / "plan").out / "model"
+    ).is_dir()
+    assert bool(ada.get("standing")["sections"]) == state["plans"][0].startswith("random")
+
+
+def test_the_standing_is_the_sequential_verdict_of_the_export(workspace, model, like_phantoms, rows, tmp_path):
+    open_cohort(workspace, read(like_phantoms), like_phantoms)
+    workspace.triage.results([(case.number, case.state) for case in workspace.cases.where("1")])
+    ada = Reader(workspace)
+    ada.export(tmp_path / "labels.csv")
+    summary = "\n".join(demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out", sequential=True).summary)
+    (section,) = ada.get("standing")["sections"]
+    assert len(section["verdicts"]) == 3 and all(text in summary for _, text in section["verdicts"][:2])
+    opened(workspace, rows[:1], tmp_path / "trained-on.csv")
+    assert not ada.get("standing")["sections"] and "trained or adapted on 1" in ada.get("standing")["notes"][0]
+
+
+def test_every_route_is_behind_the_token_host_and_origin(workspace):
+    client, right = Reader(workspace, token="secret").client, {"Authorization": "Bearer secret"}
+    routes = [*list_routes.router.routes, *case_routes.router.routes]
+    assert len(routes) > 15
+    for route in routes:
+        sent = [{}, right | {"Host": "other.example"}, right | {"Origin": "http://other.example"}]
+        method, path = min(route.methods), re.sub(r"\{\w+\}", "1", route.path)
+        assert [client.request(method, path, headers=own).status_code for own in sent] == [401, 403, 403]
+    assert client.get("state", headers=right | {"Demur-Stamp": "another"}).status_code == 412
+
+
+def test_an_upload_that_stalls_gets_408(model, monkeypatch):
+    monkeypatch.setattr(admission, "IDLE_SECONDS", 0.01)
+    headers, sent = [(b"host", b"localhost"), (b"content-type", b"multipart/form-data; boundary=x")], []
+    scope = {"type": "http", "method": "POST", "path": "/v1/predict", "query_string": b"", "headers": headers}
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(create_app(predictor_of(model))(scope, lambda: asyncio.sleep(60), send))
+    assert sent[0]["status"] == 408
+
+
+def test_schemas_older_are_migrated_and_newer_refused(model, tmp_path):
+    predictor = predictor_of(model)
+    with closing(sqlite3.connect(tmp_path / DATABASE)) as old:
+        old.executescript(f"{MIGRATIONS[0]} INSERT INTO readers VALUES ('ada', 3); PRAGMA user_version = 1")
+    with closing(Workspace(predictor, tmp_path)) as workspace:
+        assert workspace.database.rows("SELECT * FROM readers") == [("ada", 3)] and not workspace.database.rows(
+            "SELECT * FROM outbox"
+        )
+        with pytest.raises(InputError, match="Another demur"):
+            Workspace(predictor, tmp_path)
+        workspace.database.write("PRAGMA user_version = 99")
+    with pytest.raises(StorageError, match="schema 99"):
+        Workspace(predictor, tmp_path)
