@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,22 @@ def demur(*arguments: object) -> Run:
     if child.returncode:
         sys.exit(f"demur {arguments[0]} failed")
     return Run(time.perf_counter() - start, peak / GIB)
+
+
+@contextlib.contextmanager
+def served(*arguments: object) -> Iterator[tuple[psutil.Process, list[int]]]:
+    """`demur serve` on loopback, and its ports: the DICOM node's if there is one, and then the page's."""
+    command = [sys.executable, "-m", "demur", "serve", "--port", "0", *map(str, arguments)]
+    server, said = psutil.Popen(command, stderr=subprocess.PIPE, text=True), ""
+    try:
+        for line in server.stderr:
+            said += line
+            if line.startswith("Serving"):
+                break
+        yield server, [int(port) for port in re.findall(r"127\.0\.0\.1(?::| port )(\d+)", said)]
+    finally:
+        server.terminate()
+        server.wait()
 
 
 def in_turns(rivals: Sequence[Callable[[], object]], turns: int) -> np.ndarray:

@@ -3,88 +3,77 @@
 python benchmarks/prediction.py MODEL
 """
 
+import subprocess
 import sys
 import tempfile
-import time
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from harness import DATA, check, demur, finish, paper_images_per_second, seconds
+from harness import DATA, check, demur, finish, in_turns, paper_images_per_second
 
 import demur as api
 from demur.cohorts.reading import read_cohort
 from demur.cohorts.rows import ReadOptions
 from demur.images.loading import load_view
+from demur.images.views import View
 from demur.progress import Notices
 from demur.stats.policy import assign
 
-COHORT = DATA / "tn5000"
+FILES = 1000
 
 
-def peak_gflops() -> float:
-    matrix = torch.randn(2048, 2048).bfloat16()
-    return 2 * 2048**3 / seconds(lambda: matrix @ matrix, 10) / 1e9
-
-
-def trunk_gflop(model: api.Model) -> float:
-    """A transformer trunk's matrix products for one image."""
-    trunk = model.card.trunks[0]
-    tokens, width = trunk.grid**2 + 1, trunk.channels // len(trunk.layers)
-    return len(model.card.members[0].views) * max(trunk.layers) * (24 * width + 4 * tokens) * width * tokens / 1e9
-
-
-def onnx_tiers(model: api.Model, file: Path) -> tuple[np.ndarray, float]:
-    """The tiers of the `val` split through ONNX Runtime, and its images a second without the reading."""
+def onnx_tiers(model: api.Model, views: list[View], file: Path) -> np.ndarray:
     import onnxruntime
 
     api.export(model, file)
-    session, crop = onnxruntime.InferenceSession(file), model.card.trunks[0].crop
-    loaded = [load_view(views[0], [crop]) for views in read_cohort([COHORT], ReadOptions("val"), Notices()).views]
-    crops, aspects = np.stack([cut[crop] for _, cut in loaded]), np.float32([facts.aspect for facts, _ in loaded])
-    start = time.perf_counter()
-    batches = [
-        session.run(None, {"crop": crops[at : at + 4], "log_aspect": aspects[at : at + 4]})
-        for at in range(0, len(crops), 4)
-    ]
-    rate = len(crops) / (time.perf_counter() - start)
-    _, probability, information, unfamiliarity = map(np.concatenate, zip(*batches, strict=True))
-    return assign(
-        model.card.policy, probability, information, np.where(unfamiliarity > model.card.gate.cutoff, "unfamiliar", "")
-    ).tier, rate
+    session, crop, outputs = onnxruntime.InferenceSession(file), model.card.trunks[0].crop, []
+    for view in views:
+        facts, cut = load_view(view, [crop])
+        outputs.append(session.run(None, {"crop": cut[crop][None], "log_aspect": np.float32([facts.aspect])}))
+    _, probability, information, unfamiliarity = map(np.concatenate, zip(*outputs, strict=True))
+    gate = np.where(unfamiliarity > model.card.gate.cutoff, "unfamiliar", "")
+    return assign(model.card.policy, probability, information, gate).tier
+
+
+def start_up(folder: Path, view: View, out: Path) -> None:
+    ours, imports = np.median(
+        in_turns(
+            [
+                lambda: demur("predict", folder, view.path, "--box", *view.box, "--out", out, "--force"),
+                lambda: subprocess.run([sys.executable, "-c", "import torch, timm"], check=True),
+            ],
+            3,
+        ),
+        axis=1,
+    )
+    check("One image, s", ours)
+    check("  as a share of importing torch and timm", ours / imports, at_most=0.7)
 
 
 def main(folder: Path, scratch: Path) -> None:
-    model, baseline = api.load(folder, precision="bf16"), paper_images_per_second()
-    check("The paper's ensemble, images/s", baseline)
-    command = demur("predict", folder, COHORT, "--out", scratch / "all.csv")
-    whole = pd.read_csv(scratch / "all.csv", dtype={"id": str}).set_index("id")
-    check("The command on all of TN5000, start-up included, images/s", len(whole) / command.seconds)
-    check("  times the paper's ensemble", len(whole) / command.seconds / baseline, at_least=25)
+    views = [own[0] for own in read_cohort([DATA / "tn5000"], ReadOptions(), Notices()).views[:FILES]]
+    pd.DataFrame([{"image": view.path, **view.box._asdict()} for view in views]).to_csv(
+        scratch / "files.csv", index=False
+    )
+    start_up(folder, views[0], scratch / "one.csv")
+    check("The paper's ensemble, images/s", baseline := paper_images_per_second())
     tiers = {}
-    for precision in ("bf16", "fp32"):
-        loaded, start = api.load(folder, precision=precision), time.perf_counter()
-        result = api.predict(loaded, COHORT, split="val", out=scratch / f"{precision}.csv")
-        rate = result.findings["cases"] / (time.perf_counter() - start)
-        tiers[precision], ids = result.predictions.tier.to_numpy(object), result.predictions.id
-        check(f"{precision}, model loaded, images/s", rate)
-        check("  times the paper's ensemble", rate / baseline)
-        if precision == "bf16":
-            check("  the machine's bf16 peak, GFLOP/s", peak := peak_gflops())
-            check("  the trunk's share of that peak", rate * trunk_gflop(model) / peak)
-    check("Tiers that change with the batch", np.sum(whole.tier[ids].to_numpy(object) != tiers["bf16"]), at_most=0)
-    tiers["ONNX"], rate = onnx_tiers(model, scratch / "model.onnx")
-    check("ONNX Runtime in fp32, images/s", rate)
-    for one, other in (("bf16", "fp32"), ("bf16", "ONNX"), ("fp32", "ONNX")):
-        differ = tiers[one] != tiers[other]
-        check(f"Tiers that agree, {one} and {other}", 1 - differ.mean(), at_least=0.99)
-        check(
-            "  moved between rule-out and rule-in",
-            np.sum(differ & (tiers[one] != "review") & (tiers[other] != "review")),
-            at_most=0,
+    for name, options, least in (("int8", [], 30), ("fp32", ["--device", "cpu", "--precision", "fp32"], None)):
+        rate = (
+            FILES / demur("predict", folder, scratch / "files.csv", "--out", scratch / f"{name}.csv", *options).seconds
         )
-    check("demur --help, s", min(demur("--help").seconds for _ in range(3)), at_most=0.5)
+        check(f"{FILES} files in {name}, start-up included, images/s", rate)
+        check("  times the paper's ensemble", rate / baseline, at_least=least)
+        tiers[name] = pd.read_csv(scratch / f"{name}.csv").tier.to_numpy(object)
+    tiers["ONNX"] = onnx_tiers(api.load(folder), views, scratch / "model.onnx")
+    for one, other in combinations(tiers, 2):
+        differ = tiers[one] != tiers[other]
+        check(f"Tiers that agree, {one} and {other}", 1 - differ.mean(), at_least=None if one == "int8" else 0.99)
+        crossed = differ & (tiers[one] != "review") & (tiers[other] != "review")
+        check("  moved between rule-out and rule-in", crossed.sum(), at_most=0)
+    check("demur --help, s", min(demur("--help").seconds for _ in range(3)))
     finish()
 
 

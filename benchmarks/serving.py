@@ -4,8 +4,6 @@ python benchmarks/serving.py MODEL
 """
 
 import http.client
-import re
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -15,7 +13,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
-from harness import DATA, check, finish, private_memory
+from harness import DATA, check, finish, private_memory, served
 
 import demur
 from demur.cohorts.rows import ReadOptions
@@ -78,16 +76,10 @@ def main(folder: Path) -> None:
     offline_rate = len(model.predict(DATA / "tn5000", split="val")) / (time.perf_counter() - start)
     views = [own[0] for own in predictor.read([DATA / "tn5000"], ReadOptions("val"), Notices()).views]
     own_time = workers().submit(median_seconds, lambda: list(predictor.score([views[:1]], on_workers=False))).result()
-    server = psutil.Popen(
-        [sys.executable, "-m", "demur", "serve", str(folder), "--port", "0"], stderr=subprocess.PIPE, text=True
-    )
-    try:
-        port = int(re.search(r":(\d+) ", server.stderr.readline())[1])
+    with served(folder) as (server, (port,)):
         check("The model's own time for one image, ms", 1000 * own_time)
         check("  a request / that", median_seconds(client(port, views[0])) / own_time, at_most=1.5)
         under_load(server, port, views, offline_rate)
-    finally:
-        server.terminate()
     finish()
 
 

@@ -44,7 +44,7 @@ def planted(tmp_path_factory):
 def trained_network(cohort, settings, scratch):
     trainer = trainer_for(cohort, "fast", settings, scratch)
     (fitted,) = fit_partitions(trainer, [partition(trainer.cases, trainer.recipe, "all", np.arange(0))])
-    return network_of(fitted).accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
+    return network_of(fitted).in_torch().accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
 @pytest.mark.parametrize(

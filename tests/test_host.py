@@ -11,8 +11,9 @@ import pytest
 import torch
 from helpers import TINY_FINETUNE
 
+from demur import workers
 from demur.errors import InputError
-from demur.nets import runtime
+from demur.nets import devices, runtime
 from demur.nets.devices import gpu_count
 from demur.nets.finetune import seeded
 from demur.nets.runtime import Runtime
@@ -114,7 +115,7 @@ def old_driver(request, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_rng_state", raise_old_driver)
     capability = raise_old_driver if request.param == "start fails" else lambda _: (8, 0)
     monkeypatch.setattr(torch.cuda, "get_device_capability", capability)
-    runtime._say_once.cache_clear()
+    devices._say_once.cache_clear()
 
 
 def test_a_gpu_with_an_old_driver_gives_way_to_the_cpu_with_one_notice(old_driver, capsys):
@@ -137,9 +138,10 @@ def test_asking_for_a_gpu_with_an_old_driver_names_the_cause(old_driver, device)
 def test_mps_is_used_only_when_asked_for_and_then_by_one_thread(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    monkeypatch.setattr(runtime, "_mps_in_use", threading.Event())
-    monkeypatch.setattr(runtime, "_pools", {})
-    monkeypatch.setattr(runtime, "thread_count", lambda: 3)
+    monkeypatch.setattr(workers, "mps_in_use", threading.Event())
+    monkeypatch.setattr(runtime, "mps_in_use", workers.mps_in_use)
+    monkeypatch.setattr(workers, "_pools", {})
+    monkeypatch.setattr(workers, "thread_count", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
     def threads_used():

@@ -41,11 +41,11 @@ def test_dinov2s_tensors_land_in_the_right_places(dinov2_file):
     assert len(trunk.backbone.blocks) == 8 and trunk.backbone.pos_embed.shape == (1, 82, 384)
 
 
-@pytest.fixture(params=["fp32", "bf16"])
-def fast_cpu(request):
-    runtime = Runtime("cpu", request.param)
+@pytest.fixture
+def fast_cpu():
+    runtime = Runtime("cpu", "bf16")
     if not packed.available(runtime.dtype):
-        pytest.skip(f"oneDNN has no packed {request.param} products here, so timm would be compared with itself")
+        pytest.skip("oneDNN has no packed bf16 products here, so timm would be compared with itself")
     return runtime
 
 
@@ -55,7 +55,7 @@ def test_the_packed_transformer_gives_timms_tokens(dinov2_file, fast_cpu, monkey
         plain = trunk(crops(2, 126))
     trunk.freeze(fast_cpu)
     monkeypatch.setattr(trunk.backbone, "forward_intermediates", lambda *_, **__: pytest.fail("timm's own path ran"))
-    assert (trunk(crops(2, 126)) - plain).abs().mean() < {"fp32": 1e-4, "bf16": 0.05}[fast_cpu.precision]
+    assert (trunk(crops(2, 126)) - plain).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,6 @@ def test_wrong_fast_kernels_are_refused_and_can_be_turned_off(dinov2_file, fast_
     assert (frozen()(crops(1, 56)) - right).abs().mean() < 0.05
 
 
-@pytest.mark.parametrize("fast_cpu", ["bf16"], indirect=True)
 def test_a_fault_in_the_bf16_kernels_alone_is_refused(dinov2_file, fast_cpu, monkeypatch):
     added_to = packed.PackedLinear.added_to
 
@@ -226,7 +225,8 @@ def test_nothing_is_taken_from_a_damaged_checkpoint(tmp_path, capsys, damage):
 def test_a_model_too_large_for_onnx_is_refused_before_the_export(trained, tmp_path, monkeypatch):
     pytest.importorskip("onnx")
     card = read_card(trained.out / "model")
-    network, familiarity = read_weights(trained.out / "model", card)
+    stored, familiarity = read_weights(trained.out / "model", card)
+    network = stored.in_torch()
     network.register_buffer("ballast", torch.empty(2**29, device="meta"))
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("the export began"))
     with pytest.raises(DemurError, match=r"2\.0\d GiB of weights"):

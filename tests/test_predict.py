@@ -6,17 +6,18 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import ROOT, TINY, contents, run, save
 from PIL import Image
 
 import demur
 from demur.cohorts.phantoms import write_phantoms
 from demur.errors import InputError, ModelError
+from demur.images.crops import cut, log_aspect
 from demur.images.views import View
-from demur.inference.folder import probe_logits, read_weights
+from demur.inference.folder import read_weights
 from demur.inference.model import predictor_of
-from demur.nets import packed
-from demur.nets.runtime import Runtime
+from demur.inference.probe import probe_logits, probe_picture
 from demur.nets.trunk import Trunk
 from demur.schema.model import FORMAT
 
@@ -40,8 +41,12 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_either_precision_gives_the_plain_networks_logits_on_any_cpu(model, precision, tolerance):
-    plain, fast = read_weights(model.path, model.card)[0], predictor_of(model.path, precision=precision).network
-    assert probe_logits(fast) == pytest.approx(probe_logits(plain), abs=tolerance)
+    plain = read_weights(model.path, model.card)[0].in_torch()
+    image, box = probe_picture()
+    crop = torch.tensor(cut(image, box, plain.crops[0]))[None]
+    with torch.inference_mode():
+        expected = plain([crop], torch.tensor([log_aspect(box)]))[0][0].numpy()
+    assert probe_logits(predictor_of(model.path, precision=precision).scorer) == pytest.approx(expected, abs=tolerance)
 
 
 def test_no_case_is_dropped_and_odd_ones_go_to_review(model, tmp_path, capsys):
@@ -98,19 +103,10 @@ def test_a_loaded_model_honours_another_precision_and_device(model, rows, tmp_pa
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_wrong_sign_in_the_stacked_heads_is_caught(model, monkeypatch, precision):
-    if not packed.available(Runtime("cpu", precision).dtype):
-        pytest.skip("this CPU does not use the fast kernels")
-    stacked = packed.StackedHeads.__call__
-    monkeypatch.setattr(packed.StackedHeads, "__call__", lambda self, tokens, aspect: stacked(self, tokens, -aspect))
-    with pytest.raises(ModelError, match="fast kernels"):
-        demur.load(model.path, precision=precision)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_probe_checks_the_network_that_serves(model, monkeypatch, precision):
     def miswired(trunk, runtime):
         trunk.std = -freeze(trunk, runtime).std
+        return trunk
 
     freeze = Trunk.freeze
     monkeypatch.setattr(Trunk, "freeze", miswired)
