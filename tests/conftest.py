@@ -10,6 +10,7 @@ from demur.cohorts.phantoms import SECOND_SCANNER, write_phantoms
 from demur.errors import WeightsError
 from demur.images.boxes import Box
 from demur.images.crops import region
+from demur.stats.bootstrap import RESAMPLES
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -28,6 +29,19 @@ def _figures_only_where_marked(request, monkeypatch):
     """Drawing takes most of a small report's time. Wider fixtures are built first, and so draw theirs."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr("demur.report.page.save_chart", lambda chart, folder: "data:,")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _few_resamples():
+    """A small run would spend a third of its time on intervals that its test does not read."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("demur.stats.bootstrap.RESAMPLES", 200)
+        yield
+
+
+@pytest.fixture
+def all_resamples(monkeypatch):
+    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", RESAMPLES)
 
 
 @pytest.fixture

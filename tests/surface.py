@@ -44,7 +44,7 @@ train.cohort = '{train}'
 shifts = [{{ name = "site", cohort = '{site}', kind = "in-distribution" }}]
 recipes.ensemble.members = 2
 [settings]
-backbone = "resnet10t"
+backbone = "test_resnet"
 weights = "random"
 crop.size = 32
 finetune.epochs = 1

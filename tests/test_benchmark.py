@@ -29,7 +29,7 @@ cohort = "subtypes"
 positive = ["a", "b"]
 kind = "out-of-distribution"
 [settings]
-backbone = "resnet10t"
+backbone = "test_resnet"
 weights = "random"
 crop.size = 32
 finetune.epochs = 1

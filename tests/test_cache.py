@@ -5,20 +5,20 @@ import shutil
 
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FINETUNE, contents, run
+from helpers import TINY, TINY_FINDER, TINY_FINETUNE, contents, run
 
 import demur
 from demur.errors import InputError
-from demur.features import extraction
 from demur.features.cache import Cache, write_sealed
+from demur.nets.network import TorchTrunk
 
 
 @pytest.fixture
 def through_the_trunk(monkeypatch):
     """Call it for the number of crops that have gone through a trunk since the last call."""
-    seen, extract = [], extraction.extract
+    seen, extract = [], TorchTrunk.extract
     monkeypatch.setattr(
-        extraction, "extract", lambda trunk, crops, *rest: seen.extend(crops) or extract(trunk, crops, *rest)
+        TorchTrunk, "extract", lambda trunk, crops, views: seen.extend(crops) or extract(trunk, crops, views)
     )
 
     def count():
@@ -121,3 +121,11 @@ def test_evaluate_goes_on_where_the_default_cache_cannot_be_made(model, rows, tm
     (tmp_path / "file").touch()
     monkeypatch.setenv("DEMUR_CACHE", str(tmp_path / "file/cache"))
     assert "No features are kept" in " ".join(demur.evaluate(model, rows[:12], tmp_path / "out").findings["notices"])
+
+
+def test_adding_a_finder_trains_no_member_again(rows, tmp_path, capsys):
+    options = {"recipe": "thyroid", "cache": tmp_path / "cache", "images": False}
+    demur.train(rows[:90], tmp_path / "plain", overrides=TINY_FINDER | {"find_lesions": False}, **options)
+    capsys.readouterr()
+    demur.train(rows[:90], tmp_path / "finding", overrides=TINY_FINDER | {"finder.min_steps": 60}, **options)
+    assert "Reusing 8 of 8 trained members." in capsys.readouterr().err

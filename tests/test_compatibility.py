@@ -18,6 +18,8 @@ _BY_POSITION = ("arguments", "positional", "inputs", "outputs")
 def still_holds(name, released, today):
     if name == "columns" and isinstance(released, list):
         return [column for column in today if column in released] == released
+    if name == "arguments" and released and today == [*released[:-1], f"{released[-1]}..."]:
+        return True  # The last argument may now be given several times.
     if name in _BY_POSITION and isinstance(released, list):
         return today[: len(released)] == released
     if released == OPTIONAL:
@@ -81,6 +83,9 @@ def test_nothing_released_is_gone_or_changed(release, part, today):
         ({"columns": ["a", "b"]}, {"columns": ["a", "new", "b"]}, False),
         ({"columns": ["a", "b"]}, {"columns": ["b", "a"]}, True),
         ({"positional": ["a", "b"]}, {"positional": ["a", "new", "b"]}, True),
+        ({"arguments": ["a", "b"]}, {"arguments": ["a", "b..."]}, False),
+        ({"arguments": ["a", "b..."]}, {"arguments": ["a", "b"]}, True),
+        ({"arguments": ["a", "b"]}, {"arguments": ["a...", "b"]}, True),
         ({"a=": "'auto'"}, {"a=": "None"}, True),
         ({"a=": REQUIRED, "b=": OPTIONAL}, {"a=": "None", "b=": "'utf-8'"}, False),
         ({"a=": OPTIONAL}, {"a=": REQUIRED}, True),

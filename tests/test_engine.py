@@ -57,7 +57,7 @@ def test_int8_sums_are_exact_at_the_extremes_on_this_cpu():
 @pytest.mark.parametrize("grey", [True, False])
 def test_the_trunk_gives_timms_tokens(dinov2_file, grey):
     (stored,) = store_trunks(load_recipe("thyroid", {"crop.grayscale": grey}), Cache(None), Notices())
-    crops = [np.dstack([texture(seed, (126, 126)) for seed in range(1 if grey else 3)])]
+    crops = [np.dstack([texture(seed, stored.spec.crop.shape[:2]) for seed in range(1 if grey else 3)])]
     expected = TorchTrunk(Trunk.load(stored.spec, stored.file).freeze(PLAIN), PLAIN).extract(crops, 2).astype(float)
     for in_int8, most in ((False, 0.001), (True, 0.1)):
         found = Dinov2(stored.spec, stored.file, in_int8).extract(crops, 2)

@@ -136,6 +136,7 @@ def test_error_allowances_are_exact_on_integer_counts(errors, target):
     assert stats.binomtest(errors, trials, 1 - target, alternative="less").pvalue <= 0.05
 
 
+@pytest.mark.usefixtures("all_resamples")
 def test_bootstrap_intervals_cover_the_truth_when_patients_repeat():
     truth, covered = stats.norm.cdf(1 / np.sqrt(2)), []
     for seed in range(40):

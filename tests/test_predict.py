@@ -118,7 +118,7 @@ def test_a_new_model_has_the_keys_of_its_format_and_no_others(finder_model):
     def keys(value, path=""):
         if isinstance(value, list):
             return {path}.union(*(keys(item, path) for item in value))
-        if not isinstance(value, dict) or path.endswith((".provenance.recipe", ".provenance.findings", ".site_map")):
+        if not isinstance(value, dict) or path.endswith((".recipe", ".findings", ".site_map", ".adapted_to")):
             return {path}
         return set().union(*(keys(item, f"{path}.{name}") for name, item in value.items()))
 

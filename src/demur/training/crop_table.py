@@ -48,7 +48,7 @@ class CropTable:
     """Each case's records, in the order of what they show and not of their rows."""
     aspect: Floats
     digests: NDArray[np.bytes_]
-    """Of each record's pixels and aspect."""
+    """`(records, crops)`: of each crop's pixels and its box's aspect."""
     checks: Sequence[ViewCheck]
 
     def pixels(self, crop: Crop) -> Pixels:
@@ -59,8 +59,9 @@ class CropTable:
         rows = np.array([row for case in cases for row in self.views_of[case]], dtype=int)
         return rows, np.repeat(np.arange(len(cases)), [len(self.views_of[case]) for case in cases]).astype(int)
 
-    def content_of(self, rows: Ints) -> str:
-        return hashlib.sha256(self.digests[rows].tobytes()).hexdigest()
+    def content_of(self, rows: Ints, crops: Sequence[Crop]) -> str:
+        columns = [self.crops.index(crop) for crop in crops if crop in self.crops]
+        return hashlib.sha256(self.digests[np.ix_(rows, columns)].tobytes()).hexdigest()
 
     def score(self, scorer: Scorer, cases: Ints) -> Scores:
         """By the path that `predict` takes, from the crop onward."""
@@ -80,16 +81,18 @@ def crop_cohort(
 ) -> tuple[list[CaseCheck], CropTable]:
     """What was found in each case's files, and its crops. An unusable view's record is black."""
     crops, views = list(dict.fromkeys(crops)), list(pieces(cohort.views, tiling))
-    record = np.dtype([(f"crop{index}", np.uint8, crop.shape) for index, crop in enumerate(crops)])
+    names = [f"crop{index}" for index in range(len(crops))]
+    record = np.dtype([(name, np.uint8, crop.shape) for name, crop in zip(names, crops, strict=True)])
     checks: list[ViewCheck] = []
-    digests: list[bytes] = []
+    digests: list[list[bytes]] = []
 
     def filled() -> Iterator[NDArray[Any]]:
         cut = parallel_map(partial(crop_piece, crops=crops, fingerprint=True), views)
         for view in track(cut, "Reading images", len(views)):
             pixels = np.array([tuple(view.crops.values())], record) if view.crops else np.zeros(1, record)
             checks.append(view.check)
-            digests.append(hashlib.sha256(pixels.tobytes() + repr(view.check.aspect).encode()).digest()[:16])
+            aspect = repr(view.check.aspect).encode()
+            digests.append([hashlib.sha256(pixels[name].tobytes() + aspect).digest()[:16] for name in names])
             yield pixels
 
     records = Records(scratch / f"crops-{uuid.uuid4().hex[:8]}.bin", record)

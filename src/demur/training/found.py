@@ -53,8 +53,8 @@ class FinderTrainer:
         recipe, trunk = self.trainer.recipe, self.trunk
         rows, boxes = self.frames.boxes(part.train[self.frames.cases.cohort.has_box[part.train]])
         empty = self.empty.rows(empty_cases) if self.empty else empty_cases
-        seen = [self.frames.table.content_of(rows), hashlib.sha256(boxes.tobytes()).hexdigest()]
-        seen.append(self.empty.table.content_of(empty) if self.empty else "")
+        seen = [self.frames.table.content_of(rows, [trunk.spec.crop]), hashlib.sha256(boxes.tobytes()).hexdigest()]
+        seen.append(self.empty.table.content_of(empty, [trunk.spec.crop]) if self.empty else "")
         settings = recipe.finder.model_dump(exclude={"min_confidence", "also_from"})
         identity = self.frames.tokens.extractor.identity
         return FinderJob(

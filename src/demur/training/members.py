@@ -125,7 +125,8 @@ class Trainer:
 
     def _folder(self, trunk: StoredTrunk, seed: int, labelled: Sequence[LabelledRows], *settings: object) -> Path:
         """Named by what the member sees, in the order that it sees it, and not by where that lies."""
-        seen = [(self.table.content_of(rows), _digest(classes)) for rows, classes in labelled]
+        crops = [trunk.spec.crop, *loose_crops(self.recipe, [trunk])]
+        seen = [(self.table.content_of(rows, crops), _digest(classes)) for rows, classes in labelled]
         return self.cache.entry(
             "members", trunk.identity, seed, seen, self.recipe.device, self.recipe.precision, settings
         )
@@ -157,7 +158,7 @@ class Trainer:
             settings,
             head.model_dump(),
             positive,
-            self.table.content_of(scored_rows),
+            self.table.content_of(scored_rows, [trunk.spec.crop]),
             _digest(scored_cases),
         )
         return FinetuneJob(name, folder, recipe, trunk, seed, train, self.table, stop, positive, head, to_score)

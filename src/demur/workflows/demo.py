@@ -28,7 +28,6 @@ _COHORTS = {
     "synthetic-second-scanner": (500, SECOND_SCANNER),
 }
 _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
-_SMALL_FINDER = {"find_lesions": True, "finder.size": 112, "finder.min_steps": 300}
 _OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
 _FOUND, _EXPLAINED = "found.csv", "found"
 
@@ -60,10 +59,10 @@ def _write_cohorts(folder: Path, force: bool) -> list[Path]:
 
 def _with_a_finder(overrides: Overrides) -> Overrides:
     """Unless the user's own settings rule one out."""
-    recipe = load_recipe("thyroid", overrides)
+    recipe = load_recipe("demo", overrides)
     if (recipe.method, recipe.protocol) != ("heads", "cross-fit"):
         return overrides
-    return merged(as_tables(_SMALL_FINDER), as_tables(overrides))
+    return merged({"find_lesions": True}, as_tables(overrides))
 
 
 @checks_arguments
@@ -80,12 +79,7 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
     development, new, site = _write_cohorts(folder, force)
     steps = {
         "1. Train on the first scanner": train(
-            development,
-            folder / "train",
-            recipe="thyroid",
-            overrides=_with_a_finder(overrides),
-            cache=cache,
-            force=force,
+            development, folder / "train", recipe="demo", overrides=_with_a_finder(overrides), cache=cache, force=force
         )
     }
     model = load(folder / "train" / "model")

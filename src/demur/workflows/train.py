@@ -85,7 +85,7 @@ def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notic
         notices.add(f"Only {cases.cohort.boxed} of {len(cases)} cases have a box, so this is a model of whole images.")
     if recipe.weights == "random":
         notices.add(RANDOM_WEIGHTS)
-    content = trainer.table.content_of(trainer.table.rows_of(cases.row)[0])
+    content = trainer.table.content_of(trainer.table.rows_of(cases.row)[0], trainer.table.crops)
     run_key = content_key(content, cases.class_index.tolist(), cases.group.tolist(), recipe.model_dump_json())
     if output.differs_from_unfinished_run(run_key):
         notices.add(
