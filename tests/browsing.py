@@ -36,7 +36,7 @@ def pages():
             return page
 
         yield open_page
-    assert not faults
+    assert not faults, faults
 
 
 def press(page, button):

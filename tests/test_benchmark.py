@@ -71,6 +71,7 @@ def right_by_colour(phantoms, shifted_phantoms):
     return (truth == LogisticRegression().fit(*means(phantoms)).predict(colours)).groupby(truth).mean()
 
 
+@pytest.mark.slow
 def test_every_method_on_every_shift(right_by_colour, suite, tmp_path, capsys):
     demur.benchmark(suite, tmp_path / "out")
     table = pd.read_csv(tmp_path / "out/results.csv")

@@ -55,6 +55,7 @@ def test_predict_stores_nothing_unless_asked(model, rows, tmp_path, monkeypatch)
     assert demur.cache(tmp_path / "asked").findings["kinds"]["features"]["entries"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "damage"),
     [

@@ -63,6 +63,7 @@ def today(phantoms, shifted_phantoms, tmp_path_factory):
     return surface.record(phantoms, shifted_phantoms, TINY, tmp_path_factory.mktemp("surface"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["commands", "python", "recipes", "http", "outputs"])
 @pytest.mark.parametrize("release", sorted(path.name for path in surface.RELEASES.iterdir() if path.is_dir()))
 def test_nothing_released_is_gone_or_changed(release, part, today):
@@ -96,6 +97,7 @@ def test_additions_pass_and_breaks_do_not(released, now, breaks):
     assert bool(broken({"subject": released}, {"subject": now})) == breaks
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_phantoms, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source, name in ((phantoms, "cohort.csv"), (shifted_phantoms, "other-site.csv")):

@@ -15,6 +15,7 @@ def blocks(language):
     return [block for page in PAGES for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("dinov2_file")
 def test_the_demo_the_tutorial_and_the_python_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

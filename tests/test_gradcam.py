@@ -47,6 +47,7 @@ def trained_network(cohort, settings, scratch):
     return network_of(fitted).in_torch().accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -22,6 +22,8 @@ from scipy import stats
 
 from demur.schema.policy import PolicySettings
 
+pytestmark = pytest.mark.slow
+
 BOUNDARY_COHORTS = 2500
 SPENT_ON = {
     "sensitivity and specificity": {("rule_out", "missed_target"), ("rule_in", "missed_target")},

@@ -89,11 +89,13 @@ def run_script(script, settings, *arguments):
     assert host.returncode == 0, errors
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks by default")
 def test_a_forked_child_predicts_whatever_its_parent_has_done(trained, like_phantoms, tmp_path):
     run_script(FORKING, TINY_FINETUNE | QUICK, trained.out / "model", like_phantoms, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_training_predicting_and_exporting_leave_the_process_as_it_was(like_phantoms, tmp_path):
     pytest.importorskip("onnxscript")
     run_script(HOSTING, TINY_FINETUNE | QUICK, like_phantoms, tmp_path / "run")

@@ -189,6 +189,7 @@ def test_a_stored_model_of_each_format_gives_its_stored_answers_with_no_network(
     assert demur.evaluate(stored, write_phantoms(tmp_path, 12, seed=9), tmp_path / "out").findings["cases"] == 12
 
 
+@pytest.mark.slow
 def test_onnx_gives_an_adapted_models_answers(model, shifted_phantoms, like_phantoms, tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -13,17 +13,25 @@ import pytest
 from helpers import TINY, TINY_FINETUNE, flags, run
 
 import demur
+from demur.cohorts.phantoms import write_phantoms
 from demur.nets import checkpoint
 from demur.nets.runtime import Runtime
 from demur.training import members
 from demur.workers import thread_count, use_threads
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = TINY_FINETUNE | {"finetune.epochs": 4}
 
 
 @pytest.fixture(scope="module")
-def unbroken(phantoms, like_phantoms, tmp_path_factory):
-    result = demur.train(phantoms, tmp_path_factory.mktemp("unbroken"), overrides=SETTINGS)
+def cohort(tmp_path_factory):
+    return write_phantoms(tmp_path_factory.mktemp("few"), 150)
+
+
+@pytest.fixture(scope="module")
+def unbroken(cohort, like_phantoms, tmp_path_factory):
+    result = demur.train(cohort, tmp_path_factory.mktemp("unbroken"), overrides=SETTINGS)
     expected = result.predictions, demur.load(result.out / "model").predict(like_phantoms)
 
     def assert_same(folder):
@@ -34,25 +42,25 @@ def unbroken(phantoms, like_phantoms, tmp_path_factory):
     return assert_same
 
 
-def command(phantoms, folder, settings=SETTINGS):
-    return ["train", str(phantoms), *flags(settings), "--out", str(folder / "run"), "--cache", str(folder / "cache")]
+def command(cohort, folder, settings=SETTINGS):
+    return ["train", str(cohort), *flags(settings), "--out", str(folder / "run"), "--cache", str(folder / "cache")]
 
 
-def test_a_run_killed_mid_epoch_carries_on(phantoms, unbroken, tmp_path, capsys):
+def test_a_run_killed_mid_epoch_carries_on(cohort, unbroken, tmp_path, capsys):
     with subprocess.Popen(
-        [sys.executable, "-m", "demur", *command(phantoms, tmp_path)], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-m", "demur", *command(cohort, tmp_path)], stderr=subprocess.PIPE, text=True
     ) as child:
         assert any("member 2, epoch 2" in line for line in child.stderr)
         time.sleep(0.05)
         child.kill()
     assert not (tmp_path / "run/metrics.json").exists()
-    assert run(*command(phantoms, tmp_path)) == 0
+    assert run(*command(cohort, tmp_path)) == 0
     said = capsys.readouterr().err
     assert "Reusing 1 of 4 trained members, and resuming 1 more" in said and "Fold 1, member 2, epoch 2" not in said
     unbroken(tmp_path / "run")
 
 
-def test_a_full_disk_is_a_message_and_a_changed_recipe_is_noticed(phantoms, unbroken, tmp_path, monkeypatch, capsys):
+def test_a_full_disk_is_a_message_and_a_changed_recipe_is_noticed(cohort, unbroken, tmp_path, monkeypatch, capsys):
     save, saves = checkpoint.save_tensors, iter(range(100))
 
     def save_until_full(tensors, path):
@@ -62,14 +70,14 @@ def test_a_full_disk_is_a_message_and_a_changed_recipe_is_noticed(phantoms, unbr
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "save_tensors", save_until_full)
-        assert run(*command(phantoms, tmp_path, SETTINGS | {"finetune.learning_rate": 0.1})) == 2
+        assert run(*command(cohort, tmp_path, SETTINGS | {"finetune.learning_rate": 0.1})) == 2
     assert "run the same command again" in capsys.readouterr().err
-    assert run(*command(phantoms, tmp_path)) == 0
+    assert run(*command(cohort, tmp_path)) == 0
     assert "has changed since the unfinished run" in capsys.readouterr().err
     unbroken(tmp_path / "run")
 
 
-def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(phantoms, unbroken, tmp_path):
+def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(cohort, unbroken, tmp_path):
     distributed, psutil = pytest.importorskip("distributed"), pytest.importorskip("psutil")
     from demur.training.cluster import local_cluster
 
@@ -86,7 +94,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(phantoms, un
                 time.sleep(0.02)
 
         (killer := threading.Thread(target=kill_one_mid_job)).start()
-        assert run(*command(phantoms, tmp_path), "--cluster", cluster.scheduler_address) == 0
+        assert run(*command(cohort, tmp_path), "--cluster", cluster.scheduler_address) == 0
         killer.join()
     assert killed
     unbroken(tmp_path / "run")

@@ -24,6 +24,7 @@ def left_out(result, site):
     return table[table.site == site].set_index("id").sort_index()
 
 
+@pytest.mark.slow
 def test_a_left_out_sites_labels_reach_nothing_that_scores_it(three, tmp_path):
     changed = three | {"west": three["west"].assign(label=np.random.default_rng(0).permutation(three["west"].label))}
     first, second = (
@@ -42,6 +43,7 @@ def test_a_left_out_sites_labels_reach_nothing_that_scores_it(three, tmp_path):
     assert second.findings["sites"]["results"][0]["name"] == "west" and second.summary[0].startswith("At west")
 
 
+@pytest.mark.slow
 def test_files_and_a_column_give_the_same_sites(three, tmp_path):
     for name, table in three.items():
         table.to_csv(tmp_path / f"{name}.csv", index=False)

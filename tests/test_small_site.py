@@ -52,7 +52,8 @@ def test_the_list_is_in_random_order_and_shows_no_score(model, planned):
 def test_the_command_that_plan_prints_certifies_what_a_random_sample_cannot(model, planned, pool, labelled, tmp_path):
     folder = shutil.copytree(planned.out, tmp_path / "my plan")
     labelled.sample(frac=1, random_state=0).to_csv(folder / "to-label.csv", index=False, sep=";")
-    words = shlex.split(planned.findings["command"])[1:-1]
+    assert planned.findings["command"] == "plan"
+    words = shlex.split(planned.findings["adapt_command"])[1:-1]
     assert run(*(word.replace(str(planned.out), str(folder)) for word in words), tmp_path / "site") == 0
     site = demur.load(tmp_path / "site/model")
     assert site.card.policy.evidence == "exact" and site.card.policy.rule_out.is_open

@@ -47,6 +47,7 @@ def test_the_report_is_one_offline_file(trained):
     assert {"reliability.png", "reliability.svg", "decision_curve.png", "gradcam.png"} <= figures
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_answers_from_a_cold_cache_on_two_threads(trained, model, phantoms, tmp_path):
     """`make test` gives this process one thread, so here the members and the images also run side by side."""
     for arguments in (
@@ -80,6 +81,7 @@ def test_shuffled_labels_give_chance_and_close_both_tiers(rows, tmp_path):
     assert found["policy"]["rule_out"]["threshold"] is found["policy"]["rule_in"]["threshold"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [TINY | {"protocol": "holdout"}, TINY_FINETUNE | {"finetune.epochs": 2}], ids=["heads", "finetune"]
 )
@@ -165,6 +167,7 @@ def test_finished_results_are_kept_and_one_folder_takes_one_run(trained, phantom
         demur.train(phantoms, tmp_path, overrides=TINY)
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_fine_tuned_members_on_different_backbones_with_dropout_passes(phantoms, like_phantoms, tmp_path):
     settings = TINY_FINETUNE | {

@@ -79,6 +79,7 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
     saved(ada, "1")
     press(ada, "Show the model's answer")
     expect(ada.locator("#list-result")).to_contain_text(model.id[:8])
+    expect(ada.locator("#list-result .big")).to_contain_text("%")
     bo = visit(site, reader="Bo", blind=True)
     for name, key in (("c3", "0"), ("c4", "0"), ("c5", "1u")):
         go_to(bo, name)

@@ -72,7 +72,7 @@ class Planning(Record):
     budgets: list[Forecast]
     targets: list[Forecast]
     left_out: list[Problem]
-    command: str
+    adapt_command: str
 
 
 def quick_forecast(
@@ -145,6 +145,6 @@ def planning_verdicts(found: Planning) -> list[Verdict]:
         Verdict(
             "info",
             "Fill in its label column. Leave a label that can't be had empty, and put no other case in its place. "
-            f"Keep plan.json from whoever labels, as it holds the scores. Then run: {found.command}",
+            f"Keep plan.json from whoever labels, as it holds the scores. Then run: {found.adapt_command}",
         ),
     ]

@@ -61,7 +61,7 @@ class CropTable:
 
     def content_of(self, rows: Ints, crops: Sequence[Crop]) -> str:
         columns = [self.crops.index(crop) for crop in crops if crop in self.crops]
-        return hashlib.sha256(self.digests[np.ix_(rows, columns)].tobytes()).hexdigest()
+        return hashlib.sha256(self.digests[rows][:, columns].tobytes()).hexdigest()
 
     def score(self, scorer: Scorer, cases: Ints) -> Scores:
         """By the path that `predict` takes, from the crop onward."""

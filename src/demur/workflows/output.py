@@ -46,7 +46,7 @@ def publish(
         "notices": notices,
         "files": sorted(path.name for path in output.staging.iterdir()),
     }
-    text = json.dumps(header | findings.model_dump(by_alias=True) | ending, indent=1, allow_nan=False)
+    text = json.dumps(dict(**header, **findings.model_dump(by_alias=True), **ending), indent=1, allow_nan=False)
     (output.staging / METRICS).write_text(text, "utf-8")
     summary = [verdict.text for verdict in report.verdicts] + [f"Report: {output.folder / 'report.html'}"]
     if report.summary:

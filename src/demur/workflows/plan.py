@@ -146,6 +146,6 @@ def plan(
             budgets=other_budgets(planner, forecast, settings, passing),
             targets=other_targets(planner, labels, settings, passing),
             left_out=checked.left_out,
-            command=command_line("adapt", predictor.path, *files, "--out", sibling(output.folder, "adapted")),
+            adapt_command=command_line("adapt", predictor.path, *files, "--out", sibling(output.folder, "adapted")),
         )
         return publish(output, "plan", found, planning_report(found, card), notices, None, False, predictor.boxes)

@@ -1,7 +1,7 @@
 // Small helpers for the page. Text only ever enters it as text nodes, never as markup.
 
 export const byId = (id) => document.getElementById(id);
-const present = (children) => children.flat(2).filter((child) => child || child === 0);
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 export function element(tag, { style = {}, ...properties } = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);

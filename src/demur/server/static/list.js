@@ -35,18 +35,17 @@ export class List {
 
   #tier(row) {
     if (row.tier === null) return "Waiting…";
-    return (
-      STATES[row.tier] ?? tierName(this.model, row.tier) + (hasProbability(row) ? ` ${percent(row.probability)}` : "")
-    );
+    return STATES[row.tier] ?? tierName(this.model, row.tier);
   }
 
   #cells(row) {
     const label = row.removed ? "Removed" : row.conflict ? "Conflict" : className(this.model, row.label);
+    const whose = [row.patient !== row.id && row.patient, row.study].filter(Boolean).join(" · ");
     return [
-      element("b", { className: "name", title: row.id }, row.id),
+      element("span", {}, element("b", { className: "name", title: row.id }, row.id), element("small", {}, whose)),
       element("span", { className: `label ${row.conflict ? "conflict" : ""}` }, label),
       element("span", { className: `chip ${row.tier}` }, this.#tier(row)),
-      element("small", {}, [row.patient, row.study].filter(Boolean).join(" · ")),
+      element("small", {}, !(row.tier in STATES) && row.tier && hasProbability(row) && percent(row.probability)),
     ];
   }
 
