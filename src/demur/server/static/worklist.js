@@ -109,7 +109,7 @@ export class Worklist {
     if (turn !== this.#sorting) return;
     byId("resort").hidden = true;
     const kept = order.includes(this.list.current);
-    const rows = this.list.setOrder(order);
+    const rows = this.list.setOrder(order).catch(report);
     if (!order.length) {
       this.list.select(null);
       this.reading.close(this.state.counts.cases ? "No case fits the search and the filter." : EMPTY);
@@ -160,10 +160,11 @@ export class Worklist {
   #afterChange() {
     this.#touched = true;
     if (this.list.current !== null) remember({ place: this.list.current });
-    api.get("state").then(
-      (state) => this.keepUp(state),
-      () => {},
-    );
+    // If this fails, the next pulse says so.
+    api
+      .get("state")
+      .then((state) => this.keepUp(state))
+      .catch(() => {});
   }
 
   async keepUp(state) {
