@@ -110,6 +110,23 @@ def test_a_cine_is_searched_past_its_middle_frame(finder_model, new, tmp_path):
     table = finder_model.predict(save_dicom(tmp_path / "cine.dcm", np.stack(frames)))
     assert table.box_frame[0] == 7 and table.probability[0] == pytest.approx(stills.probability[row])
     assert any("covers a cine only" in notice for notice in table.attrs["notices"])
+    frames[5] = np.zeros_like(frames[5])
+    dark = finder_model.predict(save_dicom(tmp_path / "dark.dcm", np.stack(frames)))
+    assert (dark.box_frame[0], dark.probability[0]) == (7, table.probability[0])
+    assert finder_model.predict(save_dicom(tmp_path / "black.dcm", np.stack([frames[5]] * 6))).reason[0] == "blank"
+
+
+def test_whole_frames_do_not_count_as_caught_by_the_certificate_for_given_boxes(finder_model, new, tmp_path):
+    mixed = new.astype(dict.fromkeys(EDGES, float))
+    mixed.loc[:9, EDGES] = np.nan
+    found, boxed = (demur.evaluate(finder_model, own, tmp_path / str(len(own))).findings for own in (mixed, mixed[10:]))
+    assert found["triage"] == boxed["triage"] and [own["problem"] for own in found["left_out"]] == ["no_box"] * 10
+
+
+def test_found_boxes_that_are_read_back_keep_their_own_thresholds(finder_model, new, tmp_path):
+    first = finder_model.predict(new[:8].drop(columns=EDGES))
+    again = finder_model.predict(first[[*EDGES, "box_source"]].assign(image=new.image[:8]))
+    assert "found" in set(again.box_source) and again.probability.tolist() == first.probability.tolist()
 
 
 def test_each_command_names_its_certificate_and_adapt_leaves_the_other(finder_model, new, tmp_path):

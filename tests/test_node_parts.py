@@ -1,5 +1,6 @@
 """The node's options, limits, retention and drift alarm, in this process."""
 
+import io
 import socket
 
 import numpy as np
@@ -14,7 +15,9 @@ from demur.inference.model import predictor_of
 from demur.pacs import drift, listener
 from demur.pacs.intake import take_in
 from demur.pacs.node import Node
+from demur.pacs.outbox import Outbox
 from demur.pacs.settings import Archive, Caller, NodeSettings
+from demur.pacs.state import Live, node_state
 from demur.stats.drift import Batch, drift_tests, rate_at_look, summarise
 from demur.workspace.workspace import Workspace
 
@@ -69,6 +72,22 @@ def test_a_repeated_uid_joins_no_two_patients_and_no_uid_becomes_a_path(workspac
         "another version of an image that is already a case"
     ]
     assert not list(tmp_path.parent.rglob("*escaped*"))
+
+
+def test_each_patient_gets_results_of_their_own_with_the_id_as_it_was_sent(workspace, rows, tmp_path):
+    def send(**elements):
+        file = ultrasound(
+            tmp_path / "one.dcm", rows.image[:1], SOPInstanceUID="1.2.3", StudyInstanceUID="1.2", **elements
+        )
+        take_in(workspace, uid.SecondaryCaptureImageStorage, "1.2.3", file.read_bytes(), True)
+        return [dcmread(io.BytesIO(own.content)) for own in Outbox(workspace).parcels(len(workspace.cases.where("1")))]
+
+    assert not send(patient="A", Modality="CT") and not workspace.cases.where("1")
+    assert not send(patient="A", SeriesInstanceUID="")
+    objects = [*send(patient="A"), *send(patient="SEC\\77")]
+    assert [own.PatientID for own in objects] == ["A", "A", ["SEC", "77"], ["SEC", "77"]]
+    assert len({own.SOPInstanceUID for own in objects}) == len({own.SeriesInstanceUID for own in objects}) == 4
+    assert "more than one patient" in node_state(workspace, Live(), "", True, []).troubles[0]
 
 
 def test_retention_deletes_pixels_and_keeps_results(workspace, rows, tmp_path):

@@ -13,11 +13,13 @@ from fastapi.testclient import TestClient
 from helpers import read
 
 import demur
+from demur.cohorts.cells import Upload
 from demur.errors import InputError, StorageError
 from demur.inference.model import predictor_of
 from demur.server import admission, case_routes, list_routes
 from demur.server.app import create_app
 from demur.workspace.cohorts import open_cohort
+from demur.workspace.drops import take_drop, upload_image
 from demur.workspace.migrations import MIGRATIONS
 from demur.workspace.workspace import DATABASE, Workspace
 
@@ -59,16 +61,52 @@ def test_a_blind_reader_gets_nothing_of_the_model_until_they_ask(workspace, rows
     opened(workspace, rows[:3].assign(label="", old_probability="0.9", age="61"), tmp_path / "m.csv")
     ada = Reader(workspace)
     case = ada.get("cases/1")
-    assert (case["answer"], case["details"]["extra"], ada.get("cases/1/explanation")) == (None, {"age": "61"}, None)
+    assert (case["answer"], case["details"]["extra"], ada.get("cases/1/explanation")) == (None, {}, None)
     assert (ada.get("rows", number=1)[0]["tier"], ada.get("state")["counts"]["review"]) == ("hidden", None)
     assert ada.client.get("order?sort=tier").status_code == ada.post("cases/1/reveal").status_code == 422
     assert ada.label(1, "benign")["opinions"][0]["blind"] and ada.post("cases/1/reveal").json()["answer"]["model"]
     assert not ada.label(1, "malignant")["opinions"][0]["blind"]
     Reader(workspace, "ADA", "no").get("order")
+    assert not ada.label(2, "malignant")["opinions"][0]["blind"]
+    bo = Reader(workspace, "Bo")
+    assert bo.label(3, "malignant")["opinions"][0]["blind"]
+    assert not bo.label(2, "malignant")["opinions"][1]["blind"], "he could have copied a label that was not blind"
+    bo.get("standing")
+    assert not bo.label(3, "benign")["opinions"][0]["blind"]
+
+
+def test_a_label_that_a_sighted_reader_settles_is_not_blind(workspace, rows, tmp_path):
+    opened(workspace, rows[:1].assign(label="benign"), tmp_path / "m.csv")
+    seen, bo = Reader(workspace).label(1, "malignant")["revision"], Reader(workspace, "Bo", "no")
+    history = bo.post("cases/1/label", label="malignant", seen=seen, settles=True).json()["history"]
+    assert [(own["what"], own["author"]) for own in history[1:]] == [
+        ("Label: malignant", "Ada"),
+        ("Label: malignant", "Bo"),
+    ]
+    assert bo.export(tmp_path / "labels.csv").labelled_blind[0] == "no"
+
+
+def test_a_corrected_cohort_keeps_a_readers_box_and_says_what_it_did_not_take(workspace, rows, tmp_path):
+    opened(workspace, rows[:2], tmp_path / "m.csv")
+    ada, (case,) = Reader(workspace), workspace.cases.with_file_called(rows.image[0])
+    drawn = (rows.loc[0, ["xmin", "ymin", "xmax", "ymax"]] + 3).tolist()
+    ada.post(f"cases/{case.number}/views/0/box", box=list(map(int, drawn)), frame=None, seen=99).raise_for_status()
+    said = " ".join(opened(workspace, rows[:1].assign(xmin=rows.xmin[0] - 5, label=""), tmp_path / "m.csv"))
+    assert ada.get(f"cases/{case.number}")["pictures"][0]["box"] == drawn
     assert (
-        not ada.label(2, "malignant")["opinions"][0]["blind"]
-        and Reader(workspace, "Bo").label(3, "malignant")["opinions"][0]["blind"]
+        "A reader's box stays" in said and "no longer gives a label" in said and "no longer has the images of 1" in said
     )
+
+
+def test_a_late_manifest_tells_namesakes_apart_by_their_folders(workspace, rows, tmp_path):
+    paths = ["drop/A/scan.png", "drop/B/scan.png"]
+    images = [
+        upload_image(workspace, path, Path(file).read_bytes()) for path, file in zip(paths, rows.image[:2], strict=True)
+    ]
+    take_drop(workspace, images, [], "Ada", None)
+    assert {case.state.details.id for case in workspace.cases.where("1")} == {"drop/A/scan", "drop/B/scan"}
+    take_drop(workspace, [], [Upload("m.csv", b"image,label\nB/scan.png,benign\nA/scan.png,malignant\n")], "Ada", True)
+    assert [workspace.cases.showing(own.digest)[0].state.label for own in images] == ["malignant", "benign"]
 
 
 def test_two_readers_at_once_lose_nothing(workspace, rows, tmp_path):

@@ -66,25 +66,26 @@ class LesionFinder:
         """Belief that is shared between likely lesions counts in full."""
         return sum(lesion.confidence for lesion in look.lesions) >= self.min_confidence
 
-    def _in_cine(self, view: View, frames: int) -> tuple[list[ViewCheck], list[Candidate], bool]:
-        places = np.unique(((np.arange(CINE_FRAMES) + 0.5) * frames / CINE_FRAMES).astype(int))
-        looks = [self._look(replace(view, frame=frame)) for frame in places.tolist()]
+    def _in_cine(self, view: View, middle: ViewCheck, fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
+        """It is blank only if every frame that is searched is."""
+        places = np.unique(((np.arange(CINE_FRAMES) + 0.5) * middle.frames / CINE_FRAMES).astype(int))
+        looks = [self._look(replace(view, frame=frame), fingerprint and not middle.usable) for frame in places.tolist()]
         damaged = [look.check for look in looks if not look.check.usable and "blank" not in look.check.problems]
+        shown = next((own for own in (middle, *(look.check for look in looks)) if own.usable), middle)
+        check = CaseCheck((replace(shown, middle_frame=False), *damaged))
         sure = list(filter(self._is_sure, looks))
-        found = [look.candidate(lesion) for look in sure or looks for lesion in look.lesions]
+        found = [] if check.status else [look.candidate(lesion) for look in sure or looks for lesion in look.lesions]
         found.sort(key=lambda candidate: -candidate.confidence)
-        return damaged, found if sure else found[:1], bool(sure)
+        return check, found if sure else found[:1], bool(sure)
 
     def candidates(self, views: Sequence[View], fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
         """Several views are of one lesion, which is taken to be the best of each. It must be found in them all."""
         looks = [self._look(view, fingerprint) for view in views]
         check = CaseCheck(tuple(look.check for look in looks))
+        if len(views) == 1 and check.middle_frame and check.status != "unreadable":
+            return self._in_cine(views[0], looks[0].check, fingerprint)
         if check.status:
             return check, [], False
-        if len(views) == 1 and check.middle_frame:
-            damaged, found, sure = self._in_cine(views[0], looks[0].check.frames)
-            check = CaseCheck((replace(looks[0].check, middle_frame=False), *damaged))
-            return check, [] if damaged else found, sure
         firsts = [look.candidate(look.lesions[0]) for look in looks]
         found = [Candidate(tuple(own.views[0] for own in firsts), min(own.confidence for own in firsts))]
         if sure := all(map(self._is_sure, looks)):

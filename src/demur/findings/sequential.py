@@ -160,8 +160,8 @@ def _wait_in_words(found: SequentialTarget) -> str:
         return "It runs so close to the target that a verdict may never come."
     rounded = round(found.more_patients, 2 - len(str(found.more_patients)))
     return (
-        f"By simulation, a verdict will take about {rounded:,} more labelled patients, and the chance that it holds "
-        f"is about {share(min(max(found.chance_to_hold, 0.01), 0.99), 0)}."
+        f"By simulation, a verdict will take about {rounded:,} more labelled patients, and the chance that it is "
+        f"in the model's favour is about {share(min(max(found.chance_to_hold, 0.01), 0.99), 0)}."
     )
 
 

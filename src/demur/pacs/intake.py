@@ -5,6 +5,8 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
+from pydicom.multival import MultiValue
+
 from demur.cohorts.patient_ids import is_placeholder
 from demur.errors import InputError
 from demur.files import content_key
@@ -22,11 +24,18 @@ TRIAGED_CLASSES = (
     *RETIRED_ULTRASOUND,
     *(f"1.2.840.10008.5.1.4.1.1.{ending}" for ending in ("3.1", "6.1", "7", "7.2", "7.3", "7.4")),
 )
+_MAY_BE_ULTRASOUND = ("US", "SC", "OT", "")
 _AUTHOR = "the DICOM node"
 _READ = (
-    *("Manufacturer", "SeriesDescription", "PatientID", "IssuerOfPatientID"),
+    *("Modality", "Manufacturer", "SeriesDescription", "PatientID", "IssuerOfPatientID"),
     *("StudyInstanceUID", "StudyDate", "AccessionNumber", "InstanceNumber"),
 )
+
+
+def text_of(header: Any, name: str) -> str:
+    """As it was sent. pydicom splits a text at each backslash."""
+    value = header.get(name) or ""
+    return "\\".join(map(str, value)) if isinstance(value, MultiValue) else str(value)
 
 
 def _texts(content: bytes) -> dict[str, str]:
@@ -34,7 +43,7 @@ def _texts(content: bytes) -> dict[str, str]:
     try:
         header: Any = read_header(io.BytesIO(content), "")
         with reading_elements(""):
-            return {name: str(header.get(name) or "").strip() for name in _READ}
+            return {name: text_of(header, name).strip() for name in _READ}
     except InputError:
         return dict.fromkeys(_READ, "")
 
@@ -42,7 +51,9 @@ def _texts(content: bytes) -> dict[str, str]:
 def _why_set_aside(sop_class: str, header: Mapping[str, str]) -> str:
     if header["Manufacturer"] == MAKER or header["SeriesDescription"].startswith(f"{MAKER} triage"):
         return "one of demur's own results"
-    return "" if sop_class in TRIAGED_CLASSES else other_object(sop_class) or "an image of another modality"
+    if sop_class in TRIAGED_CLASSES and header["Modality"].upper() in _MAY_BE_ULTRASOUND:
+        return ""
+    return other_object(sop_class) or "an image of another modality"
 
 
 def _details(key: str, instance_uid: str, header: Mapping[str, str]) -> Details:
@@ -53,7 +64,7 @@ def _details(key: str, instance_uid: str, header: Mapping[str, str]) -> Details:
         patient = dicom_patient(study_uid) if study_uid else ""
     study = f"{header['StudyDate']} {accession or content_key(study_uid)[:6]}".strip() if study_uid else ""
     extra = {"accession": accession, "sop_instance_uid": instance_uid}
-    return Details(id=f"IM{header['InstanceNumber']}-{key[:8]}", patient=patient, study=study, extra=extra)
+    return Details(id=f"IM{header['InstanceNumber']}-{key[-8:]}", patient=patient, study=study, extra=extra)
 
 
 def _count(workspace: Workspace, key: str, why: str) -> None:
@@ -62,7 +73,7 @@ def _count(workspace: Workspace, key: str, why: str) -> None:
 
 
 def _is_repeat(workspace: Workspace, key: str, digest: str) -> bool:
-    """Other content under a known UID is taken only in place of a damaged file."""
+    """Other content under a known UID is taken only in place of a damaged file, or one that no result fits."""
     if not (known := workspace.database.rows("SELECT number, digest FROM instances WHERE key = ?", key)):
         return False
     number, first = known[0]
@@ -71,7 +82,7 @@ def _is_repeat(workspace: Workspace, key: str, digest: str) -> bool:
         return True
     case = workspace.cases[number]
     (result,) = workspace.triage.results([(number, case.state)])
-    if result.error:
+    if result.error or workspace.database.value("SELECT 1 FROM outbox WHERE number = ? AND state = 'unfit'", number):
         return False
     _count(workspace, digest, "another version of an image that is already a case")
     return True
@@ -87,7 +98,7 @@ def _add(workspace: Workspace, key: str, state: State, sends: bool) -> None:
         else:
             number = known[0][0]
             swap_image(cases, cases[number], known[0][1], digest, _AUTHOR)
-            database.write("DELETE FROM outbox WHERE number = ? AND state = 'none'", number)
+            database.write("DELETE FROM outbox WHERE number = ? AND state IN ('none', 'unfit')", number)
             workspace.triage.look_again()
         database.write("REPLACE INTO instances VALUES (?, ?, ?, '', 1)", key, number, digest)
         for kind in KINDS if sends else ():
@@ -97,7 +108,7 @@ def _add(workspace: Workspace, key: str, state: State, sends: bool) -> None:
 def take_in(workspace: Workspace, sop_class: str, instance_uid: str, content: bytes, sends: bool) -> None:
     """An instance is known by its UID within its patient and study, as anonymisers are known to repeat UIDs."""
     header = _texts(content)
-    key = content_key(instance_uid, header["StudyInstanceUID"], header["PatientID"])
+    key = f"{content_key(instance_uid)}-{content_key(instance_uid, header['StudyInstanceUID'], header['PatientID'])}"
     if why := _why_set_aside(sop_class, header):
         return _count(workspace, f"aside-{key}", why)
     if _is_repeat(workspace, key, hashlib.sha256(content).hexdigest()):

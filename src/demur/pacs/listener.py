@@ -17,6 +17,7 @@ from demur.images.dicom_frames import DECODED_SYNTAXES
 from demur.pacs.intake import RETIRED_ULTRASOUND, TRIAGED_CLASSES, take_in
 from demur.pacs.settings import NodeSettings
 from demur.pacs.state import Live
+from demur.progress import say
 from demur.workspace.workspace import Workspace
 
 ASSOCIATIONS = 8
@@ -119,6 +120,9 @@ class Listener:
             association.acceptor.supported_contexts = _contexts(request.presentation_context_definition_list)
         else:
             self._live.rejected += 1
+            say(
+                f"DICOM node: a caller at {association.requestor.address} has a title that --dicom-allow does not name."
+            )
             association.acse.send_reject(*_UNKNOWN_CALLER)
             association.kill()
 

@@ -13,7 +13,7 @@ from demur.images.loading import picture
 from demur.images.pixels import Decoded
 from demur.images.views import View
 from demur.inference.answers import Answer, as_answered
-from demur.pacs.intake import MAKER
+from demur.pacs.intake import MAKER, text_of
 from demur.schema.model import ModelCard
 from demur.schema.policy import GATE_REASONS
 from demur.version import __version__
@@ -58,13 +58,18 @@ class Finding:
     def tier_words(self) -> str:
         return str(getattr(self.card.wording, self.answer["tier"]))
 
+    @property
+    def _study(self) -> tuple[str, ...]:
+        """With the patient, as a study that is filed under another one keeps its UIDs."""
+        return str(self.answer["model"]), self.source.StudyInstanceUID, text_of(self.source, "PatientID")
+
     def uid(self, role: str) -> str:
-        return derived_uid(role, self.answer["model"], self.source.StudyInstanceUID, self.source.SOPInstanceUID)
+        return derived_uid(role, *self._study, self.source.SOPInstanceUID)
 
     def identity(self, kind: str) -> dict[str, Any]:
         """Keywords for highdicom. A study gets one series of each kind from each model."""
         return {
-            "series_instance_uid": derived_uid(kind, self.answer["model"], self.source.StudyInstanceUID),
+            "series_instance_uid": derived_uid(kind, *self._study),
             "series_number": _SERIES_NUMBERS[kind],
             "series_description": f"{MAKER} triage {kind}, {RESEARCH_ONLY.lower()}",
             "sop_instance_uid": self.uid(kind),
@@ -80,7 +85,7 @@ def filed_with_source(result: Dataset, finding: Finding) -> bytes:
     """Patient and study are copied unchecked: an archive must find them as it has them, valid or not."""
     for name in (*OF_THE_STUDY, *(own for own in _IF_PRESENT if own in finding.source)):
         result[name] = DataElement(
-            name, dictionary_VR(name), str(finding.source.get(name) or ""), validation_mode=config.IGNORE
+            name, dictionary_VR(name), text_of(finding.source, name), validation_mode=config.IGNORE
         )
     result.save_as(file := io.BytesIO(), enforce_file_format=True)
     return file.getvalue()

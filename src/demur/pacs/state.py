@@ -14,6 +14,10 @@ _IMAGES = """
     FROM instances JOIN cases USING (number) LEFT JOIN results INDEXED BY results_in_brief
     ON model = ? AND results.number = cases.number AND results.inputs = cases.inputs
 """
+_UNDER_TWO_PATIENTS = """
+    SELECT count(*) - count(DISTINCT substr(key, 1, instr(key, '-')))
+    FROM instances JOIN cases USING (number) WHERE NOT removed
+"""
 
 
 @dataclass
@@ -50,7 +54,10 @@ def node_state(workspace: Workspace, live: Live, summary: str, sends: bool, drif
     received, waiting, failed, repeated = map(int, rows(_IMAGES, workspace.predictor.id)[0])
     outbox = dict(rows("SELECT state, count(*) FROM outbox GROUP BY state"))
     unsent, unfit = outbox.get("due", 0) + outbox.get("packed", 0), outbox.get("unfit", 0) // 2
+    ((twice,),) = rows(_UNDER_TWO_PATIENTS)
     troubles = {
+        f"The same instance UID came under more than one patient or study, for {amount(twice, 'image')}. Each is a "
+        "case. If an id was corrected, remove the earlier one.": twice,
         f"Since the start, {amount(live.rejected, 'connection')} did not get in: "
         "an unknown caller, bad TLS, or too many.": live.rejected,
         f"Since the start, {amount(live.too_large, 'connection')} broke the size limit.": live.too_large,

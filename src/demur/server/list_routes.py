@@ -108,6 +108,7 @@ def manifest(visit: Visiting, labelled: bool = True, plan: str = "") -> dict[str
 
 @router.get("/standing")
 def verdicts(visit: Visiting) -> Standing:
+    visit.desk.note_standing_shown()
     return standing(visit.workspace)
 
 

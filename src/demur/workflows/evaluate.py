@@ -39,6 +39,7 @@ from demur.workflows.robustness import disturbed_results
 from demur.workflows.scored import (
     cohort_outcome,
     contradiction,
+    keep_boxed,
     keep_labelled,
     refuse_doubtful_labels,
     require_labels,
@@ -143,6 +144,7 @@ def evaluate(
         if sequential:
             refuse_doubtful_labels(read, predictor.card)
         read, left_out = (read, []) if sequential else keep_labelled(read, skip_bad, notices)
+        read, unboxed = keep_boxed(read, notices) if predictor.finds and not find else (read, [])
         notices.add(*asked.check(other_columns(read)))
         kept = kept_columns(read.extra, names(keep))
         as_read = read
@@ -153,7 +155,7 @@ def evaluate(
         outcome = cohort_outcome(read, card, names(positive))
         if flipped := contradiction(outcome, card):
             notices.add(flipped)
-        everyone, measured = score_cohort(predictor, read, outcome, left_out, cache, notices)
+        everyone, measured = score_cohort(predictor, read, outcome, left_out + unboxed, cache, notices)
         decisions, awaited = predictor.decider.decide(measured), (everyone.cohort.cases.label == "").to_numpy()
         checked = everyone.without(awaited, "missing_label", "Its label is awaited.")
         cases = Triaged.of(checked, decisions[~awaited])

@@ -34,9 +34,10 @@ def publish(
     `boxes` says which certificate they are of, where the model has two.
     """
     if boxes:
-        report = replace(
-            report, verdicts=[report.verdicts[0], certificate_verdict(boxes, command), *report.verdicts[1:]]
-        )
+        # "Decides nothing" is true of one certificate only, so it must not stand first.
+        place = 0 if report.verdicts[0].status == "closed" else 1
+        verdicts = [*report.verdicts[:place], certificate_verdict(boxes, command), *report.verdicts[place:]]
+        report = replace(report, verdicts=verdicts)
     if predictions is not None:
         write_csv(predictions, output.staging / "predictions.csv")
     write_report(report, notices, output.staging, images)

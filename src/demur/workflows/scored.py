@@ -80,6 +80,19 @@ def keep_labelled(cohort: Cohort, skip_bad: bool, notices: Notices) -> tuple[Coh
     return cohort.take(~unlabelled), left_out
 
 
+def keep_boxed(cohort: Cohort, notices: Notices) -> tuple[Cohort, list[Problem]]:
+    """For a model with a finder, where most cases have a box. In use it decides the others too."""
+    kept = cohort.has_box | [any(view.fault for view in views) for views in cohort.views]
+    if 2 * cohort.boxed <= len(cohort) or kept.all():
+        return cohort, []
+    names = cohort.cases.id[~kept].tolist()
+    notices.add(
+        f"{len(names)} cases have no box and are left out, as the model would decide them by its certificate for "
+        f"found boxes: {listed(names)}. --find tests that certificate, on every case."
+    )
+    return cohort.take(kept), [Problem(name, "no_box", "It falls under the other certificate.") for name in names]
+
+
 def score_cohort(
     predictor: Predictor,
     cohort: Cohort,

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from demur.cohorts.account import amount
 from demur.cohorts.cohort import Cohort
 from demur.cohorts.labels import class_key
+from demur.cohorts.labels import listed as in_quotes
 from demur.files import content_key
 from demur.images.views import View
 from demur.workspace.merging import Tally, merge, swap_image
@@ -59,6 +61,18 @@ def _mend_images(workspace: Workspace, incoming: Sequence[Listed], source: str) 
                         swap_image(workspace.cases, case, old.digest, picture.digest, Path(source).name)
 
 
+def _no_longer_listed(workspace: Workspace, incoming: Sequence[Listed], source: str) -> list[str]:
+    digests = {picture.digest for new in incoming for picture in new.pictures}
+    states = (case.state for case in workspace.cases.where("NOT removed") if source in case.state.listed)
+    gone = [own.details.id for own in states if not any(picture.digest in digests for picture in own.pictures)]
+    if not gone:
+        return []
+    return [
+        f"The cohort no longer has the images of {amount(len(gone), 'case')}, which stay in the list and in exports "
+        f"until you remove them: {in_quotes(gone)}."
+    ]
+
+
 def open_cohort(workspace: Workspace, cohort: Cohort, source: Path | None) -> list[str]:
     """Its files stay where they are. Gives what changed, in words."""
     name, tally = source.resolve().as_posix() if source else cohort.name, Tally()
@@ -77,4 +91,4 @@ def open_cohort(workspace: Workspace, cohort: Cohort, source: Path | None) -> li
         _mend_images(workspace, incoming, name)
         merge(workspace.cases, incoming, name, Path(name).name, tally)
     workspace.triage.images_arrived()
-    return tally.in_words()
+    return [*tally.in_words(), *_no_longer_listed(workspace, incoming, name)]

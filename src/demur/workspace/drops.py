@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -146,6 +146,8 @@ class _Drop:
             for own in case.state.pictures
             if base_name(own.name) == base_name(row.image)
         ]
+        best = max((_shared_ending(row.image, own.name) for own in pictures), default=0)
+        pictures = [own for own in pictures if _shared_ending(row.image, own.name) == best]
         if len({own.digest for own in pictures}) != 1:
             return ""
         if not sure:
@@ -203,7 +205,8 @@ class _Drop:
         if absent := [row.image for row, digest in found if not digest]:
             self.outcome.waiting.append(table.name)
             self.outcome.notes.append(
-                f"{table.name} names {amount(len(absent), 'image')} that did not come with it: {in_quotes(absent)}."
+                f"{table.name} names {amount(len(absent), 'image')} that did not come with it: {in_quotes(absent)}. "
+                "Drop them next, or drop the table and its images together."
             )
 
     def replace_damaged(self, image: DroppedImage) -> None:
@@ -222,11 +225,14 @@ class _Drop:
 
     def add_unlisted(self) -> None:
         fresh: dict[str, State] = {}
+        namesakes = Counter(base_name(own.path) for own in self.images)
         for image in (own for own in self.images if own.digest not in self.used):
             if image.digest in fresh or self.workspace.cases.showing(image.digest):
                 self.tally.counts["known"] += 1
             else:
-                details = Details(id=stem_of(PurePosixPath(image.path)), patient=image.patient)
+                path = PurePosixPath(image.path)
+                folder = path.parent if namesakes[base_name(image.path)] > 1 else PurePosixPath()
+                details = Details(id=str(folder / stem_of(path)), patient=image.patient)
                 fresh[image.digest] = State(details=details, pictures=(Picture(digest=image.digest, name=image.path),))
         add_cases(self.workspace.cases, list(fresh.values()), self.author, self.tally)
 

@@ -20,7 +20,7 @@ _ALWAYS = ["image", "id", "label"]
 
 def _who_labelled(state: State) -> dict[str, str]:
     opinions = state.opinions if state.label else ()
-    known = [own.blind for own in opinions if own.blind is not None]
+    known = [own.blind for own in state.deciding if opinions and own.blind is not None]
     blind = "yes" if any(known) else "no" if known and not state.blind else ""
     return {
         workbench.READER: " and ".join(own.author for own in opinions),

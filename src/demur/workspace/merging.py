@@ -87,11 +87,17 @@ def _opinion(new: Listed, source: str) -> Opinion:
 
 def _details(new: Details, old: Details | None) -> Details:
     """What the file leaves empty stays as it was."""
-    extra = {name: cell for name, cell in new.extra.items() if name not in _READERS_COLUMNS}
+    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, "box_source")}
     if old is None:
         return new.model_copy(update={"extra": extra})
     given = {name: value for name, value in new if value}
     return old.model_copy(update=given | {"extra": old.extra | extra})
+
+
+def _drawn_on(old: State, new: Listed) -> bool:
+    """Whether a reader has boxed the images that the file names."""
+    same_images = {own.digest for own in old.pictures} == {own.digest for own in new.pictures}
+    return same_images and any(own.by_reader for own in old.pictures)
 
 
 def _merged(old: State, new: Listed, source: str) -> State:
@@ -99,7 +105,7 @@ def _merged(old: State, new: Listed, source: str) -> State:
     erases_boxes = not any(own.box or own.fault for own in new.pictures) and any(own.box for own in pictures)
     moved = _places(new.pictures) != _places(before.pictures if before else pictures)
     other_faults = before and [own.fault for own in before.pictures] != [own.fault for own in new.pictures]
-    if (moved and not erases_boxes) or other_faults:
+    if ((moved and not erases_boxes) or other_faults) and not _drawn_on(old, new):
         pictures = new.pictures
     if new.label not in ("", old.label, before and before.label):
         opinions = (*(own for own in opinions if not own.by_file), _opinion(new, source))
@@ -116,11 +122,18 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     changed: dict[str, list[str]] = field(default_factory=dict)
 
-    def compare(self, old: State, new: State) -> None:
+    def compare(self, old: State, new: State, row: Listed, source: str) -> None:
+        before = old.listed.get(source)
+        has_new_box = any(own.box for own in row.pictures) and not (before and before.pictures == row.pictures)
         moved = {
             "A new label for": old.label != new.label and not new.conflict,
             "The file and a reader disagree on the label of": new.conflict and not old.conflict,
             "A new box or image for": _places(old.pictures) != _places(new.pictures),
+            "A reader's box stays, and the file's is not used, for": has_new_box
+            and _places(row.pictures) != _places(new.pictures),
+            "The file no longer gives a label, and the earlier one stays, for": before
+            and before.label
+            and not row.label,
             "Another patient for": old.details.patient not in ("", new.details.patient),
             "Still removed from the list:": new.removed,
         }
@@ -148,7 +161,7 @@ def merge(cases: Cases, incoming: Sequence[Listed], source: str, author: str, ta
         if case := found.get(place):
             if (state := _merged(case.state, new, source)) != case.state:
                 cases.change(case.number, "file", state, author)
-            tally.compare(case.state, state)
+            tally.compare(case.state, state, new, source)
         else:
             opinions = (_opinion(new, source),) if new.label else ()
             fresh.append(

@@ -1,6 +1,6 @@
 """What a reader does to a case. `seen` is the revision that was on their screen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from demur.errors import ConflictError, InputError
@@ -53,6 +53,13 @@ class Desk:
         self.database.write("REPLACE INTO revealed VALUES (?, ?)", self.reader.name.casefold(), number)
         return case
 
+    def note_standing_shown(self) -> None:
+        """The standing moves with each label, which can give that case's tier away."""
+        if self.reader.blind:
+            with self.database.transaction():
+                for case in filter(self.own_label, self.cases.where("label != '' OR conflict")):
+                    self.reveal(case.number)
+
     def was_revealed(self, case: Case) -> bool:
         query = "SELECT 1 FROM revealed WHERE name = ? AND number = ?"
         return bool(self.database.value(query, self.reader.name.casefold(), case.number))
@@ -75,12 +82,13 @@ class Desk:
         with self.database.transaction():
             case = self.cases[number]
             known = self._as_seen(case, seen).state.opinions
-            replaced = [own for own in known if (settles or self._is_own(own)) and own.label != label]
+            mine, differing = list(filter(self._is_own, known)), [own for own in known if own.label != label]
+            replaced = [*mine, *differing] if settles else [own for own in mine if own in differing]
             kept = [own for own in case.state.opinions if own not in replaced]
             if label and not any(self._is_own(own) and own.label == label for own in kept):
-                kept.append(
-                    Opinion(label=label, author=self.reader.name, at=now(), blind=not self.has_seen_answer(case))
-                )
+                could_copy = any(own.blind is False for own in known)
+                blind = not (self.has_seen_answer(case) or could_copy)
+                kept.append(Opinion(label=label, author=self.reader.name, at=now(), blind=blind, settles=settles))
             return self._changed(case, "label", tuple(kept))
 
     def _editable(self, number: int, view: int, seen: int) -> Case:
@@ -91,7 +99,7 @@ class Desk:
             raise ConflictError("Someone has just changed this case's box or image. Theirs is shown now.")
         return case
 
-    def _with_picture(self, case: Case, kind: Kind, view: int, changes: dict[str, object]) -> Case:
+    def _with_picture(self, case: Case, kind: Kind, view: int, changes: Mapping[str, object]) -> Case:
         pictures = list(case.state.pictures)
         pictures[view] = pictures[view].model_copy(update=changes)
         return self._changed(case, kind, tuple(pictures))
@@ -101,7 +109,8 @@ class Desk:
             case = self._editable(number, view, seen)
             if case.state.details.plan:
                 raise InputError("A plan chose this case by its score with this box, so the box can't be changed.")
-            return self._with_picture(case, "box", view, {"box": box, "frame": frame, "stated_size": None, "fault": ""})
+            drawn = {"box": box, "frame": frame, "stated_size": None, "fault": "", "by_reader": box is not None}
+            return self._with_picture(case, "box", view, drawn)
 
     def replace_image(self, number: int, view: int, digest: str, name: str, seen: int) -> Case:
         with self.database.transaction():

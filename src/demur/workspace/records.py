@@ -32,6 +32,8 @@ class Picture(Stored):
     stated_size: Size | None = None
     mpp: float | None = None
     fault: str = ""
+    by_reader: bool = False
+    """A reader set this box, so no file replaces it."""
 
     @property
     def awaited(self) -> bool:
@@ -45,6 +47,7 @@ class Opinion(Stored):
     blind: bool | None = None
     """None for a label from a file that does not say."""
     by_file: bool = False
+    settles: bool = False
 
 
 class Details(Stored):
@@ -85,14 +88,19 @@ class State(Stored):
         return self.opinions[0].label if self.opinions and not self.conflict else ""
 
     @property
+    def deciding(self) -> list[Opinion]:
+        """Whoever settles a conflict has the last word."""
+        return [opinion for opinion in self.opinions if opinion.settles] or list(self.opinions)
+
+    @property
     def blind(self) -> bool:
         """Whether someone who had not seen the model's answer gave the label."""
-        return any(opinion.blind is not False for opinion in self.opinions)
+        return any(opinion.blind is not False for opinion in self.deciding)
 
     @property
     def inputs(self) -> str:
         """All that a model's answer depends on."""
-        return content_key([picture.model_dump(exclude={"name"}) for picture in self.pictures])
+        return content_key([picture.model_dump(exclude={"name", "by_reader"}) for picture in self.pictures])
 
 
 class Case(NamedTuple):

@@ -5,7 +5,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from demur.inference.answers import Answer
-from demur.workflows.plan_files import SHOWS_A_SCORE
 from demur.workspace.reading import Desk, undoable
 from demur.workspace.records import Case, Change, Details, Opinion, Picture, State
 from demur.workspace.workspace import Workspace
@@ -33,24 +32,34 @@ class ShownCase(BaseModel):
     error: str
     absent: bool
     hidden: bool
-    """The reader is blind, so `answer` and `earlier` are empty."""
+    """The reader is blind, so `answer`, `earlier` and the further columns are empty."""
     answer: Answer | None
     earlier: list[Answer]
     """What other models said."""
 
 
-def _labels(state: State) -> str:
-    return " and ".join(dict.fromkeys(own.label for own in state.opinions)) or "none"
+def _new_labels(state: State, before: State | None) -> str:
+    return " and ".join(own.label for own in state.opinions if not before or own not in before.opinions)
 
 
-def _event(change: Change) -> Event:
+def _boxes(state: State) -> str:
+    return "; ".join(", ".join(f"{edge:g}" for edge in own.box) if own.box else "none" for own in state.pictures)
+
+
+def _event(change: Change, before: State | None) -> Event:
+    """What this change itself did."""
+    state, labels = change.state, _new_labels(change.state, before)
+    from_file = [f"label {labels}"] * bool(labels) + [f"box {_boxes(state)}"] * (
+        any(own.box for own in state.pictures) and (not before or _boxes(before) != _boxes(state))
+    )
+    with_these = f", with {' and '.join(from_file)}" if from_file else ""
     what = {
-        "added": f"Added, with the label {_labels(change.state)}" if change.state.opinions else "Added",
-        "label": f"Label: {_labels(change.state)}",
-        "box": "Box changed",
+        "added": f"Added{with_these}",
+        "label": f"Label: {labels}" if labels else "Label taken back",
+        "box": f"Box: {_boxes(state)}",
         "image": "Image replaced",
-        "removed": "Removed" if change.state.removed else "Put back",
-        "file": f"Updated from a file. Label: {_labels(change.state)}",
+        "removed": "Removed" if state.removed else "Put back",
+        "file": f"Updated from a file{with_these}",
     }[change.kind]
     return Event(what=f"Undo. {what}" if change.undoes else what, author=change.author, at=change.at)
 
@@ -63,7 +72,7 @@ def show_case(workspace: Workspace, desk: Desk, case: Case) -> ShownCase:
     desk.note_answers_shown()
     state, history, hidden = case.state, workspace.cases.history(case.number), is_hidden(desk, case)
     (result,) = workspace.triage.results([(case.number, state)])
-    extra = {name: cell for name, cell in state.details.extra.items() if not (hidden and SHOWS_A_SCORE.fullmatch(name))}
+    extra = {} if hidden else state.details.extra  # Any column may hold some model's answer.
     earlier: list[Any] = [] if hidden else [own.answer for own in workspace.triage.by_other_models(case.number)]
     return ShownCase(
         number=case.number,
@@ -77,7 +86,7 @@ def show_case(workspace: Workspace, desk: Desk, case: Case) -> ShownCase:
         own_label=desk.own_label(case),
         removed=state.removed,
         can_undo=undoable(history, desk.reader) is not None,
-        history=list(map(_event, history)),
+        history=list(map(_event, history, [None, *(change.state for change in history)])),
         error=result.error,
         absent=result.absent,
         hidden=hidden,

@@ -26,11 +26,24 @@ _PATIENT_LIKE = re.compile(
 _SEVERAL_MASKS = re.compile(r"(?:(?<=\.png)|(?<=\.jpg)|(?<=\.tif)|(?<=\.bmp))\s*[&;|]\s*", re.IGNORECASE)
 
 
+def _was_found(row: Row) -> bool:
+    """In a table that `predict` wrote. Such a box must not get the thresholds for one that a person gave."""
+    return row.extra.get("box_source") == "found"
+
+
+def _found_box_notes(rows: Sequence[Row]) -> list[str]:
+    found = sum(map(_was_found, rows))
+    note = (
+        f"A model found the box in {found} of the rows, so it is not used. Empty box_source where a person checked it."
+    )
+    return [note] if found else []
+
+
 def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
     where = table.where(index)
     if not row.image:
         raise InputError(f"{where}: image is empty.")
-    if filled.intersection(_EDGES):
+    if filled.intersection(_EDGES) and not _was_found(row):
         row.box = checked_box(where, *(table.number(edge, index, may_be_thousands=True) for edge in _EDGES))
     if "frame" in filled:
         frame = table.number("frame", index, may_be_thousands=True)
@@ -113,6 +126,7 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
         check_images(rows)
     notes = [
         *blinding_notes(rows),
+        *_found_box_notes(rows),
         *table.notes,
         *patients.notes,
         *images.notes,

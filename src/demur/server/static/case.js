@@ -5,7 +5,7 @@ import { byId, fill, showError } from "./dom.js";
 import { foundBox, resultDetails, showHeadline, showTier } from "./result.js";
 import { Viewer } from "./viewer.js";
 
-export function casePage(model) {
+export function casePage(model, isBlind) {
   const viewer = new Viewer({
     box: (box, frame) => triage({ box, frame }),
     frame: (frame) =>
@@ -56,6 +56,7 @@ export function casePage(model) {
   forget("Open an image.");
 
   return async function open([{ file }, ...others]) {
+    if (isBlind()) return showError("Blind labelling is on, so no answer is shown. Turn it off in the worklist.");
     if (others.length) return showError("This page takes one file. The worklist takes many.");
     asked = { file, box: null, frame: null };
     byId("cropped").checked = false;

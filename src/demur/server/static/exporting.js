@@ -6,7 +6,7 @@ import { ask, count, download, showNotes } from "./dom.js";
 export async function exportList({ counts, plans }) {
   const choices = { "": "Cancel", labelled: "Labelled cases", all: "All cases" };
   for (const plan of plans) choices[plan] = `Cases of plan ${plan}`;
-  const conflicts = counts.conflicts ? ` ${count(counts.conflicts)} have labels in conflict, and so none.` : "";
+  const conflicts = counts.conflicts ? ` In conflict, and so with no label: ${count(counts.conflicts)}.` : "";
   const apart = plans.length ? " A plan's cases are exported only by themselves." : "";
   const choice = await ask(
     `${count(counts.labelled)} of ${count(counts.cases)} cases have a label.${conflicts}${apart}`,

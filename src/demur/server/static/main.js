@@ -68,7 +68,10 @@ async function start() {
   };
   const home = worklist?.state.has_folder ? "worklist" : "case";
   const currentPage = () => Object.keys(pages).find((name) => location.hash === `#${name}`) ?? home;
-  const receivers = { case: casePage(model), worklist: (files) => worklist.add(files).catch(report) };
+  const receivers = {
+    case: casePage(model, () => worklist?.state.blind),
+    worklist: (files) => worklist.add(files).catch(report),
+  };
   window.onhashchange = () => {
     for (const link of document.querySelectorAll("nav a")) {
       const name = link.hash.slice(1);

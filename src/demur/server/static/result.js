@@ -83,8 +83,8 @@ function explanation({ crop, heat }) {
 }
 
 function scores(model, result) {
-  const limit = model.gate.enabled ? ` of ${model.gate.cutoff.toFixed(2)}` : "";
-  const unfamiliarity = [limit ? "Unfamiliarity, of limit" : "Unfamiliarity", result.unfamiliarity?.toFixed(2) + limit];
+  const limit = model.gate.enabled ? ` (limit ${model.gate.cutoff.toFixed(2)})` : "";
+  const unfamiliarity = [`Unfamiliarity${limit}`, result.unfamiliarity?.toFixed(2)];
   if (!hasProbability(result)) {
     const why = note("No probability is shown, as the model's would mean nothing for this image.");
     return [why, result.reason === "unfamiliar" && figures([unfamiliarity])];
