@@ -10,6 +10,8 @@ from helpers import TINY, TINY_FINDER, TINY_FINETUNE, contents, run
 import demur
 from demur.errors import InputError
 from demur.features.cache import Cache, write_sealed
+from demur.images.crops import cut
+from demur.inference.probe import probe_picture
 from demur.nets.network import TorchTrunk
 
 
@@ -17,9 +19,13 @@ from demur.nets.network import TorchTrunk
 def through_the_trunk(monkeypatch):
     """Call it for the number of crops that have gone through a trunk since the last call."""
     seen, extract = [], TorchTrunk.extract
-    monkeypatch.setattr(
-        TorchTrunk, "extract", lambda trunk, crops, views: seen.extend(crops) or extract(trunk, crops, views)
-    )
+
+    def counting(trunk, crops, views):
+        probe = cut(*probe_picture(), trunk.spec.crop)
+        seen.extend(crop for crop in crops if not (crop == probe).all())
+        return extract(trunk, crops, views)
+
+    monkeypatch.setattr(TorchTrunk, "extract", counting)
 
     def count():
         found = len(seen)
@@ -124,6 +130,7 @@ def test_evaluate_goes_on_where_the_default_cache_cannot_be_made(model, rows, tm
     assert "No features are kept" in " ".join(demur.evaluate(model, rows[:12], tmp_path / "out").findings["notices"])
 
 
+@pytest.mark.slow
 def test_adding_a_finder_trains_no_member_again(rows, tmp_path, capsys):
     options = {"recipe": "thyroid", "cache": tmp_path / "cache", "images": False}
     demur.train(rows[:90], tmp_path / "plain", overrides=TINY_FINDER | {"find_lesions": False}, **options)

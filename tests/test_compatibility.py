@@ -109,7 +109,11 @@ def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_ph
     assert {"audit", "train", "predict", "evaluate", "adapt", "serve"} <= {words[0] for words in commands}
 
     policy = {key: value for key, value in TINY.items() if key.startswith("policy.")}
-    settings = {"audit": TINY, "train": TINY_FINDER, "adapt": policy}
+    settings = {
+        "audit": TINY,
+        "train": TINY_FINDER | {"heads.loose_boxes": 0, "finder.epochs": 4, "finder.min_steps": 100},
+        "adapt": policy,
+    }
     for words in commands:
         if words[0] == "serve":
             with surface.serving(*words) as client:

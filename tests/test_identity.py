@@ -58,6 +58,7 @@ def test_a_patients_case_is_a_fair_draw_even_among_tied_scores():
     assert drawn.sum() == 3000 and np.mean(label[order][drawn] == "1") == pytest.approx(0.25, abs=0.025)
 
 
+@pytest.mark.slow
 def test_row_order_changes_nothing_that_train_adapt_or_assess_finds(rows, shifted_phantoms, tmp_path):
     """Each order gets a cache of its own, so that the members are really trained twice."""
     site = pd.read_csv(shifted_phantoms)

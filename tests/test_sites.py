@@ -10,6 +10,7 @@ from helpers import TINY, calibrated, flags, run
 import demur
 from demur.errors import InputError
 
+TWO_FOLDS = TINY | {"folds": 2}
 ANSWERS = ["probability", "unfamiliarity", "tier", "reason", "member_1", "member_2"]
 
 
@@ -28,7 +29,7 @@ def left_out(result, site):
 def test_a_left_out_sites_labels_reach_nothing_that_scores_it(three, tmp_path):
     changed = three | {"west": three["west"].assign(label=np.random.default_rng(0).permutation(three["west"].label))}
     first, second = (
-        demur.train(own, tmp_path / name, recipe="thyroid", overrides=TINY, cache=tmp_path / f"cache-{name}")
+        demur.train(own, tmp_path / name, recipe="thyroid", overrides=TWO_FOLDS, cache=tmp_path / f"cache-{name}")
         for name, own in (("first", three), ("second", changed))
     )
     assert (left_out(first, "west").label != left_out(second, "west").label).mean() > 0.3
@@ -48,9 +49,9 @@ def test_files_and_a_column_give_the_same_sites(three, tmp_path):
     for name, table in three.items():
         table.to_csv(tmp_path / f"{name}.csv", index=False)
     files = [tmp_path / f"{name}.csv" for name in three]
-    assert run("train", *files, "--recipe=thyroid", "--out", tmp_path / "files", *flags(TINY)) == 0
+    assert run("train", *files, "--recipe=thyroid", "--out", tmp_path / "files", *flags(TWO_FOLDS)) == 0
     joined = pd.concat(table.assign(Hospital=name) for name, table in three.items())
-    by_column = demur.train(joined, tmp_path / "column", recipe="thyroid", overrides=TINY, site="hospital")
+    by_column = demur.train(joined, tmp_path / "column", recipe="thyroid", overrides=TWO_FOLDS, site="hospital")
     for found in (json.loads((tmp_path / "files/metrics.json").read_text()), by_column.findings):
         assert {site["name"]: site["cases"] for site in found["sites"]["results"]} == {
             name: len(table) for name, table in three.items()

@@ -19,9 +19,10 @@ pytestmark = IN_A_BROWSER
 
 @pytest.fixture(scope="module")
 def model(phantoms, tmp_path_factory):
-    """Its classes are called 0 and 1."""
+    """Its classes are called 0 and 1. It runs in the engine, so that each server starts without torch."""
+    settings = TINY | {"backbone": "dinov2-small", "crop.size": 56}
     out, numbers = tmp_path_factory.mktemp("numbered"), {"benign": 0, "malignant": 1}
-    return demur.load(demur.train(phantoms, out, recipe="thyroid", overrides=TINY, label_map=numbers).out / "model")
+    return demur.load(demur.train(phantoms, out, recipe="thyroid", overrides=settings, label_map=numbers).out / "model")
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
     expect(ada.locator("#list-name")).to_have_text("c3")
     table = exported(ada, tmp_path / "labels.csv", "Labelled cases")
     assert table[["label", "labelled_by", "labelled_blind", "ward"]].values.tolist() == [
-        ["1", "Ada", "yes", "'=A1"],
+        ["1", "Ada", "no", "'=A1"],  # She settled it after she had seen the answer.
         ["0", "Bo", "yes", "'=A1"],
     ]
     assert table.loc["c3", EDGES].tolist() == ["80", "60", "150", "120"]
