@@ -8,15 +8,16 @@ LOWEST = .venv-lowest
 
 install: .venv/installed
 
+# Python compiles the few modules that are used when they are first imported. Compiling them all takes minutes.
+INSTALL = $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --no-compile $(TORCH) --editable
+
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
+.venv/installed-dev: pyproject.toml
+	$(INSTALL) ".[dev]"
+	touch .venv/installed $@
 
 demo: .venv/installed
 	$(BIN)/demur demo --out demo --force

@@ -1,7 +1,9 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FINDER, empty_phantom
+from helpers import TINY, TINY_FINDER, empty_phantom, without_figures
 from hypothesis import settings
 from PIL import Image
 
@@ -33,10 +35,10 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _figures_only_where_marked(request, monkeypatch):
-    """Drawing takes most of a small report's time. Wider fixtures are built first, and so draw theirs."""
-    if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr("demur.report.page.save_chart", lambda chart, folder: "data:,")
+def _figures_only_where_marked(request):
+    """Wider fixtures are built first, and so draw theirs."""
+    with nullcontext() if request.node.get_closest_marker("draws") else without_figures():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

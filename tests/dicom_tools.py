@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import json
+import os
 import shutil
 import socket
 import struct
@@ -19,6 +20,8 @@ from pydicom import uid
 from servers import Server, free_port, wait_until
 
 ORTHANC = shutil.which("Orthanc") or shutil.which("Orthanc", path="/usr/sbin")
+_NO_DELAY = {"TCP_NODELAY": "1"}
+"""Without it, dcmtk's programs and Orthanc wait some 40 ms for each instance."""
 _PROGRAMS = ("dsrdump", "dciodvfy", "openssl")
 needs_programs = pytest.mark.skipif(
     not (ORTHANC and all(map(shutil.which, _PROGRAMS))),
@@ -52,7 +55,9 @@ class Node(Server):
     def call(self, program, *arguments):
         """dcmtk's own: pynetdicom installs programs of the same names."""
         command = [Path(shutil.which("dsrdump")).with_name(program), "127.0.0.1", self.dicom_port, *arguments]
-        return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+        return subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, check=False, env=os.environ | _NO_DELAY
+        )
 
     def reaches(self, seconds=240, **counts):
         return wait_until(lambda: (state := self.get("node")).items() >= counts.items() and state, seconds)
@@ -96,7 +101,9 @@ class Orthanc:
             return self.client.get("/system").is_success
 
     def start(self):
-        self.process = subprocess.Popen([ORTHANC, self._settings], stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            [ORTHANC, self._settings], stderr=subprocess.DEVNULL, env=os.environ | _NO_DELAY
+        )
         wait_until(self._answers)
 
     def stop(self):

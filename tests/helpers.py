@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -43,6 +44,7 @@ TINY = {
     "policy.rule_out.ceiling": 0.25,
     "policy.rule_in.target": 0.8,
 }
+TWO_FOLDS = TINY | {"folds": 2}
 TINY_FINDER = TINY | {
     "find_lesions": True,
     "heads.loose_boxes": 2,
@@ -53,6 +55,7 @@ TINY_FINDER = TINY | {
 }
 TINY_FINETUNE = TINY | {
     "method": "finetune",
+    "backbone": "test_resnet",
     "protocol": "holdout",
     "run_folds": 1,
     "crop.size": 32,
@@ -61,6 +64,11 @@ TINY_FINETUNE = TINY | {
     "finetune.hidden": 16,
     "finetune.backbone_learning_rate": 1e-3,
 }
+
+
+def without_figures():
+    """Drawing takes most of a small report's time."""
+    return mock.patch("demur.report.page.save_chart", lambda chart, folder: "data:,")
 
 
 def flags(settings):

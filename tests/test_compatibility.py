@@ -111,7 +111,7 @@ def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_ph
     policy = {key: value for key, value in TINY.items() if key.startswith("policy.")}
     settings = {
         "audit": TINY,
-        "train": TINY_FINDER | {"heads.loose_boxes": 0, "finder.epochs": 4, "finder.min_steps": 100},
+        "train": TINY_FINDER | {"heads.loose_boxes": 0, "finder.epochs": 4, "finder.min_steps": 100, "folds": 2},
         "adapt": policy,
     }
     for words in commands:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import TINY, texture
+from helpers import TINY, texture, without_figures
 from safetensors.torch import save_file
 
 import demur
@@ -100,9 +100,9 @@ def test_the_finder_gives_torchs_boxes(tmp_path):
 @pytest.fixture(scope="module")
 def in_int8(dinov2_file, like_phantoms, tmp_path_factory):
     settings = TINY | {"backbone": "dinov2-small", "weights": "", "crop.size": 56}
-    return (
-        demur.train(like_phantoms, tmp_path_factory.mktemp("int8"), recipe="thyroid", overrides=settings).out / "model"
-    )
+    with without_figures():
+        result = demur.train(like_phantoms, tmp_path_factory.mktemp("int8"), recipe="thyroid", overrides=settings)
+    return result.out / "model"
 
 
 def test_predicting_imports_nothing_heavy(in_int8, rows, tmp_path):

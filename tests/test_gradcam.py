@@ -53,7 +53,7 @@ def trained_network(cohort, settings, scratch):
     [
         TINY | {"crop.size": 64, "heads.min_steps": 200},
         TINY | DINOV2 | {"heads.layers": [2, 4], "heads.learning_rate": 1e-3},
-        FINE_TUNED | {"backbone": "test_resnet", "crop.size": 128, "finetune.backbone_learning_rate": 3e-3},
+        FINE_TUNED | {"crop.size": 128, "finetune.backbone_learning_rate": 3e-3},
         FINE_TUNED | DINOV2 | {"finetune.epochs": 3, "finetune.backbone_learning_rate": 2e-5, "finetune.batch": 8},
     ],
     ids=["frozen convolutional", "frozen transformer", "fine-tuned convolutional", "fine-tuned transformer"],

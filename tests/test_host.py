@@ -74,7 +74,7 @@ demur.export(model, out + ".onnx")
 changed = [name for name, value in state().items() if value != before[name]]
 assert not changed, changed
 """
-QUICK = {"backbone": "test_resnet", "members": 1, "finetune.epochs": 2}
+QUICK = {"members": 1, "finetune.epochs": 2}
 
 
 def run_script(script, settings, *arguments):

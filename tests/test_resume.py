@@ -10,7 +10,7 @@ import time
 
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FINETUNE, flags, run
+from helpers import TINY, TINY_FINETUNE, flags, run, without_figures
 
 import demur
 from demur.cohorts.phantoms import write_phantoms
@@ -31,7 +31,8 @@ def cohort(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(cohort, like_phantoms, tmp_path_factory):
-    result = demur.train(cohort, tmp_path_factory.mktemp("unbroken"), overrides=SETTINGS)
+    with without_figures():
+        result = demur.train(cohort, tmp_path_factory.mktemp("unbroken"), overrides=SETTINGS)
     expected = result.predictions, demur.load(result.out / "model").predict(like_phantoms)
 
     def assert_same(folder):

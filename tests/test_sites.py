@@ -5,12 +5,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, calibrated, flags, run
+from helpers import TWO_FOLDS, calibrated, flags, run
 
 import demur
 from demur.errors import InputError
 
-TWO_FOLDS = TINY | {"folds": 2}
 ANSWERS = ["probability", "unfamiliarity", "tier", "reason", "member_1", "member_2"]
 
 
@@ -74,7 +73,7 @@ def test_a_column_called_site_is_not_the_hospital_unless_named(model, rows, tmp_
 def test_a_shared_image_is_a_leak_and_a_site_with_one_class_is_tested_as_far_as_it_can_be(three, tmp_path):
     three["south"] = pd.concat([three["south"], three["north"][:4].assign(patient=list("abcd"))])
     three["west"] = three["west"][three["west"].label == "benign"]
-    result = demur.train(three, tmp_path, recipe="thyroid", overrides=TINY)
+    result = demur.train(three, tmp_path, recipe="thyroid", overrides=TWO_FOLDS)
     results = {site["name"]: site for site in result.findings["sites"]["results"]}
     assert any("That is a leak" in note for note in result.findings["notices"])
     assert results["west"]["metrics"]["auroc"]["value"] is None and results["west"]["cases"] == len(three["west"])

@@ -5,7 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
-from helpers import TINY
+from helpers import TWO_FOLDS, without_figures
 from PIL import Image
 
 import demur
@@ -35,12 +35,13 @@ def crowded(phantoms, tmp_path_factory):
     reader = {"compare": "grade", "compare_from": "4a"}
     named = reader | {"name": NAME, "description": LONGEST}
     described = {"cohort_description": [LONGEST[:100]] * 3}
-    run = demur.train(sites, out / "train", recipe="thyroid", overrides=TINY, keep="all", **named, **described)
-    return {
-        "train": run,
-        "evaluate": demur.evaluate(run.out / "model", sites, out / "evaluate", **reader, **described),
-        "adapt": demur.adapt(run.out / "model", table, out / "adapt", cohort_description=LONGEST, **named),
-    }
+    with without_figures():
+        run = demur.train(sites, out / "train", recipe="thyroid", overrides=TWO_FOLDS, keep="all", **named, **described)
+        return {
+            "train": run,
+            "evaluate": demur.evaluate(run.out / "model", sites, out / "evaluate", **reader, **described),
+            "adapt": demur.adapt(run.out / "model", table, out / "adapt", cohort_description=LONGEST, **named),
+        }
 
 
 def test_a_failed_test_split_comes_first_everywhere(crowded):

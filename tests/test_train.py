@@ -171,13 +171,13 @@ def test_finished_results_are_kept_and_one_folder_takes_one_run(trained, phantom
 @pytest.mark.draws
 def test_fine_tuned_members_on_different_backbones_with_dropout_passes(phantoms, like_phantoms, tmp_path):
     settings = TINY_FINETUNE | {
-        "backbone": "resnet10t,mobilenetv3_small_050",
+        "backbone": "test_resnet,mobilenetv3_small_050",
         "dropout_passes": 3,
         "finetune.epochs": 2,
     }
     result = demur.train(phantoms, tmp_path, recipe="thyroid-paper", overrides=settings)
     model = demur.load(tmp_path / "model")
-    assert [trunk.architecture for trunk in model.card.trunks] == ["resnet10t", "mobilenetv3_small_050"]
+    assert [trunk.architecture for trunk in model.card.trunks] == ["test_resnet", "mobilenetv3_small_050"]
     assert abs(result.findings["cases"] - 120) <= 1 and result.findings["policy"]["evidence"] == "empirical"
     table = model.predict(like_phantoms)
     assert table.filter(like="member_").nunique(axis=1).max() == 6 and "disagreement" in set(table.reason)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from browsing import EDGES, IN_A_BROWSER, MARKUP, downloaded, drag, expect, press
-from helpers import ROOT, TINY
+from helpers import ROOT, TINY, without_figures
 from servers import Server, wait_until
 
 import demur
@@ -22,7 +22,9 @@ def model(phantoms, tmp_path_factory):
     """Its classes are called 0 and 1. It runs in the engine, so that each server starts without torch."""
     settings = TINY | {"backbone": "dinov2-small", "crop.size": 56}
     out, numbers = tmp_path_factory.mktemp("numbered"), {"benign": 0, "malignant": 1}
-    return demur.load(demur.train(phantoms, out, recipe="thyroid", overrides=settings, label_map=numbers).out / "model")
+    with without_figures():
+        demur.train(phantoms, out, recipe="thyroid", overrides=settings, label_map=numbers)
+    return demur.load(out / "model")
 
 
 @pytest.fixture
