@@ -5,17 +5,20 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from helpers import TINY, TINY_FINDER, empty_phantom, save_dicom
 from PIL import Image
+from scipy.special import expit, logit
 
 import demur
 from demur.errors import InputError
 from demur.images.boxes import Box
 from demur.images.crops import cut
-from demur.images.lesions import lesions_from
+from demur.images.lesions import Lesion, lesions_from
 from demur.inference.decide import Decider
 from demur.schema.crop import Crop, LooseCrop
 from demur.stats.decisions import FoundLesion, Measured, Placement
+from demur.stats.doubt import fit_fallback
 
 EDGES = list(Box._fields)
 
@@ -100,6 +103,28 @@ def test_a_frame_takes_the_answer_of_its_riskiest_lesion(finder_model, new, monk
     each = json.loads(found.lesions)
     assert [own["box"] for own in each] == [list(box) for box in boxes] and Box(*found[EDGES]) == boxes[1]
     assert found.probability == each[1]["probability"] > each[0]["probability"] and found.tier != "rule_out"
+
+
+def test_the_fallback_agrees_with_statsmodels_and_is_the_prevalence_where_no_box_is_in_doubt():
+    rng = np.random.default_rng(0)
+    score, confidence = rng.normal(0, 2, 20_000), rng.uniform(0.3, 1, 20_000)
+    ill = (rng.random(20_000) < expit(confidence * score - 2 * (1 - confidence))).astype(int)
+    logits = np.stack([-score / 2, score / 2], axis=1)[:, None]
+    expected = sm.GLM(ill, 1 - confidence, sm.families.Binomial(), offset=confidence * score).fit().params[0]
+    assert np.diff(fit_fallback(logits, confidence, ill))[0] == pytest.approx(expected, abs=0.01)
+    assert expit(np.diff(fit_fallback(logits, np.ones(20_000), ill))[0]) == pytest.approx(ill.mean(), abs=0.001)
+
+
+def test_a_doubtful_box_gives_a_less_extreme_answer(finder_model, new, monkeypatch):
+    given = finder_model.predict(new).probability
+    found = []
+    for confidence in (1, 0.5):
+        for row in (given.idxmin(), given.idxmax()):
+            lesions = [Lesion(Box(*new.loc[row, EDGES]), confidence)]
+            monkeypatch.setattr("demur.features.finding.lesions_from", lambda *_, own=lesions: own)
+            found.append(finder_model.predict(new.image[row]).probability[0])
+    sure_low, sure_high, unsure_low, unsure_high = logit(found)
+    assert unsure_high - unsure_low == pytest.approx((sure_high - sure_low) / 2, rel=0.1) and sure_high > sure_low + 2
 
 
 def test_a_cine_is_searched_past_its_middle_frame(finder_model, new, tmp_path):

@@ -13,15 +13,20 @@ from demur.schema.model import Finder, ModelCard, Scaling
 from demur.stats.arrays import Bools, Floats, Words
 from demur.stats.calibration import calibrate, positive_share
 from demur.stats.decisions import FoundLesion, Measured, Placement
+from demur.stats.doubt import with_doubt
 from demur.stats.familiarity import Familiarity
 
 
 @dataclass(frozen=True)
 class Risk:
-    """Tells which of a frame's lesions is the riskiest."""
+    """Weighs each of a frame's lesions by the finder's confidence, and tells which is the riskiest."""
 
     scalings: Sequence[Scaling]
     positive: Sequence[int]
+    fallback: Sequence[float]
+
+    def weighed(self, lesion: FoundLesion) -> FoundLesion:
+        return lesion._replace(logits=with_doubt(lesion.logits, lesion.confidence, self.fallback))
 
     def highest(self, lesions: Sequence[FoundLesion]) -> FoundLesion:
         calibrated = calibrate(np.stack([own.logits for own in lesions]), self.scalings)
@@ -43,8 +48,10 @@ def _measure(case: FoundScore, distances: Floats, risk: Risk | None) -> tuple[Fl
     ]
     if not lesions:
         return case.logits, np.nan, Placement("none", searched=True)
+    lesions = list(map(risk.weighed, lesions)) if risk else lesions
     if not case.confident:
-        return case.logits, lesions[0].unfamiliarity, Placement("none", confidence=lesions[0].confidence, searched=True)
+        guess = lesions[0]
+        return guess.logits, guess.unfamiliarity, Placement("none", confidence=guess.confidence, searched=True)
     several = lesions if len(lesions) > 1 else ()
     chosen = risk.highest(lesions) if several and risk else lesions[0]
     placement = Placement("found", chosen.box, chosen.frame, chosen.confidence, several, searched=True)
@@ -52,7 +59,10 @@ def _measure(case: FoundScore, distances: Floats, risk: Risk | None) -> tuple[Fl
 
 
 def measure_found(cases: Sequence[FoundScore], distances: Sequence[Floats], risk: Risk | None) -> Measured:
-    """The riskiest lesion stands for its case, or without `risk` the most confident. Any unfamiliar one stops it."""
+    """The riskiest lesion stands for its case, and any unfamiliar one stops it.
+
+    Without `risk`, the most confident one stands for it, with its logits as the members gave them.
+    """
     logits, unfamiliarity, placements = zip(*map(_measure, cases, distances, [risk] * len(cases)), strict=True)
     return Measured(
         logits=np.stack(logits),

@@ -225,10 +225,12 @@ class Predictor:
         )
 
     def measure(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
-        if not (found := [case for case in cases if isinstance(case, FoundScore)]):
+        found = [case for case in cases if isinstance(case, FoundScore)]
+        if not found or self.card.finder is None:
             return self._measure_given(cases, has_box)
         decider = self.decider.for_found or self.decider
-        risk = Risk(decider.scalings, [self.card.classes.index(name) for name in self.card.positive])
+        positive = [self.card.classes.index(name) for name in self.card.positive]
+        risk = Risk(decider.scalings, positive, self.card.finder.fallback)
         parts = [measure_found(found, lesion_distances(found, self.familiarity), risk)]
         given = np.array([not isinstance(case, FoundScore) for case in cases])
         if given.any():

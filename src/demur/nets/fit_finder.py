@@ -20,7 +20,8 @@ from demur.stats.arrays import Floats
 
 _SPREAD, _LEAST_SPREAD = 1 / 6, 0.4
 """A target's Gaussian has this share of its box's side as its SD, and at least this share of a token's."""
-_IOU_WEIGHT, _L1_WEIGHT = 2.0, 5.0
+_IOU_WEIGHT, _L1_WEIGHT = 2.0, 1.5
+_LEAST_SIDE = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ def _targets(boxes: Tensor, centres: Tensor, grid: int) -> tuple[Tensor, Tensor]
 
 
 def _loss(logits: Tensor, proposed: Tensor, belief: Tensor, wanted: Tensor) -> Tensor:
-    misfit = _IOU_WEIGHT * (1 - _overlap(proposed, wanted)) + _L1_WEIGHT * (proposed - wanted).abs().sum(dim=2)
+    """An edge's error counts as a share of its box's side, as small lesions are the ones that are boxed badly."""
+    sides = (wanted[..., 2:] - wanted[..., :2]).clamp(min=_LEAST_SIDE).repeat(1, 1, 2)
+    edge_error = ((proposed - wanted).abs() / sides).sum(dim=2)
+    misfit = _IOU_WEIGHT * (1 - _overlap(proposed, wanted)) + _L1_WEIGHT * edge_error
     return functional.cross_entropy(logits, belief) + (belief[:, :-1] * misfit).sum(dim=1).mean()
 
 

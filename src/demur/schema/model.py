@@ -247,6 +247,8 @@ class Finder(Strict):
     head: FinderSpec
     min_confidence: float
     also_from: float
+    fallback: list[float]
+    """The logits that stand in for a found box's own, as far as the finder doubts it."""
     empty_frames: int
     """How many frames without a lesion it learned from."""
     probe: list[float]

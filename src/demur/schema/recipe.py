@@ -74,12 +74,12 @@ class Finding(Strict):
 
     size: Annotated[int, Field(ge=28, le=2048)] = 224
     width: Count = 64
-    epochs: Count = 8
+    epochs: Count = 12
     min_steps: Count = 600
     batch: Count = 16
     learning_rate: Positive = 2e-3
     weight_decay: NonNegative = 0.1
-    token_dropout: Rate = 0.1
+    token_dropout: Rate = 0.2
     min_confidence: Share = 0.4
     also_from: Share = 0.25
 

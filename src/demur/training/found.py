@@ -15,7 +15,8 @@ from demur.progress import say, track
 from demur.schema.model import FinderSpec
 from demur.stats.arrays import Floats, Ints
 from demur.stats.calibration import fit_members
-from demur.stats.decisions import Decisions
+from demur.stats.decisions import Decisions, Measured
+from demur.stats.doubt import fit_fallback, with_doubt
 from demur.stats.familiarity import cutoff
 from demur.training.crossval import Fitted, FittedGate, fit_thresholds
 from demur.training.finder_jobs import FinderJob, FrameSet
@@ -31,6 +32,7 @@ class FoundStudy:
 
     jobs: list[FinderJob]
     fitted: list[Fitted]
+    risks: list[Risk]
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,22 @@ class FinderTrainer:
         limit = cutoff(farthest[boxed], self.trainer.recipe.policy.familiar_share) if boxed else given.gate.cutoff
         return FittedGate(given.gate.familiarity, limit, held_out[np.isfinite(farthest[held_out])], farthest), distances
 
-    def _fit(self, parts: Sequence[Partition], given: Sequence[Fitted], jobs: Sequence[FinderJob]) -> list[Fitted]:
+    def _risk(self, best: Measured, development: Ints) -> Risk:
+        """Fitted to the most confident lesion of each frame that has one."""
+        cases, recipe = self.frames.cases, self.trainer.recipe
+        boxed = development[~best.no_box[development]]
+        if len(np.unique(cases.label[boxed])) < 2:
+            raise InputError(
+                "The finder is sure of too few boxes to set thresholds on. Give it more boxed cases, or lower "
+                "--set finder.min_confidence."
+            )
+        logits, classes = best.logits[boxed], cases.class_index[boxed]
+        confidence = np.array([placement.confidence for placement in best.placement[boxed]])
+        fallback = fit_fallback(logits, confidence, classes)
+        weighed = with_doubt(logits, confidence[:, None, None], fallback)
+        return Risk(fit_members(weighed, classes, recipe.calibration, recipe.passes), cases.positive_indices, fallback)
+
+    def _fit(self, parts: Sequence[Partition], given: Sequence[Fitted], jobs: Sequence[FinderJob]) -> FoundStudy:
         """As for given boxes, each partition takes its statistics from the other folds' out-of-fold cases."""
         cases, recipe = self.frames.cases, self.trainer.recipe
         untested = FoundScore(*self.trainer.scorer(given[0].jobs).unscored(), CaseCheck(()), {})
@@ -101,19 +118,12 @@ class FinderTrainer:
         gates, distances = zip(*(self._gate(own, scores) for own in given), strict=True)
         relative = [distances[fold][case] / gates[fold].cutoff for case, fold in enumerate(tested_by)]
         best, fitted = measure_found(scores, relative, None), []
-        for part, own, gate, own_distances in zip(parts, given, gates, distances, strict=True):
-            boxed = part.development[~best.no_box[part.development]]
-            if len(np.unique(cases.label[boxed])) < 2:
-                raise InputError(
-                    "The finder is sure of too few boxes to set thresholds on. Give it more boxed cases, or lower "
-                    "--set finder.min_confidence."
-                )
-            scalings = fit_members(best.logits[boxed], cases.class_index[boxed], recipe.calibration, recipe.passes)
-            risk = Risk(scalings, cases.positive_indices)
+        risks = [self._risk(best, part.development) for part in parts]
+        for part, own, gate, own_distances, risk in zip(parts, given, gates, distances, risks, strict=True):
             riskiest = measure_found(scores, relative, risk)
-            decider, basis = fit_thresholds(cases, recipe, scalings, part.development, riskiest, gate)
+            decider, basis = fit_thresholds(cases, recipe, list(risk.scalings), part.development, riskiest, gate)
             fitted.append(Fitted(part, own.jobs, gate, decider, basis, measure_found(scores, own_distances, risk)))
-        return fitted
+        return FoundStudy(list(jobs), fitted, risks)
 
     def fit_studies(
         self, studies: Sequence[Sequence[Partition]], given: Sequence[Sequence[Fitted]]
@@ -130,10 +140,7 @@ class FinderTrainer:
         if left := [job for job in every_job if not job.is_done()]:
             say(f"Training {len(left)} of {len(every_job)} finders. They take longer than the members did.")
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
-        return [
-            FoundStudy(own, self._fit(parts, members, own))
-            for parts, members, own in zip(studies, given, jobs, strict=True)
-        ]
+        return [self._fit(parts, members, own) for parts, members, own in zip(studies, given, jobs, strict=True)]
 
     def decide_empty_frames(self, study: FoundStudy) -> Decisions | None:
         """Out of fold, and in their key order."""
@@ -143,8 +150,6 @@ class FinderTrainer:
         for fold in np.unique(self.empty_fold):
             own = study.fitted[fold]
             scores = self._score(study.jobs[fold], own, self.empty, np.flatnonzero(self.empty_fold == fold))
-            risk = Risk(own.decider.scalings, self.frames.cases.positive_indices)
-            parts.append(
-                own.decider.decide(measure_found(scores, lesion_distances(scores, own.gate.familiarity), risk))
-            )
+            distances = lesion_distances(scores, own.gate.familiarity)
+            parts.append(own.decider.decide(measure_found(scores, distances, study.risks[fold])))
         return Decisions.joined(parts)[order]

@@ -128,6 +128,7 @@ def freeze_finder(finders: FinderTrainer, study: FoundStudy, performance: Perfor
         head=job.head,
         min_confidence=recipe.finder.min_confidence,
         also_from=recipe.finder.also_from,
+        fallback=list(study.risks[-1].fallback),
         empty_frames=len(job.empty),
         probe=probe_box(
             frozen_trunk(job.trunk.spec, job.trunk.file, PLAIN), Proposer(job.head, job.head_file)
