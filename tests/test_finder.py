@@ -160,6 +160,8 @@ def test_each_command_names_its_certificate_and_adapt_leaves_the_other(finder_mo
     assert (
         tested.findings["boxes"] == "found" and tested.findings["policy"] == card.finder.certificate.policy.model_dump()
     )
+    answer = ["probability", "tier", "reason", "box_source"]
+    pd.testing.assert_frame_equal(tested.predictions[answer], finder_model.predict(frames)[answer])
     assert demur.evaluate(finder_model, new, tmp_path / "given").findings["boxes"] == "given"
     assert not demur.monitor(finder_model, frames, tmp_path / "drift").alarm
     site = demur.load(demur.adapt(finder_model, frames, tmp_path / "site").out / "model")

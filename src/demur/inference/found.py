@@ -25,6 +25,13 @@ class Risk:
     positive: Sequence[int]
     fallback: Sequence[float]
 
+    @classmethod
+    def of(cls, card: ModelCard) -> "Risk":
+        """`card` is the whole one, as a card that is narrowed to one certificate has no finder."""
+        assert card.finder is not None
+        positive = [card.classes.index(name) for name in card.positive]
+        return cls(card.finder.certificate.calibrations, positive, card.finder.fallback)
+
     def weighed(self, lesion: FoundLesion) -> FoundLesion:
         return lesion._replace(logits=with_doubt(lesion.logits, lesion.confidence, self.fallback))
 

@@ -225,12 +225,9 @@ class Predictor:
         )
 
     def measure(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
-        found = [case for case in cases if isinstance(case, FoundScore)]
-        if not found or self.card.finder is None:
+        if not (found := [case for case in cases if isinstance(case, FoundScore)]):
             return self._measure_given(cases, has_box)
-        decider = self.decider.for_found or self.decider
-        positive = [self.card.classes.index(name) for name in self.card.positive]
-        risk = Risk(decider.scalings, positive, self.card.finder.fallback)
+        risk = Risk.of(self.whole_card or self.card)
         parts = [measure_found(found, lesion_distances(found, self.familiarity), risk)]
         given = np.array([not isinstance(case, FoundScore) for case in cases])
         if given.any():
