@@ -129,6 +129,24 @@ def test_a_table_beside_folders_of_images_and_masks(tmp_path, image, own_mask, w
         assert [case[1:] for case in cases(read(source))] == [("benign", BOX), ("malignant", SECOND_BOX)]
 
 
+@pytest.mark.parametrize(
+    ("own", "beside", "box"),
+    [
+        ("site-a", "site-b-masks", None),
+        ("site-a/images", "site-b-masks", None),
+        ("images", "masks", BOX),
+        ("site-a", "site-a-masks", BOX),
+    ],
+)
+def test_a_table_does_not_get_the_masks_of_a_neighbouring_cohort(tmp_path, own, beside, box):
+    images(tmp_path, f"{own}/1.png")
+    mask(tmp_path / beside / "1.png")
+    table = tmp_path / own.split("/")[0] / "cohort.csv"
+    table.write_text("image,label\n1.png,benign\n")
+    assert cases(read(table)) == [("1", "benign", box)]
+    assert cases(read(table, mask_dir=tmp_path / beside)) == [("1", "benign", BOX)]
+
+
 def test_folders_of_images_and_masks_are_no_classes(tmp_path):
     for label in ("cyst", "solid"):
         images(tmp_path, f"{label}/images/1.png")

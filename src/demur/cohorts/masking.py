@@ -10,7 +10,7 @@ from demur.cohorts.labels import listed
 from demur.cohorts.listing import Listing
 from demur.cohorts.pairing import pair_masks, pair_segmentations
 from demur.cohorts.rows import Row
-from demur.cohorts.walking import files_under, is_image, names_masks
+from demur.cohorts.walking import files_under, is_image, names_masks, without_role, words_of
 from demur.errors import InputError
 from demur.images.dicom_header import Header
 from demur.images.formats import is_volume
@@ -34,17 +34,23 @@ def _could_be_masks(files: Iterable[Path]) -> list[Path]:
     return [absolute(path) for path in files if is_volume(path) or is_image(path)]
 
 
-def files_near(images: Iterable[Path]) -> list[Path]:
-    """Where a table's images may have their masks: in their own folders, or in a mask folder beside those."""
+def _mask_folders_in(place: Path, folders: Iterable[Path], home: Path) -> list[Path]:
+    """Other cohorts may lie above the table's `home`. There, a name must say nothing that the images' path does not."""
+    if not (os.access(place, os.R_OK) and place.is_dir()):
+        return []
+    found = [Path(entry.path) for entry in os.scandir(place) if names_masks(entry.name) and entry.is_dir()]
+    if place not in home.parents:
+        return found
+    below = (folder.relative_to(place) for folder in folders if place in folder.parents)
+    known = {word for path in below for name in path.parts for word in words_of(name)}
+    return [folder for folder in found if known.issuperset(without_role(folder.name).split())]
+
+
+def files_near(images: Iterable[Path], home: Path) -> list[Path]:
+    """Where the images of a table in `home` may have their masks: in their own folders, or in a mask folder beside."""
     folders = {absolute(image).parent for image in images}
     places = {place for folder in folders for place in (folder, folder.parent, folder.parent.parent)}
-    beside = {
-        Path(entry.path)
-        for place in places
-        if os.access(place, os.R_OK) and place.is_dir()
-        for entry in os.scandir(place)
-        if names_masks(entry.name) and entry.is_dir()
-    }
+    beside = {found for place in places for found in _mask_folders_in(place, folders, absolute(home))}
     own = (path for folder in sorted(folders) for path in files_under(folder, 0))
     return _could_be_masks(
         [*own, *(path for folder in sorted(beside - folders) for path in files_under(folder, _MASK_DEPTH))]

@@ -77,7 +77,8 @@ def list_table(source: Path | pd.DataFrame, options: ReadOptions) -> Listing:
     unboxed = [row for row in listing.rows if not (row.box or row.mask or row.fault) and is_file(row.path)]
     has_own = any(row.box or row.mask for row in listing.rows)
     if unboxed and (options.mask_dir or not has_own) and options.columns.get("mask") != "none":
-        near, listed = files_near(row.path for row in unboxed), {absolute(row.path) for row in listing.rows}
+        home = source.parent if isinstance(source, Path) else Path.cwd()
+        near, listed = files_near((row.path for row in unboxed), home), {absolute(row.path) for row in listing.rows}
         before = {absolute(row.path): row for row in listing.rows}
         attach_masks(listing, near, _headers(near), options.mask_dir)
         kept = {absolute(row.path) for row in listing.rows}
