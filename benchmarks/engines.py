@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from harness import DATA, in_turns
 
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
-from demur.features.cache import Cache
-from demur.features.networks import frozen_trunk
-from demur.images.loading import load_view
-from demur.nets.network import TorchTrunk
-from demur.nets.runtime import PLAIN, Runtime
-from demur.nets.trunk import Trunk
+from demur.data.settings import load_recipe
+from demur.io.loading import load_view
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
+from demur.model.cache import Cache
+from demur.model.networks import frozen_trunk
+from demur.model.runtime import PLAIN, Runtime
 from demur.progress import Notices
-from demur.schema.settings import load_recipe
+from demur.training.nets.network import TorchTrunk
+from demur.training.nets.trunk import Trunk
 from demur.training.trunks import store_trunks
 
 

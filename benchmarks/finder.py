@@ -16,8 +16,8 @@ import pandas as pd
 from harness import DATA, check, convnext_epoch_seconds, demur, finish, paper_images_per_second
 
 import demur as api
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
 from demur.progress import Notices
 
 FINDS = "--set", "find_lesions=true", "--force"

@@ -19,20 +19,20 @@ from harness import DATA, check, finish, in_turns
 from PIL import Image, ImageOps
 from torchvision import transforms
 
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
-from demur.features.cache import Cache
-from demur.images.crops import region
-from demur.nets.allocator import keep_freed_memory
-from demur.nets.finetune import Finetuner
-from demur.nets.heads import new_head
-from demur.nets.runtime import Runtime
-from demur.nets.trunk import pretrained_trunk
+from demur.data.settings import load_recipe
+from demur.io.images.crops import region
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
+from demur.model.cache import Cache
+from demur.model.runtime import Runtime
 from demur.progress import Notices
-from demur.schema.settings import load_recipe
 from demur.training.cases import training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, head_spec
+from demur.training.nets.allocator import keep_freed_memory
+from demur.training.nets.finetune import Finetuner
+from demur.training.nets.heads import new_head
+from demur.training.nets.trunk import pretrained_trunk
 from demur.training.partitions import Partition
 from demur.training.trunks import store_trunks
 

@@ -14,8 +14,7 @@ import numpy as np
 from scipy import stats
 from scipy.special import expit
 
-from demur.schema.model import SiteMap
-from demur.schema.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier, TierName
+from demur.data.policy import Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier, TierName
 from demur.stats.arrays import Bools, Floats, logit
 from demur.stats.certify import choose_tier
 from demur.stats.policy import Scored, fit_policy

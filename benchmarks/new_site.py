@@ -11,12 +11,12 @@ import pandas as pd
 from harness import DATA, check, finish
 
 import demur
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
-from demur.findings.monitoring import drift_findings
+from demur.data.policy import GATE_REASONS
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
 from demur.progress import Notices
-from demur.schema.policy import GATE_REASONS
 from demur.stats.drift import FALSE_ALARM_RATE, Batch
+from demur.studies.monitor.report import drift_findings
 
 TN5000, DDTI = DATA / "tn5000", DATA / "ddti" / "cohort.csv"
 RNG = np.random.default_rng(0)

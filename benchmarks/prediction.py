@@ -14,10 +14,10 @@ import pandas as pd
 from harness import DATA, check, demur, finish, in_turns, paper_images_per_second
 
 import demur as api
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
-from demur.images.loading import load_view
-from demur.images.views import View
+from demur.data.case import View
+from demur.io.loading import load_view
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
 from demur.progress import Notices
 from demur.stats.policy import assign
 

@@ -10,14 +10,14 @@ import numpy as np
 from harness import DATA, check, finish, in_turns
 from PIL import Image
 
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
+from demur.data.crop import Crop
 from demur.errors import InputError
-from demur.images.decoding import decode
-from demur.images.formats import PICTURE_SUFFIXES
-from demur.images.loading import load_view
+from demur.io.formats import PICTURE_SUFFIXES
+from demur.io.images.decoding import decode
+from demur.io.loading import load_view
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
 from demur.progress import Notices
-from demur.schema.crop import Crop
 
 BLOCK = 512
 RELEASE_OVER_PILLOW = 2.0

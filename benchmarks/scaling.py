@@ -14,8 +14,8 @@ import pandas as pd
 from harness import DATA, check, demur, finish
 from PIL import Image
 
-from demur.cohorts.reading import read_cohort
-from demur.cohorts.rows import ReadOptions
+from demur.io.reading import read_cohort
+from demur.io.rows import ReadOptions
 from demur.progress import Notices
 
 SMALL, COPIES = 4000, 10

@@ -16,9 +16,9 @@ import psutil
 from harness import DATA, check, finish, private_memory, served
 
 import demur
-from demur.cohorts.rows import ReadOptions
-from demur.images.views import View
-from demur.inference.model import predictor_of
+from demur.data.case import View
+from demur.io.rows import ReadOptions
+from demur.model.loaded import predictor_of
 from demur.progress import Notices
 from demur.workers import workers
 

@@ -16,11 +16,11 @@ from harness import DATA, check, finish
 from small_site_worlds import BY_CLASS, BY_TIER, WORLDS, expected_sites, pilots, planned_sites
 
 import demur
-from demur.findings.plan import Forecast, other_budgets, other_targets
-from demur.schema.policy import PolicySettings
+from demur.data.policy import PolicySettings
 from demur.stats.familiarity import site_cutoff
 from demur.stats.label_plan import Planner
 from demur.stats.planned_fit import Answers, fit_planned
+from demur.studies.label_plan.forecast import Forecast, other_budgets, other_targets
 
 SITES, POOL = 2000, 3000
 LEVEL = 0.05 + 2 * np.sqrt(0.05 * 0.95 / SITES)

@@ -11,8 +11,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, ndtri
 
-from demur.findings.sequential import Arrivals, Trials
-from demur.schema.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier
+from demur.data.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier
+from demur.report.findings.sequential import Arrivals, Trials
 from demur.stats.certify import choose_tiers
 from demur.stats.label_plan import Design, Planner
 from demur.stats.planned_fit import Answers, fit_planned

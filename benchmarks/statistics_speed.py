@@ -16,7 +16,7 @@ from mapie.risk_control import BinaryClassificationController
 from scipy import special, stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from demur.schema.policy import RuleIn
+from demur.data.policy import RuleIn
 from demur.stats.certify import choose_tier
 from demur.stats.metrics import discrimination
 

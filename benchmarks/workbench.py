@@ -15,10 +15,10 @@ import numpy as np
 from harness import DATA, check, finish, in_turns, served
 from playwright.sync_api import Page, sync_playwright
 
-from demur.images.boxes import Box
-from demur.inference.model import predictor_of
-from demur.workspace.records import Details, Picture, State
-from demur.workspace.workspace import Workspace
+from demur.apps.workbench.records import Details, Picture, State
+from demur.apps.workbench.workspace import Workspace
+from demur.data.boxes import Box
+from demur.model.loaded import predictor_of
 
 SIZES = 200, 20_000
 SHOWN = "old => ![old, '', undefined].includes(document.getElementById('reading').dataset.number)"

@@ -23,12 +23,12 @@ import pandas  # noqa: F401
 import scipy.special  # noqa: F401
 
 with atheris.instrument_imports(include=["demur.cohorts"]):
-    from demur.cohorts.layouts.manifest import ROLES
-    from demur.cohorts.patient_ids import read_patients
-    from demur.cohorts.rows import ReadOptions
-    from demur.cohorts.scores import read_scores
-    from demur.cohorts.tables import read_table
     from demur.errors import DemurError
+    from demur.io.layouts.manifest import ROLES
+    from demur.io.rows import ReadOptions
+    from demur.io.tables.patient_ids import read_patients
+    from demur.io.tables.scores import read_scores
+    from demur.io.tables.table import read_table
 
 ROWS = [
     ["image", "label", "patient", "group", "lesion", "id", "xmin", "probability", "member_1", "age"],

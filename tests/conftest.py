@@ -8,10 +8,10 @@ from hypothesis import settings
 from PIL import Image
 
 import demur
-from demur.cohorts.phantoms import SECOND_SCANNER, write_phantoms
+from demur.data.boxes import Box
 from demur.errors import WeightsError
-from demur.images.boxes import Box
-from demur.images.crops import region
+from demur.io.images.crops import region
+from demur.io.phantoms import SECOND_SCANNER, write_phantoms
 from demur.stats.bootstrap import RESAMPLES
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -95,7 +95,7 @@ def model(trained):
 
 @pytest.fixture(scope="session")
 def dinov2_file():
-    from demur.nets.backbones import locate_weights
+    from demur.training.nets.backbones import locate_weights
 
     try:
         return locate_weights("dinov2-small", "")[0]

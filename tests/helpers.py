@@ -13,12 +13,12 @@ from pydicom.uid import ExplicitVRLittleEndian, SecondaryCaptureImageStorage, ge
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
-from demur.cli.main import main
-from demur.cohorts.reading import Purpose, read_cohort
-from demur.cohorts.rows import ReadOptions
-from demur.features.cache import Cache
+from demur.apps.cli.main import main
+from demur.data.settings import load_recipe
+from demur.io.reading import Purpose, read_cohort
+from demur.io.rows import ReadOptions
+from demur.model.cache import Cache
 from demur.progress import Notices
-from demur.schema.settings import load_recipe
 from demur.training.cases import training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer

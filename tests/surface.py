@@ -28,7 +28,7 @@ import pandas as pd
 import typer
 
 import demur
-from demur.cli.main import app
+from demur.apps.cli.main import app
 
 RELEASES = Path(__file__).with_name("releases")
 REQUIRED, OPTIONAL = "required", "optional"
@@ -308,7 +308,7 @@ def main(release):
     """Make the inputs with today's code, whose internals the release may not share, and record in a child."""
     from helpers import TINY
 
-    from demur.cohorts.phantoms import SECOND_SCANNER, write_phantoms
+    from demur.io.phantoms import SECOND_SCANNER, write_phantoms
 
     if not (release / "demur").is_dir():
         sys.exit(f"{release} holds no demur package. Name the release's src folder.")

@@ -10,7 +10,7 @@ import surface
 from helpers import ROOT, TINY, TINY_FINDER, flags, run
 from surface import OPTIONAL, REQUIRED
 
-from demur.cohorts.rows import ReadOptions
+from demur.io.rows import ReadOptions
 
 _BY_POSITION = ("arguments", "positional", "inputs", "outputs")
 

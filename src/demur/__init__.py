@@ -11,24 +11,24 @@ from demur.errors import DemurError
 from demur.version import __version__
 
 if TYPE_CHECKING:
-    from demur.inference.model import Model, load
+    from demur.apps.server.serve import serve
+    from demur.model.loaded import Model, load
     from demur.progress import quiet
-    from demur.server.serve import serve
-    from demur.workflows.adapt import adapt
-    from demur.workflows.assess import assess
-    from demur.workflows.audit import audit
-    from demur.workflows.benchmark import benchmark
-    from demur.workflows.cache import cache
-    from demur.workflows.demo import demo
-    from demur.workflows.estimator import TriagePolicy
-    from demur.workflows.evaluate import evaluate
-    from demur.workflows.export import export
-    from demur.workflows.monitor import monitor
-    from demur.workflows.plan import plan
-    from demur.workflows.predict import predict
-    from demur.workflows.result import Result
-    from demur.workflows.screen import screen
-    from demur.workflows.train import train
+    from demur.studies.adapt.adapt import adapt
+    from demur.studies.assess.assess import assess
+    from demur.studies.assess.estimator import TriagePolicy
+    from demur.studies.audit.audit import audit
+    from demur.studies.benchmark.benchmark import benchmark
+    from demur.studies.cache import cache
+    from demur.studies.demo import demo
+    from demur.studies.develop.train import train
+    from demur.studies.evaluate.evaluate import evaluate
+    from demur.studies.export import export
+    from demur.studies.label_plan.plan import plan
+    from demur.studies.monitor.monitor import monitor
+    from demur.studies.output import Result
+    from demur.studies.predict.predict import predict
+    from demur.studies.screen import screen
 
 __all__ = [
     "DemurError",
@@ -53,20 +53,33 @@ __all__ = [
     "serve",
     "train",
 ]
-_ELSEWHERE = {
-    "Model": "inference.model",
-    "load": "inference.model",
-    "Result": "workflows.result",
-    "TriagePolicy": "workflows.estimator",
+_MODULES = {
+    "Model": "model.loaded",
+    "Result": "studies.output",
+    "TriagePolicy": "studies.assess.estimator",
+    "adapt": "studies.adapt.adapt",
+    "assess": "studies.assess.assess",
+    "audit": "studies.audit.audit",
+    "benchmark": "studies.benchmark.benchmark",
+    "cache": "studies.cache",
+    "demo": "studies.demo",
+    "evaluate": "studies.evaluate.evaluate",
+    "export": "studies.export",
+    "load": "model.loaded",
+    "monitor": "studies.monitor.monitor",
+    "plan": "studies.label_plan.plan",
+    "predict": "studies.predict.predict",
     "quiet": "progress",
-    "serve": "server.serve",
+    "screen": "studies.screen",
+    "serve": "apps.server.serve",
+    "train": "studies.develop.train",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'demur' has no attribute {name!r}")
-    return getattr(import_module(f"demur.{_ELSEWHERE.get(name, f'workflows.{name}')}"), name)
+    return getattr(import_module(f"demur.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

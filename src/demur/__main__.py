@@ -1,4 +1,4 @@
-from demur.cli.main import main
+from demur.apps.cli.main import main
 
 if __name__ == "__main__":
     main()

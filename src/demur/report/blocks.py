@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from matplotlib.figure import Figure
 from PIL import Image
 
-from demur.findings.summary import Summary
-from demur.findings.verdict import Verdict
+from demur.report.summary import Summary
+from demur.report.text import Verdict
 
 
 @dataclass(frozen=True)

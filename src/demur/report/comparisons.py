@@ -6,16 +6,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from demur.cohorts.sites import in_a_row
-from demur.findings.breakdown import Breakdown, Comparison
-from demur.findings.cases import Triaged
-from demur.findings.columns import other_score
-from demur.findings.reader import Difference, ReaderStudy, StrategyName, reader_calls
-from demur.findings.subgroups import Subgroup
-from demur.findings.terms import Terms
-from demur.findings.text import NONE, estimate, number, rate, share
+from demur.io.sites import in_a_row
 from demur.report.blocks import Block, Chart, Section, Table
+from demur.report.findings.breakdown import Breakdown, Comparison, Subgroup
+from demur.report.findings.cases import Triaged
+from demur.report.findings.columns import other_score
+from demur.report.findings.reader import Difference, ReaderStudy, StrategyName, reader_calls
 from demur.report.style import BLUE, GREEN, GREY, ORANGE, panels, thinned
+from demur.report.text import NONE, Terms, estimate, number, rate, share
 from demur.stats.discrimination import Curve, net_benefit
 
 _STRATEGIES: dict[StrategyName, str] = {

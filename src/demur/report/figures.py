@@ -6,13 +6,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from demur.findings.cases import Triaged
-from demur.findings.performance import uncertainty_scores
-from demur.findings.site import LabellingForecast
-from demur.findings.text import SCORE_NAMES, estimate
+from demur.data.performance import Metrics
+from demur.data.policy import Policy
+from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import uncertainty_scores
+from demur.report.findings.site import LabellingForecast
 from demur.report.style import BLUE, DASHES, GREY, ORANGE, SERIES, TIER_COLOURS, panels, thinned
-from demur.schema.findings import Metrics
-from demur.schema.policy import Policy
+from demur.report.text import SCORE_NAMES, estimate
 from demur.stats.arrays import Bools, Floats
 from demur.stats.binomial import exact_interval
 from demur.stats.discrimination import Curve, net_benefit

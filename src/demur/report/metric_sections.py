@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeVar
 
-from demur.findings.cases import Triaged
-from demur.findings.text import NONE, SCORE_NAMES, counted, estimate, number, share
+from demur.data.performance import BinaryRates, Headline, Interval, Metrics, Performance
+from demur.data.policy import Policy
 from demur.report import figures
 from demur.report.blocks import Block, Chart, Section, Table
-from demur.schema.findings import BinaryRates, Headline, Interval, Metrics, Performance
-from demur.schema.policy import Policy
+from demur.report.findings.cases import Triaged
+from demur.report.text import NONE, SCORE_NAMES, counted, estimate, number, share
 from demur.stats.arrays import Floats
 
 _METRICS: list[tuple[str, str, Callable[[Metrics], Interval]]] = [

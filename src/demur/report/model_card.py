@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-from demur.cohorts.cohort import Problem
-from demur.findings.characteristics import Characteristics
-from demur.findings.description import Description
-from demur.findings.terms import Terms
-from demur.findings.text import METRIC_NAMES, percent, share, supported, threshold
+from demur.data.cohort import Problem
+from demur.data.crop import Crop
+from demur.data.performance import Counts
+from demur.data.policy import Tier
+from demur.model.card import ModelCard
 from demur.report.blocks import Block, Bullets, Section, Table
-from demur.schema.crop import Crop
-from demur.schema.findings import Counts
-from demur.schema.model import ModelCard
-from demur.schema.policy import Tier
+from demur.report.findings.characteristics import Characteristics
+from demur.report.findings.description import Description
+from demur.report.text import METRIC_NAMES, Terms, percent, share, supported, threshold
 
 _MAX_LISTED = 500
 _COVERED = (

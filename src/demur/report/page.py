@@ -15,14 +15,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from PIL import Image
 
-from demur.cohorts.cells import write_csv
 from demur.files import atomic
-from demur.findings.summary import Summary
-from demur.findings.text import NONE
+from demur.io.tables.cells import write_csv
+from demur.model.card import RESEARCH_NOTICE
 from demur.report.blocks import Chart, Gallery, Report, Section, Table
-from demur.report.icons import icon_array
 from demur.report.style import STYLE
-from demur.schema.model import RESEARCH_NOTICE
+from demur.report.summary import Summary
+from demur.report.text import NONE
+from demur.report.thousand import icon_array
 from demur.version import __version__
 
 _GALLERY_SIDE = 224

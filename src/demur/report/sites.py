@@ -5,11 +5,11 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from demur.findings.sites import POOLED, SiteResult, Sites
-from demur.findings.text import METRIC_NAMES, NONE, TIER_NAMES, counted, estimate, number, percent, share, threshold
+from demur.data.performance import Interval
 from demur.report.blocks import Block, Chart, Section, Table
+from demur.report.findings.sites import POOLED, SiteResult, Sites
 from demur.report.style import BLUE, GREY, ORANGE, panels
-from demur.schema.findings import Interval
+from demur.report.text import METRIC_NAMES, NONE, TIER_NAMES, counted, estimate, number, percent, share, threshold
 
 _STANDINGS = {"holds": "holds", "fails": "fails", "too_few": "too few to tell", "closed": "closed"}
 _LIMITS = {"auroc": (0.5, 1.0), "calibration_slope": (0.0, 2.5), "observed_expected": (0.0, 2.5)}

@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from demur.findings.cases import Triaged
-from demur.findings.site import LabellingForecast
-from demur.findings.targets import Thresholds
-from demur.findings.terms import Terms
-from demur.findings.text import (
+from demur.data.performance import Performance, PolicyRates, Rates
+from demur.data.policy import GATE_REASONS, Policy
+from demur.report import figures
+from demur.report.blocks import Block, Chart, Section, Table
+from demur.report.findings.cases import Triaged
+from demur.report.findings.site import LabellingForecast
+from demur.report.findings.targets import Thresholds
+from demur.report.text import (
     EVIDENCE,
     METRIC_NAMES,
     NONE,
     REASONS,
     TIER_NAMES,
+    Terms,
     counted,
     percent,
     rate,
@@ -23,10 +27,6 @@ from demur.findings.text import (
     supported,
     threshold,
 )
-from demur.report import figures
-from demur.report.blocks import Block, Chart, Section, Table
-from demur.schema.findings import Performance, PolicyRates, Rates
-from demur.schema.policy import GATE_REASONS, Policy
 from demur.stats.arrays import Bools
 
 RATES: dict[str, Callable[[PolicyRates[Any]], Any]] = {
@@ -37,6 +37,10 @@ RATES: dict[str, Callable[[PolicyRates[Any]], Any]] = {
     "Specificity: negatives not ruled in": lambda rates: rates.specificity,
     "Prevalence": lambda rates: rates.prevalence,
 }
+
+_CROSS_FITTED = (
+    "Each case's probability and tier come from a map and thresholds fitted on the other four fifths of the patients."
+)
 
 
 def _flow_chart(cases: Triaged, terms: Terms) -> Chart:

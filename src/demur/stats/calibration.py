@@ -6,9 +6,9 @@ import numpy as np
 import scipy
 from scipy.special import log_softmax, softmax
 
+from demur.data.policy import Scaling
+from demur.data.recipe import CalibrationMethod
 from demur.errors import FitError
-from demur.schema.model import Scaling
-from demur.schema.recipe import CalibrationMethod
 from demur.stats.arrays import Floats, Ints
 
 _LOG_SCALE_LIMIT = float(np.log(100))

@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import scipy
 
-from demur.schema.model import SiteMap
-from demur.schema.policy import Bound, ClosedBecause, RuleIn, RuleOut, Tier
+from demur.data.policy import Bound, ClosedBecause, RuleIn, RuleOut, SiteMap, Tier
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.binomial import errors_allowed, lower_bound, trials_needed
 from demur.stats.learn_then_test import certified_sizes, starting_sizes

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from demur.schema.policy import RuleIn, RuleOut
+from demur.data.policy import RuleIn, RuleOut
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.staircase import NEVER, staircase, steps_within
 

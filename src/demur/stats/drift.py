@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from demur.schema.model import Reference
+from demur.data.policy import Reference
+from demur.model.decisions import Decisions
 from demur.stats.arrays import Bools, Floats, PerCase, Words
-from demur.stats.decisions import Decisions
 
 FALSE_ALARM_RATE = 0.05
 MIN_DISTRIBUTION_SHIFT = 0.2

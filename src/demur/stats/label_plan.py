@@ -10,9 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from demur.schema.model import SiteMap
-from demur.schema.plan import Strata
-from demur.schema.policy import PolicySettings
+from demur.data.policy import PolicySettings, SiteMap, Strata
 from demur.stats.arrays import Floats, Ints, logit
 from demur.stats.certify import choose_tiers
 from demur.stats.chosen import Sample, certified_tiers, draw, stratum_of

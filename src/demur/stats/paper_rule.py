@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from demur.schema.policy import PaperRule, Tier
+from demur.data.policy import PaperRule, Tier
 from demur.stats.arrays import Bools, Floats
 from demur.stats.discrimination import Curve
 

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schema.model import SiteMap
-from demur.schema.plan import Strata
-from demur.schema.policy import Evidence, Policy, PolicySettings, RuleIn, RuleOut, Tier
+from demur.data.policy import Evidence, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Strata, Tier
 from demur.stats.arrays import Bools, Floats, PerCase, logit
 from demur.stats.certify import choose_tiers
 from demur.stats.chosen import LOW, Sample, certified_tiers, stratum_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from demur.schema.policy import PolicySettings
+from demur.data.policy import PolicySettings
 from demur.stats.arrays import Bools, Floats
 from demur.stats.policy import Scored, fit_policy, tiers_of
 

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demur.schema.model import SiteMap
-from demur.schema.policy import Evidence, Policy, PolicyKind, PolicySettings, Tier
+from demur.data.policy import Evidence, Policy, PolicyKind, PolicySettings, SiteMap, Tier
 from demur.stats.arrays import Bools, Floats, Words
 from demur.stats.certify import choose_tiers
 from demur.stats.paper_rule import paper_tiers, retention_limit

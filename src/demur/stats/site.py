@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from demur.schema.model import SiteMap
+from demur.data.policy import SiteMap
 from demur.stats.arrays import Bools, Floats, logit
 from demur.stats.logistic import fit_intercept, fit_line
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schema.model import SiteMap
-from demur.schema.policy import Evidence, Policy, PolicySettings
+from demur.data.policy import Evidence, Policy, PolicySettings, SiteMap
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.site import apply_site_map, even_odds, fit_site_map

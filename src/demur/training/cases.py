@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.cohorts.checked import CheckedCohort
-from demur.cohorts.cohort import Cohort
-from demur.cohorts.labels import class_names, listed, positive_classes
-from demur.cohorts.problems import (
+from demur.data.case import UNUSABLE, CaseCheck
+from demur.data.checked import CheckedCohort
+from demur.data.cohort import Cohort
+from demur.data.labels import class_names, listed, positive_classes
+from demur.data.problems import (
     MIDDLE_FRAME,
     file_problems,
     label_conflicts,
@@ -18,7 +19,6 @@ from demur.cohorts.problems import (
     summarise,
 )
 from demur.errors import InputError
-from demur.images.checks import UNUSABLE, CaseCheck
 from demur.progress import Notices
 
 

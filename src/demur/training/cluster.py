@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from demur.errors import DemurError, InputError
-from demur.nets.allocator import keep_freed_memory
-from demur.nets.devices import gpu_count
 from demur.training.jobs import Job
+from demur.training.nets.allocator import keep_freed_memory
+from demur.training.nets.devices import gpu_count
 from demur.workers import thread_count, worker_count
 
 _LOCAL_WORKERS = 4

@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.cohorts.cohort import Cohort
-from demur.features.cropping import CroppedView, crop_piece, pieces
-from demur.features.scoring import Scorer, Scores
-from demur.images.checks import CaseCheck, ViewCheck
-from demur.images.pixels import Pixels
+from demur.data.case import CaseCheck, ViewCheck
+from demur.data.cohort import Cohort
+from demur.data.crop import Crop, Tiling
+from demur.io.images.pixels import Pixels
+from demur.model.scoring import CroppedView, Scorer, Scores, crop_piece, pieces
 from demur.progress import track
-from demur.schema.crop import Crop, Tiling
 from demur.stats.arrays import Floats, Ints
 from demur.workers import parallel_map
 

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demur.cohorts.checked import CheckedCohort
-from demur.cohorts.splits import assign_parts
-from demur.inference.decide import Decider
-from demur.schema.model import Scaling
-from demur.schema.policy import Evidence
-from demur.schema.recipe import Recipe
+from demur.data.checked import CheckedCohort
+from demur.data.policy import Evidence, Scaling
+from demur.data.recipe import Recipe
+from demur.data.splits import assign_parts
+from demur.model.decide import Decider
+from demur.model.decisions import Decisions, Measured
 from demur.stats.arrays import Floats, Ints
 from demur.stats.calibration import calibrate, fit_members, positive_share
-from demur.stats.decisions import Decisions, Measured
 from demur.stats.familiarity import Familiarity, cutoff
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.uncertainty import Ensemble

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demur.features.cache import Cache
-from demur.features.extraction import Extractor
-from demur.nets.runtime import Runtime
-from demur.nets.timing import head_seconds, per_image, tuning_seconds
+from demur.model.cache import Cache
+from demur.model.extraction import Extractor
+from demur.model.runtime import Runtime
 from demur.progress import duration, say
 from demur.training.jobs import FinetuneJob, HeadJob, Job, NetworkJob
+from demur.training.nets.timing import head_seconds, per_image, tuning_seconds
 from demur.training.tokens import TokenTable
 from demur.workers import parallel_map, worker_count
 

@@ -8,34 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.cohorts.checked import CheckedCohort
-from demur.engine.finder import Proposer
-from demur.features.networks import StoredNetwork, frozen_trunk
-from demur.features.scoring import Scorer
-from demur.findings.description import sources_of
-from demur.inference.folder import FINDER_FILES, head_file, trunk_file, write_folder
-from demur.inference.probe import probe_box, probe_logits
-from demur.nets.runtime import INT8, PLAIN, Runtime
-from demur.schema.crop import Crop
-from demur.schema.findings import Performance
-from demur.schema.model import (
-    Certificate,
-    Finder,
-    Gate,
-    Inputs,
-    ModelCard,
-    Named,
-    Probe,
-    Provenance,
-    Reference,
-    StoredPolicySettings,
-    TierWords,
-    TrunkSpec,
-)
-from demur.schema.recipe import Recipe
+from demur.data.checked import CheckedCohort
+from demur.data.crop import Crop
+from demur.data.performance import Performance
+from demur.data.policy import Gate, Reference
+from demur.data.recipe import Recipe
+from demur.model.card import Certificate, Finder, Inputs, ModelCard, Named, Provenance, StoredPolicySettings, TierWords
+from demur.model.engine.finder import Proposer
+from demur.model.folder import FINDER_FILES, head_file, trunk_file, write_folder
+from demur.model.networks import StoredNetwork, frozen_trunk
+from demur.model.probe import probe_box, probe_logits
+from demur.model.runtime import INT8, PLAIN, Runtime
+from demur.model.scoring import Scorer
+from demur.model.specs import Probe, TrunkSpec
+from demur.report.findings.description import sources_of
 from demur.stats import drift
 from demur.training.crossval import Fitted, pooled_over_folds
-from demur.training.found import FinderTrainer, FoundStudy
+from demur.training.finder import FinderTrainer, FoundStudy
 from demur.training.jobs import uncalibrated_member
 from demur.training.members import Trainer
 from demur.version import __version__

@@ -11,22 +11,23 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from demur.data.policy import Scaling
+from demur.data.recipe import Recipe
 from demur.errors import InputError
-from demur.features.cache import claimed, read_sealed, write_sealed
-from demur.features.networks import StoredNetwork
-from demur.features.scoring import Scorer, Scores
 from demur.files import file_digest, write_atomic
-from demur.nets.examples import Examples, Trained
-from demur.nets.fewshot import train_prototypical
-from demur.nets.finetune import History, finetune
-from demur.nets.fit_head import fit_head
-from demur.nets.runtime import Runtime
-from demur.nets.weights import save_tensors
+from demur.model.cache import claimed, read_sealed, write_sealed
+from demur.model.networks import StoredNetwork
+from demur.model.runtime import Runtime
+from demur.model.scoring import Scorer, Scores
+from demur.model.specs import HeadSpec, Member
 from demur.progress import duration, say
-from demur.schema.model import HeadSpec, Member, Scaling
-from demur.schema.recipe import Recipe
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records
+from demur.training.nets.examples import Examples, Trained
+from demur.training.nets.fewshot import train_prototypical
+from demur.training.nets.finetune import History, finetune
+from demur.training.nets.fit_head import fit_head
+from demur.training.nets.weights import save_tensors
 from demur.training.trunks import StoredTrunk
 from demur.workers import one_thread
 

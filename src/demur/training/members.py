@@ -8,23 +8,23 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.cohorts.checked import CheckedCohort
-from demur.engine import dinov2, int8
-from demur.features.cache import Cache
-from demur.features.extraction import Extractor
-from demur.features.networks import frozen_heads
-from demur.features.scoring import Scorer
-from demur.nets.backbones import timm_name
-from demur.nets.runtime import INT8, PLAIN, Runtime
+from demur.data.checked import CheckedCohort
+from demur.data.crop import LooseCrop
+from demur.data.recipe import Recipe
+from demur.model.cache import Cache
+from demur.model.engine import dinov2, int8
+from demur.model.extraction import Extractor
+from demur.model.networks import frozen_heads
+from demur.model.runtime import INT8, PLAIN, Runtime
+from demur.model.scoring import Scorer
+from demur.model.specs import HeadSpec, TrunkSpec
 from demur.progress import track
-from demur.schema.crop import LooseCrop
-from demur.schema.model import HeadSpec, TrunkSpec
-from demur.schema.recipe import Recipe
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.cluster import require_dask, run_on_cluster
 from demur.training.crop_table import CropTable
 from demur.training.estimate import announce
 from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, uncalibrated_member
+from demur.training.nets.backbones import timm_name
 from demur.training.partitions import Partition
 from demur.training.tokens import Look, TokenTable
 from demur.training.trunks import StoredTrunk

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.cohorts.checked import CheckedCohort
-from demur.cohorts.splits import split
+from demur.data.checked import CheckedCohort
+from demur.data.recipe import Recipe
+from demur.data.splits import split
 from demur.errors import InputError
-from demur.schema.recipe import Recipe
+from demur.progress import Notices
 from demur.stats.arrays import Bools, Ints
 
 _NONE = np.zeros(0, dtype=int)
@@ -82,3 +83,30 @@ def partitions_without(cases: CheckedCohort, recipe: Recipe, site: str) -> list[
     tests = fold_tests(cases, recipe, others) if recipe.protocol == "cross-fit" else []
     folds = [partition(cases, recipe, f"without {site}, fold {at}", test, others) for at, test in enumerate(tests, 1)]
     return [*folds, partition(cases, recipe, f"without {site}", np.flatnonzero(here), others)]
+
+
+@dataclass(frozen=True)
+class SitePlan:
+    """The study without each site, and why there is none for the others."""
+
+    studies: dict[str, list[Partition]]
+    untested: dict[str, str]
+
+
+def plan_sites(cases: CheckedCohort, recipe: Recipe, notices: Notices) -> SitePlan:
+    plan, sites = SitePlan({}, {}), cases.cohort.sites
+    if len(sites) == 1:
+        notices.add(f"Every case that trains is from one site, {sites[0]}, so none can be left out.")
+    if len(sites) < 2:
+        return plan
+    if leaks := cases.at_two_sites:
+        notices.add(
+            f"{leaks} cases share an image or a patient with another site. That is a leak, so they do not train the "
+            "model that scores that site. demur audit --against lists them, and finds near copies too."
+        )
+    for site in sites:
+        try:
+            plan.studies[site] = partitions_without(cases, recipe, site)
+        except InputError as error:
+            plan.untested[site] = str(error)
+    return plan

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.features.extraction import Extractor
-from demur.features.scoring import batched
-from demur.images.pixels import Pixels
-from demur.nets.tokens import token_bytes
+from demur.data.crop import Crop
+from demur.io.images.pixels import Pixels
+from demur.model.extraction import Extractor
+from demur.model.scoring import batched
 from demur.progress import track
-from demur.schema.crop import Crop
 from demur.stats.arrays import Bools, Ints
 from demur.training.crop_table import CropTable, Records
+from demur.training.nets.tokens import token_bytes
 from demur.workers import parallel_map
 
 

@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.engine.dinov2 import Dinov2
+from demur.data.crop import Crop, whole_frame
+from demur.data.recipe import Recipe
 from demur.errors import InputError, ModelError
-from demur.features.cache import Cache
-from demur.features.networks import FrozenTrunk, frozen_trunk
 from demur.files import file_digest, write_atomic
-from demur.images.crops import cut
-from demur.inference.probe import probe_picture
-from demur.nets.network import TorchTrunk
-from demur.nets.runtime import PLAIN, Runtime
-from demur.nets.trunk import Trunk, pretrained_trunk
-from demur.nets.weights import serialise
+from demur.io.images.crops import cut
+from demur.model.cache import Cache
+from demur.model.engine.dinov2 import Dinov2
+from demur.model.networks import FrozenTrunk, frozen_trunk
+from demur.model.probe import probe_picture
+from demur.model.runtime import PLAIN, Runtime
+from demur.model.specs import TrunkSpec
 from demur.progress import Notices
-from demur.schema.crop import Crop, whole_frame
-from demur.schema.model import TrunkSpec
-from demur.schema.recipe import Recipe
+from demur.training.nets.network import TorchTrunk
+from demur.training.nets.trunk import Trunk, pretrained_trunk
+from demur.training.nets.weights import serialise
 
 _TOLERANCE = {"fp32": 1e-3, "int8": 0.4}
 """The mean gap allowed between the engine's tokens and timm's. Unrelated tokens are about 1 apart."""

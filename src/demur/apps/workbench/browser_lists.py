@@ -1,0 +1,95 @@
+"""Worklists that release 0.1.0 kept in the browser. They have no pixels, only each file's size and FNV-1a hash."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from demur.apps.workbench.merging import swap_image
+from demur.apps.workbench.records import Details, Opinion, Picture, Result, State, now
+from demur.apps.workbench.workspace import Workspace
+from demur.data.boxes import Box
+from demur.files import content_key
+from demur.io.account import amount
+
+_AUTHOR = "the browser's list"
+_FNV_START, _FNV_PRIME = 0x811C9DC5, 0x01000193
+
+
+class OldView(BaseModel):
+    image: str
+    box: Box | None = None
+    frame: int | None = None
+    print: str = ""
+
+
+class OldCase(BaseModel):
+    id: str
+    label: str = ""
+    patient: str = ""
+    error: str = ""
+    result: dict[str, Any] | None = None
+    views: list[OldView]
+
+
+def _state(old: OldCase) -> State:
+    pictures = tuple(
+        Picture(
+            digest=f"print:{own.print}" if own.print else f"missing:{content_key(old.patient, own.image)}",
+            name=own.image,
+            frame=own.frame,
+            box=own.box,
+        )
+        for own in old.views
+    )
+    # That page showed the answer beside every label.
+    opinions = (Opinion(label=old.label, author=_AUTHOR, at=now(), blind=False),) if old.label else ()
+    return State(details=Details(id=old.id, patient=old.patient), pictures=pictures, opinions=opinions)
+
+
+def bring_over(workspace: Workspace, model: str, old_cases: Sequence[OldCase]) -> str:
+    """Every case, label and result. Bringing a list over again adds only what is new."""
+    cases, added = workspace.cases, 0
+    with workspace.database.transaction():
+        for old in old_cases:
+            state = _state(old)
+            firsts = {
+                case: cases.history(case)[0].state
+                for case in workspace.database.column("SELECT number FROM cases WHERE id = ?", old.id)
+            }
+            same = [
+                number
+                for number, first in firsts.items()
+                if (first.details, first.pictures) == (state.details, state.pictures)
+            ]
+            case = cases[same[0]] if same else cases.add(state, _AUTHOR)
+            added += not same
+            held = {own.label for change in cases.history(case.number) for own in change.state.opinions}
+            if old.label and old.label not in held:
+                cases.change(
+                    case.number,
+                    "file",
+                    case.state.model_copy(update={"opinions": case.state.opinions + state.opinions}),
+                    _AUTHOR,
+                )
+            if old.result and not same:
+                workspace.triage.store(model, case.number, state, Result(answer=old.result | {"model": model}))
+    workspace.triage.images_arrived()
+    return f"{amount(added, 'case')} brought over from this browser's list. Drop their images again to see them."
+
+
+def _print(content: bytes) -> str:
+    value = _FNV_START
+    for byte in content:
+        value = (value ^ byte) * _FNV_PRIME & 0xFFFFFFFF
+    return f"print:{len(content)}-{value}"
+
+
+def restore_awaited(workspace: Workspace, content: bytes, digest: str) -> None:
+    """If this is the file of a case that was brought over, give it to that case."""
+    of_this_size = f"print:{len(content)}-", f"print:{len(content)}."
+    if workspace.database.value("SELECT 1 FROM views WHERE digest BETWEEN ? AND ?", *of_this_size):
+        awaited = _print(content)
+        with workspace.database.transaction():
+            for case in workspace.cases.showing(awaited):
+                swap_image(workspace.cases, case, awaited, digest, _AUTHOR)

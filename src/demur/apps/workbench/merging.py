@@ -1,0 +1,185 @@
+"""Take a file's cases into the workspace: find each one's earlier self by its content, or add it."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from demur.apps.workbench.cases import Cases
+from demur.apps.workbench.records import Case, Details, Listed, Opinion, Picture, State, now
+from demur.data.labels import listed as in_quotes
+from demur.io.account import amount
+from demur.io.formats import stem_of
+from demur.io.layouts import workbench
+
+_SAME_LESION = 0.1
+"""The least overlap at which two boxes on one image are taken for one lesion."""
+_READERS_COLUMNS = workbench.READER, workbench.TIME, workbench.BLIND
+
+
+def _places(pictures: Sequence[Picture]) -> list[str]:
+    return sorted(repr((own.digest, own.frame, own.box and [round(edge, 2) for edge in own.box])) for own in pictures)
+
+
+def _may_be_one(new: Details, old: Details) -> bool:
+    pairs = (new.patient, old.patient), (new.lesion, old.lesion), (new.plan, old.plan)
+    return all(not (ours and theirs) or ours.casefold() == theirs.casefold() for ours, theirs in pairs)
+
+
+def _has_own_id(new: Listed) -> bool:
+    """An id that was made from the file's name says nothing of which lesion is meant."""
+    return not any(stem_of(PurePosixPath(own.name)).endswith(new.details.id.partition("#")[0]) for own in new.pictures)
+
+
+def _same_place(new: Listed, old: State) -> bool:
+    earlier = [old.pictures, *(own.pictures for own in old.listed.values())]
+    return _places(new.pictures) in map(_places, earlier)
+
+
+def _overlaps(new: Listed, old: State) -> bool:
+    pairs = ((ours.box, theirs.box) for ours in new.pictures for theirs in old.pictures if ours.digest == theirs.digest)
+    return any(ours and theirs and ours.overlap(theirs) >= _SAME_LESION for ours, theirs in pairs)
+
+
+def _tests(source: str) -> list[Callable[[Listed, State], bool]]:
+    """For cases that share an image, the surest first."""
+
+    def fits(new: Listed, old: State) -> bool:
+        return _may_be_one(new.details, old.details)
+
+    def same_id(new: Listed, old: State) -> bool:
+        return new.details.id == old.details.id and (_has_own_id(new) or source in old.listed)
+
+    def lacks_a_box(new: Listed, old: State) -> bool:
+        return not any(own.box for own in new.pictures) or not any(own.box for own in old.pictures)
+
+    return [
+        lambda new, old: fits(new, old) and _same_place(new, old) and new.details.id == old.details.id,
+        lambda new, old: fits(new, old) and _same_place(new, old),
+        lambda new, old: fits(new, old) and _overlaps(new, old),
+        lambda new, old: same_id(new, old) and (fits(new, old) or _same_place(new, old)),
+        lambda new, old: fits(new, old) and lacks_a_box(new, old),
+    ]
+
+
+def _matches(cases: Cases, incoming: Sequence[Listed], source: str) -> dict[int, Case]:
+    near = [[case for picture in new.pictures for case in cases.showing(picture.digest)] for new in incoming]
+    found: dict[int, Case] = {}
+    taken: set[int] = set()
+    for test in _tests(source):
+        for place, new in enumerate(incoming):
+            free = (case for case in near[place] if place not in found and case.number not in taken)
+            if match := next((case for case in free if test(new, case.state)), None):
+                found[place] = match
+                taken.add(match.number)
+    return found
+
+
+def _opinion(new: Listed, source: str) -> Opinion:
+    """An exported manifest says who gave each label."""
+    author, at, blind = (new.details.extra.get(name, "") for name in _READERS_COLUMNS)
+    is_blind = {"yes": True, "no": False}.get(blind)
+    return Opinion(
+        label=new.label, author=author or PurePosixPath(source).name, at=at or now(), blind=is_blind, by_file=True
+    )
+
+
+def _details(new: Details, old: Details | None) -> Details:
+    """What the file leaves empty stays as it was."""
+    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, "box_source")}
+    if old is None:
+        return new.model_copy(update={"extra": extra})
+    given = {name: value for name, value in new if value}
+    return old.model_copy(update=given | {"extra": old.extra | extra})
+
+
+def _drawn_on(old: State, new: Listed) -> bool:
+    """Whether a reader has boxed the images that the file names."""
+    same_images = {own.digest for own in old.pictures} == {own.digest for own in new.pictures}
+    return same_images and any(own.by_reader for own in old.pictures)
+
+
+def _merged(old: State, new: Listed, source: str) -> State:
+    before, pictures, opinions = old.listed.get(source), old.pictures, old.opinions
+    erases_boxes = not any(own.box or own.fault for own in new.pictures) and any(own.box for own in pictures)
+    moved = _places(new.pictures) != _places(before.pictures if before else pictures)
+    other_faults = before and [own.fault for own in before.pictures] != [own.fault for own in new.pictures]
+    if ((moved and not erases_boxes) or other_faults) and not _drawn_on(old, new):
+        pictures = new.pictures
+    if new.label not in ("", old.label, before and before.label):
+        opinions = (*(own for own in opinions if not own.by_file), _opinion(new, source))
+    details = old.details if before and before.details == new.details else _details(new.details, old.details)
+    return State(
+        details=details, pictures=pictures, opinions=opinions, removed=old.removed, listed=old.listed | {source: new}
+    )
+
+
+@dataclass
+class Tally:
+    """What taking in files did, for the user."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    changed: dict[str, list[str]] = field(default_factory=dict)
+
+    def compare(self, old: State, new: State, row: Listed, source: str) -> None:
+        before = old.listed.get(source)
+        has_new_box = any(own.box for own in row.pictures) and not (before and before.pictures == row.pictures)
+        moved = {
+            "A new label for": old.label != new.label and not new.conflict,
+            "The file and a reader disagree on the label of": new.conflict and not old.conflict,
+            "A new box or image for": _places(old.pictures) != _places(new.pictures),
+            "A reader's box stays, and the file's is not used, for": has_new_box
+            and _places(row.pictures) != _places(new.pictures),
+            "The file no longer gives a label, and the earlier one stays, for": before
+            and before.label
+            and not row.label,
+            "Another patient for": old.details.patient not in ("", new.details.patient),
+            "Still removed from the list:": new.removed,
+        }
+        self.counts["known"] += 1
+        for what in filter(moved.get, moved):
+            self.changed.setdefault(what, []).append(new.details.id)
+
+    def in_words(self) -> list[str]:
+        known = f", and {self.counts['known']:,} already in the list" if self.counts["known"] else ""
+        changes = (f"{what} {amount(len(ids), 'case')}: {in_quotes(ids)}." for what, ids in self.changed.items())
+        return [f"{amount(self.counts['new'], 'case')} added{known}.", *changes]
+
+
+def add_cases(cases: Cases, states: Sequence[State], author: str, tally: Tally) -> None:
+    """In random order, so that the order of blind reading owes nothing to how the file was sorted."""
+    for state in random.sample(states, len(states)):
+        cases.add(state, author)
+    tally.counts["new"] += len(states)
+
+
+def merge(cases: Cases, incoming: Sequence[Listed], source: str, author: str, tally: Tally) -> None:
+    """Call it inside a transaction. No case is ever deleted."""
+    found, fresh = _matches(cases, incoming, source), []
+    for place, new in enumerate(incoming):
+        if case := found.get(place):
+            if (state := _merged(case.state, new, source)) != case.state:
+                cases.change(case.number, "file", state, author)
+            tally.compare(case.state, state, new, source)
+        else:
+            opinions = (_opinion(new, source),) if new.label else ()
+            fresh.append(
+                State(
+                    details=_details(new.details, None), pictures=new.pictures, opinions=opinions, listed={source: new}
+                )
+            )
+    add_cases(cases, fresh, author, tally)
+
+
+def swap_image(cases: Cases, case: Case, old: str, new: str, author: str) -> None:
+    """Give a case the file with the digest `new`, wherever it had `old`."""
+
+    def swapped(pictures: Sequence[Picture]) -> tuple[Picture, ...]:
+        return tuple(own.model_copy(update={"digest": new}) if own.digest == old else own for own in pictures)
+
+    state = case.state
+    listed = {name: own.model_copy(update={"pictures": swapped(own.pictures)}) for name, own in state.listed.items()}
+    cases.change(
+        case.number, "image", state.model_copy(update={"pictures": swapped(state.pictures), "listed": listed}), author
+    )

@@ -1,0 +1,133 @@
+"""What a reader does to a case. `seen` is the revision that was on their screen."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from demur.apps.workbench.cases import Cases
+from demur.apps.workbench.database import Database
+from demur.apps.workbench.records import Case, Change, Kind, Opinion, Reader, now
+from demur.data.boxes import Box
+from demur.errors import ConflictError, InputError
+
+_PART = {"label": "opinions", "box": "pictures", "image": "pictures", "removed": "removed"}
+"""The part of a state that each kind of change touches."""
+
+
+def undoable(history: Sequence[Change], reader: Reader) -> Change | None:
+    """The reader's latest change that still stands."""
+    undone = {change.undoes for change in history}
+    standing = (change for change in reversed(history) if not change.undoes and change.revision not in undone)
+    return next((change for change in standing if change.author == reader.name and change.kind in _PART), None)
+
+
+@dataclass(frozen=True)
+class Desk:
+    database: Database
+    cases: Cases
+    reader: Reader
+
+    def note_answers_shown(self) -> None:
+        """Called before a reader who is not blind sees the list. No later label of theirs on those cases is blind."""
+        newest = self.database.value("SELECT max(number) FROM cases") or 0
+        if not self.reader.blind and newest > self._saw_answers_to():
+            self.database.write("REPLACE INTO readers VALUES (?, ?)", self.reader.name.casefold(), newest)
+
+    def _saw_answers_to(self) -> int:
+        return (
+            self.database.value("SELECT saw_answers_to FROM readers WHERE name = ?", self.reader.name.casefold()) or 0
+        )
+
+    def _is_own(self, opinion: Opinion) -> bool:
+        return not opinion.by_file and opinion.author.casefold() == self.reader.name.casefold()
+
+    def own_label(self, case: Case) -> str:
+        return next((own.label for own in reversed(case.state.opinions) if self._is_own(own)), "")
+
+    def may_see_answer(self, case: Case) -> bool:
+        return not self.reader.blind or bool(self.own_label(case))
+
+    def reveal(self, number: int) -> Case:
+        """For a blind reader who asks for the answer. A label that they change afterwards is no longer blind."""
+        if not self.may_see_answer(case := self.cases[number]):
+            raise InputError("Give your own label first.")
+        self.database.write("REPLACE INTO revealed VALUES (?, ?)", self.reader.name.casefold(), number)
+        return case
+
+    def note_standing_shown(self) -> None:
+        """The standing moves with each label, which can give that case's tier away."""
+        if self.reader.blind:
+            with self.database.transaction():
+                for case in filter(self.own_label, self.cases.where("label != '' OR conflict")):
+                    self.reveal(case.number)
+
+    def was_revealed(self, case: Case) -> bool:
+        query = "SELECT 1 FROM revealed WHERE name = ? AND number = ?"
+        return bool(self.database.value(query, self.reader.name.casefold(), case.number))
+
+    def has_seen_answer(self, case: Case) -> bool:
+        return not self.reader.blind or case.number <= self._saw_answers_to() or self.was_revealed(case)
+
+    def _changed(self, case: Case, kind: Kind, value: object, undoes: int | None = None) -> Case:
+        if value == getattr(case.state, _PART[kind]) and not undoes:
+            return case
+        state = case.state.model_copy(update={_PART[kind]: value})
+        return self.cases.change(case.number, kind, state, self.reader.name, undoes)
+
+    def _as_seen(self, case: Case, seen: int) -> Change:
+        history = self.cases.history(case.number)
+        return next((change for change in reversed(history) if change.revision <= seen), history[0])
+
+    def label(self, number: int, label: str, seen: int, settles: bool = False) -> Case:
+        """It replaces only labels that the reader had before them: their own, or to settle a conflict, all."""
+        with self.database.transaction():
+            case = self.cases[number]
+            known = self._as_seen(case, seen).state.opinions
+            mine, differing = list(filter(self._is_own, known)), [own for own in known if own.label != label]
+            replaced = [*mine, *differing] if settles else [own for own in mine if own in differing]
+            kept = [own for own in case.state.opinions if own not in replaced]
+            if label and not any(self._is_own(own) and own.label == label for own in kept):
+                could_copy = any(own.blind is False for own in known)
+                blind = not (self.has_seen_answer(case) or could_copy)
+                kept.append(Opinion(label=label, author=self.reader.name, at=now(), blind=blind, settles=settles))
+            return self._changed(case, "label", tuple(kept))
+
+    def _editable(self, number: int, view: int, seen: int) -> Case:
+        case = self.cases[number]
+        if not 0 <= view < len(case.state.pictures):
+            raise InputError(f"This case has no view {view + 1}.")
+        if case.state.pictures != self._as_seen(case, seen).state.pictures:
+            raise ConflictError("Someone has just changed this case's box or image. Theirs is shown now.")
+        return case
+
+    def _with_picture(self, case: Case, kind: Kind, view: int, changes: Mapping[str, object]) -> Case:
+        pictures = list(case.state.pictures)
+        pictures[view] = pictures[view].model_copy(update=changes)
+        return self._changed(case, kind, tuple(pictures))
+
+    def set_box(self, number: int, view: int, box: Box | None, frame: int | None, seen: int) -> Case:
+        with self.database.transaction():
+            case = self._editable(number, view, seen)
+            if case.state.details.plan:
+                raise InputError("A plan chose this case by its score with this box, so the box can't be changed.")
+            drawn = {"box": box, "frame": frame, "stated_size": None, "fault": "", "by_reader": box is not None}
+            return self._with_picture(case, "box", view, drawn)
+
+    def replace_image(self, number: int, view: int, digest: str, name: str, seen: int) -> Case:
+        with self.database.transaction():
+            return self._with_picture(
+                self._editable(number, view, seen), "image", view, {"digest": digest, "name": name}
+            )
+
+    def set_removed(self, number: int, removed: bool) -> Case:
+        with self.database.transaction():
+            return self._changed(self.cases[number], "removed", removed)
+
+    def undo(self, number: int) -> Case:
+        with self.database.transaction():
+            case, history = self.cases[number], self.cases.history(number)
+            if (change := undoable(history, self.reader)) is None:
+                raise InputError("You have made no change to this case that could be undone.")
+            part, before = _PART[change.kind], history[history.index(change) - 1]
+            if getattr(change.state, part) != getattr(case.state, part):
+                raise ConflictError("Someone has changed this since you did, so undoing yours would lose theirs.")
+            return self._changed(case, change.kind, getattr(before.state, part), change.revision)

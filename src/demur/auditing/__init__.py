@@ -1,1 +1,0 @@
-"""What is wrong with a cohort: the checks and their report."""

@@ -1,1 +1,0 @@
-"""Uncertainty methods under shift: the methods, their measures and their report."""

@@ -1,1 +1,0 @@
-"""Layouts, tables, each case's identity, and splits."""

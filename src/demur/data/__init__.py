@@ -1,0 +1,1 @@
+"""The records that every layer shares: cases, cohorts, recipes and policies."""

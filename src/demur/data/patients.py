@@ -1,0 +1,98 @@
+"""Which case is which, and which cases are one patient's. Nothing here depends on the order of the rows."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.data.splits import Numbers, linked_groups
+
+Marks = NDArray[np.bool_]
+
+_MOST_UNATTRIBUTED = 0.1
+
+
+class CaseKey(NamedTuple):
+    """Names belong to their source: patient 1 of one manifest is not patient 1 of another.
+
+    Any part may be empty. `patient` may be DICOM's real id, so a key is never written anywhere.
+    """
+
+    source: str
+    patient: str
+    lesion: str
+
+
+def key_order(keys: Sequence[CaseKey], contents: Sequence[str], labels: Sequence[str], seed: int) -> Numbers:
+    """The rows, shuffled by a hash of the seed, each one's key and what it shows (its pixels, or its score).
+
+    Every later step takes the cases in this order, so sorting a table changes nothing. Labels only
+    number the rows that are alike in all else, which favours no class.
+    """
+    repeats: Counter[tuple[CaseKey, str]] = Counter()
+    draws = np.empty(len(keys), dtype="S16")
+    for row in sorted(range(len(keys)), key=labels.__getitem__):
+        case = keys[row], contents[row]
+        repeats[case] += 1
+        draws[row] = hashlib.blake2b(
+            ascii((seed, *keys[row], contents[row], repeats[case])).encode(), digest_size=16
+        ).digest()
+    return np.argsort(draws, kind="stable")
+
+
+def patient_groups(keys: Sequence[CaseKey], fingerprints: Iterable[Iterable[str]] = ()) -> Numbers:
+    """Group by patient, and by any shared picture, cine or slide. An empty patient is no group."""
+    by_patient = [(case, (key.source, key.patient)) for case, key in enumerate(keys) if key.patient]
+    by_picture = [(case, own) for case, known in enumerate(fingerprints) for own in known]
+    return linked_groups(len(keys), [*by_patient, *by_picture])
+
+
+@dataclass(frozen=True)
+class Patients:
+    """For cases in key order: each one's patient, and the one case that stands for each patient."""
+
+    group: Numbers
+    drawn: Marks
+    unattributed: Marks
+    """Cases with no patient, in a table that names the others'. They may be anyone's."""
+
+    @classmethod
+    def of(cls, group: Numbers, unnamed: Marks | None = None) -> "Patients":
+        """The key order is a seeded shuffle, so a patient's first case is a fair draw."""
+        drawn = np.zeros(len(group), dtype=bool)
+        drawn[np.unique(group, return_index=True)[1]] = True
+        named_groups = group if unnamed is None else group[~unnamed]
+        return cls(group, drawn, ~np.isin(group, named_groups))
+
+    def __getitem__(self, rows: Any) -> "Patients":
+        return Patients.of(self.group[rows], self.unattributed[rows])
+
+    @property
+    def independent(self) -> Marks:
+        """The cases that an exact bound may count: no two of them can be one patient's."""
+        return self.drawn & ~self.unattributed
+
+    @property
+    def fairly_drawn(self) -> bool:
+        """With merged cells, the named rows are each patient's first and not a draw from all of theirs."""
+        return bool(self.unattributed.mean() <= _MOST_UNATTRIBUTED)
+
+    def caveats(self, keys: Sequence[CaseKey]) -> list[str]:
+        """What the user must know of cases without a patient."""
+        if unattributed := int(self.unattributed.sum()):
+            return [
+                f"{unattributed} of {len(keys)} cases name no patient, though the others do. They may be those "
+                "patients' too, so no bound counts them. If cells were merged, fill the patient down; if each is "
+                "another patient, give each an id."
+            ]
+        if unnamed := sum(not key.patient for key in keys):
+            return [
+                f"{unnamed} cases name no patient, so each counts as its own unless it shares an image with another. "
+                "If some share a patient, the results are too good and the bounds too narrow: add a patient column, "
+                "or name one with --column patient=NAME."
+            ]
+        return []

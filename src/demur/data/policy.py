@@ -1,0 +1,149 @@
+"""What a policy is asked to achieve, and the thresholds and evidence that it ends up with."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from demur.data.base import Share, Strict
+
+PolicyKind = Literal["certified", "expected", "empirical", "paper"]
+Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
+Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "expected", "empirical"]
+ClosedBecause = Literal["too_few", "errors", "risk", "one_class"]
+TierName = Literal["rule_out", "rule_in"]
+
+TIERS = ("rule_out", "review", "rule_in")
+GATE_REASONS = ("unreadable", "blank", "unfamiliar", "no_box", "no_lesion_found")
+"""Why a case goes to review whatever its probability. Where several apply, the first is given."""
+
+_Confidence = Annotated[float, Field(ge=0.5, lt=1)]
+_Retention = Annotated[float, Field(gt=0, le=1)]
+
+
+class RuleOut(Strict):
+    metric: Literal["sensitivity", "npv"] = "sensitivity"
+    target: Share = 0.99
+    confidence: _Confidence = 0.95
+    ceiling: Share = 0.10
+
+
+class RuleIn(Strict):
+    metric: Literal["ppv", "specificity"] = "ppv"
+    target: Share = 0.95
+    confidence: _Confidence = 0.95
+
+
+class PaperRule(Strict):
+    retention: _Retention = 0.5
+    grid: list[_Retention] = Field(default=[0.5, 0.7, 0.8, 0.9, 0.95], min_length=1)
+    npv: Share = 0.98
+    ppv: Share = 0.95
+    capture: Share = 0.95
+
+
+class PolicySettings(Strict):
+    kind: PolicyKind = "certified"
+    rule_out: RuleOut = RuleOut()
+    rule_in: RuleIn = RuleIn()
+    paper: PaperRule = PaperRule()
+    familiarity_gate: bool = True
+    familiar_share: Share = 0.99
+
+    @property
+    def goals(self) -> dict[TierName, RuleOut | RuleIn]:
+        return {"rule_out": self.rule_out, "rule_in": self.rule_in}
+
+
+class Bound(Strict):
+    value: float
+    confidence: float
+
+
+class Tier(Strict):
+    """One side of a policy. `in_tier` and `errors` count the units that set its threshold.
+
+    `confidence` is None unless the target is certified. One that is only met on average has the
+    `lower_bound` that its cases do support.
+    """
+
+    threshold: float | None
+    metric: Metric
+    target: float
+    confidence: float | None = None
+    lower_bound: Bound | None = None
+    closed_because: ClosedBecause | None = None
+    in_tier: int = 0
+    errors: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.threshold is not None
+
+
+class Policy(Strict):
+    """Rule out below one threshold, rule in from the other, and review the rest."""
+
+    kind: PolicyKind
+    evidence: Evidence
+    bound_evidence: Evidence | None = None
+    """Where the evidence is `expected`: how independent of the model the cases behind its bounds are."""
+    unit: str
+    units: int
+    positives: int
+    max_mutual_information: float | None
+    rule_out: Tier
+    rule_in: Tier
+
+    @property
+    def tiers(self) -> dict[TierName, Tier]:
+        return {"rule_out": self.rule_out, "rule_in": self.rule_in}
+
+    @property
+    def backing(self) -> Evidence:
+        """The evidence behind whatever bounds there are."""
+        return self.bound_evidence or self.evidence
+
+
+class Scaling(Strict):
+    """Calibrated logits are `scale * logits + bias`."""
+
+    scale: list[float]
+    bias: list[float]
+
+
+class SiteMap(Strict):
+    """The final probability is `expit(slope * logit(ensemble mean) + intercept)`."""
+
+    slope: float
+    intercept: float
+
+
+class Gate(Strict):
+    """Cases whose unfamiliarity is above `cutoff` go to review, if the gate is enabled."""
+
+    kind: Literal["mahalanobis"] = "mahalanobis"
+    enabled: bool
+    cutoff: float
+    development_cutoff: float
+
+    @property
+    def limit(self) -> float | None:
+        return self.cutoff if self.enabled else None
+
+
+class Reference(Strict):
+    """What `monitor` compares a batch with."""
+
+    unfamiliarity: list[float]
+    probability: list[float]
+    patients: int
+    counts: dict[str, int]
+    prevalence: float
+
+
+class Strata(Strict):
+    """Low, middle and high scores: the cuts between them, each one's chance of being drawn, and its cases."""
+
+    cuts: tuple[float, float]
+    chances: tuple[float, float, float]
+    pool: tuple[int, int, int]

@@ -1,0 +1,75 @@
+"""Cheap checks on a cohort, and how to tell the user what they found."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+from demur.data.case import CaseCheck
+from demur.data.cohort import Cohort, Problem
+from demur.errors import InputError
+
+MIDDLE_FRAME = "Some files have several frames, and the middle one was used. A frame column picks another."
+_SAME_BOX = 0.5
+_SHOWN = 8
+_ELSEWHERE = "If the images are elsewhere, name their folder with --image-dir DIR."
+
+
+def refuse(problems: Sequence[Problem], instead: str = "go on without them") -> None:
+    """Stop with the first few problems, if there are any."""
+    if not problems:
+        return
+    count = len({problem.id for problem in problems})
+    lines = [f"  {problem.detail}" for problem in problems[:_SHOWN]] + ["  ..."] * (len(problems) > _SHOWN)
+    opening = f"{count} {'case' if count == 1 else 'cases'} can't be used:"
+    if 2 * sum(problem.problem == "missing_file" for problem in problems) > max(len(problems), _SHOWN):
+        lines.append(_ELSEWHERE)
+    raise InputError("\n".join([opening, *lines, f"Fix them, or add --skip-bad to {instead}."]))
+
+
+def nothing_usable(name: str, problems: Sequence[Problem]) -> InputError:
+    lines = [f"  {problem.detail}" for problem in problems[:_SHOWN]]
+    if any(problem.problem == "missing_file" for problem in problems):
+        lines.append(_ELSEWHERE)
+    return InputError("\n".join([f"No case could be read from {name}:", *lines]))
+
+
+def summarise(problems: Iterable[Problem]) -> list[str]:
+    """One sentence for each kind of problem."""
+    by_kind = defaultdict(list)
+    for problem in problems:
+        by_kind[problem.problem].append(problem)
+    return [
+        f"{kind.replace('_', ' ').capitalize()}, in {len(found)} {'case:' if len(found) == 1 else 'cases, such as:'} "
+        f"{found[0].detail}"
+        for kind, found in by_kind.items()
+    ]
+
+
+def missing_labels(cohort: Cohort) -> list[Problem]:
+    unlabelled = cohort.cases[cohort.cases.label == ""]
+    faulty = {row for row in unlabelled.index if any(view.fault for view in cohort.views[row])}
+    return [
+        Problem(case.id, "missing_label", f"{case.image or case.id} has no label.")
+        for case in unlabelled.itertuples()
+        if case.Index not in faulty
+    ]
+
+
+def file_problems(ids: Iterable[str], checks: Iterable[CaseCheck]) -> list[Problem]:
+    return [Problem(name, *problem) for name, check in zip(ids, checks, strict=True) for problem in check.problems]
+
+
+def label_conflicts(cohort: Cohort, checks: Sequence[CaseCheck]) -> list[Problem]:
+    """Copies of one image often box different nodules, so labels conflict only where boxes overlap."""
+    ids, labels, by_image = cohort.cases.id.tolist(), cohort.cases.label.tolist(), defaultdict(list)
+    for case, check in enumerate(checks):
+        for view in check.views:
+            if view.usable and view.digest and view.box and labels[case]:
+                by_image[view.digest].append((case, view.box))
+    found: dict[int, Problem] = {}
+    for copies in (copies for copies in by_image.values() if len({labels[case] for case, _ in copies}) > 1):
+        for (one, box), (other, other_box) in combinations(copies, 2):
+            if labels[one] != labels[other] and box.overlap(other_box) >= _SAME_BOX:
+                detail = f"{ids[one]} ({labels[one]}) and {ids[other]} ({labels[other]}) are one box on one picture."
+                found |= {case: Problem(ids[case], "conflicting_labels", detail) for case in (one, other)}
+    return list(found.values())

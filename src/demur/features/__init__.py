@@ -1,1 +1,0 @@
-"""The one path from views to pooled logits, and the store of features."""

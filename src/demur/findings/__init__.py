@@ -1,1 +1,0 @@
-"""The analyses behind each report, as plain data for metrics.json."""

@@ -1,1 +1,0 @@
-"""Decoding, boxes, crops, masks and slides."""

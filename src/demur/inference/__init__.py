@@ -1,1 +1,0 @@
-"""The one predict path: views, logits, pooling, probability, tier."""

@@ -1,0 +1,1 @@
+"""Read a hospital's files: tables, annotations, images, DICOM, masks and slides."""

@@ -1,0 +1,126 @@
+"""A DICOM file's header, and where its pixel data lie."""
+
+import struct
+from dataclasses import dataclass
+from typing import IO, Any
+
+from pydicom import Dataset, filereader, uid
+from pydicom.multival import MultiValue
+
+from demur.errors import LimitError
+from demur.io import limits
+from demur.io.images.damage import cut_short
+from demur.io.images.streams import Inflater, Span, file_over, read_span
+
+_PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_ITEM, _END_OF_ITEMS = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
+_FRAME_MACROS = (
+    "PixelValueTransformationSequence",
+    "FrameVOILUTSequence",
+    "PixelMeasuresSequence",
+    "FramePixelDataPropertiesSequence",
+)
+
+
+@dataclass(frozen=True)
+class PixelElement:
+    keyword: str
+    vr: str | None
+    span: Span
+
+    @property
+    def is_encapsulated(self) -> bool:
+        return self.span.length == _UNDEFINED_LENGTH
+
+
+@dataclass(frozen=True)
+class DicomFile:
+    """`stream` is the file, or what it inflates to. `pixels` is None if the header runs to its end."""
+
+    header: Dataset
+    syntax: uid.UID
+    sop_class: str
+    stream: IO[bytes]
+    pixels: PixelElement | None
+
+
+def values_of(header: Dataset, keyword: str) -> list[Any]:
+    """An element's values. One that is there but empty has none, like one that is absent."""
+    value = header.get(keyword)
+    values = value if isinstance(value, MultiValue | list) else [value]
+    return [own for own in values if own is not None and own != ""]
+
+
+def first_of(header: Dataset, keyword: str, default: Any = None) -> Any:
+    return next(iter(values_of(header, keyword)), default)
+
+
+class _PixelFinder:
+    """pydicom calls this with the stream at the start of each element's value."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.found: PixelElement | None = None
+
+    def __call__(self, tag: int, vr: str | None, length: int) -> bool:
+        if tag in _PIXEL_KEYWORDS:
+            self.found = PixelElement(_PIXEL_KEYWORDS[tag], vr, Span(self._stream.tell(), length))
+        return self.found is not None
+
+
+def _read_deflated(file: IO[bytes], name: str) -> tuple[Dataset, IO[bytes], PixelElement | None]:
+    """pydicom would inflate the whole file at once."""
+    inflater, limit = Inflater(file, file.tell()), limits.DEFLATED_HEADER_BYTES
+    start = file_over(inflater.read_at, limit)
+    finder = _PixelFinder(start)
+    try:
+        header = filereader.read_dataset(start, is_implicit_VR=False, is_little_endian=True, stop_when=finder)
+    finally:
+        if finder.found is None and start.tell() >= limit:
+            raise LimitError(f"{name} has too long a header for a deflated DICOM file; the limit is {limit:,} bytes.")
+    return header, file_over(inflater.read_at, limit + _UNDEFINED_LENGTH), finder.found
+
+
+def open_dicom(file: IO[bytes], name: str) -> DicomFile:
+    filereader.read_preamble(file, force=False)
+    meta = filereader.read_dataset(
+        file, is_implicit_VR=False, is_little_endian=True, stop_when=lambda tag, vr, length: tag.group != 2
+    )
+    syntax = uid.UID(first_of(meta, "TransferSyntaxUID", ""))
+    if syntax == uid.DeflatedExplicitVRLittleEndian:
+        header, file, pixels = _read_deflated(file, name)
+    else:
+        file.seek(0)
+        finder = _PixelFinder(file)
+        header, pixels = filereader.read_partial(file, stop_when=finder), finder.found
+    sop_class = first_of(header, "SOPClassUID") or first_of(meta, "MediaStorageSOPClassUID", "")
+    return DicomFile(header, syntax, str(sop_class), file, pixels)
+
+
+def fragments(stream: IO[bytes], start: int) -> list[Span]:
+    """The items of encapsulated pixel data, after the table of offsets. All must be whole."""
+    items = []
+    while True:
+        opening = read_span(stream, Span(start, 8))
+        if not opening or opening[:4] == _END_OF_ITEMS:
+            break
+        if len(opening) < 8 or opening[:4] != _ITEM:
+            raise cut_short()
+        items.append(Span(start + 8, struct.unpack("<I", opening[4:])[0]))
+        start += 8 + items[-1].length
+    found = [item for item in items[1:] if item.length]
+    if not found or not read_span(stream, Span(start - 1, 1)):
+        raise cut_short()
+    return found
+
+
+def lift_frame_settings(header: Dataset, frame: int) -> None:
+    """Enhanced multi-frame files keep the rescale, the window and the spacing in functional groups."""
+    for groups, index in (("SharedFunctionalGroupsSequence", 0), ("PerFrameFunctionalGroupsSequence", frame)):
+        for group in list(header.get(groups) or [])[index : index + 1]:
+            for macro in _FRAME_MACROS:
+                for item in list(group.get(macro) or [])[:1]:
+                    for element in item:
+                        if not element.is_empty:
+                            header.add(element)

@@ -1,0 +1,1 @@
+"""Decode pictures and cines, and cut crops from them."""

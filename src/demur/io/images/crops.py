@@ -1,0 +1,67 @@
+"""From a picture and a box to the square of pixels that a trunk sees."""
+
+import math
+import zlib
+
+import numpy as np
+from PIL import Image, ImageOps, ImageStat
+
+from demur.data.boxes import Box
+from demur.data.crop import Crop, LooseCrop
+from demur.io.images.pixels import Pixels
+
+_AUTOCONTRAST_PERCENT = 1
+_BLANK_SD = 2.5
+_LOOSE_SCALES = ((1.15, 1.5), (0.85, 1.3))
+"""Draws take these ranges in turn. Readers draw too wide more often than too tight."""
+_LOOSE_JITTER = 0.05
+
+
+def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, int]:
+    """The box with its margin, clipped to the image and rounded to whole pixels."""
+    width, height = (max(box.width, box.height),) * 2 if crop.square else (box.width, box.height)
+    x, y, reach = (box.xmin + box.xmax) / 2, (box.ymin + box.ymax) / 2, 0.5 + crop.margin
+    grown = Box(x - reach * width, y - reach * height, x + reach * width, y + reach * height)
+    left, top, right, bottom = (math.floor(edge + 0.5) for edge in grown.within(Box(0, 0, *size)))
+    return left, top, max(right, left + 1), max(bottom, top + 1)
+
+
+def _as_another_reader(box: Box, draw: int) -> Box:
+    """Larger or smaller, and a little off in shape and place. The same box and draw always give the same one."""
+    rng = np.random.default_rng([zlib.crc32(np.array(box, dtype=float).tobytes()), draw])
+    scale = np.exp(rng.uniform(*np.log(_LOOSE_SCALES[draw % len(_LOOSE_SCALES)])))
+    sides, middle = np.array([box.width, box.height]), np.reshape(box, (2, 2)).mean(axis=0)
+    shape, shift = rng.uniform(-_LOOSE_JITTER, _LOOSE_JITTER, (2, 2))
+    middle, half = middle + shift * sides, scale * (1 + shape) * sides / 2
+    return Box(*(middle - half).tolist(), *(middle + half).tolist())
+
+
+def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
+    """`(size, size, channels)`, with one channel if the crop is grey and three otherwise."""
+    part = image.crop(
+        region(_as_another_reader(box, crop.draw) if isinstance(crop, LooseCrop) else box, crop, image.size)
+    )
+    if isinstance(crop, LooseCrop) and crop.mirrored:
+        part = ImageOps.mirror(part)
+    if crop.grayscale:
+        part = part.convert("L")
+    if crop.autocontrast:
+        part = ImageOps.autocontrast(part, _AUTOCONTRAST_PERCENT)
+    if crop.resize == "stretch":
+        return np.asarray(part.resize((crop.size, crop.size), Image.Resampling.LANCZOS)).reshape(crop.shape)
+    width, height = (max(1, round(side * crop.size / max(part.size))) for side in part.size)
+    canvas = Image.new(part.mode, (crop.size, crop.size))
+    canvas.paste(
+        part.resize((width, height), Image.Resampling.BILINEAR), ((crop.size - width) // 2, (crop.size - height) // 2)
+    )
+    return np.asarray(canvas).reshape(crop.shape)
+
+
+def is_blank(image: Image.Image, box: Box, crop: Crop) -> bool:
+    """Nearly one flat shade, judged before autocontrast can turn noise into a picture."""
+    return ImageStat.Stat(image.crop(region(box, crop, image.size)).convert("L")).stddev[0] < _BLANK_SD
+
+
+def log_aspect(box: Box) -> float:
+    """log(height / width): the taller-than-wide sign, which resizing erases."""
+    return math.log(box.height / box.width)

@@ -1,0 +1,176 @@
+"""PNG, JPEG, TIFF, BMP and WebP: open one, refuse it if it is damaged, and show it in 8 bits."""
+
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
+
+from demur.errors import InputError, LimitError
+from demur.io import limits
+from demur.io.images import jpeg, png, tiff
+from demur.io.images.depth import channels_to_8_bits, declared_range, to_8_bits
+from demur.io.images.pixels import Decoded, choose_frame
+
+JPEG_FORMATS = ("JPEG", "MPO")
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
+_FAULTS = (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError, OverflowError, struct.error)
+_WHITE_IS_ZERO = (262, 0)
+_OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_FILLS_16_BITS = 64
+"""A high byte of this or more is past what 14 bits can hold."""
+
+
+def _damage(name: str) -> InputError:
+    return InputError(f"{name} is damaged: part of its picture is corrupt or missing. Copy or export it again.")
+
+
+@contextmanager
+def opened_picture(file: IO[bytes], name: str) -> Iterator[ImageFile.ImageFile]:
+    """Open with Pillow, and turn whatever a damaged file raises into a message.
+
+    It takes no path: given one, Pillow maps a TIFF into memory and skips its rotation.
+    """
+    try:
+        if (page := tiff.first_page(file)) is not None:
+            tiff.refuse_channels(page, name)
+        with Image.open(file, formats=_FORMATS) as image:
+            limits.check(image.width * image.height, limits.PIXELS, "pixels", name)
+            yield image
+    except Image.DecompressionBombError:
+        raise LimitError(f"{name} has too many pixels; the limit is {limits.PIXELS:,}.") from None
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not a PNG, JPEG, TIFF, BMP, WebP or DICOM image, or is damaged.") from None
+    except _FAULTS as error:
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"{name} could not be read: {cause}.") from None
+        raise _damage(name) from None
+
+
+def frame_count(image: Image.Image, file: IO[bytes], name: str) -> int:
+    return tiff.frame_count(file, name) if isinstance(image, TiffImageFile) else 1
+
+
+def orientation(image: Image.Image, file: IO[bytes]) -> int:
+    """EXIF's number for the turn that makes the picture upright. 1 is none."""
+    in_header = image.format == "PNG" and not png.has_late_metadata(file)
+    exif = Image.Image.getexif(image) if in_header else image.getexif()
+    turn = exif.get(ExifTags.Base.Orientation, 1)
+    return int(turn) if turn in range(2, 9) else 1
+
+
+def upright_frame(image: Image.Image, file: IO[bytes], name: str, index: int) -> Image.Image:
+    """One frame's stored values, decoded and turned upright."""
+    image.seek(index)
+    if image.format in JPEG_FORMATS:
+        file.seek(0)
+        data = file.read()
+        if image.mode != "CMYK" and (picture := jpeg.flawless_picture(data)):
+            picture.info = image.info
+            ImageOps.exif_transpose(picture, in_place=True)
+            return picture
+        damaged = jpeg.is_damaged(data)
+    elif isinstance(image, TiffImageFile):
+        limits.check(image.width * image.height, limits.PIXELS, "pixels", name)
+        damaged = tiff.is_damaged(image.tag_v2, file)
+    else:
+        damaged = image.format == "PNG" and png.is_damaged(file)
+    if damaged:
+        raise _damage(name)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def flatten(image: Image.Image, background: str) -> Image.Image:
+    """RGB, with anything transparent laid over `background`."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def deep_grey(image: Image.Image) -> NDArray[Any] | None:
+    """The values of a grey picture that is not plain bytes."""
+    if isinstance(image, TiffImageFile) and tiff.is_signed_byte(image.tag_v2):
+        return np.asarray(image).view(np.int8)
+    return np.asarray(image) if image.mode[0] in "IF" else None
+
+
+def as_shown(image: Image.Image, name: str, bits: int | None = None) -> Image.Image:
+    """8-bit RGB. `bits` is how many its file says are in use."""
+    if (values := deep_grey(image)) is None:
+        return flatten(image, "white")
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} could not be read: some pixel values are not finite. Save it with integer pixels.")
+    grey = to_8_bits(values, *declared_range(values, bits, scaled_up=image.format == "PNG"))
+    if _WHITE_IS_ZERO in getattr(image, "tag_v2", {}).items():
+        grey = 255 - grey
+    return Image.fromarray(grey).convert("RGB")
+
+
+def _raw_modes(image: ImageFile.ImageFile) -> list[str]:
+    """Pillow's names for how the bytes of each piece of a PNG or TIFF are laid out."""
+    return [str(tile.args[0] if isinstance(tile.args, tuple) else tile.args) for tile in image.tile]
+
+
+def _unpacked_as(modes: list[str], file: IO[bytes], name: str, index: int) -> NDArray[np.uint16]:
+    with opened_picture(file, name) as image:
+        image.seek(index)
+        image.tile = [
+            tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+            for tile, mode in zip(image.tile, modes, strict=True)
+        ]
+        return np.asarray(upright_frame(image, file, name, index)).astype(np.uint16)
+
+
+def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+    if image.mode not in ("RGB", "RGBA"):
+        return False
+    if isinstance(image, TiffImageFile):
+        return 16 in image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
+    return image.format == "PNG" and any(mode.endswith(";16B") for mode in _raw_modes(image))
+
+
+def _deep_colour(image: ImageFile.ImageFile, file: IO[bytes], name: str, index: int, bits: int | None) -> Image.Image:
+    """Pillow keeps the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
+    modes = _raw_modes(image)
+    in_planes = isinstance(image, TiffImageFile) and image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
+    in_raw_planes = in_planes and image.info["compression"] == "raw"
+    if isinstance(image, TiffImageFile) and in_raw_planes:
+        modes = [f"{mode};16{'L' if image.tag_v2.prefix == b'II' else 'B'}" for mode in modes]
+    high = _unpacked_as(modes, file, name, index)
+    if high[..., :3].max() >= _FILLS_16_BITS:
+        return Image.fromarray(high.astype(np.uint8))
+    if in_planes and not in_raw_planes:
+        raise InputError(
+            f"{name} holds dark 16-bit colour in compressed planes, which demur does not read. Save it without "
+            "compression, or as PNG."
+        )
+    if modes == ["LA;16B"]:
+        low = _unpacked_as(["RGBA"], file, name, index)[..., [1, 1, 1, 3]]
+    else:
+        low = _unpacked_as([mode[:-1] + _OTHER_ORDER[mode[-1]] for mode in modes], file, name, index)
+    values = high << 8 | low
+    black, white = declared_range(values[..., :3], bits, scaled_up=image.format == "PNG")
+    return Image.fromarray(high.astype(np.uint8) if white == 2**16 - 1 else channels_to_8_bits(values, black, white))
+
+
+def _declared_bits(image: Image.Image, file: IO[bytes]) -> int | None:
+    if isinstance(image, TiffImageFile):
+        return tiff.declared_bits(image.tag_v2)
+    return png.declared_bits(file) if image.format == "PNG" else None
+
+
+def decode_picture(file: IO[bytes], name: str, frame: int | None) -> Decoded:
+    with opened_picture(file, name) as image:
+        frames = frame_count(image, file, name)
+        index = choose_frame(frame, frames, name)
+        bits = _declared_bits(image, file)
+        image.seek(index)
+        if _has_deep_colour(image):
+            return Decoded(flatten(_deep_colour(image, file, name, index, bits), "white"), index, frames)
+        return Decoded(as_shown(upright_frame(image, file, name, index), name, bits), index, frames)

@@ -1,0 +1,196 @@
+"""Decide what an input is, and have the right reader list it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from demur.data.labels import class_key
+from demur.errors import InputError
+from demur.io.dicom.header import Header, read_header
+from demur.io.dicom_patients import group_by_header, join_named_patients
+from demur.io.formats import why_unread
+from demur.io.layouts import tools
+from demur.io.layouts.folders import read_folders
+from demur.io.layouts.manifest import ROLES, read_manifest
+from demur.io.layouts.tn3k import read_tn3k, tn3k_splits
+from demur.io.listing import Listing, SetAside
+from demur.io.locating import is_file
+from demur.io.masks.masking import absolute, attach_masks, files_near
+from demur.io.rows import ReadOptions, Row
+from demur.io.tables import table as tables
+from demur.io.walking import files_under, is_image
+
+_NO_PATIENT = {"patient": "none"}
+Headers = dict[Path, Header]
+
+
+def is_single_image(path: Path) -> bool:
+    """Any file that is no table, annotation or index. Whether it can be decoded is found out later."""
+    return (
+        path.is_file()
+        and path.suffix.lower() not in (*tables.SUFFIXES, *tools.SUFFIXES)
+        and path.name.upper() != "DICOMDIR"
+    )
+
+
+def _headers(paths: Iterable[Path]) -> Headers:
+    read = ((path, read_header(path)) for path in dict.fromkeys(map(absolute, paths)) if is_file(path))
+    return {path: header for path, header in read if header != Header()}
+
+
+def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Headers | None = None) -> Listing:
+    headers = _headers(row.path for row in listing.rows) if headers is None else headers
+    if headers:
+        own = {row.path: headers[path] for row in listing.rows if (path := absolute(row.path)) in headers}
+        listing.notes += join_named_patients(listing.rows, own)
+        notes, questions = group_by_header(listing.rows, own)
+        listing.notes += notes
+        listing.questions += [] if _NO_PATIENT.items() <= options.columns.items() else questions
+    return listing
+
+
+def _refuse_columns(name: str, options: ReadOptions) -> None:
+    if options.columns.items() - _NO_PATIENT.items():
+        raise InputError(f"--column is for manifests and labelling tools' exports, and {name} is or holds none.")
+
+
+def _against_their_folders(rows: Sequence[Row]) -> str:
+    """Says so if rows lie in a folder that is named after another of their classes. Numbers may be patients."""
+    classes = {class_key(row.label) for row in rows} - {""}
+    folders = {name: class_key(name) for name in {row.path.parent.name for row in rows} if not name.isdigit()}
+    named = [row for row in rows if row.label and folders.get(row.path.parent.name) in classes]
+    if others := [row for row in named if folders[row.path.parent.name] != class_key(row.label)]:
+        first = others[0]
+        return (
+            f"{len(others)} rows lie in the folder of another class, such as {first.image}, which is listed as "
+            f"{first.label}."
+        )
+    return ""
+
+
+def list_table(source: Path | pd.DataFrame, options: ReadOptions) -> Listing:
+    """A table with no box and no mask of its own gets the masks that lie with its images."""
+    listing = read_manifest(source, options)
+    if conflict := _against_their_folders(listing.rows):
+        listing.notes.append(conflict)
+    unboxed = [row for row in listing.rows if not (row.box or row.mask or row.fault) and is_file(row.path)]
+    has_own = any(row.box or row.mask for row in listing.rows)
+    if unboxed and (options.mask_dir or not has_own) and options.columns.get("mask") != "none":
+        home = source.parent if isinstance(source, Path) else Path.cwd()
+        near, listed = files_near((row.path for row in unboxed), home), {absolute(row.path) for row in listing.rows}
+        before = {absolute(row.path): row for row in listing.rows}
+        attach_masks(listing, near, _headers(near), options.mask_dir)
+        kept = {absolute(row.path) for row in listing.rows}
+        listing.set_aside += [
+            SetAside(f"The row of {before[path].image}", "a row that names a mask as its image")
+            for path in sorted(listed - kept)
+        ]
+    return _with_dicom_patients(listing, options)
+
+
+def list_images(paths: Sequence[Path], options: ReadOptions) -> Listing:
+    """Files named one by one. A shell's wildcard names the masks too."""
+    _refuse_columns(paths[0].name, options)
+    if len(paths) == 1 and not is_image(paths[0]) and (reason := why_unread(paths[0])):
+        raise InputError(f"{paths[0].name} is {reason}")
+    listing, headers = (
+        Listing("an image" if len(paths) == 1 else "images", [Row(str(path), path) for path in paths]),
+        _headers(paths),
+    )
+    if len(paths) > 1 or options.mask_dir:
+        attach_masks(listing, [], headers, options.mask_dir)
+    return _with_dicom_patients(listing, options, headers)
+
+
+def _is_manifest(path: Path, options: ReadOptions) -> bool:
+    """Whether a table names images, and is not a file of demur's own answers."""
+    try:
+        table = tables.read_table(path, ROLES, options.columns, options.encoding, keep=["tier"])
+    except InputError:
+        return False
+    return "image" in table.roles and not table.others
+
+
+def _table_within(root: Path, files: Sequence[Path], options: ReadOptions) -> Path | None:
+    """The manifest at the top of a folder, or of the one folder that wraps it, if there is exactly one."""
+    top = min((len(path.parts) for path in files), default=0)
+    candidates = [path for path in files if len(path.parts) == top and path.suffix.lower() in tables.SUFFIXES]
+    found = [path for path in candidates if _is_manifest(path, options)]
+    if options.columns.items() - _NO_PATIENT.items():
+        found = found or [path for path in candidates if path.suffix.lower() != ".txt"]
+        if len(found) > 1:
+            raise InputError(
+                f"{root} holds several tables: {', '.join(path.name for path in found)}. Give one of them."
+            )
+    return found[0] if len(found) == 1 else None
+
+
+def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expected: Collection[str]) -> Listing:
+    table, headers = _table_within(root, files, options), _headers(files)
+    if table is None:
+        _refuse_columns(root.name, options)
+    elif options.columns.items() - _NO_PATIENT.items():
+        return _named(list_table(table, options), table)
+    folders = read_folders(root, files, headers, options, expected)
+    if table:
+        by_table = _named(list_table(table, options), table)
+        used = {absolute(path) for row in by_table.rows for path in (row.path, row.mask) if path}
+        has_labels = any(row.label for row in by_table.rows) or len({row.label for row in folders.rows} - {""}) < 2
+        if has_labels and all(absolute(row.path) in used for row in folders.rows):
+            if conflict := _against_their_folders(by_table.rows):
+                by_table.questions.append(f"{conflict} Give {table.name} itself to use its labels, or move it away.")
+            return by_table
+    lists = (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".xlsx"))
+    if unread := table or next(lists, None):
+        folders.notes.append(
+            f"If {unread.name} lists the labels, boxes or patients, give that file and not its folder."
+        )
+    return _with_dicom_patients(folders, options, headers)
+
+
+def _named(listing: Listing, table: Path) -> Listing:
+    listing.layout = f"the manifest {table.name}"
+    return listing
+
+
+def _account_for_the_rest(listing: Listing, files: Iterable[Path]) -> None:
+    """Each of a folder's files ends in exactly one place: used, or set aside once."""
+    used = {absolute(path) for row in listing.rows for path in (row.path, row.mask) if path}
+    used |= set(map(absolute, listing.annotations))
+    reasons = {
+        absolute(what) if isinstance(what, Path) else what: reason for what, reason in reversed(listing.set_aside)
+    }
+    for path in map(absolute, files):
+        if path not in used and path not in reasons:
+            reasons[path] = "an image that nothing lists" if is_image(path) else why_unread(path) or "not an image"
+    listing.set_aside = [SetAside(what, reason) for what, reason in reasons.items() if what not in used]
+
+
+def _list_tool_folder(root: Path, files: list[Path], options: ReadOptions) -> Listing | None:
+    """Masks that a tool wrote as well as its annotations are no cases."""
+    listing = tools.read_tool_folder(root, files, options)
+    if listing and (options.mask_dir or not all(row.box or row.label or row.fault for row in listing.rows)):
+        attach_masks(listing, [], {}, options.mask_dir)
+    return listing
+
+
+def list_folder(root: Path, options: ReadOptions, expected: Collection[str]) -> Listing:
+    files = files_under(root)
+    listing = read_tn3k(root, options) if tn3k_splits(root) else _list_tool_folder(root, files, options)
+    listing = _with_dicom_patients(listing, options) if listing else _list_plain_folder(root, files, options, expected)
+    _account_for_the_rest(listing, files)
+    return listing
+
+
+def list_path(source: Path, options: ReadOptions, expected: Collection[str]) -> Listing:
+    """Anything but a single image."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist.")
+    if source.is_dir() or source.name.upper() == "DICOMDIR":
+        return list_folder(source if source.is_dir() else source.parent, options, expected)
+    if source.suffix.lower() in tools.SUFFIXES:
+        return _with_dicom_patients(tools.read_tool_file(source, options), options)
+    if source.suffix.lower() in tables.SUFFIXES:
+        return list_table(source, options)
+    raise InputError(f"{source} is neither a file nor a folder.")

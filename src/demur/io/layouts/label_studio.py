@@ -1,0 +1,201 @@
+"""Label Studio's JSON export: a task for each image, with regions in percent of its size."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from demur.data.boxes import Box, Size
+from demur.errors import InputError
+from demur.io.formats import IMAGE_SUFFIXES
+from demur.io.images.decoding import image_size
+from demur.io.layouts.attributes import Annotated, ticked
+from demur.io.layouts.documents import (
+    Fields,
+    as_fields,
+    as_list,
+    is_true,
+    number,
+    numbers,
+    records,
+    single_values,
+    stated_size,
+    text,
+)
+from demur.io.layouts.exports import find_images, is_file, split_named_by
+from demur.io.layouts.run_lengths import box_of_brush
+from demur.io.layouts.shapes import NO_AREA, box_round, ellipse_box, pairs, say_the_same, turned_box
+from demur.io.listing import SetAside
+from demur.io.locating import Located
+from demur.io.rows import ReadOptions, Row
+
+_UPLOAD = re.compile(r"(?:^|/)data/upload/(?:\d+/)?([^/]+)$")
+_HASH = re.compile(r"^[0-9a-f]{8}-")
+_SAME_REGION = 0.5
+_GEOMETRY = ("x", "points", "rle", "vertices", "imageDataURL")
+
+
+def _address(value: object) -> str:
+    """The path in an image's address. It starts with a slash where its front is another machine's."""
+    address = text(value).replace("\\", "/")
+    if local := re.search(r"/local-files/?\?d=([^&]*)", address):
+        return "/" + unquote(local[1]).replace("\\", "/").lstrip("/")
+    if upload := _UPLOAD.search(address):
+        return unquote(upload[1])
+    if remote := re.match(r"\w+://[^/]*(/[^?#]*)", address):
+        return unquote(remote[1])
+    return address
+
+
+def image_fields(data: Fields) -> list[str]:
+    return [name for name, value in data.items() if _address(value).lower().endswith(IMAGE_SUFFIXES)]
+
+
+def is_label_studio(document: object) -> bool:
+    """A list of tasks, or one task, as cloud storage holds them."""
+    task = as_fields(document[0] if isinstance(document, list) and document else document)
+    return isinstance(task.get("data"), dict) and any(name in task for name in ("annotations", "completions"))
+
+
+def _image_field(data: Fields, where: str) -> str:
+    found = image_fields(data)
+    if "image" in data and (not found or "image" in found):
+        return "image"
+    if len(found) != 1:
+        raise InputError(f"{where} names {len(found)} images in its data. Export a project with one image to a task.")
+    return found[0]
+
+
+def _locate(names: list[str], path: Path, options: ReadOptions) -> Located:
+    """An upload gains eight hex digits. They are dropped only where no two uploads then share a name."""
+    located = find_images(names, path, "", options)
+    if any(map(is_file, located.paths)):
+        return located
+    uses = Counter(_HASH.sub("", name) for name in set(names))
+    plain = [_HASH.sub("", name) if uses[_HASH.sub("", name)] == 1 else name for name in names]
+    if plain == names:
+        return located
+    paths, notes = find_images(plain, path, "", options)
+    return Located(paths, [*notes, "Images were looked for without the prefix that Label Studio gives an upload."])
+
+
+def _box(value: Fields, size: Size, where: str) -> Box:
+    def pixels(*names: str) -> list[float]:
+        """The names are of lengths across and down, in turn."""
+        percents = (number(value.get(name), f"{where}: {name}") for name in names)
+        return [round(percent * size[at % 2] / 100, 6) for at, percent in enumerate(percents)]
+
+    degrees = number(value.get("rotation") or 0, f"{where}: rotation")
+    if "rle" in value:
+        return box_of_brush(as_list(value["rle"]), size, where)
+    if "points" in value:
+        flat = numbers((own for point in as_list(value["points"]) for own in as_list(point)), f"{where}: a point")
+        points = [(round(x * size[0] / 100, 6), round(y * size[1] / 100, 6)) for x, y in pairs(flat, where)]
+        return box_round(points, where)
+    if "radiusX" in value:
+        # An ellipse's x and y are its centre, whereas a rectangle's are the corner that it turns about.
+        x, y, across, down = pixels("x", "y", "radiusX", "radiusY")
+        return ellipse_box((x, y), (across, down), degrees, where)
+    if "x" in value:
+        x, y, width, height = pixels("x", "y", "width", "height")
+        return turned_box(Box(x, y, x + width, y + height), degrees, where, pivot=(x, y))
+    raise InputError(f"{where} is not a shape that demur reads. Draw a rectangle, ellipse, polygon or brush mask.")
+
+
+def _answer(value: Fields) -> str:
+    """What a result says other than a region's own label. A taxonomy's answer is the end of each path."""
+    paths = (as_list(own) for own in as_list(value.get("taxonomy")))
+    given = [*as_list(value.get("choices")), *as_list(value.get("text")), *(own[-1] for own in paths if own)]
+    return ticked(map(text, [*given, value.get("number"), value.get("rating")]))
+
+
+def _answers(results: Sequence[Fields]) -> dict[str, str]:
+    answers = ((text(result.get("from_name")), _answer(as_fields(result.get("value")))) for result in results)
+    return {name: answer for name, answer in answers if answer}
+
+
+def _region(results: Sequence[Fields], whole: Row, where: str) -> Row:
+    """The results that share a region's id give its shape, its labels and its own choices."""
+    labels = {}
+    for result in results:
+        own = (names for key, names in as_fields(result.get("value")).items() if key.endswith("labels"))
+        if label := ticked(text(name) for names in own for name in as_list(names)):
+            labels[text(result.get("from_name"))] = label
+    further = dict(list(labels.items())[1:])
+    row = replace(whole, label=next(iter(labels.values()), ""), extra=whole.extra | further | _answers(results))
+    drawn = next(filter(_is_drawn, results))
+    try:
+        if number(drawn.get("image_rotation") or 0, f"{where}: image_rotation") % 360:
+            raise InputError(f"{where} was saved with the image turned. Turn it back, and save the task again.")
+        if " + " in row.label:
+            raise InputError(f"{where} has several labels: {row.label}. Keep one.")
+        row.stated_size = stated_size(drawn.get("original_width"), drawn.get("original_height"), where)
+        if not row.stated_size and not is_file(row.path):
+            raise InputError(f"{where}: its image {row.image} was not found. Name its folder with --image-dir DIR.")
+        row.box = _box(drawn["value"], row.stated_size or image_size(row.path), where)
+    except InputError as error:
+        row.fault = str(error)
+    return row
+
+
+def _is_drawn(result: Fields) -> bool:
+    return any(key in as_fields(result.get("value")) for key in _GEOMETRY)
+
+
+def _is_keypoint(result: Fields) -> bool:
+    value = as_fields(result.get("value"))
+    return "x" in value and "keypoint" in text(result.get("type")) + "".join(value)
+
+
+def _annotation_rows(annotation: Fields, whole: Row, where: str, listing: Annotated) -> list[Row]:
+    by_region = defaultdict(list)
+    for count, result in enumerate(records(annotation.get("result"), f"{where}: 'result'")):
+        by_region[text(result.get("id")) or f"#{count}"].append(result)
+    regions = [own for own in by_region.values() if any(map(_is_drawn, own))]
+    of_image = _answers([result for own in by_region.values() if not any(map(_is_drawn, own)) for result in own])
+    listing.image_classes.update(of_image)
+    whole, rows = replace(whole, extra=whole.extra | of_image), []
+    for count, results in enumerate(regions, 1):
+        if any(map(_is_keypoint, results)):
+            listing.set_aside.append(SetAside(f"{where}, region {count}", NO_AREA))
+        else:
+            rows.append(_region(results, whole, f"{where}, region {count}"))
+    return rows or [whole]
+
+
+def _task_rows(task: Fields, whole: Row, where: str, listing: Annotated) -> list[Row]:
+    """Annotations marked as ground truth outrank the others. Those that are left must agree."""
+    listing.set_aside += [SetAside(where, "a model's prediction") for _ in as_list(task.get("predictions"))]
+    given = records(task.get("annotations", task.get("completions")), f"{where}: 'annotations'")
+    done = [own for own in given if not (is_true(own.get("was_cancelled")) or is_true(own.get("skipped")))]
+    listing.set_aside += [SetAside(where, "a cancelled annotation")] * (len(given) - len(done))
+    used = [own for own in done if is_true(own.get("ground_truth"))] or done
+    listing.set_aside += [SetAside(where, "an annotation beside the ground truth")] * (len(done) - len(used))
+    if not used:
+        return [whole]
+    first, *others = (_annotation_rows(own, whole, where, listing) for own in used)
+    if faulty := [row for rows in (first, *others) for row in rows if row.fault and others]:
+        return [replace(whole, fault=faulty[0].fault)]
+    if not all(say_the_same(first, other, _SAME_REGION) for other in others):
+        fault = f"{where}: its {len(used)} annotators disagree. Keep one annotation, or mark one as ground truth."
+        return [replace(whole, fault=fault)]
+    listing.set_aside += [SetAside(where, "a later annotation that agrees with the first")] * len(others)
+    return first
+
+
+def read_label_studio(document: object, path: Path, options: ReadOptions) -> Annotated:
+    listing = Annotated("Label Studio", [], annotations={path})
+    tasks = records([document] if isinstance(document, dict) else document, path.name)
+    places = [f"{path.name}, task {text(task.get('id')) or count}" for count, task in enumerate(tasks, 1)]
+    data = [as_fields(task.get("data")) for task in tasks]
+    fields = [_image_field(own, where) for own, where in zip(data, places, strict=True)]
+    names = [_address(own[field]) for own, field in zip(data, fields, strict=True)]
+    located, split = _locate(names, path, options), split_named_by(path)
+    listing.notes += located.notes
+    for task, where, own, field, name, found in zip(tasks, places, data, fields, names, located.paths, strict=True):
+        shown = found.name if _HASH.match(name) else PurePosixPath(name.lstrip("/")).as_posix()
+        whole = Row(shown, found, split=split, extra=single_values(own, [field]))
+        listing.rows += _task_rows(task, whole, where, listing)
+    return listing

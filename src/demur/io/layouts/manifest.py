@@ -1,0 +1,138 @@
+"""A manifest: a table with one row per image, box or mask."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from demur.data.boxes import Box, checked_box
+from demur.data.labels import listed
+from demur.errors import InputError
+from demur.io.layouts.workbench import blinding_notes, check_images
+from demur.io.listing import Listing
+from demur.io.locating import Located, locate
+from demur.io.rows import ReadOptions, Row
+from demur.io.tables.cells import Upload
+from demur.io.tables.patient_ids import read_patients
+from demur.io.tables.table import Table, TableSource, key, read_table
+
+_EDGES = Box._fields
+_TEXT = ("id", "label", "patient", "lesion", "split")
+ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
+_BOX_LIKE = re.compile(r"(b?box.*)|[xy][012]?|w|h|width|height|left|top|right|bottom")
+_PATIENT_LIKE = re.compile(
+    r"(mrn|pid|case|subject|participant|person|pat|pt|patient|hospital|nhs|record)(id|no|nr|number|code|name)?"
+)
+_SEVERAL_MASKS = re.compile(r"(?:(?<=\.png)|(?<=\.jpg)|(?<=\.tif)|(?<=\.bmp))\s*[&;|]\s*", re.IGNORECASE)
+
+
+def _was_found(row: Row) -> bool:
+    """In a table that `predict` wrote. Such a box must not get the thresholds for one that a person gave."""
+    return row.extra.get("box_source") == "found"
+
+
+def _found_box_notes(rows: Sequence[Row]) -> list[str]:
+    found = sum(map(_was_found, rows))
+    note = (
+        f"A model found the box in {found} of the rows, so it is not used. Empty box_source where a person checked it."
+    )
+    return [note] if found else []
+
+
+def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
+    where = table.where(index)
+    if not row.image:
+        raise InputError(f"{where}: image is empty.")
+    if filled.intersection(_EDGES) and not _was_found(row):
+        row.box = checked_box(where, *(table.number(edge, index, may_be_thousands=True) for edge in _EDGES))
+    if "frame" in filled:
+        frame = table.number("frame", index, may_be_thousands=True)
+        if frame < 0 or frame % 1:
+            raise InputError(f"{where}: frame is {frame:g}, not a whole number from 0.")
+        row.frame = int(frame)
+    if "mpp" in filled:
+        row.mpp = table.number("mpp", index)
+
+
+def _find(names: list[str], source: TableSource, given: Path | None, masks: bool = False) -> Located:
+    """A DataFrame's paths start from the working folder. An upload's are not looked for on this machine."""
+    if isinstance(source, Upload):
+        return Located(list(map(Path, names)), [])
+    return locate(names, source.parent if isinstance(source, Path) else None, given, masks=masks)
+
+
+def _unused_box_columns(table: Table) -> list[str]:
+    """Columns that seem to hold a box or a mask, in a table that has neither under our names."""
+    if table.roles.keys() & {"xmin", "mask"}:
+        return []
+    found = [header for header in table.others if _BOX_LIKE.fullmatch(key(header))]
+    if len(found) < 4 and not any("box" in key(header) for header in found):
+        return []
+    return [
+        f"The columns {', '.join(found)} are not read as a box. If they are its corners, name them with "
+        "--column xmin=NAME and so on."
+    ]
+
+
+def _kinds_of_lesion(table: Table, patients: Sequence[str], columns: Mapping[str, str]) -> str:
+    """A question, if words such as cyst and FA would join images that nothing else connects."""
+    lesions = [cell for cell in table.text("lesion") if cell]
+    if "lesion" in columns or any(patients) or len(set(lesions)) == len(lesions) or re.search(r"\d", "".join(lesions)):
+        return ""
+    if all(len(cell) == 1 for cell in lesions):
+        return ""
+    header = table.role_headers["lesion"]
+    return (
+        f"{table.name}: the column {header} holds {listed(sorted(set(lesions)))}, and rows that share one would be "
+        f"views of one case. If they are, add --column lesion={header}; if these are kinds of lesion, add --column "
+        "lesion=none."
+    )
+
+
+def _unused_patient_columns(table: Table, patients: Sequence[str]) -> list[str]:
+    repeating = (header for header, cells in table.others.items() if len(cells) > len(set(cells)) > 1)
+    found = [] if any(patients) else [header for header in repeating if _PATIENT_LIKE.fullmatch(key(header))]
+    return [f"If the column {header} names the patients, add --column patient={header}." for header in found[:1]]
+
+
+def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
+    table = read_table(source, ROLES, options.columns, options.encoding)
+    if "image" not in table.roles:
+        raise table.lacks("image")
+    if len(absent := [edge for edge in _EDGES if edge not in table.roles]) not in (0, 4):
+        raise table.lacks(absent[0])
+    patients, others = read_patients(table, options.columns), dict(table.others)
+    text = {role: table.text(role) for role in ROLES} | {"patient": patients.ids}
+    if patients.spare_group is not None:
+        others["group"] = patients.spare_group
+    questions = list(patients.questions)
+    if kinds := _kinds_of_lesion(table, patients.ids, options.columns):
+        questions.append(kinds)
+        text["lesion"] = [""] * len(table.rows)
+    mask_names = [_SEVERAL_MASKS.split(cell) if cell else [] for cell in text["mask"]]
+    images = _find(table.roles["image"], source, options.image_dir)
+    masks = _find([name for own in mask_names for name in own], source, options.mask_dir, masks=True)
+    rows, mask_paths = [], iter(masks.paths)
+    for index, (written, path) in enumerate(zip(table.roles["image"], images.paths, strict=True)):
+        row = Row(written.replace("\\", "/"), path, only_grouped=patients.are_groups)
+        row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)
+        row.extra = {name: cells[index] for name, cells in others.items()}
+        try:
+            _annotate(row, table, index, {role for role in ROLES if text[role][index]})
+        except InputError as error:
+            row.fault = str(error)
+        rows += [replace(row, mask=next(mask_paths)) for _ in mask_names[index]] or [row]
+    if not isinstance(source, Upload):
+        check_images(rows)
+    notes = [
+        *blinding_notes(rows),
+        *_found_box_notes(rows),
+        *table.notes,
+        *patients.notes,
+        *images.notes,
+        *masks.notes,
+        *_unused_box_columns(table),
+        *_unused_patient_columns(table, patients.ids),
+    ]
+    annotations = {source} if isinstance(source, Path) else set()
+    return Listing("a manifest", rows, annotations, list(table.set_aside), notes, questions)

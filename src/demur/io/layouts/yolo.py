@@ -1,0 +1,197 @@
+"""YOLO: a text file for each image, beside it or in the `labels` twin of its `images` folder."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from demur.data.boxes import checked_box
+from demur.data.labels import listed
+from demur.errors import InputError
+from demur.io import limits
+from demur.io.images.decoding import image_size
+from demur.io.layouts import sidecars, yolo_data
+from demur.io.layouts.attributes import Annotated
+from demur.io.layouts.documents import head_of, load_text
+from demur.io.layouts.exports import is_file, is_folder
+from demur.io.layouts.yolo_data import Description
+from demur.io.layouts.yolo_lines import Line, may_be_keypoints, outline_of, parse_line, visible_keypoint_values
+from demur.io.listing import Listing, SetAside
+from demur.io.rows import ReadOptions, Row
+from demur.io.walking import files_under, is_image
+
+_ANY_LINE = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
+_FRACTIONS_LINE = re.compile(r"\s*\d+(\.0*)?([ \t]+(-?0?[.,]\d+|[01]([.,]0*)?|\d[.,]\d+e-\d+)(?!\S)){4}")
+_CONFIDENCE = "Some lines end with a confidence, so their boxes and classes may be a detector's and not a person's."
+
+
+@dataclass
+class _Object:
+    where: str
+    line: Line | None = None
+    fault: str = ""
+
+
+def is_label_file(path: Path, expected: bool) -> bool:
+    """Where labels are `expected`, any line of numbers will do, so that wrong ones are reported."""
+    return (_ANY_LINE if expected else _FRACTIONS_LINE).match(head_of(path)) is not None
+
+
+def _objects(path: Path, encoding: str) -> list[_Object]:
+    try:
+        lines = load_text(path, encoding, limits.XML_BYTES).splitlines()
+    except InputError as error:
+        return [_Object(path.name, fault=str(error))]
+    found = []
+    for count, line in enumerate(lines, 1):
+        if line.strip():
+            where = f"{path.name}, line {count}"
+            try:
+                found.append(_Object(where, parse_line(line, where)))
+            except InputError as error:
+                found.append(_Object(where, fault=str(error)))
+    return found
+
+
+def _keypoint_values(objects: Sequence[_Object], description: Description, listing: Listing) -> int:
+    lines = [own.line for own in objects if own.line]
+    stated = description.keypoint_values
+    count = visible_keypoint_values(lines) if stated is None else stated
+    if count:
+        listing.notes.append("Each line holds a box and then keypoints. The keypoints were not used.")
+    elif stated is None and may_be_keypoints(lines):
+        for own in objects:
+            own.fault = own.fault or (
+                f"{own.where} could be a polygon, or a box with keypoints. In data.yaml, write "
+                "'kpt_shape: [POINTS, 2]' for keypoints, or 'kpt_shape: [0, 0]' for polygons."
+            )
+    return count
+
+
+def _class_names(lines: Sequence[Line], options: ReadOptions, listing: Listing) -> dict[int, str]:
+    """For classes with no names. A bare 0 or 1 would pass for benign or malignant, so only --label-map gets one."""
+    mapped = {old.strip() for old in options.label_map}
+    used = sorted({line.class_number for line in lines})
+    names = {number: str(number) if str(number) in mapped else f"class {number}" for number in used}
+    if unnamed := [name for name in names.values() if name not in mapped]:
+        listing.notes.append(
+            f"No list of class names was found, so the classes are called {listed(unnamed)}. "
+            "Add classes.txt or data.yaml, or name each, as in --label-map 0=benign."
+        )
+    return names
+
+
+def _rows(whole: Row, objects: Sequence[_Object], names: dict[int, str], keypoints: int, listing: Listing) -> list[Row]:
+    rows, size = [], None
+    for own in objects:
+        row = replace(whole, fault=own.fault)
+        rows.append(row)
+        if own.fault or not own.line:
+            continue
+        try:
+            if (number := own.line.class_number) not in names:
+                raise InputError(f"{own.where}: class {number} is not among the {len(names)} listed class names.")
+            box, has_confidence = outline_of(own.line.values, keypoints, own.where)
+            size = size or image_size(whole.path)
+            row.box = checked_box(own.where, *(round(edge, 2) for edge in box.scaled(*size)))
+        except InputError as error:
+            row.fault = str(error)
+            continue
+        row.label = names[number]
+        if has_confidence and _CONFIDENCE not in listing.notes:
+            listing.notes.append(_CONFIDENCE)
+    return rows or [whole]
+
+
+def _apply_splits(
+    root: Path, lists: dict[Path, list[str]], description: Description, options: ReadOptions, listing: Listing
+) -> None:
+    """A list outranks a folder's name, which outranks the data file's name for that folder."""
+    in_lists: dict[Path, list[str]] = defaultdict(list)
+    present = {row.path.resolve() for row in listing.rows}
+    for path, splits in lists.items():
+        images = yolo_data.listed_images(path, root, options.encoding)
+        if not images:
+            listing.set_aside.append(SetAside(path, "a list that names none of the images"))
+            continue
+        listing.annotations.add(path)
+        for image in images:
+            place = image.resolve() if is_file(image) else image
+            if place not in present and place not in in_lists and not is_file(image):
+                listing.rows.append(sidecars.image_row(image, root))
+            in_lists[place] += splits
+    folders = [(split, place.resolve()) for split, place in description.splits if is_folder(place)]
+    for row in listing.rows:
+        place = row.path.resolve() if is_file(row.path) else row.path
+        by_name = [split for part in row.image.split("/")[:-1] if (split := yolo_data.split_of_folder(part))]
+        by_file = [split for split, folder in folders if place.is_relative_to(folder)]
+        splits = sorted(in_lists.get(place, []), key=lambda own: own.casefold() != "test") or [*by_name[:1], *by_file]
+        asked = [split for split in splits if split.casefold() == (options.split or "").casefold()]
+        row.split = next(iter(asked or splits), "")
+    if repeated := sum(len(set(splits)) > 1 for splits in in_lists.values()):
+        listing.notes.append(f"Some images ({repeated}) are in the lists of several splits.")
+
+
+def _read(
+    root: Path,
+    texts: Sequence[Path],
+    images: Sequence[Path],
+    description: Description,
+    options: ReadOptions,
+    notes: list[str],
+) -> Annotated:
+    listing = Annotated("YOLO", [], annotations=set(description.files), notes=notes)
+    lists = yolo_data.split_lists(description, texts)
+    texts = [path for path in texts if path not in lists and path not in listing.annotations]
+    images = sidecars.outside_mask_folders(images, root, texts)
+    found = sidecars.pair(dict.fromkeys(texts, ""), images, root, options, listing)
+    if orphans := [path for path in texts if path not in found and is_label_file(path, expected=True)]:
+        listing.set_aside += [SetAside(path, "a label file with no image") for path in orphans]
+        notes.append(f"Some label files ({len(orphans)}) have no image and give no case, such as {orphans[0].name}.")
+    listing.annotations.update(found)
+    objects = {image: _objects(path, options.encoding) for path, image in found.items()}
+    every = [own for in_file in objects.values() for own in in_file]
+    names = description.names or _class_names([own.line for own in every if own.line], options, listing)
+    keypoints = _keypoint_values(every, description, listing)
+    for image in dict.fromkeys([*([] if options.image_dir else images), *objects]):
+        listing.rows += _rows(sidecars.image_row(image, root), objects.get(image, []), names, keypoints, listing)
+    _apply_splits(root, lists, description, options, listing)
+    return listing
+
+
+def read_yolo(
+    root: Path, texts: Sequence[Path], images: Sequence[Path], others: Sequence[Path], options: ReadOptions
+) -> Annotated:
+    """`others` are the folder's remaining files, among which the class names may be."""
+    notes: list[str] = []
+    description = yolo_data.describe(root, sorted([*texts, *others]), options.encoding, notes)
+    return _read(root, texts, images, description, options, notes)
+
+
+def _label_places(image: Path) -> list[Path]:
+    last = max((at for at, part in enumerate(image.parts[:-1]) if part.casefold() == "images"), default=None)
+    twin = [] if last is None else [Path(*image.parts[:last], "labels", *image.parts[last + 1 :])]
+    return [path.with_suffix(".txt") for path in (*twin, image)]
+
+
+def read_yolo_data(path: Path, options: ReadOptions) -> Annotated:
+    """The images of a data file's splits, or else all of those in its folder."""
+    description = yolo_data.read_data_yaml(path, options.encoding)
+    if not (description.names or description.splits):
+        raise InputError(f"{path.name} is not a YOLO data file: it has no 'names', and no split that is here.")
+    notes = [f"{path.name} names a split {split!r} that was not found." for split in description.absent_splits]
+    if not description.splits:
+        files = files_under(path.parent)
+        texts = [own for own in files if own.suffix.lower() == ".txt"]
+        return _read(path.parent, texts, list(filter(is_image, files)), description, options, notes)
+    files = []
+    for _, place in description.splits:
+        files += (
+            files_under(place) if is_folder(place) else yolo_data.listed_images(place, path.parent, options.encoding)
+        )
+    images = sorted({Path(os.path.normpath(own.absolute())) for own in files if is_file(own) and is_image(own)})
+    texts = [own for image in images for own in list(filter(is_file, _label_places(image)))[:1]]
+    root = Path(os.path.commonpath([os.path.normpath(path.parent.absolute()), *images]))
+    return _read(root, texts, images, description, options, notes)

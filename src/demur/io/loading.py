@@ -1,0 +1,118 @@
+"""Load one view: decode it, check its box and cut its crops."""
+
+import io
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from PIL import Image
+
+from demur.data.boxes import Box, Size, fit_to_image
+from demur.data.case import View, ViewCheck
+from demur.data.crop import Crop
+from demur.errors import InputError, LimitError
+from demur.files import file_digest
+from demur.io import limits, slides
+from demur.io.images.crops import cut, is_blank, log_aspect
+from demur.io.images.decoding import decode, pixel_digest, read_image
+from demur.io.images.pixels import Decoded, Pixels
+
+_NEARLY_SQUARE = 1.01
+
+
+@lru_cache(maxsize=8)
+def _digest_of_version(path: Path, modified: int, size: int) -> str:
+    return file_digest(path)[:20]
+
+
+def _whole_file_digest(path: Path) -> str:
+    """A slide is asked for once for each tile, so the answer is kept while the file stays as it is."""
+    status = path.stat()
+    return _digest_of_version(path, status.st_mtime_ns, status.st_size)
+
+
+def picture(view: View) -> Decoded:
+    if view.picture is not None:
+        return Decoded(view.picture)
+    if view.tile:
+        return Decoded(slides.read_tile(view.path, view.tile))
+    if view.content is not None:
+        return decode(io.BytesIO(view.content), view.path.name, view.frame)
+    return read_image(view.path, view.frame)
+
+
+def _square_size(decoded: Decoded, name: str) -> Size | None:
+    """The size with square pixels, or None if they are square. The coarser side grows, so no detail is lost."""
+    (width, height), aspect = decoded.image.size, decoded.pixel_aspect
+    stretch = max(aspect, 1 / aspect)
+    if stretch <= _NEARLY_SQUARE:
+        return None
+    if stretch > limits.PIXEL_ASPECT:
+        raise InputError(
+            f"{name} says that its pixels are {stretch:.3g} times as long as they are broad; the limit is "
+            f"{limits.PIXEL_ASPECT}. Correct its header, or export the picture as PNG."
+        )
+    size = (round(width * stretch), height) if aspect > 1 else (width, round(height * stretch))
+    limits.check(size[0] * size[1], limits.PIXELS, "pixels once they are made square", name)
+    return size
+
+
+def _in_square_pixels(box: Box, check: ViewCheck) -> Box:
+    if check.square_size is None:
+        return box
+    return box.scaled(check.square_size[0] / check.size[0], check.square_size[1] / check.size[1])
+
+
+def _place_box(view: View, check: ViewCheck) -> None:
+    name, size, stated = view.path.name, check.size, view.stated_size
+    if stated and stated != size:
+        detail = (
+            f"The annotation of {name} is for {stated[0]} x {stated[1]} pixels; the image is {size[0]} x {size[1]}."
+        )
+        if stated[::-1] == size:
+            check.problems["bad_annotation"] = f"{detail} Was it drawn before the EXIF rotation was applied?"
+            return
+        check.problems["size_mismatch"] = f"{detail} The box is used as written."
+    try:
+        check.box = fit_to_image(view.box, size)
+    except InputError as error:
+        check.problems["box_outside"] = f"{name}: {error}"
+        return
+    if view.box and view.box != check.box:
+        check.problems["box_clipped"] = f"{name}: the box {view.box} overhangs the {size[0]} x {size[1]} image."
+    check.aspect = log_aspect(_in_square_pixels(check.box, check))
+
+
+def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Image.Image | None]:
+    """Decode and check a view, in stored pixels. Bad input raises nothing here; it is in the check."""
+    if view.fault:
+        return ViewCheck({"bad_annotation": view.fault}), None
+    try:
+        if view.on_disk and not view.path.is_file():
+            return ViewCheck({"missing_file": f"There is no file {view.path}."}), None
+        decoded = picture(view)
+        square_size = _square_size(decoded, view.path.name)
+    except (InputError, OSError) as error:
+        return ViewCheck({"too_large" if isinstance(error, LimitError) else "unreadable": str(error)}), None
+    image = view.edit(decoded.image) if view.edit else decoded.image
+    middle_frame = view.frame is None and decoded.frames > 1
+    check = ViewCheck(size=image.size, square_size=square_size, middle_frame=middle_frame, frames=decoded.frames)
+    if digest:
+        check.digest = pixel_digest(image)
+        if view.on_disk and (view.tile or decoded.frames > 1):
+            check.file_digest = _whole_file_digest(view.path)
+    _place_box(view, check)
+    if check.box and not view.tile and is_blank(image, check.box, crop):
+        check.problems["blank"] = f"{view.path.name} is blank" + (f" in the box {view.box}." if view.box else ".")
+    return check, image
+
+
+def load_view(view: View, crops: Sequence[Crop], digest: bool = False) -> tuple[ViewCheck, dict[Crop, Pixels]]:
+    """The check, and each of `crops` if the view is usable."""
+    check, image = examine(view, crops[0], digest)
+    if image is None or check.box is None or not check.usable:
+        return check, {}
+    if check.square_size:
+        image = image.resize(check.square_size, Image.Resampling.LANCZOS)
+    box = _in_square_pixels(check.box, check)
+    return check, {crop: cut(image, box, crop) for crop in crops}

@@ -1,0 +1,1 @@
+"""Find masks, and turn them into boxes."""

@@ -1,0 +1,202 @@
+"""The one way in for a cohort, whatever its layout. It concludes aloud, or asks."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from PIL import Image
+
+from demur.data.boxes import Box
+from demur.data.cohort import Cohort, assemble
+from demur.data.labels import class_key, listed, unify
+from demur.errors import ArgumentError, InputError
+from demur.files import PathLike
+from demur.io.account import Account, introduction, set_aside_in_words
+from demur.io.images.arrays import picture_of
+from demur.io.layouts.choosing import is_single_image, list_images, list_path, list_table
+from demur.io.listing import Listing, SetAside
+from demur.io.masks.masking import boxes_from_masks
+from demur.io.rows import ReadOptions, Row
+from demur.io.sites import Naming, each_numbers_its_own, in_a_row, sites_in_column, sites_in_words
+from demur.progress import Notices
+
+CohortSource: TypeAlias = PathLike | pd.DataFrame
+Source: TypeAlias = CohortSource | NDArray[Any] | Image.Image
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What the command that reads a cohort already knows, and what it needs."""
+
+    positive: Sequence[str] = ()
+    classes: Sequence[str] = ()
+    """A model's classes."""
+    mask_components: bool = False
+    rests_on_labels: bool = True
+    """Whether a doubt about labels or patients must stop it."""
+    naming: Naming | None = None
+    """Given by commands that tell sites apart, or that show a cohort's name."""
+
+
+def as_sources(inputs: Sequence[object]) -> list[Source]:
+    """Inputs as a program may give them: one by one, in lists, or as a stack of images with four axes."""
+    sources: list[Source] = []
+    for given in inputs:
+        if isinstance(given, pd.Series) and "image" in given.index:
+            given = given.to_frame().T
+        is_stack = isinstance(given, np.ndarray) and (given.ndim == 4 or given.dtype.kind in "OU")
+        if is_stack or isinstance(given, list | tuple | Iterator | pd.Series):
+            sources += as_sources(list(cast(Iterable[object], given)))
+        elif isinstance(given, str | os.PathLike | pd.DataFrame | np.ndarray | Image.Image):
+            sources.append(given)
+        else:
+            raise ArgumentError(
+                f"An input is a path, a DataFrame, a NumPy array or a PIL image, not of type {type(given).__name__}."
+            )
+    return sources
+
+
+def paths_among(sources: Sequence[object]) -> list[Path]:
+    return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+
+
+def _source_name(source: Source) -> str:
+    """Files get their folder too, since so many manifests are called cohort.csv."""
+    if not isinstance(source, str | os.PathLike):
+        return "a DataFrame" if isinstance(source, pd.DataFrame) else "an array"
+    path = Path(source).resolve()
+    return "/".join(path.parts[-2:]) if path.is_file() else path.name
+
+
+def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose) -> Iterator[tuple[str, Listing]]:
+    """Each with its name. Image files that are named one after another make one listing."""
+
+    def is_image_file(numbered: tuple[int, Source]) -> bool:
+        return isinstance(numbered[1], str | os.PathLike) and is_single_image(Path(numbered[1]))
+
+    for are_images, run in groupby(enumerate(sources, 1), is_image_file):
+        if are_images:
+            paths = paths_among([source for _, source in run])
+            yield _source_name(paths[0]), list_images(paths, options)
+            continue
+        for number, source in run:
+            if isinstance(source, pd.DataFrame):
+                listing = list_table(source, options)
+            elif isinstance(source, np.ndarray | Image.Image):
+                name = f"image-{number}"
+                listing = Listing("an image", [Row(name, Path(name), picture=picture_of(source, f"Image {number}"))])
+            else:
+                listing = list_path(Path(source), options, [*purpose.positive, *purpose.classes])
+            yield _source_name(source), listing
+
+
+def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose, notices: Notices) -> Listing:
+    """One source alone needs no key, so renaming its file changes no result."""
+    whole = Listing(" and ".join(dict.fromkeys(listing.layout for _, listing in named)), [])
+    uses = Counter(name for name, _ in named)
+    for number, (name, listing) in enumerate(named):
+        if not listing.rows:
+            raise InputError(" ".join([f"{name} holds no images.", *set_aside_in_words(listing.set_aside)]))
+        if listing.questions and purpose.rests_on_labels:
+            raise InputError(f"{name}: {' '.join(listing.questions)}")
+        for row in listing.rows if len(named) > 1 else ():
+            row.source = name if uses[name] == 1 else f"{name} {number}"
+        whole.rows += listing.rows
+        whole.annotations |= listing.annotations
+        whole.set_aside += listing.set_aside
+        notices.add(*listing.notes, *listing.questions)
+    return whole
+
+
+def _name_sites(listings: Sequence[Listing], sources: Sequence[Source], naming: Naming) -> dict[str, str]:
+    """Make each of several inputs a site. Gives each input's name and description."""
+    if len(listings) < len(sources):
+        raise InputError("Several inputs are a site each, so each must be a cohort. Give single images' folder.")
+    named = naming.of_inputs(sources)
+    for name, listing in zip(named, listings, strict=True):
+        for row in listing.rows if len(named) > 1 else ():
+            row.site = name
+    return named
+
+
+def _sites_from_column(rows: Sequence[Row], column: str, notices: Notices) -> None:
+    sites = sites_in_column(column, [row.extra for row in rows], [row.image for row in rows])
+    ids = [row.patient_key or row.id or row.lesion for row in rows]
+    restarts = each_numbers_its_own(
+        sites, [own and f"{row.source}/{own}" for row, own in zip(rows, ids, strict=True)], notices
+    )
+    for row, site in zip(rows, sites, strict=True):
+        row.site = site
+        if restarts:
+            row.source = f"{row.source}/{site}"
+
+
+def _keep_split(listing: Listing, split: str) -> None:
+    kept = [row for row in listing.rows if row.split.casefold() == split.casefold()]
+    others = [row for row in listing.rows if row.split.casefold() != split.casefold()]
+    if not kept:
+        names = sorted({row.split for row in others} - {""})
+        raise InputError(f"There is no split {split!r}. " + (f"Found: {listed(names)}." if names else "None is named."))
+    elsewhere = {(row.source, row.patient_key) for row in others if row.patient_key}
+    listing.rows = [replace(row, in_another_split=(row.source, row.patient_key) in elsewhere) for row in kept]
+    listing.set_aside += [SetAside(row.path, f"not in the split {split}") for row in others]
+    listing.set_aside += [SetAside(row.mask, f"a mask that is not in the split {split}") for row in others if row.mask]
+
+
+def _spell_labels(rows: Sequence[Row], options: ReadOptions, notices: Notices) -> None:
+    written = [row.label for row in rows]
+    if unused := [old for old in options.label_map if class_key(old) not in map(class_key, set(written))]:
+        notices.add(f"--label-map names {listed(unused)}, which no case has.")
+    for row, label in zip(rows, unify(written, options.label_map), strict=True):
+        row.label = label
+
+
+def read_cohort(
+    sources: Sequence[Source],
+    options: ReadOptions,
+    notices: Notices,
+    purpose: Purpose = Purpose(),
+    box: Box | None = None,
+) -> Cohort:
+    """Read manifests, folders or single images as one cohort. `box` is for a single image."""
+    notes = Notices(quiet=True)
+    listings, naming = list(_listings(sources, options, purpose)), purpose.naming
+    named = _name_sites([listing for _, listing in listings], sources, naming) if naming else {}
+    listing = _joined(listings, purpose, notes)
+    if box:
+        if len(listing.rows) > 1 or listing.rows[0].box or listing.rows[0].mask:
+            raise InputError("--box is for one image file. For several, list their boxes in a manifest.")
+        listing.rows[0].box = box
+    if options.split is not None:
+        _keep_split(listing, options.split)
+    if naming and naming.column:
+        _sites_from_column(listing.rows, naming.column, notes)
+    _spell_labels(listing.rows, options, notes)
+    for row in listing.rows:
+        row.mpp = row.mpp or options.mpp
+    rows = boxes_from_masks(listing.rows, purpose.mask_components, notes)
+    masks = frozenset(row.mask for row in rows if row.mask)
+    account = Account(listing.layout, masks, frozenset(listing.annotations), listing.set_aside)
+    name = ", ".join([*map(_source_name, sources[:3]), *(["..."] if len(sources) > 3 else [])])
+    cohort = assemble(name, rows, notes, account, paths_among(sources))
+    if len(rows) > len(cohort):
+        notes.add(f"Rows that share a lesion are views of one case, so {len(rows):,} rows make {len(cohort):,} cases.")
+    patients = [(key.source, key.patient) if key.patient else None for key in cohort.keys]
+    boxes = sum(view.box is not None for views in cohort.views for view in views)
+    known = () if purpose.rests_on_labels else purpose.classes
+    notices.tell(
+        introduction(name, account.layout, cohort.cases.label.tolist(), patients, boxes, purpose.positive, known)
+    )
+    if cohort.sites:
+        notices.tell(sites_in_words(cohort.cases.site.tolist()))
+    notices.add(*notes, *set_aside_in_words(account.set_aside))
+    if naming and (naming.names or len(sources) > 1):
+        return replace(cohort, name=in_a_row(list(named)), descriptions=named)
+    return replace(cohort, descriptions={name: "".join(named.values())})

@@ -1,0 +1,126 @@
+"""Which site each case is from, and what cohorts and sites are called."""
+
+import os
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from demur.data.labels import is_missing, listed, unify
+from demur.errors import InputError
+from demur.io.tables.table import key
+from demur.progress import Notices
+
+NAME_LENGTH, DESCRIPTION_LENGTH = 60, 240
+_MOST_SITES = 50
+_FEWEST_RECURRING = 10
+
+
+def checked_text(text: str, flag: str, limit: int) -> str:
+    """On one line, and short enough for the summary's one page."""
+    words = " ".join(text.split())
+    if len(words) > limit:
+        raise InputError(f"{flag} has {len(words)} characters; the limit is {limit}.")
+    return words
+
+
+def _names_from_paths(sources: Sequence[object]) -> list[str]:
+    """Each one's stem. Where those repeat, as cohort.csv does, their folders' names."""
+    paths = [Path(own).resolve() if isinstance(own, str | os.PathLike) else None for own in sources]
+    if repeated := [path for path, count in Counter(paths).items() if path and count > 1]:
+        raise InputError(f"{repeated[0]} is given twice.")
+    stems = [(path.stem if path.is_file() else path.name) if path else "" for path in paths]
+    uses = Counter(stem.casefold() for stem in stems)
+    names = [
+        path.parent.name if path and uses[stem.casefold()] > 1 else stem
+        for path, stem in zip(paths, stems, strict=True)
+    ]
+    uses = Counter(name.casefold() for name in names)
+    return [
+        name if name and uses[name.casefold()] == 1 else f"{name or 'site'} {at}" for at, name in enumerate(names, 1)
+    ]
+
+
+@dataclass(frozen=True)
+class Naming:
+    """Several inputs are a site each, unless `column` holds the sites. Names and descriptions go with the inputs."""
+
+    column: str | None = None
+    names: Sequence[str] = ()
+    descriptions: Sequence[str] = ()
+
+    def of_inputs(self, sources: Sequence[object]) -> dict[str, str]:
+        """Each input's name and description, in order."""
+        for flag, given in (("--cohort-name", self.names), ("--cohort-description", self.descriptions)):
+            if len(given) not in (0, len(sources)):
+                raise InputError(f"Give {flag} once for each cohort, in their order: {len(sources)}, not {len(given)}.")
+        names = [checked_text(name, "--cohort-name", NAME_LENGTH) for name in self.names]
+        if len({name.casefold() for name in names} - {""}) < len(names):
+            raise InputError("Each --cohort-name must say something, and differ from the others.")
+        texts = [checked_text(text, "--cohort-description", DESCRIPTION_LENGTH) for text in self.descriptions]
+        return dict(zip(names or _names_from_paths(sources), texts or [""] * len(sources), strict=True))
+
+
+def in_a_row(names: Sequence[str]) -> str:
+    """As a sentence lists them."""
+    if len(names) > 4:
+        return f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _bare(name: str) -> str:
+    """Without accents, spaces or punctuation."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
+
+
+def sites_in_column(column: str, others: Sequence[Mapping[str, str]], case_names: Sequence[str]) -> list[str]:
+    """`others` has each row's other columns."""
+    headers = dict.fromkeys(header for cells in others for header in cells)
+    found = [header for header in headers if key(header) == key(column)]
+    if not found:
+        raise InputError(f"--site {column}: no such column. The other columns are: {listed(list(headers)) or 'none'}.")
+    cells = [next((own[header] for header in found if header in own), "") for own in others]
+    if unplaced := [name for name, cell in zip(case_names, cells, strict=True) if is_missing(cell)]:
+        raise InputError(
+            f"--site {column} is empty in {len(unplaced)} of {len(cells)} rows, such as that of {unplaced[0]}. Fill it "
+            "in: a case of unknown site could train the model that its own site is tested on."
+        )
+    sites, spellings = unify(cells), dict[str, str]()
+    for site in sorted(set(sites)):
+        if (first := spellings.setdefault(_bare(site), site)) != site:
+            raise InputError(f"--site {column} has both {first!r} and {site!r}. Spell them alike, or tell them apart.")
+    if len(set(sites)) > _MOST_SITES:
+        raise InputError(f"--site {column} has {len(set(sites))} different values, and the limit is {_MOST_SITES}.")
+    return sites
+
+
+def each_numbers_its_own(sites: Sequence[str], patients: Sequence[str], notices: Notices) -> bool:
+    """Whether one table's patient ids start again at each site. If few recur, those are patients who moved."""
+    places = defaultdict(set)
+    for site, patient in zip(sites, patients, strict=True):
+        if patient:
+            places[patient].add(site)
+    shared = [own for own in places.values() if len(own) > 1]
+    if not shared:
+        return False
+    everyone, recurring = (Counter(site for own in group for site in own) for group in (places.values(), shared))
+    smaller = [site for site, _ in everyone.most_common()[1:]]
+    if len(shared) >= _FEWEST_RECURRING and 2 * sum(recurring[site] for site in smaller) > sum(
+        everyone[site] for site in smaller
+    ):
+        notices.add(
+            f"{len(shared)} patient ids recur between sites, so each site is taken to number its own patients: "
+            "patient 1 of one is not patient 1 of another. If they are the same people, leave --site out."
+        )
+        return True
+    notices.add(
+        f"{len(shared)} patient ids are at more than one site, and each is taken for one patient. If they are "
+        "different people, give each site's table as a cohort of its own."
+    )
+    return False
+
+
+def sites_in_words(sites: Sequence[str]) -> str:
+    counts = sorted(Counter(sites).items())
+    return f"Sites, with their cases: {', '.join(f'{name} ({count:,})' for name, count in counts)}."

@@ -1,0 +1,381 @@
+"""A table as people save one: find its header, match columns to roles, read its numbers."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import pandas as pd
+
+from demur.data.labels import is_missing as is_missing
+from demur.data.labels import is_spreadsheet_error, listed, may_mean_missing, missing_labels
+from demur.errors import InputError
+from demur.io import limits
+from demur.io.listing import SetAside
+from demur.io.tables import id_faults
+from demur.io.tables.cells import DELIMITERS, NumberedRow, Upload, text_rows, tidy
+from demur.io.tables.frames import FRAME_NAME, frame_rows
+from demur.io.tables.stray_rows import may_be_stray, stray_rows
+from demur.io.tables.workbooks import UNCOMPUTED, Sheet, read_workbook
+
+TableSource: TypeAlias = Path | Upload | pd.DataFrame
+_RoleFinder: TypeAlias = Callable[[str], str | None]
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+_HEADER_WITHIN = 50
+_NO_COLUMN = "none"
+_IDENTIFIERS = ("patient", "group", "lesion")
+_ALIASES = {"patientid": "patient", "lesionid": "lesion"}
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+
+
+def key(header: str) -> str:
+    """A header without letter case, spaces, hyphens and underscores."""
+    return "".join(tidy(header).casefold().split()).replace("_", "").replace("-", "")
+
+
+class _Ids(NamedTuple):
+    believed: list[str]
+    placeholders: set[str]
+    damaged: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of text. Those with a role are under the role's name, the others under their header."""
+
+    name: str
+    rows: list[int]
+    roles: dict[str, list[str]]
+    others: dict[str, list[str]]
+    headers: list[str]
+    delimiter: str | None
+    set_aside: list[SetAside] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    role_headers: dict[str, str] = field(default_factory=dict)
+    """Each role's header, as the file spells it."""
+    maybe_thousands: set[str] = field(default_factory=set)
+    """A workbook's text cells, such as 1.050, whose point nothing shows to be decimal."""
+
+    def where(self, index: int) -> str:
+        return f"{self.name}, row {self.rows[index]}"
+
+    def written(self, role: str) -> list[str]:
+        """A column with its missing values empty; all empty if the table lacks it."""
+        if role not in self.roles:
+            return [""] * len(self.rows)
+        distinct = set(self.roles[role])
+        missing = missing_labels(distinct) if role == "label" else {"None", *filter(is_missing, distinct)}
+        cells = ["" if cell in missing else cell for cell in self.roles[role]]
+        if role not in _IDENTIFIERS:
+            return cells
+        # A column of numeric ids with a gap in it is often saved as floats, and 7.0 is patient 7.
+        return [cell[:-2] if cell[-2:] in (".0", ",0") and cell[:-2].isdigit() else cell for cell in cells]
+
+    @cached_property
+    def _ids(self) -> dict[str, _Ids]:
+        found = {}
+        for role in {*_IDENTIFIERS, "id"} & set(self.roles):
+            cells = self.written(role)
+            placeholders = set() if role == "id" else id_faults.placeholders(set(cells))
+            damaged = id_faults.damaged(cells, may_be_days=role in ("group", "id"))
+            believed = ["" if cell in placeholders or cell in damaged else cell for cell in cells]
+            found[role] = _Ids(believed, placeholders, damaged)
+        return found
+
+    def placeholder_ids(self, role: str) -> set[str]:
+        return self._ids[role].placeholders if role in self._ids else set()
+
+    def damaged_ids(self, role: str) -> dict[str, str]:
+        """What a spreadsheet did to each id that it changed."""
+        return self._ids[role].damaged if role in self._ids else {}
+
+    def text(self, role: str) -> list[str]:
+        """As `written`, with placeholders and damaged ids empty too. `read_patients` tells the user of those."""
+        return list(self._ids[role].believed) if role in self._ids else self.written(role)
+
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        """Marks that the file's style, or a cell that can't be read as thousands, shows to be decimal."""
+        marks = {"."} if self.delimiter != ";" else set()
+        for cell in (cell for cells in self.roles.values() for cell in cells):
+            if _NUMBER.fullmatch(cell) and not _MAYBE_THOUSANDS.fullmatch(cell):
+                marks |= set(cell) & {".", ","}
+        return marks
+
+    def _is_ambiguous(self, cell: str) -> bool:
+        if not _MAYBE_THOUSANDS.fullmatch(cell):
+            return False
+        return cell in self.maybe_thousands or cell[-4] not in self._decimal_marks
+
+    def number(self, role: str, index: int, may_be_thousands: bool = False) -> float:
+        """One cell as a number, with a decimal point or a decimal comma."""
+        cell = self.roles[role][index].replace("\u2212", "-")
+        if not _NUMBER.fullmatch(cell) or abs(value := float(cell.replace(",", "."))) == float("inf"):
+            found = f"{cell!r}, not a plain number" if cell else "empty"
+            raise InputError(f"{self.where(index)}: {role} is {found}.")
+        if may_be_thousands and self._is_ambiguous(cell):
+            raise InputError(
+                f"{self.where(index)}: {role} {cell} could be a decimal or a thousand and more. "
+                "Write it without a thousands separator."
+            )
+        return value
+
+    def lacks(self, role: str) -> InputError:
+        return InputError(
+            f"{self.name} has no {role} column. Its columns are: {', '.join(self.headers) or 'none'}. "
+            f"Name the right one with --column {role}=NAME."
+        )
+
+
+def _role_finder(roles: Sequence[str], columns: Mapping[str, str | None]) -> _RoleFinder:
+    """Match a header to a role. A role that ends in `_` stands for a numbered series, as in `member_1`.
+
+    A role that `columns` gives None matches no header.
+    """
+    plain = {key(role): role for role in roles if not role.endswith("_")}
+    series = [role for role in roles if role.endswith("_")]
+    if unknown := [role for role in columns if role not in plain.values()]:
+        raise InputError(f"--column {unknown[0]}: no such role. The roles are: {', '.join(plain.values())}.")
+    chosen = {key(header): role for role, header in columns.items() if header is not None}
+    if len(chosen) < sum(header is not None for header in columns.values()):
+        raise InputError("--column gives one column two roles.")
+
+    def role_of(header: str) -> str | None:
+        name = key(header)
+        if name in chosen:
+            return chosen[name]
+        for role in series:
+            if numbered := re.fullmatch(rf"{key(role)}(\d{{1,9}})", name):
+                return f"{role}{int(numbered[1])}"
+        found = plain.get(_ALIASES.get(name, name))
+        return None if found in columns else found
+
+    return role_of
+
+
+def _best_header(rows: Iterable[NumberedRow], role_of: _RoleFinder) -> tuple[int, int, int]:
+    """(Roles matched, cells filled, minus the row number) of the likeliest header among the first rows."""
+    scores = (
+        (len({role_of(cell) for cell in row} - {None}), sum(bool(cell.strip()) for cell in row), -number)
+        for number, row in islice(rows, _HEADER_WITHIN)
+    )
+    return max(scores, default=(0, 0, 0))
+
+
+class _Located(NamedTuple):
+    rows: Iterable[NumberedRow]
+    header_at: int
+    delimiter: str | None = None
+    notes: Sequence[str] = ()
+    sheet: Sheet | None = None
+
+
+def _locate_in_workbook(path: Path | Upload, role_of: _RoleFinder) -> _Located:
+    book = read_workbook(path)
+    scored = [(_best_header(sheet.rows(), role_of), sheet) for sheet in book.visible]
+    (matched, _, minus_row), best = max(scored, key=lambda pair: pair[0])
+    if len(rivals := [sheet.title for score, sheet in scored if score[0] >= max(matched, 1)]) > 1:
+        raise InputError(f"{path.name}: the sheets {', '.join(rivals)} could each be the table. Keep one.")
+    notes = []
+    if unread := [title for title in book.titles if title != best.title]:
+        notes.append(f"{path.name}: the sheet {best.title!r} was read, and not {listed(unread)}.")
+    return _Located(best.rows(), -minus_row, None, notes, best)
+
+
+def _locate(path: TableSource, role_of: _RoleFinder, encoding: str) -> _Located:
+    if isinstance(path, pd.DataFrame):
+        return _Located(frame_rows(path), -1)
+    if path.suffix.lower() == ".xls":
+        raise InputError(f"{path.name} is in Excel's old format. Save it as XLSX or CSV.")
+    if path.suffix.lower() == ".xlsx":
+        return _locate_in_workbook(path, role_of)
+    scores = {mark: _best_header(text_rows(path, mark, encoding, strict=False), role_of) for mark in DELIMITERS}
+    best = max(scores, key=scores.__getitem__)
+    return _Located(text_rows(path, best, encoding), -scores[best][2], best)
+
+
+def _add_columns(
+    table: Table, headers: Sequence[str], role_of: _RoleFinder, keep: Sequence[str] | None
+) -> dict[int, list[str]]:
+    """Give the table its empty columns, and return them by their position in a row."""
+    wanted = None if keep is None else {key(name) for name in keep}
+    held = {}
+    for position, header in enumerate(headers):
+        role = role_of(header)
+        if role in table.roles:
+            raise InputError(f"{table.name} has two columns for {role}. Rename or remove one.")
+        if role:
+            held[position] = table.roles[role] = []
+            table.role_headers[role] = header
+        elif header and (wanted is None or key(header) in wanted):
+            name = header
+            while name in table.others:
+                name = f"{name} ({position + 1})"
+            held[position] = table.others[name] = []
+    return held
+
+
+def _repeats_header(where: str, row: Sequence[str], header_roles: Sequence[str | None], role_of: _RoleFinder) -> bool:
+    """Whether a row is the header of a second table, pasted below. One with other columns is refused."""
+    found = [role_of(cell) for cell in row]
+    roles = set(header_roles) - {None}
+    shared = roles.intersection(found)
+    # A case may hold a role's name or two, such as the label "lesion".
+    if not shared or len(shared) < min(2, len(roles)) or 2 * len(shared) < len(roles):
+        return False
+    if any(role != expected and cell for role, expected, cell in zip_longest(found, header_roles, row)):
+        raise InputError(
+            f"{where} is a second header, with other columns or another order. Give the rows below it the columns "
+            "of the first, or save them as a table of their own."
+        )
+    return True
+
+
+def _add_rows(
+    table: Table, rows: Iterable[NumberedRow], headers: Sequence[str], held: dict[int, list[str]], role_of: _RoleFinder
+) -> None:
+    """Fill the table's columns with the rows that are cases, and set the others aside."""
+    width = max((position + 1 for position, header in enumerate(headers) if header), default=0)
+    header_roles = [role_of(header) for header in headers]
+    header_words = {key(name) for name in (*table.headers, *table.roles, *_ALIASES)}
+    suspects: dict[int, list[str]] = {}
+    too_wide, too_short, reasons, padding = [], [], {}, 0
+    for number, row in rows:
+        cells = list(map(tidy, row))
+        if not (filled := list(filter(None, cells))):
+            continue
+        if width and not any(cells[:width]):
+            reasons[number] = "a cell outside the table's columns"
+            continue
+        where = f"{table.name}, row {number}"
+        if key(filled[0]) in header_words and _repeats_header(where, cells, header_roles, role_of):
+            reasons[number] = "a repeated header"
+            continue
+        if may_be_stray(filled, is_first=not table.rows):
+            suspects[len(table.rows)] = filled
+        if any(cells[width:]):
+            too_wide.append(number)
+        if table.delimiter and len(cells) < width:
+            too_short.append(number)
+        table.rows.append(number)
+        limits.check(len(table.rows), limits.ROWS, "rows or more", table.name)
+        if len(cells) < len(headers):
+            padding += len(headers) - len(cells)
+            limits.check(padding, 10 * limits.ROWS, "empty cells or more", table.name)
+            cells += [""] * (len(headers) - len(cells))
+        for position, column in held.items():
+            column.append(cells[position])
+
+    if strays := stray_rows(table.roles, len(table.rows), suspects):
+        reasons |= {table.rows[index]: reason for index, reason in strays.items()}
+        table.rows[:] = [number for index, number in enumerate(table.rows) if index not in strays]
+        for column in held.values():
+            column[:] = [cell for index, cell in enumerate(column) if index not in strays]
+    table.set_aside.extend(SetAside(f"{table.name}, row {number}", reasons[number]) for number in sorted(reasons))
+    if table.roles and (too_wide := [number for number in too_wide if number not in reasons]):
+        _account_for_wide_rows(table, too_wide, width)
+    if too_short := [number for number in too_short if number not in reasons]:
+        table.notes.append(
+            f"{table.name}: {len(too_short)} rows have fewer cells than the header, such as row {too_short[0]}. Their "
+            "last columns are read as empty. If a cell is missing further left, the others have moved: mend it."
+        )
+
+
+def _account_for_wide_rows(table: Table, numbers: Sequence[int], width: int) -> None:
+    """In delimited text, a cell too many may have shifted the others. In a workbook it can't have."""
+    if table.delimiter:
+        raise InputError(
+            f"{table.name}, row {numbers[0]}: more cells than the header's {width}. Does a value, such as a "
+            "decimal comma, hold the delimiter without quotes, or has a column no name?"
+        )
+    table.notes.append(f"{table.name}: cells with no header above them are not read, as in row {numbers[0]}.")
+
+
+def _account_for_formulas(table: Table) -> None:
+    """A formula with no stored value is refused in a column with a role, and is empty in another."""
+    remedy = "Open the workbook in Excel or LibreOffice, let it calculate, and save it"
+    for role, cells in table.roles.items():
+        if UNCOMPUTED in cells:
+            raise InputError(
+                f"{table.where(cells.index(UNCOMPUTED))}: {role} is a formula whose value was never stored. "
+                f"{remedy}, or do without the column: --column {role}=none."
+            )
+    for header, cells in table.others.items():
+        if UNCOMPUTED in cells:
+            cells[:] = ["" if cell == UNCOMPUTED else cell for cell in cells]
+            table.notes.append(f"{table.name}: {header} has formulas with no stored value, read as missing. {remedy}.")
+
+
+def _account_for_sheet(table: Table, sheet: Sheet) -> None:
+    if hidden := len(sheet.hidden_rows.intersection(table.rows)):
+        table.notes.append(
+            f"{table.name}: rows that are hidden or filtered out are read like the others ({hidden} of "
+            f"{len(table.rows)}). Delete them to leave them out."
+        )
+    if all(map(_MAYBE_THOUSANDS.fullmatch, sheet.typed_numbers)):
+        table.maybe_thousands.update(sheet.typed_numbers)
+
+
+def _value_notes(table: Table) -> list[str]:
+    """What was taken for missing though it may be a fault, and what was not though it may be missing."""
+    notes = []
+    for role, cells in table.roles.items():
+        errors = Counter(cell for cell in cells if ("#" in cell or ":" in cell) and is_spreadsheet_error(cell))
+        if errors:
+            notes.append(
+                f"{table.name}: {role} is an error value ({listed(sorted(errors))}) in {errors.total()} of "
+                f"{len(cells)} rows, and is read as missing."
+            )
+    labels = set(table.roles.get("label", ()))
+    missing = missing_labels(labels)
+    if "None" in missing:
+        notes.append(f"{table.name}: the label None is read as missing. If it is a class, write it as none.")
+    for name in may_mean_missing(labels - missing):
+        notes.append(
+            f"{table.name}: the label {name!r} is a class unless you say that it means missing, with "
+            f"--label-map={shlex.quote(f'{name}=NA')}."
+        )
+    return notes
+
+
+def read_table(
+    path: TableSource,
+    roles: Sequence[str],
+    columns: Mapping[str, str],
+    encoding: str = "utf-8",
+    keep: Sequence[str] | None = None,
+) -> Table:
+    """Read a CSV, TSV or XLSX table. `keep` names the columns without a role to hold; None holds all.
+
+    `columns` gives roles their headers. The header "none" leaves a role without a column, unless the table has it.
+    """
+    source = FRAME_NAME if isinstance(path, pd.DataFrame) else path.name
+    named = {role: header for role, header in columns.items() if key(header) != _NO_COLUMN}
+    located = _locate(path, _role_finder(roles, named), encoding)
+    below = ((number, row) for number, row in located.rows if number >= located.header_at)
+    headers = [tidy(cell) for cell in next(below, (0, []))[1]]
+    if UNCOMPUTED in headers:
+        raise InputError(
+            f"{source}, row {located.header_at}: a header is a formula whose value was never stored. Type its name."
+        )
+    if _NO_COLUMN in map(key, headers):
+        named = dict(columns)
+    role_of = _role_finder(roles, {role: named.get(role) for role in columns})
+    table = Table(source, [], {}, {}, list(filter(None, headers)), located.delimiter, notes=list(located.notes))
+    held = _add_columns(table, headers, role_of, keep)
+    for role, header in named.items():
+        if role not in table.roles:
+            raise InputError(f"{source} has no column {header!r}. Its columns are: {', '.join(table.headers)}.")
+    _add_rows(table, below, headers, held, role_of)
+    if located.sheet:
+        _account_for_formulas(table)
+        _account_for_sheet(table, located.sheet)
+    table.notes.extend(_value_notes(table))
+    return table

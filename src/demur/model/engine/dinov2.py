@@ -1,0 +1,141 @@
+"""A frozen DINOv2 as a graph.
+
+A few channels of its tokens are far larger than the rest, and 8 bits can't hold both. So in int8 the tokens are
+centred and turned by an orthogonal matrix, which spreads those channels over all the others. The turn is folded
+into the weights, and in exact arithmetic it changes nothing (Ashkboos et al., 2024, arXiv:2404.00456).
+"""
+
+import re
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from demur.io.images.pixels import Pixels
+from demur.model.engine import int8
+from demur.model.engine.graph import Array, Graph, Weights
+from demur.model.specs import TOKEN_LIMIT, TrunkSpec
+
+_HEAD_WIDTH, _TURNED_TOGETHER = 64, 128
+_BLOCK_EPSILON, _OUTPUT_EPSILON = 1e-6, 1e-5
+
+
+def suits(spec: TrunkSpec) -> bool:
+    """Only a frozen DINOv2 as timm builds it, with a token for each patch: other arguments add registers and norms."""
+    is_dinov2 = re.fullmatch(r"vit_(small|base|large)_patch14_dinov2", spec.architecture) is not None
+    is_plain = spec.arguments == {"img_size": spec.crop.size} and spec.crop.size == 14 * spec.grid
+    return is_dinov2 and is_plain and bool(spec.layers)
+
+
+def _hadamard(size: int) -> Array:
+    """Orthogonal, and its own inverse."""
+    doubling = np.array([[1, 1], [1, -1]]) / np.sqrt(2)
+    return np.asarray(reduce(np.kron, [doubling] * (size.bit_length() - 1)), np.float32)
+
+
+def _turned(rows: Array, together: int = _TURNED_TOGETHER) -> Array:
+    """Each run of `together` values along the last axis, times a Hadamard matrix."""
+    return (rows.reshape(-1, together) @ _hadamard(together)).reshape(rows.shape)
+
+
+class _Layer(NamedTuple):
+    weight: Array
+    bias: Array
+
+
+class _Builder:
+    """The tokens that pass from block to block always have a mean of 0, so a norm need only scale them."""
+
+    def __init__(self, graph: Graph, weights: Weights, in_int8: bool) -> None:
+        self._graph, self._weights, self._in_int8 = graph, weights, in_int8
+        self._width = weights["cls_token"].shape[-1]
+
+    def _turn(self, rows: Array, together: int = _TURNED_TOGETHER) -> Array:
+        return _turned(rows, together) if self._in_int8 else rows
+
+    def _as_tokens(self, rows: Array) -> Array:
+        return self._turn(rows - rows.mean(axis=-1, keepdims=True))
+
+    def _layer(self, name: str) -> _Layer:
+        return _Layer(self._weights[f"{name}.weight"], self._weights[f"{name}.bias"])
+
+    def _reading(self, name: str, norm: str) -> _Layer:
+        """A layer that takes the tokens, with the gain and shift of the norm before it."""
+        (weight, bias), (gain, shift) = self._layer(name), self._layer(norm)
+        return _Layer(self._turn(weight * gain), bias + weight @ shift)
+
+    def _writing(self, name: str, scale: str) -> _Layer:
+        """A layer that adds to the tokens, with the LayerScale after it."""
+        (weight, bias), gamma = self._layer(name), self._weights[f"{scale}.gamma"]
+        return _Layer(self._as_tokens(weight.T * gamma).T, self._as_tokens(bias * gamma))
+
+    def _apply(self, x: str, layer: _Layer) -> str:
+        return int8.product(self._graph, x, *layer) if self._in_int8 else self._graph.linear(x, *layer)
+
+    def _norm(self, x: str, epsilon: float = _BLOCK_EPSILON) -> str:
+        return self._graph("SimplifiedLayerNormalization", x, np.ones(self._width), epsilon=epsilon)
+
+    def embed(self, patches: str, spec: TrunkSpec) -> str:
+        """`patches` are pixels from 0 to 255. A grey one stands for the same value in all three colours."""
+        (weight, bias), positions = self._layer("patch_embed.proj"), self._weights["pos_embed"]
+        weight = weight.transpose(2, 3, 1, 0) / (255 * np.array(spec.std, np.float32)[:, None])
+        bias = bias - 255 * np.einsum("yxcw,c->w", weight, np.array(spec.mean, np.float32))
+        weight = weight.sum(axis=2) if spec.crop.grayscale else weight
+        tokens = self._graph("MatMul", patches, self._as_tokens(weight.reshape(-1, self._width)))
+        tokens = self._graph("Add", tokens, self._as_tokens(positions[:, 1:] + bias))
+        return self._graph("Concat", self._as_tokens(self._weights["cls_token"] + positions[:, :1]), tokens, axis=1)
+
+    def attend(self, x: str, block: str) -> str:
+        graph, values = self._graph, slice(2 * self._width, None)
+        qkv, project = (
+            self._reading(f"{block}.attn.qkv", f"{block}.norm1"),
+            self._writing(f"{block}.attn.proj", f"{block}.ls1"),
+        )
+        qkv.weight[values], qkv.bias[values] = (
+            self._turn(qkv.weight[values].T, _HEAD_WIDTH).T,
+            self._turn(qkv.bias[values], _HEAD_WIDTH),
+        )
+        parts = graph.several(3, "Split", self._apply(self._norm(x), qkv), axis=2, num_outputs=3)
+        mixed = graph("MultiHeadAttention", *parts, num_heads=self._width // _HEAD_WIDTH)
+        return graph("Add", x, self._apply(mixed, _Layer(self._turn(project.weight, _HEAD_WIDTH), project.bias)))
+
+    def feed_forward(self, x: str, block: str) -> str:
+        graph, contract = self._graph, self._writing(f"{block}.mlp.fc2", f"{block}.ls2")
+        wide = graph("Gelu", self._apply(self._norm(x), self._reading(f"{block}.mlp.fc1", f"{block}.norm2")))
+        narrow = int8.product_by_token(graph, wide, *contract) if self._in_int8 else graph.linear(wide, *contract)
+        return graph("Add", x, narrow)
+
+    def output(self, tapped: Sequence[str]) -> str:
+        """Normed, turned back and clamped, with a row for each token."""
+        graph = self._graph
+        x = graph("Concat", *(self._norm(own, _OUTPUT_EPSILON) for own in tapped), axis=2)
+        if self._in_int8:
+            x = graph("MatMul", graph("Reshape", x, np.array([-1, _TURNED_TOGETHER])), _hadamard(_TURNED_TOGETHER))
+        x = graph("Reshape", x, np.array([-1, self._width * len(tapped)]))
+        return graph("Clip", x, np.array(-TOKEN_LIMIT), np.array(TOKEN_LIMIT))
+
+
+class Dinov2:
+    def __init__(self, spec: TrunkSpec, file: Path, in_int8: bool) -> None:
+        weights = {name.removeprefix("backbone."): own for name, own in safetensors.numpy.load_file(file).items()}
+        self.spec, self._shape = spec, (1, spec.grid**2, np.prod(spec.crop.shape).item() // spec.grid**2)
+        graph = Graph(self._shape)
+        builder, tapped = _Builder(graph, weights, in_int8), []
+        x = builder.embed(graph.INPUT, spec)
+        for index in range(max(spec.layers)):
+            x = builder.feed_forward(builder.attend(x, f"blocks.{index}"), f"blocks.{index}")
+            if index + 1 in spec.layers:
+                tapped.append(x)
+        self._session = graph.open(builder.output(tapped))
+
+    def _tokens(self, crop: Pixels) -> Array:
+        grid = self.spec.grid
+        patches = crop.reshape(grid, len(crop) // grid, grid, -1).swapaxes(1, 2)
+        (tokens,) = self._session(patches.reshape(self._shape))
+        return tokens[1:].reshape(grid, grid, -1)
+
+    def extract(self, crops: Sequence[Pixels], views: int) -> Array:
+        return np.array([list(map(self._tokens, (crop, crop[:, ::-1])[:views])) for crop in crops], np.float16)

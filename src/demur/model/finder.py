@@ -1,0 +1,160 @@
+"""From a frame with no box to the scores of its likely lesions. Training and prediction both end here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.data.boxes import Box, Size
+from demur.data.case import CaseCheck, View, ViewCheck
+from demur.io.loading import load_view
+from demur.model.engine.finder import Proposer
+from demur.model.extraction import Extractor
+from demur.model.scoring import CaseScore, Scorer, crop_piece
+from demur.workers import parallel_map
+
+CINE_FRAMES = 5
+
+_SAME_LESION = 0.4
+"""Proposals that overlap the best one by this IoU are of one lesion."""
+_PART_OF = 0.5
+"""A later lesion is only a part of an earlier one, or its surround, if they share this much of the smaller."""
+_MOST_LESIONS = 3
+_LEAST_SIDE = 4
+
+
+class Candidate(NamedTuple):
+    """One lesion, in each view that shows it."""
+
+    views: tuple[View, ...]
+    confidence: float
+
+
+@dataclass(frozen=True)
+class FoundScore(CaseScore):
+    """Its own figures are those of its first lesion, the most confident. It has none if it can't be read."""
+
+    lesions: Sequence[tuple[Candidate, CaseScore]] = ()
+    confident: bool = False
+    """If not, its one lesion is only the finder's best guess."""
+
+
+class Lesion(NamedTuple):
+    box: Box
+    confidence: float
+
+
+class _Look(NamedTuple):
+    view: View
+    check: ViewCheck
+    lesions: list[Lesion]
+
+    def candidate(self, lesion: Lesion) -> Candidate:
+        return Candidate((replace(self.view, box=lesion.box),), lesion.confidence)
+
+
+def _in_pixels(box: NDArray[np.floating], size: Size) -> Box:
+    """Whole pixels, so that a box that is written down and given back cuts the same crop."""
+    limits = np.array(size)
+    low = np.clip(np.round(box[:2] * limits), 0, np.maximum(limits - _LEAST_SIDE, 0))
+    high = np.minimum(np.maximum(np.round(box[2:] * limits), low + _LEAST_SIDE), limits)
+    return Box(*low.tolist(), *high.tolist())
+
+
+def lesions_from(belief: NDArray[np.floating], boxes: NDArray[np.floating], size: Size) -> list[Lesion]:
+    """At least one, the most confident first. Each is the weighted mean of its proposals, with their summed belief.
+
+    `boxes` are shares of the frame, whose `size` is in pixels.
+    """
+    sides = np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
+    shared = np.clip(
+        np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]), 0, None
+    )
+    area, common = sides.prod(axis=1), shared.prod(axis=2)
+    alike = (common / (area[:, None] + area - common) >= _SAME_LESION) | np.eye(len(area), dtype=bool)
+    left, found = belief + 1e-12, list[Lesion]()
+    while len(found) < _MOST_LESIONS and left.any():
+        best = int(np.argmax(left * (alike @ left)))
+        weights = left * alike[best]
+        found.append(Lesion(_in_pixels(weights @ boxes / weights.sum(), size), float(weights.sum())))
+        left = np.where(alike[best] | (common[best] >= _PART_OF * np.minimum(area, area[best])), 0, left)
+    return sorted(found, key=lambda lesion: -lesion.confidence)
+
+
+@dataclass(frozen=True)
+class LesionFinder:
+    extractor: Extractor
+    head: Proposer
+    min_confidence: float
+    also_from: float
+
+    def _look(self, view: View, fingerprint: bool = False) -> _Look:
+        """The best lesion, however unsure, and then any other likely ones. A box that is given is believed."""
+        crop = self.extractor.trunk.spec.crop
+        check, crops = load_view(view, [crop], fingerprint)
+        if not crops or view.box:
+            return _Look(view, check, [Lesion(view.box, 1)] if view.box and crops else [])
+        proposals = self.head.run(self.extractor([crops[crop]])[0])
+        best, *others = lesions_from(*proposals, check.size)
+        return _Look(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
+
+    def _is_sure(self, look: _Look) -> bool:
+        """Belief that is shared between likely lesions counts in full."""
+        return sum(lesion.confidence for lesion in look.lesions) >= self.min_confidence
+
+    def _in_cine(self, view: View, middle: ViewCheck, fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
+        """It is blank only if every frame that is searched is."""
+        places = np.unique(((np.arange(CINE_FRAMES) + 0.5) * middle.frames / CINE_FRAMES).astype(int))
+        looks = [self._look(replace(view, frame=frame), fingerprint and not middle.usable) for frame in places.tolist()]
+        damaged = [look.check for look in looks if not look.check.usable and "blank" not in look.check.problems]
+        shown = next((own for own in (middle, *(look.check for look in looks)) if own.usable), middle)
+        check = CaseCheck((replace(shown, middle_frame=False), *damaged))
+        sure = list(filter(self._is_sure, looks))
+        found = [] if check.status else [look.candidate(lesion) for look in sure or looks for lesion in look.lesions]
+        found.sort(key=lambda candidate: -candidate.confidence)
+        return check, found if sure else found[:1], bool(sure)
+
+    def candidates(self, views: Sequence[View], fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
+        """Several views are of one lesion, which is taken to be the best of each. It must be found in them all."""
+        looks = [self._look(view, fingerprint) for view in views]
+        check = CaseCheck(tuple(look.check for look in looks))
+        if len(views) == 1 and check.middle_frame and check.status != "unreadable":
+            return self._in_cine(views[0], looks[0].check, fingerprint)
+        if check.status:
+            return check, [], False
+        firsts = [look.candidate(look.lesions[0]) for look in looks]
+        found = [Candidate(tuple(own.views[0] for own in firsts), min(own.confidence for own in firsts))]
+        if sure := all(map(self._is_sure, looks)):
+            found += [look.candidate(lesion) for look in looks for lesion in look.lesions[1:]]
+        return check, found, sure
+
+
+def score_frame(finder: LesionFinder, scorer: Scorer, views: Sequence[View], fingerprint: bool = False) -> FoundScore:
+    """A box on a blank patch is no lesion."""
+    check, candidates, confident = finder.candidates(views, fingerprint)
+    crop = partial(crop_piece, crops=list(dict.fromkeys(scorer.crops)), fingerprint=False)
+    pieces = [(number, view) for number, candidate in enumerate(candidates) for view in candidate.views]
+    scored = zip(candidates, scorer.cases(pieces, crop, on_workers=False), strict=True)
+    if lesions := [(candidate, score) for candidate, score in scored if not score.check.status]:
+        first = lesions[0][1]
+        return FoundScore(first.logits, first.embedding, check, {}, lesions, confident)
+    if not check.status:
+        blank = replace(
+            check.views[0], problems={"blank": f"{views[0].path.name} is blank where a lesion seemed to be."}
+        )
+        check = CaseCheck((blank, *check.views[1:]))
+    return FoundScore(*scorer.unscored(), check, {})
+
+
+def score_frames(
+    finder: LesionFinder,
+    scorer: Scorer,
+    cases: Iterable[Sequence[View]],
+    fingerprint: bool = False,
+    on_workers: bool = True,
+) -> Iterator[FoundScore]:
+    score = partial(score_frame, finder, scorer, fingerprint=fingerprint)
+    return parallel_map(score, cases) if on_workers else map(score, cases)

@@ -1,0 +1,106 @@
+"""A loaded model, as programs see it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from html import escape
+from pathlib import Path
+from typing import Unpack
+
+import pandas as pd
+
+from demur.arguments import checks_arguments
+from demur.documented import documented
+from demur.errors import ModelError
+from demur.files import PathLike
+from demur.io.reading import Source, as_sources
+from demur.io.rows import Reading, ReadOptions
+from demur.model.card import RESEARCH_NOTICE
+from demur.model.predictor import Predictor
+from demur.model.table import prediction_table
+from demur.progress import Notices
+
+
+class Model:
+    """A model folder, checked and ready. `card` is its `model.json`, and `id` a hash of that."""
+
+    @checks_arguments
+    @documented()
+    def __init__(self, path: PathLike, *, device: str = "auto", precision: str = "auto") -> None:
+        """Open a model folder."""
+        self._predictor = Predictor.load(Path(path), device, precision)
+        self.path, self.card, self.id = self._predictor.path, self._predictor.card, self._predictor.id
+
+    @checks_arguments
+    @documented()
+    def predict(
+        self,
+        *inputs: Source | Sequence[Source],
+        box: Sequence[float] | None = None,
+        cropped: bool = False,
+        skip_bad: bool = False,
+        **reading: Unpack[Reading],
+    ) -> pd.DataFrame:
+        """Triage cases, and return the rows of `predictions.csv`. Nothing is stored.
+
+        A case that can't be read keeps its row and goes to review. The notes are in `attrs["notices"]`.
+        """
+        notices, predictor = Notices(), predictor_of(self, cropped=cropped)
+        sources = as_sources(inputs)
+        cohort = predictor.read(sources, ReadOptions.of(reading), notices, box, skip_bad)
+        outcome = predictor.known_outcomes(cohort, notices)
+        decisions = predictor.decider.decide(predictor.run(cohort, notices)[1])
+        table = prediction_table(cohort.cases, outcome, decisions, self.card.classes)
+        if len(sources) == 1 and isinstance(frame := sources[0], pd.DataFrame):
+            if len(frame) != len(table):
+                notices.add(
+                    f"The {len(frame)} rows make {len(table)} cases, so join the answers on id, not on position."
+                )
+            elif not set(frame.index.names) & set(table.columns):
+                table.index = frame.index
+        table.attrs["notices"] = list(notices)
+        return table
+
+    def _summary(self) -> list[str]:
+        card = self.card
+        lines = [f"Classes: {', '.join(card.classes)}. Positive: {', '.join(card.positive)}."]
+        for name, tier in card.policy.tiers.items():
+            state = "closed" if tier.threshold is None else f"threshold {tier.threshold:.4g}"
+            goal = f"{100 * tier.target:g}% {tier.metric}"
+            if bound := tier.lower_bound:
+                goal += (
+                    f" on average, with a lower bound of {bound.value:.1%} at {100 * bound.confidence:g}% confidence"
+                )
+            lines.append(f"{name}: {state}, for a target of {goal}.")
+        return [*lines, f"Evidence: {card.policy.evidence}.", RESEARCH_NOTICE]
+
+    def __repr__(self) -> str:
+        return f"<demur.Model {self.id} at {self.path}>"
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{escape(line)}</li>" for line in self._summary())
+        return f'<div class="tex2jax_ignore"><b>Model {self.id}</b><ul>{items}</ul></div>'
+
+
+@checks_arguments
+@documented()
+def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
+    """Open a model folder. It needs no network."""
+    return Model(path, device=device, precision=precision)
+
+
+def predictor_of(
+    model: Model | PathLike, device: str = "auto", precision: str = "auto", cropped: bool = False
+) -> Predictor:
+    """For a loaded model `auto` means as it was loaded, and any other choice opens its folder again."""
+    if not isinstance(model, Model):
+        return replace(Predictor.load(Path(model), device, precision), cropped=cropped)
+    predictor, loaded = model._predictor, model._predictor.scorer.runtime
+    if device not in ("auto", loaded.device) or precision not in ("auto", loaded.precision):
+        if precision == "auto" and loaded.precision != "int8":
+            precision = loaded.precision
+        predictor = Predictor.load(model.path, loaded.device if device == "auto" else device, precision)
+        if predictor.id != model.id:
+            raise ModelError(
+                f"{model.path} has changed since it was loaded, so it can't be moved to {device}, {precision}."
+            )
+    return replace(predictor, cropped=cropped)

@@ -1,0 +1,122 @@
+"""The probe: a picture whose answers are stored with a model, so that each load can tell if they have changed."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from demur.data.boxes import Box
+from demur.data.case import ViewCheck
+from demur.errors import ModelError
+from demur.io.images.crops import cut, log_aspect
+from demur.model.card import ModelCard
+from demur.model.engine import int8
+from demur.model.engine.finder import Proposer
+from demur.model.extraction import Extractor
+from demur.model.finder import LesionFinder
+from demur.model.folder import FINDER_FILES
+from demur.model.networks import FrozenTrunk, StoredNetwork, frozen_trunk
+from demur.model.runtime import INT8, PLAIN, Runtime
+from demur.model.scoring import CroppedView, Scorer
+from demur.stats.arrays import Floats
+
+_BF16_TOLERANCE = 0.25
+_BF16_LEAST_SCALE = 3.0
+_INT8_TOLERANCE = 0.1
+_BOX_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
+
+_NOT_INT8 = (
+    "This model's thresholds were set with its trunk in int8, and {}. Probabilities differ a little, so a case "
+    "close to a threshold may get another tier. `adapt` sets thresholds in the precision that it runs in."
+)
+
+
+def probe_picture() -> tuple[Image.Image, Box]:
+    """Made by integer arithmetic. It is part of the format, and must never change."""
+    y, x = np.mgrid[:203, :277]
+    rings = ((x - 131) ** 2 + 2 * (y - 97) ** 2) // 61 % 128
+    planes = [40 + rings + (x * (3 + band) + y * y // (7 + band)) % 64 for band in range(3)]
+    return Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
+
+
+def probe_box(trunk: FrozenTrunk, head: Proposer) -> Floats:
+    belief, boxes = head.run(trunk.extract([cut(*probe_picture(), trunk.spec.crop)], 1)[0])
+    return np.asarray(np.average(boxes, axis=0, weights=belief + 1e-9))
+
+
+def probe_logits(scorer: Scorer) -> Floats:
+    image, box = probe_picture()
+    view = CroppedView(0, ViewCheck(aspect=log_aspect(box)), {crop: cut(image, box, crop) for crop in scorer.crops})
+    return next(scorer.cases([view], lambda own: own, on_workers=False)).logits
+
+
+def made_with(card: ModelCard) -> str:
+    return f"It was made with {', '.join(f'{name} {version}' for name, version in card.provenance.versions.items())}."
+
+
+def agrees_in_int8(card: ModelCard, scorer: Scorer) -> bool:
+    stored = card.probe.int8_logits
+    return stored is not None and bool(np.abs(probe_logits(scorer) - stored).max() <= _INT8_TOLERANCE)
+
+
+def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
+    """The stored logits are fp32, so in bf16 only a gross fault shows here. The kernels have closer checks."""
+    tolerance, runtime = card.probe.tolerance, scorer.runtime
+    if runtime.precision == "bf16":
+        tolerance = _BF16_TOLERANCE * max(float(np.abs(card.probe.logits).max()), _BF16_LEAST_SCALE)
+    drift = float(np.abs(probe_logits(scorer) - card.probe.logits).max())
+    if not drift <= tolerance:
+        raise ModelError(
+            f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g} "
+            f"({runtime.device}, {runtime.precision}). Either model.json was edited or a library "
+            f"changed; --device cpu --precision fp32 is the safest way to run it. {made_with(card)}"
+        )
+
+
+def check_probe_box(folder: Path, card: ModelCard, found: Floats, precision: str) -> None:
+    if card.finder and not np.abs(found - card.finder.probe).max() <= _BOX_TOLERANCE[precision]:
+        raise ModelError(
+            f"{folder} no longer finds the box that it was saved with, in a probe image. {made_with(card)}"
+        )
+
+
+def runtime_for(card: ModelCard, device: str, precision: str) -> Runtime:
+    """`auto` keeps to the precision of a model that was certified on a CPU in int8 or fp32."""
+    if precision == "auto" and device in ("auto", "cpu") and card.precision in ("int8", "fp32"):
+        return Runtime("cpu", card.precision)
+    return Runtime.choose(device, precision)
+
+
+def precision_notices(card: ModelCard, running: str) -> list[str]:
+    return [_NOT_INT8.format(running)] if card.precision == "int8" else []
+
+
+def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: Runtime) -> tuple[Scorer, list[str]]:
+    """The members, once they have given the probe's answers, and what the user must know of how they run."""
+
+    def scorer_in(own: Runtime) -> Scorer:
+        try:
+            return Scorer.of(network, [card.checksums[file.name] for file in network.trunk_files], own)
+        except (RuntimeError, KeyError, ValueError) as error:
+            raise ModelError(
+                f"{folder} does not fit its model.json or the installed timm ({str(error)[:200]}). {made_with(card)}"
+            ) from None
+
+    if runtime == INT8 and int8.available() and agrees_in_int8(card, scorer := scorer_in(INT8)):
+        return scorer, []
+    check_probe(folder, card, scorer := scorer_in(PLAIN))
+    if runtime == INT8:
+        return scorer, precision_notices(card, "this machine does not reproduce that, so it runs in fp32")
+    if runtime != PLAIN:
+        check_probe(folder, card, scorer := scorer_in(runtime))
+    return scorer, precision_notices(card, f"it runs here in {runtime.precision}")
+
+
+def open_finder(folder: Path, card: ModelCard, runtime: Runtime) -> LesionFinder | None:
+    if card.finder is None:
+        return None
+    trunk = frozen_trunk(card.finder.trunk, folder / FINDER_FILES[0], runtime)
+    head = Proposer(card.finder.head, folder / FINDER_FILES[1])
+    check_probe_box(folder, card, probe_box(trunk, head), runtime.precision)
+    frames = Extractor(trunk, card.checksums[FINDER_FILES[0]], 1, runtime)
+    return LesionFinder(frames, head, card.finder.min_confidence, card.finder.also_from)

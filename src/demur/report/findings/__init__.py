@@ -1,0 +1,1 @@
+"""Analyses that several studies share, as typed records."""

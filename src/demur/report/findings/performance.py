@@ -1,0 +1,199 @@
+"""Discrimination, calibration, risk-coverage and triage of labelled predictions."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+from scipy.special import expit
+
+from demur.data.performance import (
+    Areas,
+    AtHalf,
+    BinaryRates,
+    Calibration,
+    Confusion,
+    Counts,
+    Headline,
+    Interval,
+    Metrics,
+    Performance,
+    Proportion,
+    Rates,
+    Standing,
+    TierCount,
+    Tiers,
+    Triage,
+    UncertaintyScore,
+)
+from demur.report.findings.cases import Triaged, proportion
+from demur.stats import metrics
+from demur.stats.arrays import Bools, Floats, Ints, Words
+from demur.stats.bootstrap import Estimate, bootstrap, resample_count
+from demur.stats.discrimination import confusion
+from demur.stats.reliability import ECE_VARIANT, ece_floor
+from demur.stats.selective import RiskCoverage
+from demur.stats.uncertainty import binary_entropy
+
+_AREA_DRAWS = 2_000_000
+_UNDEFINED = Estimate(np.nan, np.nan, np.nan)
+
+
+def _standing(found: Interval, perfect: float, close: tuple[float, float], narrow: tuple[float, float]) -> Standing:
+    """`fails` takes a fault that is both clear and large, and `holds` an interval that leaves no room for one."""
+    if found.value is None or found.low is None or found.high is None:
+        return "too_few"
+    if not found.low <= perfect <= found.high and not close[0] <= found.value <= close[1]:
+        return "fails"
+    return "holds" if narrow[0] <= found.low and found.high <= narrow[1] else "too_few"
+
+
+def calibration_standing(found: Metrics) -> Standing:
+    both = {
+        _standing(found.calibration_slope, 1, close=(0.8, 1.25), narrow=(2 / 3, 1.5)),
+        _standing(found.calibration_intercept, 0, close=(-0.25, 0.25), narrow=(-0.5, 0.5)),
+    }
+    if "fails" in both:
+        return "fails"
+    return "holds" if both == {"holds"} else "too_few"
+
+
+def _why_undefined(cases: Triaged, found: Metrics) -> list[str]:
+    if not len(cases):
+        return ["No case has a score, so no metric is defined."]
+    reasons = []
+    if len(np.unique(cases.label)) == 1:
+        side = "positive" if cases.label[0] else "negative"
+        reasons.append(
+            f"Every case is {side}. AUROC, average precision and the calibration slope and intercept need both classes."
+        )
+    elif found.calibration_slope.value is None:
+        reasons.append("The classes' probabilities do not overlap, or do not vary, so no calibration slope exists.")
+    if any(metric.value is not None and metric.low is None for _, metric in found):
+        reasons.append(
+            "An interval is left out where there are under ten patients, or too few of one class to resample."
+        )
+    return reasons
+
+
+def headline(cases: Triaged) -> Headline:
+    cases, estimates = cases.scored, dict.fromkeys(Metrics.model_fields, _UNDEFINED)
+    if len(cases):
+        estimates |= metrics.discrimination(cases.label, cases.ranking, cases.patient)
+        estimates |= metrics.calibration(cases.label, cases.probability, cases.log_odds, cases.patient)
+    found = Metrics(**{name: Interval.of_estimate(estimate) for name, estimate in estimates.items()})
+    prevalence = float(cases.label.mean()) if len(cases) else np.nan
+    calibration = Calibration(
+        verdict=calibration_standing(found),
+        ece_variant=ECE_VARIANT,
+        ece_floor=ece_floor(cases.probability) if len(cases) else None,
+        brier_of_prevalence=prevalence * (1 - prevalence),
+    )
+    return Headline(
+        metrics=found,
+        calibration=calibration,
+        scored_cases=len(cases),
+        resamples=resample_count(len(cases)),
+        undefined=_why_undefined(cases, found),
+    )
+
+
+def confusion_at(label: Bools, probability: Floats, threshold: float = 0.5) -> Confusion:
+    return Confusion.model_validate(confusion(label, probability >= threshold))
+
+
+def at_half(cases: Triaged) -> AtHalf:
+    """The confusion matrix at 0.5: for every case, and with exact intervals for one case per patient."""
+    cases, units = cases.scored, cases.scored.units
+    cells = confusion_at(units.label, units.probability)
+    by_patient = BinaryRates[Proportion](
+        accuracy=proportion(cells.tp + cells.tn, len(units)),
+        sensitivity=proportion(cells.tp, cells.tp + cells.fn),
+        specificity=proportion(cells.tn, cells.tn + cells.fp),
+        ppv=proportion(cells.tp, cells.tp + cells.fp),
+        npv=proportion(cells.tn, cells.tn + cells.fn),
+    )
+    return AtHalf(by_case=confusion_at(cases.label, cases.probability), by_patient=by_patient)
+
+
+def uncertainty_scores(cases: Triaged) -> dict[UncertaintyScore, Floats]:
+    """Disagreement is left out where there is only one member."""
+    doubt = expit(-np.abs(cases.log_odds))
+    scores: dict[UncertaintyScore, Floats] = {"msp": doubt, "entropy": binary_entropy(doubt)}
+    if np.isfinite(cases.variance).all() and cases.variance.any():
+        scores["mutual_information"], scores["variance"] = cases.mutual_information, cases.variance
+    scores["random"] = np.zeros(len(cases))
+    return scores
+
+
+def _areas(wrong: Bools, score: Floats, rows: Ints) -> Floats:
+    curve = RiskCoverage.of(wrong[rows], score[rows])
+    return np.array([curve.aurc, curve.augrc])
+
+
+def selective(cases: Triaged) -> dict[UncertaintyScore, Areas]:
+    """AURC and AUGRC of each uncertainty score. Cohorts of over 10,000 cases get no intervals."""
+    cases, found = cases.scored, {}
+    if not len(cases):
+        return {}
+    count = min(_AREA_DRAWS // len(cases), 1000)
+    for name, score in uncertainty_scores(cases).items():
+        areas = partial(_areas, cases.wrong, score)
+        if count >= 200:
+            aurc, augrc = bootstrap(areas, cases.patient, count=count)
+        else:
+            aurc, augrc = (Estimate(area, np.nan, np.nan) for area in areas(np.arange(len(cases))))
+        found[name] = Areas(aurc=Interval.of_estimate(aurc), augrc=Interval.of_estimate(augrc))
+    return found
+
+
+def counts(cases: Triaged) -> Counts:
+    return Counts(
+        cases=len(cases),
+        patients=len(np.unique(cases.patient[cases.attributed])),
+        positives=int(cases.label.sum()),
+        prevalence=float(cases.label.mean()),
+    )
+
+
+def rates(label: Bools, tier: Words, interval: bool = False) -> Rates:
+    def share(hits: Bools) -> Proportion:
+        return proportion(hits.sum(), len(hits), interval)
+
+    out, into = tier == "rule_out", tier == "rule_in"
+    return Rates(
+        decided=share(out | into),
+        rule_out=share(out),
+        review=share(~out & ~into),
+        rule_in=share(into),
+        sensitivity=share(~out[label]),
+        npv=share(~label[out]),
+        ppv=share(label[into]),
+        specificity=share(~into[~label]),
+        prevalence=share(label),
+    )
+
+
+def triage_outcomes(cases: Triaged) -> Triage:
+    units = cases.units
+
+    def in_tier(name: str) -> TierCount:
+        inside, units_inside = cases.label[cases.tier == name], units.label[units.tier == name]
+        risk = proportion(units_inside.sum(), len(units_inside))
+        return TierCount(cases=len(inside), positives=int(inside.sum()), negatives=int(np.sum(~inside)), risk=risk)
+
+    return Triage(
+        tiers=Tiers(rule_out=in_tier("rule_out"), review=in_tier("review"), rule_in=in_tier("rule_in")),
+        reasons=dict(Counter(cases.reason[cases.tier == "review"]).most_common()),
+        by_case=rates(cases.label, cases.tier),
+        by_patient=rates(units.label, units.tier, interval=True),
+    )
+
+
+def performance(cases: Triaged) -> Performance:
+    return Performance(
+        **counts(cases).fields(),
+        **headline(cases).fields(),
+        at_half=at_half(cases),
+        selective=selective(cases),
+        triage=triage_outcomes(cases),
+    )

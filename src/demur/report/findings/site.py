@@ -1,0 +1,126 @@
+"""What recalibration and newly certified thresholds give on one site's cases. For `adapt` and `assess`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit
+
+from demur.data.performance import Record
+from demur.data.policy import Evidence, PolicySettings, SiteMap, TierName
+from demur.data.splits import assign_parts
+from demur.report.findings.cases import Triaged
+from demur.report.findings.targets import Thresholds, Trial, thresholds
+from demur.stats.arrays import Bools, Ints
+from demur.stats.planning import forecast, smoothed_risk
+from demur.stats.policy import assign
+from demur.stats.site import mapped_log_odds
+from demur.stats.site_fit import SiteFit, cross_fit_site, fit_site
+
+_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class SiteStudy:
+    """The fit to all of a site's cases, and each fold's cases with the fit to the others."""
+
+    cases: Triaged
+    settings: PolicySettings
+    fit: SiteFit
+    fold: Ints
+    folds: list[tuple[Bools, SiteFit]]
+
+    @classmethod
+    def of(cls, cases: Triaged, settings: PolicySettings, evidence: Evidence, seed: int) -> "SiteStudy":
+        scored, fold = (
+            cases.for_policy(),
+            assign_parts(cases.label.astype(int), cases.patient, [1 / _FOLDS] * _FOLDS, seed),
+        )
+        folds = cross_fit_site(scored, cases.log_odds, fold, settings, evidence)
+        return cls(cases, settings, fit_site(scored, cases.log_odds, settings, evidence), fold + 1, folds)
+
+    @property
+    def final(self) -> Trial:
+        return Trial(self.cases.for_policy(), self.cases.for_policy(), self.fit.site_map)
+
+    @property
+    def trials(self) -> list[Trial]:
+        scored = self.cases.for_policy()
+        return [Trial(scored[~test], scored[test], fit.site_map) for test, fit in self.folds]
+
+    def cross_fitted(self) -> Triaged:
+        """Each case's probability and tier, from the other folds only.
+
+        The ranking stays as it was. The deployed map keeps every rank, though five folds' maps would shuffle a few.
+        """
+        cases = self.cases
+        probability, log_odds = cases.probability.copy(), cases.log_odds.copy()
+        tier, reason = cases.tier.copy(), cases.reason.copy()
+        for test, fit in self.folds:
+            if fit.site_map:
+                log_odds[test] = mapped_log_odds(fit.site_map, cases.log_odds[test])
+                probability[test] = expit(log_odds[test])
+            tier[test], reason[test] = assign(
+                fit.policy, cases.probability[test], cases.mutual_information[test], cases.stopped_by[test]
+            )
+        for name in (name for name, own in self.fit.policy.tiers.items() if not own.is_open):
+            # A tier that opened by luck in one fold is closed in the policy that will be used.
+            reason[tier == name], tier[tier == name] = "tier_closed", "review"
+        return replace(cases, probability=probability, log_odds=log_odds, tier=tier, reason=reason)
+
+
+class LabellingForecast(Record):
+    """For each number of labelled `patients`: the share decided, and how often each tier opens."""
+
+    patients: list[int]
+    decided: list[float]
+    opens: dict[str, list[float]]
+    have: int
+    more_patients: dict[TierName, int | None]
+
+
+class SiteThresholds(Thresholds):
+    site_map: SiteMap | None
+    forecast: LabellingForecast | None
+
+
+def _forecast(study: SiteStudy, seed: int) -> LabellingForecast:
+    units, closed = study.cases.units, [name for name, tier in study.fit.policy.tiers.items() if not tier.is_open]
+    risk = smoothed_risk(units.label, np.nan_to_num(expit(mapped_log_odds(study.fit.site_map, units.log_odds))))
+    outlook = forecast(risk, units.stopped_by != "", study.settings, seed)
+    needed = {name: outlook.needed(name, len(units)) for name in closed}
+    return LabellingForecast(
+        patients=outlook.patients,
+        decided=outlook.decided,
+        opens=outlook.opens,
+        have=len(units),
+        more_patients={name: None if size is None else size - len(units) for name, size in needed.items()},
+    )
+
+
+def _more_labels(outlook: LabellingForecast, tier: TierName) -> str:
+    if count := outlook.more_patients[tier]:
+        return (
+            f"By simulation, about {round(count, 2 - len(str(count))):,} more labelled patients would probably open it."
+        )
+    return f"By simulation, even {outlook.patients[-1]:,} labelled patients would probably not open it."
+
+
+def site_thresholds(study: SiteStudy, seed: int) -> SiteThresholds:
+    """The table of targets, why a tier is closed, and how many more labelled patients would probably open it."""
+    site_map = study.fit.site_map
+    found = thresholds(study.fit.policy, study.final, study.trials, study.settings, as_deployed=True)
+    outlook = None
+    if site_map and study.settings.kind == "certified":
+        outlook = _forecast(study, seed)
+        closed = {name: [why, _more_labels(outlook, name), advice] for name, (why, advice) in found.closed.items()}
+        found = found.model_copy(update={"closed": closed})
+    return SiteThresholds(**found.fields(), site_map=site_map, forecast=outlook)
+
+
+def on_mapped_scale(found: SiteThresholds, fit: SiteFit) -> SiteThresholds:
+    """With every threshold as it applies to the recalibrated probability."""
+    rows = [
+        row if row.threshold is None else row.model_copy(update={"threshold": fit.mapped(row.threshold)})
+        for row in found.targets
+    ]
+    return found.model_copy(update={"policy": fit.mapped_policy, "targets": rows})

@@ -1,0 +1,242 @@
+"""What other targets would give, and what to do about a closed tier."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from demur.data.performance import Number, Rates, Record
+from demur.data.policy import Metric, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, TierName
+from demur.report.findings.performance import rates
+from demur.report.text import METRIC_NAMES, TIER_NAMES, percent
+from demur.stats.arrays import Words
+from demur.stats.binomial import best_target, trials_for_average, trials_needed
+from demur.stats.certify import choose_tier
+from demur.stats.policy import Scored, fit_policy, tiers_of
+from demur.stats.site import even_odds
+
+_MENU: dict[TierName, dict[Metric, tuple[float, ...]]] = {
+    "rule_out": {"sensitivity": (0.99, 0.98, 0.95, 0.9), "npv": (0.98, 0.95, 0.9)},
+    "rule_in": {"ppv": (0.98, 0.95, 0.9, 0.8), "specificity": (0.98, 0.95, 0.9)},
+}
+_COUNTED = {
+    "sensitivity": "positive patients",
+    "specificity": "negative patients",
+    "npv": "negative patients in the tier",
+    "ppv": "positive patients in the tier",
+}
+
+
+class Trial(NamedTuple):
+    """Thresholds are set on `basis` and tried on `test`."""
+
+    basis: Scored
+    test: Scored
+    site_map: SiteMap | None = None
+
+    def policy(self, settings: PolicySettings) -> Policy:
+        return fit_policy(self.basis, settings, "cross-validated", even_odds(self.site_map), site_map=self.site_map)
+
+    def tiers(self, settings: PolicySettings) -> Words:
+        return tiers_of(self.policy(settings), self.test)
+
+
+class TargetRow(Record):
+    """One target of one tier. `final_share` is of the cases that set the threshold; the rest is cross-validated."""
+
+    tier: TierName
+    metric: Metric
+    target: float
+    chosen: bool
+    threshold: float | None
+    final_share: float
+    share: Number
+    decided: Number
+    observed: Number
+    flags: str = Field(serialization_alias="set")
+
+
+def _available(metric: str, positives: int, units: int) -> int:
+    return positives if metric in ("sensitivity", "ppv") else units - positives
+
+
+def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> str:
+    """The `--set` options that turn `current` into a certified policy with this goal."""
+    flags = []
+    if current.kind != "certified":
+        flags.append("policy.kind=certified")
+    if goal.metric != current.goals[name].metric:
+        flags.append(f"policy.{name}.metric={goal.metric}")
+    return " ".join(f"--set {flag}" for flag in [*flags, f"policy.{name}.target={goal.target:g}"])
+
+
+def _is_on_average(goal: RuleOut | RuleIn, settings: PolicySettings) -> bool:
+    return settings.kind == "expected" and goal.metric in ("sensitivity", "specificity")
+
+
+def capacity(positives: int, patients: int, settings: PolicySettings) -> list[str]:
+    """What so many patients could certify at best, before any model exists."""
+    lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
+    for name, goal in settings.goals.items():
+        have, need = _available(goal.metric, positives, patients), trials_needed(goal.target, goal.confidence)
+        if _is_on_average(goal, settings):
+            need, opening = (
+                trials_for_average(goal.target),
+                f"{TIER_NAMES[name]} at {percent(goal.target)} {goal.metric}",
+            )
+            ending = ": within reach" if have >= need else ", so it will stay closed"
+            lines.append(f"{opening}, on average, needs at least {need} {_COUNTED[goal.metric]}{ending}.")
+            continue
+        line = (
+            f"{TIER_NAMES[name]} at {percent(goal.target)} {METRIC_NAMES[goal.metric]}, with "
+            f"{percent(goal.confidence)} confidence, needs at least {need} {_COUNTED[goal.metric]}"
+        )
+        if have >= need:
+            lines.append(f"{line}: within reach, if the model makes few enough errors.")
+        elif best := best_target(have, goal.confidence):
+            flags = set_flags(name, goal.model_copy(update={"target": best}), settings)
+            lines.append(f"{line}, so it will stay closed. {have} could certify {percent(best)}: try {flags}")
+        else:
+            lines.append(f"{line}, so it will stay closed. {have} are too few for any target of 80% or more.")
+    return lines
+
+
+def pooled_rates(trials: Sequence[Trial], settings: PolicySettings, closed: Sequence[str] = ()) -> Rates:
+    """Cases that a fold puts in a `closed` tier go to review."""
+    label = np.concatenate([trial.test.label for trial in trials])
+    tier = np.concatenate([trial.tiers(settings) for trial in trials])
+    return rates(label, np.where(np.isin(tier, closed), "review", tier))
+
+
+def _customary_goals(settings: PolicySettings) -> Iterator[tuple[TierName, RuleOut | RuleIn]]:
+    """With the goals that were asked for among them."""
+    for name, own in settings.goals.items():
+        for metric, targets in _MENU[name].items():
+            asked = {own.target} if metric == own.metric else set()
+            for target in sorted({*targets, *asked}, reverse=True):
+                yield name, own.model_copy(update={"metric": metric, "target": target})
+
+
+def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings, as_deployed: bool) -> list[TargetRow]:
+    """A row for each customary target of one tier, with the other tier's target left as it is.
+
+    With `as_deployed`, a tier that is closed in the final policy takes no case in any fold.
+    """
+    rows = []
+    for name, goal in _customary_goals(settings):
+        changed = settings.model_copy(update={"kind": "certified", name: goal})
+        policy = final.policy(changed)
+        closed = [own for own, tier in policy.tiers.items() if as_deployed and not tier.is_open]
+        seen = pooled_rates(trials, changed, closed)
+        rows.append(
+            TargetRow(
+                tier=name,
+                metric=goal.metric,
+                target=goal.target,
+                chosen=changed == settings,
+                threshold=policy.tiers[name].threshold,
+                final_share=float(np.mean(tiers_of(policy, final.basis) == name)),
+                share=seen.share_in(name).value,
+                decided=seen.decided.value,
+                observed=seen.of_metric(goal.metric).value,
+                flags=set_flags(name, goal, settings),
+            )
+        )
+    return rows
+
+
+def _opens_alone(name: TierName, final: Trial, settings: PolicySettings) -> bool:
+    units = final.basis[final.basis.independent & ~final.basis.stopped]
+    if settings.kind == "paper":
+        return False
+    return choose_tier(
+        units.label, units.probability, settings.goals[name], settings.kind, even_odds(final.site_map)
+    ).is_open
+
+
+def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySettings) -> str:
+    tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
+    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    if _opens_alone(name, final, settings):
+        return (
+            f"{opening} the tier that shows {goal} takes cases that the other tier takes too, and no narrower one is "
+            "shown to keep it. A stricter target for the other tier would leave it room."
+        )
+    return stored_reason(name, policy, settings.rule_out.ceiling)
+
+
+def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
+    """Why a tier is closed, as far as the policy alone can tell."""
+    tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
+    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    if tier.closed_because == "one_class":
+        return f"{opening} the cases that pass the gates do not include both classes."
+    if tier.closed_because == "too_few":
+        need = trials_needed(tier.target, tier.confidence) if tier.confidence else trials_for_average(tier.target)
+        have = _available(tier.metric, policy.positives, policy.units)
+        return (
+            f"{opening} there are too few patients for {goal}. It needs at least "
+            f"{need} {_COUNTED[tier.metric]}, and only {have} "
+            f"{_COUNTED[tier.metric].split()[0]} patients pass the gates."
+        )
+    if tier.closed_because == "risk" and name == "rule_out":
+        return (
+            f"{opening} no tier that keeps {goal} is shown to have a risk below both the prevalence and the "
+            f"{percent(ceiling)} ceiling."
+        )
+    if tier.closed_because == "risk":
+        return f"{opening} no tier that keeps {goal} is shown to have a risk above the prevalence."
+    return f"{opening} even the most confident cases hold too many errors to show {goal}."
+
+
+def _picked_afterwards(target: float, metric: Metric, flags: str) -> str:
+    return (
+        "A target that is picked after seeing the labels needs new cases to confirm it. These cases do support "
+        f"{percent(target)} {METRIC_NAMES[metric]}: try {flags}"
+    )
+
+
+def _what_is_supported(
+    name: TierName, final: Trial, policy: Policy, settings: PolicySettings, table: Sequence[TargetRow]
+) -> str:
+    tier = policy.tiers[name]
+    if supported := [row for row in table if row.tier == name and row.threshold is not None]:
+        best = max(supported, key=lambda row: (row.metric == tier.metric, row.target))
+        return _picked_afterwards(best.target, best.metric, best.flags)
+    text = "These cases support none of the customary targets for it."
+    by_count = best_target(_available(tier.metric, policy.positives, policy.units), settings.goals[name].confidence)
+    if tier.closed_because != "too_few" or not by_count:
+        return text
+    goal = settings.goals[name].model_copy(update={"target": by_count})
+    lowered = settings.model_copy(update={name: goal})
+    if (tried := final.policy(lowered)).tiers[name].is_open:
+        return _picked_afterwards(by_count, goal.metric, set_flags(name, goal, settings))
+    obstacle = why_closed(name, final, tried, lowered).partition(": ")[2]
+    return f"{text} There are enough patients for a target of {percent(by_count)}, but {obstacle}"
+
+
+def closed_tiers(
+    final: Trial, policy: Policy, settings: PolicySettings, table: Sequence[TargetRow]
+) -> dict[TierName, list[str]]:
+    """Sentences for each closed tier: why, and the strictest target that these cases do support."""
+    return {
+        name: [why_closed(name, final, policy, settings), _what_is_supported(name, final, policy, settings, table)]
+        for name, tier in policy.tiers.items()
+        if not tier.is_open
+    }
+
+
+class Thresholds(Record):
+    """A policy that was just set, and its alternatives."""
+
+    policy: Policy
+    targets: list[TargetRow]
+    closed: dict[TierName, list[str]]
+
+
+def thresholds(
+    policy: Policy, final: Trial, trials: Sequence[Trial], settings: PolicySettings, as_deployed: bool = False
+) -> Thresholds:
+    table = target_table(final, trials, settings, as_deployed)
+    return Thresholds(policy=policy, targets=table, closed=closed_tiers(final, policy, settings, table))

@@ -1,0 +1,151 @@
+"""Numbers and terms as verdicts and reports show them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from demur.data.performance import Interval, Proportion, Standing
+from demur.data.policy import Tier
+from demur.model.card import ModelCard, TierWords
+
+NONE = "–"
+METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
+TIER_NAMES = {"rule_out": "Rule-out", "rule_in": "Rule-in"}
+SCORE_NAMES = {
+    "msp": "MSP",
+    "entropy": "Entropy",
+    "variance": "Variance",
+    "mutual_information": "Mutual information",
+    "random": "Random order",
+}
+DRIFT_NAMES = {
+    "unfamiliarity": "unfamiliarity",
+    "probability": "probability",
+    "rule_out": "share ruled out",
+    "rule_in": "share ruled in",
+    "stopped": "share stopped by a gate",
+}
+REASONS = {
+    "unreadable": "could not be read",
+    "blank": "blank",
+    "unfamiliar": "unlike the training images",
+    "no_box": "a whole frame, with no box",
+    "no_lesion_found": "no lesion was found",
+    "disagreement": "the members or the frames disagree",
+    "tier_closed": "its tier is closed",
+    "gray_zone": "between the thresholds",
+}
+EVIDENCE = {
+    "exact": "Exact: these cases played no part in training or selecting the model.",
+    "cross-validated": "Cross-validated: out-of-fold cases stand in for the final model, so the bound is approximate.",
+    "held-out": "Held out: these cases were not trained on, but they helped to choose checkpoints or to set the "
+    "gate, so the bound is approximate.",
+    "unverified": "Unverified: the bound holds only if these cases played no part in training or selecting the "
+    "model, and each row names its patient. The notes say what is in doubt; assess needs --independent.",
+    "expected": "Expected: a sensitivity or specificity target is met on average over the samples that a site could "
+    "draw, and this one sample may miss it. That is no certificate. Its lower bound is what the cases do support.",
+    "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
+}
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return NONE if value is None else f"{round(value, digits) + 0:.{digits}f}"
+
+
+def share(value: float | None, digits: int = 1) -> str:
+    """A percentage that never rounds to 0 or 100 unless it is that."""
+    if value is None:
+        return NONE
+    step = 10.0**-digits
+    if 0 < 100 * value < step / 2:
+        return f"<{step:.{digits}f}%"
+    return f">{100 - step:.{digits}f}%" if 100 - step / 2 <= 100 * value < 100 else f"{100 * value:.{digits}f}%"
+
+
+def percent(exact: float) -> str:
+    """A target or a setting, with just the digits that it has."""
+    return f"{100 * exact:.10g}%"
+
+
+def estimate(found: Interval, digits: int = 3) -> str:
+    """Models of format 1 may have stored an ECE interval that misses its value. That one is not shown."""
+    if found.value is None or found.low is None or found.high is None or not found.low <= found.value <= found.high:
+        return number(found.value, digits)
+    return f"{number(found.value, digits)} ({number(found.low, digits)} to {number(found.high, digits)})"
+
+
+def rate(found: Interval) -> str:
+    """A proportion with its interval, if it has one."""
+    return share(found.value) + ("" if found.low is None else f" ({share(found.low)} to {share(found.high)})")
+
+
+def counted(found: Proportion) -> str:
+    return f"{rate(found)}, {found.count}/{found.of}" if found.of else NONE
+
+
+def threshold(value: float | None) -> str:
+    """Enough digits to tell a threshold from 0 and from 1."""
+    if value is None:
+        return "closed"
+    return f"{value:.4g}" if value < 0.999 else f"{value:.8g}"
+
+
+def supported(tier: Tier) -> str:
+    """The bound behind a target that is only met on average, rounded down. Empty for any other."""
+    if (bound := tier.lower_bound) is None:
+        return ""
+    return f"at least {math.floor(1000 * bound.value) / 10:.1f}% with {percent(bound.confidence)} confidence"
+
+
+@dataclass(frozen=True)
+class Terms:
+    wording: TierWords
+    classes: Sequence[str]
+    positive: Sequence[str]
+
+    @classmethod
+    def of(cls, card: ModelCard) -> "Terms":
+        return cls(card.wording, card.classes, card.positive)
+
+    def tier(self, name: str) -> str:
+        return str(getattr(self.wording, name))
+
+    def shown(self, name: str) -> str:
+        """A class's name. The recipe's words only gloss the usual coding: with --positive 0 they would be a lie."""
+        if name not in ("0", "1") or list(self.positive) not in (["1"], ["malignant"]):
+            return name
+        positive = self.wording.positive or ("malignant" if "malignant" in self.positive else "positive")
+        negative = self.wording.negative or ("benign" if positive == "malignant" else "negative")
+        return f"{positive if name == '1' else negative} ({name})"
+
+    @property
+    def positive_class(self) -> str:
+        return ", ".join(map(self.shown, self.positive)) or "none in this cohort"
+
+    @property
+    def _is_cancer(self) -> bool:
+        return self.positive_class.casefold() in ("malignant", "malignant (1)")
+
+    @property
+    def positives(self) -> str:
+        return "cancers" if self._is_cancer else "positive cases"
+
+    @property
+    def negatives(self) -> str:
+        return "benign cases" if self._is_cancer and len(self.classes) <= 2 else "negative cases"
+
+    @property
+    def procedures(self) -> str:
+        return self.wording.procedure or ("biopsies" if self._is_cancer else "procedures")
+
+
+class Verdict(NamedTuple):
+    """The text gives the status too, so that colour never must."""
+
+    status: Standing | Literal["closed", "info"]
+    text: str
+
+
+def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    return sorted(verdicts, key=lambda verdict: verdict.status != "fails")

@@ -1,1 +1,0 @@
-"""Recipes, benchmark suites and the model folder's format."""

@@ -1,0 +1,1 @@
+"""One study for each command: what it runs, its results and its pages."""

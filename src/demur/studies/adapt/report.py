@@ -1,0 +1,105 @@
+"""What `adapt` finds, and its report."""
+
+import pandas as pd
+
+from demur.data.performance import Performance
+from demur.data.policy import Gate
+from demur.model.card import ModelCard
+from demur.report.blocks import Report, Section
+from demur.report.comparison_verdicts import comparison_verdicts
+from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.findings.cases import Triaged
+from demur.report.findings.site import SiteThresholds
+from demur.report.findings.study import Study
+from demur.report.findings.triage import FrozenTest
+from demur.report.metric_sections import performance_section
+from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.summary import _MOST_RESULTS, Summary, _in_words, _result, _summary, _Tested
+from demur.report.text import TIER_NAMES, Terms, Verdict, share, worst_first
+from demur.report.triage_sections import _CROSS_FITTED, outcome_blocks, outcome_section, targets_section
+from demur.report.verdicts import (
+    _recalibration_verdict,
+    decided_sentence,
+    discrimination_verdict,
+    frozen_verdicts,
+    independence_verdicts,
+    policy_verdicts,
+)
+from demur.studies.label_plan.next_step import NextStep, next_step_verdicts
+
+
+class Adaptation(Study, SiteThresholds, Performance):
+    """The performance is cross-fitted, and `frozen` is the parent's."""
+
+    parent: str
+    gate: Gate
+    frozen: FrozenTest
+    next_steps: list[NextStep]
+
+
+def _decides_nothing(parent: FrozenTest) -> Verdict:
+    tiers, text = parent.triage.tiers, "The new model decides nothing: every case goes to review."
+    if not parent.triage.by_case.decided.count:
+        return Verdict("closed", f"{text} Its parent decided none of these cases either.")
+    failed = "".join(f" It fails {TIER_NAMES[name].lower()}'s target here." for name in parent.failed_tiers)
+    return Verdict(
+        "closed",
+        f"{text} Its parent decided {share(parent.triage.by_case.decided.value)} of these {parent.cases} cases, ruling "
+        f"out {tiers.rule_out.positives} of {parent.positives} positives and ruling in {tiers.rule_in.negatives} of "
+        f"{parent.cases - parent.positives} negatives.{failed}",
+    )
+
+
+def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
+    decides = any(tier.is_open for tier in found.policy.tiers.values())
+    decided = [Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}")] if decides else []
+    verdicts = worst_first(
+        [
+            *decided,
+            *comparison_verdicts(found, terms),
+            _recalibration_verdict(found.site_map, found.frozen, found),
+            *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
+            discrimination_verdict(found),
+            *independence_verdicts(found),
+        ]
+    )
+    return [*([] if decides else [_decides_nothing(found.frozen)]), *verdicts, *next_step_verdicts(found.next_steps)]
+
+
+def adaptation_summary(found: Adaptation, card: ModelCard) -> Summary:
+    terms = Terms.of(card)
+    tested_on = f"{found.cases:,} cases from {_in_words(found.sources)}, each with thresholds set on the others."
+    summary = _summary(found, card, [_Tested(f"on {found.cohort}, after adaptation", found)], [], tested_on)
+    before = _result(_Tested("before adaptation, on the same cases", found.frozen), terms)
+    adapted, *others = summary.results[: _MOST_RESULTS - 1]
+    decides = found.triage.by_case.decided.count > 0
+    summary.results[:] = worst_first([adapted, *others, before]) if decides else [adapted, *others, before]
+    return summary
+
+
+def adaptation_report(
+    found: Adaptation, frozen_cases: Triaged, adapted: Triaged, extra: pd.DataFrame, card: ModelCard
+) -> Report:
+    terms, frozen = Terms.of(card), found.frozen
+    curves = {"Frozen": frozen_cases.probability, "Adapted, cross-fitted": adapted.probability}
+    sections = [
+        outcome_section("Adapted: triage", _CROSS_FITTED, adapted, found, terms, {}),
+        targets_section(found, "cross-fitted", found.forecast),
+        comparison_section(found, adapted, extra, terms),
+        Section(
+            "Frozen: the parent model on these cases", [*frozen_verdicts(frozen), *outcome_blocks(frozen, terms, {})]
+        ),
+        performance_section(adapted, {"Adapted, cross-fitted": found, "Frozen": frozen}, curves, card.policy),
+        subgroup_section(found),
+        cohort_section(found, found, terms),
+        characteristics_section(found.characteristics),
+        *closing_sections(card_rows(card)),
+    ]
+    return Report(
+        "Site adaptation",
+        f"{card.name}, at {found.cohort}",
+        adaptation_verdicts(found, terms),
+        sections,
+        descriptions(card, found),
+        adaptation_summary(found, card),
+    )

@@ -1,0 +1,179 @@
+"""`demur assess`: the statistics and the report for anyone's scores. It never imports torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+
+from demur.arguments import checks_arguments
+from demur.data.labels import class_names, positive_classes
+from demur.data.policy import PolicySettings
+from demur.data.problems import refuse
+from demur.data.recipe import Recipe, Wording
+from demur.data.settings import Overrides
+from demur.documented import documented
+from demur.errors import InputError
+from demur.files import PathLike
+from demur.io.account import introduction, set_aside_in_words
+from demur.io.chosen import drawn_by_a_plan, refuse_chosen
+from demur.io.reading import CohortSource, paths_among
+from demur.io.rows import Reading, ReadOptions
+from demur.io.sites import Naming, in_a_row, sites_in_words
+from demur.io.tables.scores import ScoreTable, join_sites, read_scores
+from demur.model.card import TierWords
+from demur.progress import Notices
+from demur.report.findings.breakdown import breakdown
+from demur.report.findings.cases import Triaged
+from demur.report.findings.characteristics import characteristics
+from demur.report.findings.description import class_table, sources
+from demur.report.findings.performance import headline, performance
+from demur.report.findings.site import SiteStudy, site_thresholds
+from demur.report.findings.sites import one_policy_at_each
+from demur.report.text import Terms
+from demur.stats.uncertainty import binary_entropy
+from demur.studies.assess.given import as_given, evidence_of
+from demur.studies.assess.report import Assessment, assessment_report
+from demur.studies.folders import output_folder
+from demur.studies.options import Names, changed_policy, names
+from demur.studies.output import Result, publish
+from demur.studies.study import Cohorts, Grades, model_name, named_inputs, questions
+
+
+def _notes(scores: ScoreTable, independent: bool) -> list[str]:
+    notes = scores.patients.caveats(scores.keys)
+    if scores.problems:
+        notes.append(
+            f"{len(scores.problems)} empty labels or scores: those rows are left out, and listed in the report."
+        )
+    if repeats := int(np.sum(~scores.patients.drawn & (scores.cases.patient == ""))):
+        notes.append(f"{repeats} rows repeat another's id or image and name no patient, so they count as one with it.")
+    if independent and scores.has_folds:
+        notes.append("--independent is not granted: the table has a fold column, so its scores are cross-validated.")
+    elif independent and drawn_by_a_plan(scores.cases.id, scores.extra):
+        notes.append("--independent is not granted: demur plan drew these cases, to recalibrate a model on.")
+    elif independent and not scores.patients.fairly_drawn:
+        notes.append("--independent is not granted, as too many rows name no patient.")
+    if scores.log_odds is not None and (rounded := int(np.sum(scores.probability == 1))):
+        notes.append(
+            f"{rounded} logits are so large that their probability rounds to 1. The metrics tell them apart, but "
+            "thresholds are probabilities and can't. Divide all the logits by one number to let them."
+        )
+    return notes
+
+
+def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.DataFrame:
+    table = scores.cases[["id"]].assign(label=given.label.astype(int), patient=scores.cases.patient)
+    if scores.has_folds:
+        table["fold"] = scores.cases.fold
+    table = table.assign(
+        probability=given.probability,
+        mutual_information=given.mutual_information,
+        variance=given.variance,
+        entropy=binary_entropy(given.probability),
+        tier=given.tier,
+        reason=given.reason,
+        recalibrated_probability=recalibrated.probability,
+    )
+    if scores.cases.site.any():
+        table["site"] = scores.cases.site
+    return table.iloc[np.argsort(scores.row)]
+
+
+def _read(
+    tables: Sequence[CohortSource], naming: Naming, options: ReadOptions, logits: bool, keep: Sequence[str], seed: int
+) -> tuple[ScoreTable, str, dict[str, str]]:
+    """The tables as one, its name, and what the user said of each."""
+    given = [own if isinstance(own, pd.DataFrame) else Path(own) for own in tables]
+    read, named = (
+        [read_scores(own, options, logits, keep, seed, naming.column) for own in given],
+        naming.of_inputs(given),
+    )
+    if len(read) > 1:
+        return join_sites(dict(zip(named, read, strict=True))), in_a_row(list(named)), named
+    name = next(iter(named)) if naming.names else given[0].name if isinstance(given[0], Path) else "a DataFrame"
+    return read[0], name, {name: "".join(named.values())}
+
+
+@checks_arguments
+@documented(
+    scores=(
+        "A table or a DataFrame with `label`, and `probability` or `member_1`, `member_2` and so on. Several are a "
+        "site each."
+    ),
+    logits="The scores are log odds.",
+    independent="These cases played no part in training or selecting the model.",
+    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
+)
+def assess(
+    scores: Cohorts,
+    out: PathLike,
+    *,
+    logits: bool = False,
+    independent: bool = False,
+    overrides: Overrides = None,
+    positive: Names = None,
+    by: Names = None,
+    compare: Names = None,
+    compare_from: Grades = None,
+    site: str | None = None,
+    cohort_name: Names = None,
+    cohort_description: Names = None,
+    name: str | None = None,
+    description: str | None = None,
+    skip_bad: bool = False,
+    images: bool = True,
+    force: bool = False,
+    **reading: Unpack[Reading],
+) -> Result:
+    """Measure the scores as given, then show what recalibration and a certified policy would give."""
+    settings, notices, seed = changed_policy(PolicySettings(), overrides), Notices(), Recipe().seed
+    tables, naming = named_inputs(scores, site, cohort_name, cohort_description)
+    asked, about = questions(by, compare, compare_from), model_name(name, description)
+    with output_folder(out, paths_among(tables), force) as output:
+        read, cohort, said = _read(tables, naming, ReadOptions.of(reading), logits, [*asked.by, *asked.compare], seed)
+        patients, place = [key.patient and (key.source, key.patient) for key in read.keys], read.cases.site.to_numpy()
+        notices.tell(
+            introduction(cohort, "a table of scores", read.cases.label.tolist(), patients, None, names(positive))
+        )
+        if place.any():
+            notices.tell(sites_in_words(place.tolist()))
+        notices.add(*read.notes, *set_aside_in_words(read.set_aside))
+        if not skip_bad or read.cases.empty:
+            refuse(read.problems)
+        refuse_chosen(read.cases.id, read.extra)
+        notices.add(*asked.check(read.extra))
+        classes = class_names(read.cases.label)
+        positives = positive_classes(classes, names(positive))
+        given = as_given(read, positives)
+        if settings.kind == "paper" and not np.nan_to_num(given.variance).any():
+            raise InputError(
+                "The paper's policy gates on disagreement, so it needs the columns member_1, member_2 and so on."
+            )
+        notices.add(*_notes(read, independent))
+        study = SiteStudy.of(given, settings, evidence_of(read, independent), seed)
+        recalibrated = study.cross_fitted()
+        given = replace(given, tier=recalibrated.tier, reason=recalibrated.reason)
+        found = Assessment(
+            **performance(given).fields(),
+            **site_thresholds(study, seed).fields(),
+            **breakdown(given, read.extra, place, asked).fields(),
+            sites=one_policy_at_each(given, place, study.fit.policy, settings.rule_out.ceiling),
+            characteristics=characteristics(
+                given, place, read.extra.drop(columns=["group", "image"], errors="ignore"), None
+            ),
+            sources=sources(cohort, read.cases.site, read.identified, said),
+            descriptions=said,
+            cohort=cohort,
+            classes=class_table(read.cases.label.tolist(), read.patients),
+            positive=positives,
+            left_out=read.problems,
+            recalibrated=headline(recalibrated),
+        )
+        report = assessment_report(
+            found, given, recalibrated, read.extra, Terms(TierWords.taken_from(Wording()), classes, positives), about
+        )
+        table = _table(read, given, recalibrated)
+        return publish(output, "assess", found, report, notices, table, images)

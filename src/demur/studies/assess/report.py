@@ -1,0 +1,93 @@
+"""What `assess` finds, and its report."""
+
+import pandas as pd
+
+from demur.data.performance import Headline, Performance
+from demur.model.card import Named
+from demur.report.blocks import Report
+from demur.report.comparison_verdicts import comparison_verdicts
+from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.findings.cases import Triaged
+from demur.report.findings.site import SiteThresholds
+from demur.report.findings.study import Study
+from demur.report.metric_sections import half_section, performance_section, selective_section
+from demur.report.model_card import characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sites import sites_section
+from demur.report.text import Terms, Verdict, worst_first
+from demur.report.triage_sections import _CROSS_FITTED, outcome_section, targets_section
+from demur.report.verdicts import (
+    _recalibration_verdict,
+    calibration_verdict,
+    decided_sentence,
+    discrimination_verdict,
+    independence_verdicts,
+    policy_verdicts,
+    site_verdicts,
+)
+
+
+class Assessment(Study, SiteThresholds, Performance):
+    """The metrics are of the scores as given, and the tiers are cross-fitted."""
+
+    recalibrated: Headline
+
+
+def assessment_verdicts(found: Assessment, terms: Terms) -> list[Verdict]:
+    return worst_first(
+        [
+            *comparison_verdicts(found, terms),
+            discrimination_verdict(found),
+            calibration_verdict(found, "the calibration of the scores as given"),
+            *site_verdicts(found.sites),
+            _recalibration_verdict(found.site_map, found, found.recalibrated),
+            *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
+            Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
+            *independence_verdicts(found),
+        ]
+    )
+
+
+def assessment_report(
+    found: Assessment, given: Triaged, recalibrated: Triaged, extra: pd.DataFrame, terms: Terms, about: Named
+) -> Report:
+    policy, site_map = found.policy, found.site_map
+    curves = {"As given": given.probability, "Recalibrated, cross-fitted": recalibrated.probability}
+    mapped = f"expit({site_map.slope:.6g} × logit(p) + {site_map.intercept:.6g})" if site_map else "None."
+    card = [
+        (
+            "Model",
+            " ".join(filter(None, [about.name and f"{about.name}.", about.description, "demur saw only its scores."])),
+        ),
+        ("Positive class", terms.positive_class),
+        ("Recalibration", mapped),
+        (
+            "Policy",
+            f"{policy.kind.capitalize()}, evidence: {policy.evidence}. Thresholds apply to the probabilities as given.",
+        ),
+    ]
+    sections = [
+        outcome_section(
+            f"What {'a certified' if policy.kind == 'certified' else 'this'} policy would give",
+            _CROSS_FITTED,
+            given,
+            found,
+            terms,
+            {},
+        ),
+        targets_section(found, "cross-fitted", found.forecast),
+        sites_section(found.sites),
+        comparison_section(found, given, extra, terms),
+        performance_section(
+            given, {"As given": found, "Recalibrated, cross-fitted": found.recalibrated}, curves, policy
+        ),
+        half_section(found, {}),
+        selective_section(given, found, {}),
+        subgroup_section(found),
+        cohort_section(found, found, terms),
+        characteristics_section(found.characteristics),
+        *closing_sections(card, own_model=False),
+    ]
+    subject = f"{about.name}, on {found.cohort}" if about.name else found.cohort
+    return Report(
+        "Assessment of scores", subject, assessment_verdicts(found, terms), sections, descriptions(None, found)
+    )

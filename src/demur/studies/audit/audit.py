@@ -1,0 +1,171 @@
+"""`demur audit`: everything that is wrong with a cohort, at once. It needs no network and no weights."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Unpack
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from demur.arguments import checks_arguments
+from demur.data.case import UNUSABLE
+from demur.data.checked import CheckedCohort
+from demur.data.cohort import Problem
+from demur.data.labels import class_key, class_names, positive_classes
+from demur.data.patients import Patients
+from demur.data.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, nothing_usable
+from demur.data.recipe import Recipe
+from demur.data.settings import Overrides, load_recipe
+from demur.documented import documented
+from demur.files import PathLike
+from demur.io.loading import load_view, picture
+from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
+from demur.io.rows import Reading, ReadOptions
+from demur.io.tables.cells import write_csv
+from demur.progress import Notices, say
+from demur.report.findings.description import class_table
+from demur.report.findings.targets import capacity
+from demur.report.model_card import problem_rows
+from demur.report.text import number
+from demur.stats.arrays import Bools
+from demur.studies.audit.duplicates import Copies, find_copies
+from demur.studies.audit.manifest import audited_manifest, file_table
+from demur.studies.audit.report import Audit, audit_report
+from demur.studies.audit.shortcuts import shortcuts
+from demur.studies.audit.survey import Survey, survey
+from demur.studies.folders import output_folder
+from demur.studies.options import Names, names, recipe_files
+from demur.studies.output import Result, publish
+
+_SHEET = 48
+_PAIRS = 6
+
+
+def _positive(classes: list[str], named: list[str]) -> list[str]:
+    """A cohort is never refused for its class names, so none may be positive."""
+    return positive_classes(classes, named) if named or {class_key(name) for name in classes} <= {"0", "1"} else []
+
+
+def _capacity(labels: pd.Series, patients: Patients, positive: list[str], recipe: Recipe) -> list[str]:
+    units = labels[patients.independent]
+    choices = [positive] if positive else [[name] for name in class_names(labels)[:5]]
+    return [
+        f"With {', '.join(choice)} positive: "
+        f"{' '.join(capacity(int(units.isin(choice).sum()), len(units), recipe.policy))}"
+        for choice in choices
+    ]
+
+
+def _case_problems(cases: CheckedCohort, notices: Notices) -> list[Problem]:
+    cohort = cases.cohort
+    problems = file_problems(cohort.cases.id, cases.checks) + label_conflicts(cohort, cases.checks)
+    if cohort.cases.label.any():
+        problems += missing_labels(cohort)
+    else:
+        notices.add("No case has a label. That is enough for predict and monitor, but not for train.")
+    if any(check.middle_frame for check in cases.checks):
+        notices.add(MIDDLE_FRAME)
+    if cases.patients.unattributed.any():
+        notices.add(*cases.patients.caveats(cohort.keys))
+    return problems
+
+
+def _contact_sheet(seen: Survey, kept: Bools, recipe: Recipe) -> list[tuple[Image.Image, str]]:
+    cases, crop = seen.cohort.cases[kept], recipe.crop
+    each = max(_SHEET // max(cases.label.nunique(), 1), 1)
+    sample = cases.groupby("label").head(each).head(_SHEET).sort_values("label")
+    return [
+        (Image.fromarray(load_view(view, [crop])[1][crop].squeeze()), f"{case.id}: {case.label or 'no label'}")
+        for case in sample.itertuples()
+        if (view := seen.first_views[case.Index])
+    ]
+
+
+def _twins(seen: Survey, copies: Copies) -> list[tuple[Image.Image, str]]:
+    pairs = sorted({(score, min(one, other), max(one, other)) for one, other, score in copies.near})[:_PAIRS]
+    return [
+        (picture(view).image, f"Pair {place}: {seen.cohort.cases.id[case]}")
+        for place, (_, *pair) in enumerate(pairs, 1)
+        for case in pair
+        if not seen.cases.checks[case].status and (view := seen.first_views[case])
+    ]
+
+
+@checks_arguments
+@documented(against="Another cohort, to look for shared images and patients in.")
+def audit(
+    cohort: CohortSource,
+    out: PathLike,
+    *,
+    against: CohortSource | None = None,
+    recipe: PathLike = "fast",
+    overrides: Overrides = None,
+    positive: Names = None,
+    images: bool = True,
+    force: bool = False,
+    **reading: Unpack[Reading],
+) -> Result:
+    """Write a report, `findings.csv`, `files.csv`, and `manifest.csv`: the usable cases with their copies grouped."""
+    plan, notices, options = load_recipe(recipe, overrides), Notices(), ReadOptions.of(reading)
+    inputs = [*paths_among([cohort, against]), *recipe_files(recipe, plan)]
+    with output_folder(out, inputs, force, ("findings.csv", "manifest.csv", "files.csv")) as output:
+        purpose = Purpose(names(positive), mask_components=plan.mask_cases == "components")
+        read, second = read_cohort([cohort], options, notices, purpose), None
+        output.spare(read.files)
+        if against is not None:
+            second = read_cohort(
+                [against],
+                ReadOptions(encoding=options.encoding, mpp=options.mpp),
+                notices,
+                Purpose(rests_on_labels=False),
+            )
+            output.spare(second.files)
+        positives = _positive(class_names(read.cases.label), names(positive))
+        seen = survey(read, plan)
+        problems = _case_problems(seen.cases, notices)
+        bad = {problem.id for problem in problems if problem.problem in (*UNUSABLE, "missing_label")}
+        kept = ~seen.cohort.cases.id.isin(bad).to_numpy()
+        if not kept.any():
+            raise nothing_usable(read.name, [problem for problem in problems if problem.id in bad])
+        say("Looking for copies and shortcuts.")
+        copies = find_copies(seen, survey(second, plan) if second else None)
+        place = {case: row for row, case in enumerate(read.cases.id)}
+        problems = sorted(problems + copies.problems, key=lambda problem: place[problem.id])
+        usable, patients = seen.cases.take(kept), Patients.of(copies.group, seen.cohort.unnamed)[kept]
+        found = Audit(
+            cases=len(read),
+            cohort=read.name,
+            against=second.name if second else None,
+            layout=read.account.layout,
+            masks=len(read.account.masks),
+            annotations=len(read.account.annotations),
+            set_aside=Counter(reason for _, reason in read.account.set_aside),
+            usable=int(np.sum(kept)),
+            problems=Counter(kind for _, kind in {(problem.id, problem.problem) for problem in problems}),
+            identical_groups=copies.identical_groups,
+            classes=class_table(usable.cohort.cases.label.tolist(), patients),
+            capacity=_capacity(usable.cohort.cases.label, patients, positives, plan),
+            shortcuts=shortcuts(seen, kept, copies.group, positives, plan.seed),
+        )
+        problems += [
+            Problem("", "shortcut", f"{probe.probe} alone gives AUROC {number(probe.auroc.value)} for {probe.target}.")
+            for probe in found.shortcuts
+            if probe.suspicious
+        ]
+        write_csv(
+            pd.DataFrame(problem_rows(problems), columns=["id", "problem", "detail"]), output.staging / "findings.csv"
+        )
+        write_csv(audited_manifest(usable, patients, output.folder), output.staging / "manifest.csv")
+        write_csv(file_table(read, output.folder), output.staging / "files.csv")
+        pictures = (_contact_sheet(seen, kept, plan), _twins(seen, copies)) if images else ([], [])
+        result = publish(
+            output,
+            "audit",
+            found,
+            audit_report(found, problems, read.account.set_aside, *pictures),
+            notices,
+            None,
+            images,
+        )
+        return replace(result, summary=[*result.summary, f"Manifest for train: {output.folder / 'manifest.csv'}"])

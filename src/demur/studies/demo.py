@@ -1,0 +1,107 @@
+"""`demur demo`: the whole story, on synthetic phantoms."""
+
+import filecmp
+import os
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from demur.arguments import checks_arguments
+from demur.data.settings import Overrides, as_tables, load_recipe, merged
+from demur.documented import documented
+from demur.errors import InputError
+from demur.files import PathLike
+from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
+from demur.model.loaded import load
+from demur.progress import say
+from demur.studies.adapt.adapt import adapt
+from demur.studies.develop.train import train
+from demur.studies.evaluate.evaluate import evaluate
+from demur.studies.folders import METRICS, already_holds
+from demur.studies.monitor.monitor import monitor
+from demur.studies.output import Result
+from demur.studies.predict.predict import predict
+
+_COHORTS = {
+    "synthetic-development": (1000, FIRST_SCANNER),
+    "synthetic-new-cases": (100, FIRST_SCANNER),
+    "synthetic-second-scanner": (500, SECOND_SCANNER),
+}
+_SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
+_OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
+_FOUND, _EXPLAINED = "found.csv", "found"
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    return other.is_file() and filecmp.cmp(one, other, shallow=False)
+
+
+def _write_cohorts(folder: Path, force: bool) -> list[Path]:
+    """Write the phantoms and return their manifests. Those that an interrupted demo left are no obstacle."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".phantoms-", dir=folder) as temporary:
+        scratch = Path(temporary)
+        manifests = [
+            write_phantoms(scratch / name, count, scanner, seed).relative_to(scratch)
+            for seed, (name, (count, scanner)) in enumerate(_COHORTS.items())
+        ]
+        files = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
+        needed = [name for name in files if not _same_file(scratch / name, folder / name)]
+        taken = [str(name) for name in needed if os.path.lexists(folder / name)]
+        if taken and not force:
+            raise already_holds(folder, taken if len(taken) <= 3 else [*taken[:2], f"and {len(taken) - 2} more"])
+        for name in needed:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).unlink(missing_ok=True)
+            shutil.move(scratch / name, folder / name)
+    return [folder / manifest for manifest in manifests]
+
+
+def _with_a_finder(overrides: Overrides) -> Overrides:
+    """Unless the user's own settings rule one out."""
+    recipe = load_recipe("demo", overrides)
+    if (recipe.method, recipe.protocol) != ("heads", "cross-fit"):
+        return overrides
+    return merged({"find_lesions": True}, as_tables(overrides))
+
+
+@checks_arguments
+@documented()
+def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False) -> Result:
+    """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
+    folder = Path(out)
+    if folder.is_file():
+        raise InputError(f"--out names a folder here, and {folder} is a file.")
+    taken = [name for name in (*_OUTPUTS, _FOUND) if (folder / name / METRICS).exists() or (folder / name).is_file()]
+    if taken and not force:
+        raise already_holds(folder, taken)
+    say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
+    development, new, site = _write_cohorts(folder, force)
+    steps = {
+        "1. Train on the first scanner": train(
+            development, folder / "train", recipe="demo", overrides=_with_a_finder(overrides), cache=cache, force=force
+        )
+    }
+    model = load(folder / "train" / "model")
+    say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
+    steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
+    steps["3. Monitor the second scanner, without labels"] = monitor(
+        model, site, folder / "monitor", cache=cache, force=force
+    )
+    steps["4. External test there"] = evaluate(model, site, folder / "evaluate", cache=cache, force=force)
+    steps["5. Adapt to it, with targets that 500 cases can certify"] = adapt(
+        model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=cache, force=force
+    )
+    summary = ["All of this is synthetic data, and says nothing about real patients."]
+    for title, result in steps.items():
+        places = [line for line in result.summary if line.startswith(("Report:", "Model:", "Predictions:"))]
+        summary += ["", title, *(f"   {line}" for line in [result.summary[0], *places])]
+    if model.card.finder:
+        frame = min((new.parent / "images").iterdir())
+        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=force)
+        summary += ["", "6. A frame with no box: find the lesion first", *(f"   {line}" for line in found.summary)]
+    return Result(
+        folder,
+        summary,
+        {name.partition(".")[0]: result.findings for name, result in zip(_OUTPUTS, steps.values(), strict=True)},
+    )

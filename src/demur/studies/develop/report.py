@@ -1,0 +1,256 @@
+"""The report of `train`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import pandas as pd
+from PIL import Image
+
+from demur.data.performance import Headline, Performance
+from demur.data.policy import PolicySettings
+from demur.data.recipe import Recipe
+from demur.model.card import ModelCard
+from demur.report import figures
+from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table
+from demur.report.comparison_verdicts import comparison_verdicts
+from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.findings.cases import Triaged
+from demur.report.findings.study import Study
+from demur.report.findings.targets import Thresholds
+from demur.report.findings.triage import FrozenTest
+from demur.report.metric_sections import metrics_table, performance_section, selective_section
+from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sites import sites_section
+from demur.report.summary import Summary, _at_sites, _faults, _summary, _Tested, _worst_first
+from demur.report.text import NONE, Terms, Verdict, number, percent, share, worst_first
+from demur.report.triage_sections import outcome_blocks, outcome_section, targets_section
+from demur.report.verdicts import (
+    calibration_verdict,
+    decided_sentence,
+    discrimination_verdict,
+    frozen_verdicts,
+    independence_verdicts,
+    policy_verdicts,
+    site_verdicts,
+    target_verdicts,
+)
+from demur.stats.arrays import Floats
+from demur.studies.develop.folds import BothPolicies, ClassificationByFold, OverFolds, TriageByFold
+from demur.studies.develop.found_boxes import FoundBoxes, Pictures, found_sections
+
+Panel = Sequence[tuple[str, Sequence[Image.Image]]]
+
+
+def _folds_section(found: ClassificationByFold) -> Section:
+    def row(
+        title: str, spread: OverFolds, show: Callable[[float | None], str] = lambda value: number(value, 4)
+    ) -> list[str]:
+        return [title, *map(show, spread.folds), f"{show(spread.mean)} ± {show(spread.sd)}"]
+
+    rows = [
+        row("AUROC", found.auroc),
+        row("Average precision", found.average_precision),
+        row("Youden threshold", found.youden_threshold),
+        row("Accuracy", found.accuracy, share),
+        row("Sensitivity", found.sensitivity, share),
+        row("Specificity", found.specificity, share),
+        row("MCC", found.mcc),
+        row("ECE", found.ece),
+        row("Brier score", found.brier),
+    ]
+    header = ["Metric", *(f"Fold {n}" for n in range(1, len(found.auroc.folds) + 1)), "Mean ± SD"]
+    caption = (
+        "Each fold's held-out cases. The Youden threshold comes from cases outside the fold. The SD is the "
+        "population's."
+    )
+    return Section("Fold by fold", [Table(caption, header, rows)])
+
+
+def _policy_row(title: str, found: TriageByFold) -> list[str]:
+    spreads = found.rule_out, found.rule_in, found.review, found.sensitivity, found.npv, found.ppv
+    cells = (NONE if own.sd is None else f"{share(own.mean)} ± {100 * own.sd:.1f}" for own in spreads)
+    return [title, *cells, "met" if found.capture_met else "not met"]
+
+
+def _policies_section(both: BothPolicies, settings: PolicySettings, terms: Terms) -> Section:
+    paper = settings.paper
+    rows = [_policy_row(f"Paper's rule, {percent(row.retention)} retention", row) for row in both.paper]
+    used = [at for at, row in enumerate(both.paper) if settings.kind == "paper" and row.retention == paper.retention]
+    if settings.kind == "certified":
+        used = [len(rows)]
+    rows.append(_policy_row("Certified", both.certified))
+    tiers = map(terms.tier, ("rule_out", "rule_in", "review"))
+    header = ["Policy", *tiers, "Capture (sensitivity)", "NPV", "PPV", f"{percent(paper.capture)} capture"]
+    caption = (
+        "Mean ± SD over folds; the marked row is the model's. The paper's rule keeps the share of cases with the least "
+        f"mutual information, then takes the widest thresholds that show {percent(paper.npv)} NPV and "
+        f"{percent(paper.ppv)} PPV, with no bound."
+    )
+    return Section("Both policies", [Table(caption, header, rows, marked=used)])
+
+
+def _test_section(test: FrozenTest | None, terms: Terms) -> Section:
+    blocks: list[Block] = []
+    if test:
+        opening = f"The final model on the {test.cases} cases of your test split, which nothing above has seen."
+        blocks = [
+            opening,
+            *frozen_verdicts(test),
+            *outcome_blocks(test, terms, {}),
+            metrics_table({"Test split": test}),
+        ]
+    return Section("Your test split", blocks)
+
+
+class Development(Study, Thresholds, Performance):
+    """From `train`. The performance is out of fold. Comparisons are of left-out sites, if every site was."""
+
+    compared_left_out: bool
+    found_boxes: FoundBoxes | None
+    policies: BothPolicies
+    folds: ClassificationByFold
+    uncalibrated: Headline
+    test: FrozenTest | None
+    histories: list[list[dict[str, float]]]
+    capacity: list[str]
+
+
+def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Section:
+    caption = "One line for each member of each fold. Lines that part widely mean that training was unstable."
+    curves = partial(figures.learning_curves, found.histories, recipe.finetune.monitor)
+    blocks: list[Block] = [Chart("learning_curves", caption, curves)]
+    if panel:
+        whose = "the ensemble's mean" if recipe.explain == "ensemble" else "the first member's"
+        caption = (
+            f"Held-out cases, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and "
+            "validate no sign."
+        )
+        blocks.append(Chart("gradcam", caption, partial(figures.picture_panel, panel), patient_pixels=True))
+    return Section("Training", blocks)
+
+
+def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
+    if test is None:
+        return []
+    own = [*target_verdicts(test), discrimination_verdict(test), calibration_verdict(test)]
+    if failures := [verdict.text for verdict in own if verdict.status == "fails"]:
+        return [Verdict("fails", f"The model fails on your test split. {' '.join(failures)}")]
+    opening = f"Nothing is shown to fail on the {test.cases} cases of your test split."
+    return [Verdict("info", f"{opening} {discrimination_verdict(test).text}")]
+
+
+def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
+    if found is None:
+        return []
+    placed, empty = found.localisation, found.empty_frames
+    finding = (
+        f"out of fold, {share(placed.boxed.value)} of lesions get a box. {share(placed.overlapping.value)} of those "
+        f"overlap the given one by half or more, and {share(placed.misplaced.value)} are in the wrong place."
+    )
+    on_empty = Verdict(
+        "too_few", "the finder never saw a frame without a lesion, and may box normal tissue. See --no-lesion."
+    )
+    if empty:
+        on_empty = Verdict(
+            "info",
+            f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold, and "
+            f"{empty.ruled_in.count} are ruled in. The certificate covers only frames that show a lesion.",
+        )
+    own = [
+        *site_verdicts(found.sites)[:-1],
+        Verdict("info", finding),
+        Verdict("info", f"out of fold, {decided_sentence(found)} {discrimination_verdict(found).text}"),
+        *policy_verdicts(found, found.triage.by_case, "out of fold"),
+        *(
+            verdict
+            for verdict in (discrimination_verdict(found), calibration_verdict(found))
+            if verdict.status == "fails"
+        ),
+        on_empty,
+    ]
+    return [Verdict(status, f"With found boxes: {text[0].upper()}{text[1:]}") for status, text in own]
+
+
+def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
+    advice = "Before use at another site, run an external test there with demur evaluate."
+    inside = (
+        "Out-of-fold figures mix the sites, which can flatter the model."
+        if found.sites
+        else "This is internal validation."
+    )
+    compared = comparison_verdicts(found, terms)
+    return worst_first(
+        [
+            *_test_split_verdicts(found.test),
+            *(verdict for verdict in compared if verdict.status == "fails"),
+            *site_verdicts(found.sites),
+            *(verdict for verdict in compared if verdict.status != "fails"),
+            Verdict("info", f"Out of fold, {decided_sentence(found)}"),
+            *policy_verdicts(found, found.triage.by_case, "out of fold"),
+            discrimination_verdict(found, subject="Out of fold, AUROC"),
+            calibration_verdict(found, "the out-of-fold calibration"),
+            *_found_box_verdicts(found.found_boxes),
+            *independence_verdicts(found),
+            Verdict("info", f"{inside} {advice}"),
+        ]
+    )
+
+
+def development_summary(found: Development, card: ModelCard) -> Summary:
+    external, terms = _worst_first(_at_sites(found.sites)), Terms.of(card)
+    if found.test:
+        split = _Tested("on its own test cases, set aside beforehand", found.test)
+        external = [split, *external] if _faults(found.test, terms) else _worst_first([split, *external])
+    tested_on = "No other hospital's cases yet. Results are usually worse there."
+    if found.sites and found.sites.results:
+        tested_on = "Each of those sites in turn, with a model that had learned from the others only."
+    inside = _Tested("on held-back cases like those that it learned from", found)
+    if not (finding := found.found_boxes):
+        return _summary(found, card, [*external, inside], [], tested_on)
+    unaided = [_Tested(f"{own.where}, finding the lesion itself", own.found) for own in _at_sites(finding.sites)]
+    alone = _Tested("on held-back cases, finding the lesion itself", finding)
+    external = external if found.test and _faults(found.test, terms) else _worst_first([*external, *unaided])
+    return _summary(found, card, [*external, alone, inside], [], tested_on)
+
+
+def training_report(
+    found: Development,
+    cases: Triaged,
+    uncalibrated: Floats,
+    compared: tuple[Triaged, pd.DataFrame],
+    card: ModelCard,
+    recipe: Recipe,
+    panel: Panel,
+    misses: Pictures,
+) -> Report:
+    """`compared` are the cases that were set beside other columns, with those columns."""
+    terms = Terms.of(card)
+    opening = "Each case was scored, calibrated and triaged by members and thresholds from outside its fold."
+    columns = {"Calibrated": found, "Before calibration": found.uncalibrated}
+    curves = {"Before calibration": uncalibrated, "After calibration": cases.probability}
+    scored = "with their site left out" if found.compared_left_out else "out of fold"
+    sections = [
+        sites_section(found.sites),
+        outcome_section("Triage, out of fold", opening, cases, found, terms, {}),
+        targets_section(found, "out of fold"),
+        *found_sections(found.found_boxes, found, terms, misses),
+        comparison_section(found, *compared, terms, f"Cases are as they were scored {scored}."),
+        _policies_section(found.policies, recipe.policy, terms),
+        performance_section(cases, columns, curves, card.policy),
+        _folds_section(found.folds),
+        selective_section(cases, found, {}),
+        subgroup_section(found),
+        _test_section(found.test, terms),
+        _training_section(found, recipe, panel),
+        cohort_section(found, found, terms, [Bullets(found.capacity)]),
+        characteristics_section(found.characteristics),
+        *closing_sections(card_rows(card)),
+    ]
+    return Report(
+        "Development report",
+        f"{card.name}, from {found.cohort}",
+        development_verdicts(found, terms),
+        sections,
+        descriptions(card, found),
+        development_summary(found, card),
+    )

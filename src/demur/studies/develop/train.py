@@ -1,0 +1,293 @@
+"""`demur train`: cross-validate, calibrate, set the policy and freeze a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from scipy.special import softmax
+
+from demur.arguments import checks_arguments
+from demur.data.checked import CheckedCohort
+from demur.data.settings import Overrides, load_recipe
+from demur.documented import documented
+from demur.files import PathLike, content_key
+from demur.io.chosen import refuse_chosen
+from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
+from demur.io.rows import Reading, ReadOptions
+from demur.io.slides import is_slide
+from demur.io.tables.cells import write_csv
+from demur.model.cache import Cache
+from demur.model.card import Named
+from demur.model.explain import Explainer
+from demur.model.predictor import RANDOM_WEIGHTS, Predictor
+from demur.model.table import table_in_input_order
+from demur.progress import Notices, say
+from demur.report.findings.breakdown import Questions
+from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import headline, performance
+from demur.report.findings.sites import Sites, across_sites, site_result
+from demur.report.findings.targets import Trial, capacity, thresholds
+from demur.report.findings.triage import FrozenTest, frozen_test
+from demur.stats.calibration import positive_share
+from demur.studies.develop.finder import (
+    FOUND_PREDICTIONS,
+    FOUND_SITE_PREDICTIONS,
+    check_can_find,
+    finder_trainer,
+    found_results,
+    read_empty_frames,
+    with_found_cases,
+)
+from demur.studies.develop.folds import both_policies, classification_by_fold
+from demur.studies.develop.report import Development, Panel, training_report
+from demur.studies.folders import Output, output_folder
+from demur.studies.kept_columns import kept_columns, with_cohort_columns
+from demur.studies.options import Names, names, recipe_files
+from demur.studies.output import Result, publish
+from demur.studies.study import Cohorts, Grades, model_name, named_inputs, other_columns, questions, study_of
+from demur.training.cases import check_classes_early, set_test_split_aside, training_cases
+from demur.training.crop_table import crop_cohort
+from demur.training.crossval import Fitted, OutOfFold, fit_studies
+from demur.training.finder import FinderTrainer
+from demur.training.freeze import freeze, network_of
+from demur.training.members import Trainer, check_resources, loose_crops
+from demur.training.partitions import Partition, fold_tests, partitions, plan_sites
+from demur.training.trunks import store_finder_trunk, store_trunks
+
+_HIGHEST_MI = 0.05
+_TEST_PREDICTIONS, _SITE_PREDICTIONS = "test_predictions.csv", "site_predictions.csv"
+
+
+def _capacity(trainer: Trainer, final: Partition) -> list[str]:
+    """Counted as certification will count: one case per patient, of those that set the thresholds."""
+    cases, recipe = trainer.cases, trainer.recipe
+    counted = cases.patients.independent & ~trainer.no_box
+    if recipe.protocol == "holdout":
+        counted &= np.isin(np.arange(len(cases)), final.stop)
+    return capacity(int(cases.label[counted].sum()), int(counted.sum()), recipe.policy)
+
+
+def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notices) -> None:
+    cases, recipe = trainer.cases, trainer.recipe
+    shown = could if recipe.policy.kind in ("certified", "expected") else could[:1]
+    say(f"Positive class: {', '.join(cases.positive)}. Thresholds will rest on " + "\n".join(shown))
+    if whole_frames := trainer.no_box.sum():
+        notices.add(
+            f"{whole_frames} cases have no box. They train as whole images, but set no threshold and go to review. "
+            "Add --cropped if they are crops of the lesion."
+        )
+    elif cases.cohort.boxed and not trainer.needs_box:
+        notices.add(f"Only {cases.cohort.boxed} of {len(cases)} cases have a box, so this is a model of whole images.")
+    if recipe.weights == "random":
+        notices.add(RANDOM_WEIGHTS)
+    content = trainer.table.content_of(trainer.table.rows_of(cases.row)[0], trainer.table.crops)
+    run_key = content_key(content, cases.class_index.tolist(), cases.group.tolist(), recipe.model_dump_json())
+    if output.differs_from_unfinished_run(run_key):
+        notices.add(
+            "The cohort or the recipe has changed since the unfinished run here. Only work that the change can't "
+            "affect is reused."
+        )
+
+
+def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
+    """The paper's Figure 5: four seeded picks from the first fold, explained by that fold's members."""
+    cases, answers = trainer.cases.take(fold.part.test), fold.test_decisions()
+    label, called, information = cases.label, answers.probability >= 0.5, answers.mutual_information
+    kinds = {
+        "True negative": ~label & ~called,
+        "True positive": label & called,
+        "Mistake": label != called,
+        "High mutual information": information >= max(float(np.quantile(information, 1 - _HIGHEST_MI)), 1e-12),
+    }
+    explain, panel = Explainer(network_of(fold), trainer.runtime), []
+    for title, chosen in kinds.items():
+        case = int(np.argmax(chosen))  # The key order is a seeded shuffle.
+        view, towards = cases.cohort.views[case][0], [cases.classes.index(answers.predicted_class[case])]
+        if not chosen.any() or is_slide(view.path):
+            continue
+        if shown := explain(view, towards, trainer.recipe.explain == "ensemble"):
+            truth = "positive" if label[case] else "negative"
+            caption = f"{title}\n{truth}, p = {answers.probability[case]:.2f}, MI = {information[case]:.3f}"
+            panel.append((caption, [shown.crop, shown.overlay]))
+    return panel
+
+
+def _test_final_model(
+    trainer: Trainer, test: CheckedCohort, kept: list[str], staging: Path, notices: Notices
+) -> FrozenTest:
+    """The saved model, loaded as any user would load it."""
+    predictor = replace(
+        Predictor.load(staging / "model", trainer.runtime.device, trainer.recipe.precision), cropped=trainer.cropped
+    )
+    predictor, cohort = predictor.for_cohort(test.cohort, notices)
+    if predictor.boxes:
+        notices.add(f"Your test split tests the certificate for {predictor.boxes} boxes.")
+    decisions = predictor.decider.decide(predictor.with_cache(trainer.cache).run(cohort, notices)[1])
+    write_csv(
+        with_cohort_columns(table_in_input_order(test, decisions, test.classes), test, kept),
+        staging / _TEST_PREDICTIONS,
+    )
+    return frozen_test(Triaged.of(test, decisions), predictor.card)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """What is asked of the outputs."""
+
+    about: Named
+    asked: Questions
+    kept: list[str]
+    images: bool
+
+
+def _left_out_sites(
+    trainer: Trainer, finals: Mapping[str, Fitted], untested: Mapping[str, str], kept: list[str], staging: Path
+) -> tuple[Sites | None, OutOfFold | None]:
+    """The findings, and each case as it was scored with its site left out. `finals` are the models that did so."""
+    if not finals:
+        return across_sites([], True, untested) if untested else None, None
+    tested, ceiling = OutOfFold.of(trainer.cases, list(finals.values())), trainer.recipe.policy.rule_out.ceiling
+    results = [
+        site_result(
+            name, Triaged.of(trainer.cases.take(own.part.test), own.test_decisions()), own.decider.policy, ceiling
+        )
+        for name, own in finals.items()
+    ]
+    table = table_in_input_order(tested.cases, tested.decisions, trainer.cases.classes, tested.fold)
+    write_csv(with_cohort_columns(table, tested.cases, kept), staging / _SITE_PREDICTIONS)
+    return across_sites(results, True, untested), tested
+
+
+def _study(
+    trainer: Trainer,
+    finders: FinderTrainer | None,
+    test: CheckedCohort | None,
+    output: Output,
+    notices: Notices,
+    request: _Request,
+) -> Result:
+    recipe, images, everyone = trainer.recipe, request.images, finders.frames.cases if finders else trainer.cases
+    by_site = plan_sites(everyone, recipe, notices)
+    studies = [partitions(everyone, recipe, fold_tests(everyone, recipe)), *by_site.studies.values()]
+    of_members = [[part.among(everyone.cohort.has_box) for part in parts] for parts in studies] if finders else studies
+    could = _capacity(trainer, of_members[0][-1])
+    _announce(trainer, could, output, notices)
+    fitted, finding = fit_studies(trainer, of_members), None
+    if finders:
+        whole, *others = finders.fit_studies(studies, fitted)
+        without = {name: study.fitted[-1] for name, study in zip(by_site.studies, others, strict=True)}
+        finding = found_results(finders, whole, without, request.kept, images, output.staging)
+    say("Calibrated. Writing the model and the report.")
+    (*folds, final), *without_sites = fitted
+    finals = {
+        name: study[-1] for name, study in zip(by_site.studies, without_sites, strict=True) if len(study[-1].part.test)
+    }
+    sites, left_out = _left_out_sites(trainer, finals, by_site.untested, request.kept, output.staging)
+    tested = OutOfFold.of(trainer.cases, folds)
+    cases = Triaged.of(tested.cases, tested.decisions)
+    uncalibrated = positive_share(softmax(tested.logits, axis=2), tested.cases.positive_indices).mean(axis=1)
+    own = performance(cases)
+    card = freeze(
+        trainer, final, folds, own, request.about, output.staging / "model", finding.finder if finding else None
+    )
+    trials = [Trial(fold.basis, cases[tested.fold == number].for_policy()) for number, fold in enumerate(folds, 1)]
+    external = left_out if left_out and len(left_out.cases) == len(tested.cases) else None
+    compared = Triaged.of(external.cases, external.decisions) if external else cases
+    found = Development(
+        **own.fields(),
+        **thresholds(card.policy, Trial(final.basis, final.basis), trials, recipe.policy).fields(),
+        **study_of(tested.cases, cases, request.asked, sites, compared).fields(),
+        compared_left_out=external is not None,
+        found_boxes=finding.findings if finding else None,
+        policies=both_policies(trials, recipe.policy, recipe.members * recipe.passes),
+        folds=classification_by_fold(trials),
+        uncalibrated=headline(cases.with_probability(uncalibrated)),
+        test=_test_final_model(trainer, test, request.kept, output.staging, notices) if test else None,
+        histories=[job.history for fitted in (*folds, final) for job in fitted.jobs],
+        capacity=could,
+    )
+    report = training_report(
+        found,
+        cases,
+        uncalibrated,
+        (compared, other_columns(tested.cases.cohort)),
+        card,
+        recipe,
+        _gradcam_panel(trainer, folds[0]) if images else [],
+        finding.misses if finding else [],
+    )
+    if finding:
+        tested = with_found_cases(tested, finding.tested)
+    table = table_in_input_order(tested.cases, tested.decisions, card.classes, tested.fold)
+    return publish(
+        output, "train", found, report, notices, with_cohort_columns(table, tested.cases, request.kept), images
+    )
+
+
+@checks_arguments
+@documented(
+    cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
+    no_lesion="Frames without a lesion, for the finder to learn from.",
+)
+def train(
+    cohort: Cohorts,
+    out: PathLike,
+    *,
+    recipe: PathLike = "fast",
+    overrides: Overrides = None,
+    positive: Names = None,
+    by: Names = None,
+    compare: Names = None,
+    compare_from: Grades = None,
+    keep: Names = None,
+    site: str | None = None,
+    cohort_name: Names = None,
+    cohort_description: Names = None,
+    name: str | None = None,
+    description: str | None = None,
+    no_lesion: CohortSource | None = None,
+    cropped: bool = False,
+    skip_bad: bool = False,
+    images: bool = True,
+    cache: PathLike | None = None,
+    cluster: str | None = None,
+    force: bool = False,
+    **reading: Unpack[Reading],
+) -> Result:
+    """Write `out/model`, the out-of-fold predictions and a report. Run it again to resume after a break."""
+    plan, notices, store = load_recipe(recipe, overrides), Notices(), Cache(cache)
+    check_resources(plan, cluster)
+    sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
+    asked, about = questions(by, compare, compare_from), model_name(name, description)
+    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, FOUND_PREDICTIONS, FOUND_SITE_PREDICTIONS
+    inputs = [*paths_among([*sources, no_lesion]), *recipe_files(recipe, plan)]
+    with output_folder(out, inputs, force, written) as output, store.in_use() as scratch:
+        read = read_cohort(
+            sources,
+            ReadOptions.of(reading),
+            notices,
+            Purpose(names(positive), mask_components=plan.mask_cases == "components", naming=naming),
+        )
+        empty = read_empty_frames(no_lesion, plan.find_lesions, notices)
+        output.spare(read.files | (empty.files if empty else set()))
+        if plan.find_lesions:
+            check_can_find(read, cropped)
+        refuse_chosen(read.cases.id, read.extra)
+        check_classes_early(read, names(positive))
+        notices.add(*asked.check(other_columns(read)))
+        request = _Request(about, asked, kept_columns(read.extra, names(keep)), images)
+        trunks = store_trunks(plan, store, notices)
+        finder_trunk = store_finder_trunk(plan, store, notices) if plan.find_lesions else None
+        crops = [trunk.spec.crop for trunk in (*trunks, finder_trunk) if trunk]
+        crops += loose_crops(plan, trunks) if read.boxed else []
+        checks, table = crop_cohort(read, crops, plan.slides, scratch)
+        checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
+        development, test = set_test_split_aside(checked, plan.test_split, notices)
+        boxed = development.take(development.cohort.has_box) if finder_trunk else development
+        trainer = Trainer(boxed, table, plan, trunks, store, cluster, cropped)
+        finders = None
+        if finder_trunk:
+            finders = finder_trainer(trainer, finder_trunk, development, table, empty, skip_bad, notices)
+        return _study(trainer, finders, test, output, notices, request)

@@ -1,0 +1,1 @@
+"""`demur plan`, and `demur adapt --plan`."""

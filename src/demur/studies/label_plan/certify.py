@@ -1,0 +1,139 @@
+"""`demur adapt --plan`: certify from the labels that a plan asked for."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from demur.data.checked import CheckedCohort
+from demur.data.policy import Evidence, PolicySettings, TierName
+from demur.data.settings import Overrides
+from demur.errors import InputError
+from demur.model.card import ModelCard, Named
+from demur.model.predictor import Predictor
+from demur.progress import Notices
+from demur.stats import drift
+from demur.stats.arrays import Bools, Floats, Ints, Words
+from demur.stats.chosen import stratum_of
+from demur.stats.planned_fit import Answers, fit_planned
+from demur.stats.policy import assign
+from demur.stats.site import apply_site_map, effective_cases
+from demur.stats.site_fit import SiteFit
+from demur.studies.label_plan.files import Plan
+from demur.studies.label_plan.findings import (
+    PlannedAdaptation,
+    estimated_rates,
+    planned_thousands,
+    stratum_counts,
+    why_closed_by_plan,
+)
+from demur.studies.label_plan.next_step import Commands, NextStep, best_first, flags_for, from_chosen_labels
+from demur.studies.options import changed_policy
+from demur.studies.site_model import site_card
+
+
+def planned_settings(plan: Plan, overrides: Overrides, notices: Notices) -> tuple[PolicySettings, Evidence]:
+    planned = PolicySettings.taken_from(plan.settings)
+    settings = changed_policy(planned, overrides)
+    if settings.model_copy(update={"rule_out": planned.rule_out, "rule_in": planned.rule_in}) != planned:
+        raise InputError(
+            "With --plan, --set can change only the targets. The plan fixed the gate and the kind of policy."
+        )
+    if settings != planned:
+        notices.add(
+            f"The plan was drawn for other targets than those of{flags_for(settings, planned)}. A bound holds only for "
+            "a target that was fixed before any label was seen, so the evidence is unverified."
+        )
+    return settings, "exact" if plan.known_to_be_new and settings == planned else "unverified"
+
+
+def _tiers(card: ModelCard, score: Floats, stopped: Bools | None = None) -> Words:
+    """For scores from before any site map. The paper's gate on disagreement is not applied."""
+    gate = np.where(False if stopped is None else stopped, "a gate", np.full(len(score), "", dtype=object))
+    return assign(card.policy, apply_site_map(card.site_map, score), np.zeros(len(score)), gate).tier
+
+
+@dataclass(frozen=True)
+class PlannedStudy:
+    plan: Plan
+    answers: Answers
+    settings: PolicySettings
+    fit: SiteFit
+
+    @classmethod
+    def of(
+        cls, plan: Plan, cases: CheckedCohort, places: Ints, settings: PolicySettings, evidence: Evidence
+    ) -> "PlannedStudy":
+        """`places` has each case's place in the plan. A row that is gone has no label."""
+        positive, negative = np.zeros((2, len(plan.cases)), dtype=bool)
+        positive[places], negative[places] = cases.label, ~cases.label & (cases.cohort.cases.label != "")
+        answers = Answers(np.array([case.score for case in plan.cases]), positive, negative)
+        return cls(plan, answers, settings, fit_planned(answers, plan.strata, settings, evidence))
+
+    @property
+    def weights(self) -> Floats:
+        return self.answers.weights(self.plan.strata)
+
+    @property
+    def _pool(self) -> tuple[Floats, Bools]:
+        return np.array(self.plan.pool.score), np.array(self.plan.pool.stopped)
+
+    def card(self, parent: Predictor, about: Named, images: list[str]) -> ModelCard:
+        """`monitor`'s reference is the pool, as the labelled cases are not like a batch."""
+        history = {
+            "site_patients": int(self.answers.known.sum()),
+            "adapted_to": self.plan.source,
+            "plan": self.plan.name,
+        }
+        card = site_card(parent, self.fit, self.settings, self.plan.gate, about, images, history)
+        score, stopped = self._pool
+        probability, unfamiliarity = apply_site_map(card.site_map, score), np.array(self.plan.pool.unfamiliarity)
+        batch = drift.Batch(unfamiliarity, probability, _tiers(card, score, stopped), stopped)
+        prevalence = float(np.average(self.answers.positive, weights=self.weights))
+        return card.model_copy(update={"reference": drift.summarise(batch, prevalence)})
+
+    def _held_up_by_missing_labels(self) -> list[TierName]:
+        """The closed tiers that the labels at hand would open, were they all that was planned."""
+        alone = fit_planned(self.answers[self.answers.known], self.plan.strata, self.settings, "unverified").policy
+        return [name for name, tier in self.fit.policy.tiers.items() if alone.tiers[name].is_open and not tier.is_open]
+
+    def _next_steps(self, closed: list[TierName], commands: Commands) -> list[NextStep]:
+        if self._held_up_by_missing_labels():
+            text = (
+                f"get the {np.sum(~self.answers.known)} missing labels. If they are like the others, the tier will "
+                "open. Running this again as they come in costs the bound nothing."
+            )
+            command = commands.adapt + flags_for(self.settings, PolicySettings.taken_from(self.plan.settings))
+            return [NextStep(text=text, command=command, decided=None)]
+        from_a_pool = partial(from_chosen_labels, *self._pool, self.fit.site_map, self.settings, closed, commands)
+        return best_first([from_a_pool(self.plan.patients) or from_a_pool()], closed, commands)
+
+    def findings(self, parent: Predictor, card: ModelCard, commands: Commands) -> PlannedAdaptation:
+        plan, answers, weights, (score, stopped) = self.plan, self.answers, self.weights, self._pool
+        stopped_before = stopped | (np.array(plan.pool.unfamiliarity) > (parent.card.gate.limit or np.inf))
+        stratum = stratum_of(answers.score, plan.strata.cuts) if plan.strata else np.zeros(len(answers), dtype=int)
+        closed = [name for name, tier in card.policy.tiers.items() if not tier.is_open]
+        missing, held_up, tier = (
+            int(np.sum(~answers.known)),
+            self._held_up_by_missing_labels(),
+            _tiers(card, answers.score),
+        )
+        before = _tiers(parent.card, answers.score), _tiers(parent.card, score, stopped_before)
+        return PlannedAdaptation(
+            parent=parent.id,
+            plan=plan.name,
+            cohort=plan.source.name,
+            cases=len(answers) - missing,
+            missing=missing,
+            effective_cases=effective_cases(weights),
+            strata=plan.strata,
+            counts=stratum_counts(answers, stratum, plan.strata.pool if plan.strata else [plan.patients]),
+            policy=card.policy,
+            site_map=card.site_map,
+            gate=card.gate,
+            estimated=estimated_rates(answers, weights, tier, _tiers(card, score, stopped)),
+            frozen=estimated_rates(answers, weights, *before),
+            thousands=planned_thousands(answers, weights, tier, card.policy),
+            closed={name: why_closed_by_plan(name, card.policy, missing, name in held_up) for name in closed},
+            next_steps=self._next_steps(closed, commands) if closed else [],
+        )

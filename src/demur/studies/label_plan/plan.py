@@ -1,0 +1,159 @@
+"""`demur plan`: choose which cases to label, and say what they will probably certify."""
+
+from dataclasses import replace
+from typing import Unpack
+
+import numpy as np
+
+from demur.arguments import checks_arguments
+from demur.data.checked import CheckedCohort
+from demur.data.labels import listed
+from demur.data.settings import Overrides
+from demur.documented import documented
+from demur.errors import InputError
+from demur.files import PathLike
+from demur.io.chosen import refuse_chosen
+from demur.io.reading import CohortSource, paths_among
+from demur.io.rows import Reading, ReadOptions
+from demur.io.tables.cells import write_csv
+from demur.model.card import StoredPolicySettings
+from demur.model.decisions import Decisions
+from demur.model.loaded import Model, predictor_of
+from demur.progress import Notices
+from demur.report.findings.description import sources_of
+from demur.stats.chosen import stratum_of
+from demur.stats.label_plan import Planner
+from demur.studies.folders import output_folder
+from demur.studies.label_plan.files import (
+    PLAN_FILE,
+    TO_LABEL,
+    Plan,
+    PlannedCase,
+    PoolSample,
+    content_of,
+    refuse_to_lose_labels,
+    to_label,
+    write_plan,
+)
+from demur.studies.label_plan.forecast import Forecast, Planning, other_budgets, other_targets
+from demur.studies.label_plan.next_step import command_line, sibling
+from demur.studies.label_plan.report import planning_report
+from demur.studies.options import changed_policy
+from demur.studies.output import Result, publish
+from demur.studies.scored import score_cohort
+from demur.studies.site_model import inherited_settings, known_to_be_new, new_cases, require_boxes, site_gate
+from demur.studies.study import named_inputs
+
+_POOL_KEPT = 5000
+
+
+def _pool_sample(checked: CheckedCohort, decisions: Decisions) -> PoolSample:
+    """The key order is a seeded shuffle, so its first patients are a random part."""
+    kept = decisions[np.flatnonzero(checked.patients.drawn & np.isfinite(decisions.probability))[:_POOL_KEPT]]
+    return PoolSample(
+        score=kept.probability.tolist(),
+        unfamiliarity=kept.unfamiliarity.tolist(),
+        stopped=(kept.stopped_by != "").tolist(),
+    )
+
+
+@checks_arguments
+@documented(
+    pool="Unlabelled cases like those that the model will meet: a manifest, a folder or a DataFrame.",
+    labels="How many patients you can get labelled.",
+    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
+)
+def plan(
+    model: Model | PathLike,
+    pool: CohortSource,
+    out: PathLike,
+    *,
+    labels: int,
+    overrides: Overrides = None,
+    cohort_name: str | None = None,
+    cohort_description: str | None = None,
+    cropped: bool = False,
+    find: bool = False,
+    skip_bad: bool = False,
+    cache: PathLike | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    force: bool = False,
+    **reading: Unpack[Reading],
+) -> Result:
+    """Write `out/to-label.csv`, to be filled in, and `out/plan.json`, with which `adapt` certifies from it."""
+    sources, naming = named_inputs(pool, None, cohort_name, cohort_description)
+    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
+    with output_folder(out, paths_among([*sources, predictor.path]), force, [PLAN_FILE, TO_LABEL]) as output:
+        refuse_to_lose_labels(output.folder / TO_LABEL)
+        read = predictor.read(sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=naming, find=find)
+        output.spare(read.files)
+        refuse_chosen(read.cases.id, read.extra)
+        predictor, read = predictor.for_cohort(read, notices)
+        card, settings = predictor.card, changed_policy(inherited_settings(predictor.card), overrides)
+        if settings.kind != "certified":
+            raise InputError(
+                f"A plan is for a certified policy. For policy.kind={settings.kind}, label a random sample."
+            )
+        require_boxes(read, predictor)
+        if labelled := int((read.cases.label != "").sum()):
+            notices.add(f"{labelled} cases of the pool have a label. The plan does not look at those, or copy them.")
+        checked, measured = score_cohort(predictor, read, {}, [], cache, notices)
+        checked, measured = new_cases(checked, measured, card.training_images, "trained", notices)
+        checked, measured = new_cases(checked, measured, card.adaptation_images, "adapted", notices)
+        gate = site_gate(checked, measured, card, settings, notices)
+        decisions = replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured)
+        eligible = np.flatnonzero(checked.patients.independent & (decisions.stopped_by == ""))
+        if labels > len(eligible):
+            raise InputError(f"--labels {labels}: only {len(eligible)} of the pool's patients pass the gates.")
+
+        planner, patients = (
+            Planner.of(decisions.probability[eligible], card.seed, card.site_map),
+            int(checked.patients.independent.sum()),
+        )
+        design, passing = planner.choose(labels, settings).design, len(eligible) / patients
+        places, strata = planner.draw(design, labels)
+        drawn, scores = checked.take(eligible[places]), planner.score[places]
+        made = Plan(
+            model=predictor.id,
+            source=sources_of(checked.cohort)[0],
+            patients=len(eligible),
+            known_to_be_new=known_to_be_new(checked),
+            settings=StoredPolicySettings.taken_from(settings),
+            gate=gate,
+            strata=strata,
+            cases=[
+                PlannedCase(content=content_of(check), score=score)
+                for check, score in zip(drawn.checks, scores, strict=True)
+            ],
+            pool=_pool_sample(checked, decisions),
+        )
+        write_plan(made, output.staging / PLAN_FILE)
+        listing = to_label(drawn, made, output.folder)
+        write_csv(listing, output.staging / TO_LABEL)
+        if carried := [name for name in listing if name in read.extra]:
+            notices.add(
+                f"{TO_LABEL} keeps the pool's columns {listed(carried)}. Delete any that whoever labels should not "
+                "see, such as a reader's grade."
+            )
+
+        forecast = Forecast.of(planner.forecast(design, labels, settings), labels, settings, passing)
+        files = output.folder / TO_LABEL, "--plan", output.folder / PLAN_FILE, *(["--cropped"] if cropped else [])
+        found = Planning(
+            model=predictor.id,
+            cohort=read.name,
+            cases=len(read),
+            patients=patients,
+            passing=len(eligible),
+            plan=made.name,
+            strata=strata,
+            labels_by_stratum=np.bincount(stratum_of(scores, strata.cuts), minlength=3).tolist()
+            if strata
+            else [labels],
+            forecast=forecast,
+            budgets=other_budgets(planner, forecast, settings, passing),
+            targets=other_targets(planner, labels, settings, passing),
+            left_out=checked.left_out,
+            adapt_command=command_line("adapt", predictor.path, *files, "--out", sibling(output.folder, "adapted")),
+        )
+        return publish(output, "plan", found, planning_report(found, card), notices, None, False, predictor.boxes)

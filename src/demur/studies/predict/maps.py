@@ -1,0 +1,110 @@
+"""The pictures that `predict` can write: Grad-CAM for images, and heat maps for slides."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from demur.data.case import Tile, View
+from demur.files import atomic, content_key
+from demur.io import slides
+from demur.io.images.outlines import outlined
+from demur.io.loading import picture
+from demur.model.decisions import Measured, Placement
+from demur.model.found import as_placed
+from demur.model.predictor import Predictor
+from demur.model.scoring import CaseScore
+from demur.report.style import panels
+from demur.stats.arrays import Floats
+from demur.workers import parallel_map
+
+_FRAME_SIDE = 480
+Explained = tuple[str, str, tuple[View, ...], Placement | None]
+"""A case's id, its predicted class (empty if it has none), its views and where it was looked at."""
+
+
+def _file_stem(case: str, view: int, views: int) -> str:
+    """An id as a file name. One that had to change gets a hash, so that two ids never share a name."""
+    stem = re.sub(r"[^\w#-]", "_", case)[:60]
+    if stem != case:
+        stem += f"-{content_key(case)[:6]}"
+    return f"{stem}.view{view}" if views > 1 else stem
+
+
+def heat_maps(
+    thumbnail: Image.Image,
+    shape: tuple[int, int],
+    tiles: Sequence[Tile],
+    maps: Mapping[str, tuple[Floats, float | None]],
+) -> Figure:
+    """The slide, then each of `maps` over it. A map is a value for each tile, and the top of its scale."""
+    rows, columns = shape
+    figure, axes = panels(1 + len(maps), float(np.clip(3 * rows / columns, 1.5, 6)) + 1, width=3.1 * (1 + len(maps)))
+    extent = (0, columns, rows, 0)
+    for axis in axes:
+        axis.imshow(thumbnail if axis is axes[0] else thumbnail.convert("L").convert("RGB"), extent=extent)
+        axis.set(xlabel="Tile column", ylabel="Tile row" if axis is axes[0] else "")
+    axes[0].set_title("Slide")
+    for axis, (title, (values, top)) in zip(axes[1:], maps.items(), strict=True):
+        grid = np.full(shape, np.nan)
+        grid[[tile.y // tile.side for tile in tiles], [tile.x // tile.side for tile in tiles]] = values
+        shown = axis.imshow(grid, extent=extent, cmap="viridis", vmin=0, vmax=top, alpha=0.75, interpolation="nearest")
+        figure.colorbar(shown, ax=axis, location="bottom", shrink=0.85)
+        axis.set_title(title)
+    return figure
+
+
+def write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: Path) -> None:
+    # Matplotlib takes longer to import than an image takes to triage.
+    from demur.report.blocks import Chart
+    from demur.report.page import save_chart
+
+    pass
+
+    for number, (slide, scored) in enumerate(score.tiles.items(), 1):
+        tiles, logits = [tile for tile, _ in scored], np.stack([logits for _, logits in scored])
+        count, side = len(tiles), tiles[0].side
+        answers = predictor.decider.decide(Measured(logits, np.zeros(count), np.full(count, ""), np.full(count, False)))
+        maps = {
+            "Probability": (answers.probability, 1.0),
+            "Entropy (nats)": (answers.entropy, math.log(2)),
+            "Mutual information (nats)": (
+                answers.mutual_information,
+                max(float(answers.mutual_information.max()), 0.01),
+            ),
+        }
+        draw = partial(heat_maps, slides.thumbnail(slide, side), slides.grid_shape(slide, side), tiles, maps)
+        save_chart(Chart(_file_stem(case, number, len(score.tiles)), "", draw), folder)
+
+
+def _with_found_boxes(explanation: Image.Image, view: View, placement: Placement | None) -> Image.Image:
+    """The whole frame goes first, with each lesion that was found in it."""
+    if not (placement and placement.searched and placement.box):
+        return explanation
+    boxes = [own.box for own in placement.lesions if own.frame == placement.frame] or [placement.box]
+    frame = outlined(picture(view).image, boxes, None, _FRAME_SIDE)
+    joined = Image.new("RGB", (frame.width + explanation.width, max(frame.height, explanation.height)))
+    joined.paste(frame)
+    joined.paste(explanation, (frame.width, 0))
+    return joined
+
+
+def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder: Path, whole_ensemble: bool) -> None:
+    def write(item: Explained) -> None:
+        case, predicted, views, placement = item
+        if placement and placement.searched:
+            views = (as_placed(views[0], placement),) if placement.box else ()
+        for number, view in enumerate(views if predicted else (), 1):
+            if slides.is_slide(view.path):
+                continue
+            if shown := predictor.explainer(view, [predictor.card.classes.index(predicted)], whole_ensemble):
+                with atomic(folder / f"{_file_stem(case, number, len(views))}.png") as scratch:
+                    _with_found_boxes(shown.side_by_side, view, placement).save(scratch)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    list(parallel_map(write, cases))

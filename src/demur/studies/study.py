@@ -1,0 +1,82 @@
+"""The steps that `train`, `evaluate`, `adapt` and `assess` share once they have labelled predictions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from demur.data.checked import CheckedCohort
+from demur.data.cohort import Cohort
+from demur.errors import ArgumentError
+from demur.io.reading import CohortSource
+from demur.io.sites import DESCRIPTION_LENGTH, NAME_LENGTH, Naming, checked_text
+from demur.io.tables.table import key
+from demur.model.card import Named
+from demur.report.findings.breakdown import Questions, breakdown
+from demur.report.findings.cases import Triaged
+from demur.report.findings.characteristics import Characteristics, characteristics
+from demur.report.findings.description import describe
+from demur.report.findings.sites import Sites
+from demur.report.findings.study import Study
+from demur.studies.options import Names, names
+
+Cohorts = CohortSource | Sequence[CohortSource] | Mapping[str, CohortSource]
+Grades = Names | float
+
+
+def named_inputs(
+    cohorts: Cohorts, site: str | None, cohort_name: Names, cohort_description: Names
+) -> tuple[list[CohortSource], Naming]:
+    """A mapping gives each cohort's name."""
+    given = names(cohort_name)
+    if isinstance(cohorts, Mapping):
+        if given:
+            raise ArgumentError("Name the cohorts by the dict's keys or by cohort_name, not by both.")
+        given, cohorts = list(map(str, cohorts)), list(cohorts.values())
+    sources = list(cohorts) if isinstance(cohorts, Sequence) and not isinstance(cohorts, str) else [cohorts]
+    naming = Naming(site, given, names(cohort_description))
+    naming.of_inputs(sources)
+    return sources, naming
+
+
+def model_name(name: str | None, description: str | None) -> Named:
+    return Named(
+        name=checked_text(name or "", "--name", NAME_LENGTH),
+        description=checked_text(description or "", "--description", DESCRIPTION_LENGTH),
+    )
+
+
+def questions(by: Names, compare: Names, compare_from: Grades) -> Questions:
+    grades = [str(compare_from)] if isinstance(compare_from, float) else names(compare_from)
+    return Questions(names(by), names(compare), grades)
+
+
+def other_columns(cohort: Cohort) -> pd.DataFrame:
+    """Those that `--by` and `--compare` may name."""
+    own: dict[str, Any] = {"split": cohort.cases.split, "class": cohort.cases.label}
+    if cohort.sites and "site" not in map(key, cohort.extra):
+        own["site"] = cohort.cases.site
+    return cohort.extra.assign(**own)
+
+
+def _characteristics(checked: CheckedCohort, cases: Triaged) -> Characteristics:
+    cohort = checked.cohort
+    sides = [
+        max((max(view.box.width, view.box.height) for view in views if view.box), default=np.nan)
+        for views in cohort.views
+    ]
+    return characteristics(cases, cohort.cases.site.to_numpy(), cohort.extra, np.array(sides))
+
+
+def study_of(
+    checked: CheckedCohort, cases: Triaged, asked: Questions, sites: Sites | None, compared: Triaged | None = None
+) -> Study:
+    """`compared` are the same cases, if other scores than those of `cases` are to answer what is `asked`."""
+    site = checked.cohort.cases.site.to_numpy()
+    return Study(
+        **describe(checked).fields(),
+        **breakdown(cases if compared is None else compared, other_columns(checked.cohort), site, asked).fields(),
+        sites=sites,
+        characteristics=_characteristics(checked, cases),
+    )

@@ -1,0 +1,92 @@
+"""The state of a training between epochs, in one safetensors file."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from demur.progress import say
+from demur.training.nets.weights import load_tensors, save_tensors
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _checksum(tensors: dict[str, Tensor]) -> Tensor:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        tensor = tensors[name]
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return _as_tensor(digest.digest())
+
+
+def _read_verified(path: Path) -> dict[str, Tensor] | None:
+    """The tensors, or None if they are not those that were saved."""
+    try:
+        tensors = {name: tensor.clone() for name, tensor in load_tensors(path).items()}
+    except (SafetensorError, RuntimeError):
+        return None
+    stated = tensors.pop("checksum", None)
+    return tensors if stated is not None and stated.tolist() == _checksum(tensors).tolist() else None
+
+
+@dataclass
+class Checkpoint:
+    """A network, its optimiser, its best weights so far and a line of history for each finished epoch.
+
+    Schedules and early stopping are worked out from the history, and each epoch seeds its own
+    randomness, so nothing else is needed to carry on exactly.
+    """
+
+    path: Path
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+    history: list[dict[str, float]] = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def resume(self) -> None:
+        """Carry on from the file, if there is one. A damaged one is dropped, and nothing is taken from it."""
+        if not self.path.exists():
+            return
+        tensors = _read_verified(self.path)
+        if tensors is None:
+            say(f"Note: The checkpoint {self.path} is damaged, so this member's training starts again.")
+            self.path.unlink()
+            return
+        self.network.load_state_dict(_under("now.", tensors))
+        self.best, self.history = _under("best.", tensors), json.loads(tensors["history"].numpy().tobytes())
+        state = self.optimizer.state_dict()
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
+            # The fused optimiser walks memory in order, so its moments must be laid out as their parameter is.
+            if saved := _under(f"optimizer.{index}.", tensors):
+                state["state"][index] = {
+                    name: value if name == "step" else torch.empty_like(parameter).copy_(value)
+                    for name, value in saved.items()
+                }
+        self.optimizer.load_state_dict(state)
+
+    def finish_epoch(self, record: dict[str, float], is_best: bool) -> None:
+        self.history.append(record)
+        now = self.network.state_dict()
+        if is_best:
+            self.best = {name: tensor.to("cpu", copy=True) for name, tensor in now.items()}
+        groups = {"now": now, "best": self.best}
+        groups |= {f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
+        tensors = {
+            f"{group}.{name}": tensor.cpu().contiguous()
+            for group, part in groups.items()
+            for name, tensor in part.items()
+        }
+        tensors["history"] = _as_tensor(json.dumps(self.history).encode())
+        save_tensors(tensors | {"checksum": _checksum(tensors)}, self.path)

@@ -1,0 +1,92 @@
+"""Prototypical networks (Snell et al., 2017): episodic training, and classification from a few examples."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from demur.data.recipe import Augment, FewShot
+from demur.io.images.pixels import Pixels
+from demur.model.runtime import Runtime
+from demur.stats.arrays import Floats, Ints
+from demur.training.nets.augment import augment
+from demur.training.nets.checkpoint import Checkpoint
+from demur.training.nets.episodes import Episode, draw_episode
+from demur.training.nets.examples import Examples, Trained
+from demur.training.nets.finetune import History, apply_in_batches, best_epoch, crops_of, seeded
+from demur.training.nets.network import as_batch, embed
+from demur.training.nets.trunk import Trunk
+
+
+def _logits(support: Tensor, query: Tensor) -> Tensor:
+    """Minus the Euclidean distance of `(queries, width)` to the means of `(ways, shots, width)`."""
+    return -torch.cdist(query, support.mean(dim=1), compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def episode_logits(embeddings: Floats, episode: Episode) -> Floats:
+    """`(queries, ways)` logits."""
+    return _logits(torch.from_numpy(embeddings[episode.support]), torch.from_numpy(embeddings[episode.query])).numpy()
+
+
+def _validate(embeddings: Floats, classes: Ints, groups: Ints, settings: FewShot, seed: int) -> dict[str, float]:
+    rng, losses, right = np.random.default_rng(seed), [], []
+    for _ in range(settings.validation_episodes):
+        episode = draw_episode(classes, groups, settings.ways, settings.shots, settings.queries, rng)
+        logits = episode_logits(embeddings, episode)
+        losses.append(float(functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(episode.answers))))
+        right.append(np.mean(logits.argmax(axis=1) == episode.answers))
+    return {"stop_loss": float(np.mean(losses)), "monitored": float(np.mean(right))}
+
+
+def train_prototypical(
+    trunk: Trunk,
+    examples: Examples,
+    groups: Ints,
+    settings: FewShot,
+    changes: Augment,
+    seed: int,
+    runtime: Runtime,
+    checkpoint_file: Path,
+    on_epoch: Callable[[History], None],
+) -> Trained:
+    """Keep the trunk that did best at validation. Each run of `validate_every` episodes counts as an epoch."""
+    trunk.to(runtime.device).backbone.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(
+        trunk.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+    )
+    state = Checkpoint(checkpoint_file, trunk, optimizer)
+    state.resume()
+    shape = settings.ways, settings.shots
+    while (done := len(state.history) * settings.validate_every) < settings.episodes:
+        trunk.train()
+        losses = []
+        with seeded(seed, len(state.history), runtime) as (rng, generator):
+            for _ in range(min(settings.validate_every, settings.episodes - done)):
+                episode = draw_episode(examples.train_classes, groups[examples.train], *shape, settings.queries, rng)
+                rows = examples.train[np.append(episode.support, episode.query)]
+                crops = augment(crops_of(examples, rows, runtime), changes, generator)
+                with runtime.autocast():
+                    embeddings = embed(trunk(crops), 1)
+                support, query = embeddings.split([episode.support.size, len(episode.query)])
+                answers = torch.from_numpy(episode.answers).to(runtime.device)
+                loss = functional.cross_entropy(_logits(support.unflatten(0, shape), query), answers)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+        trunk.eval()
+        held = apply_in_batches(lambda crops: embed(trunk(crops), 1), examples, examples.stop, runtime)
+        record = {"epoch": len(state.history) + 1.0, "loss": float(np.mean(losses))}
+        record |= _validate(held, examples.stop_classes, groups[examples.stop], settings, seed)
+        state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
+        on_epoch(state.history)
+    return Trained({}, state.history, state.best)
+
+
+def embed_crops(trunk: Trunk, crops: Sequence[Pixels], runtime: Runtime) -> Floats:
+    """Embeddings of at most one batch of crops, by a frozen trunk."""
+    with torch.inference_mode():
+        return embed(trunk(as_batch(crops, runtime)), 1)[: len(crops)].cpu().numpy()

@@ -1,0 +1,177 @@
+"""Train a whole network end to end, as both papers do."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.special import log_softmax
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.data.recipe import Augment, Finetune
+from demur.errors import FitError
+from demur.model.runtime import Runtime
+from demur.model.specs import HeadSpec
+from demur.stats.arrays import Floats, Ints
+from demur.stats.discrimination import Ranking
+from demur.training.nets.augment import augment
+from demur.training.nets.checkpoint import Checkpoint
+from demur.training.nets.examples import Examples, Trained
+from demur.training.nets.heads import Head, new_head
+from demur.training.nets.trunk import Trunk
+
+History = list[dict[str, float]]
+_SCORING_BATCH = 32
+
+
+@contextmanager
+def _global_seed(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's generators for the CPU and for `device`, and put them back after. No other device is touched."""
+    borrowed = nullcontext() if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    with torch.random.fork_rng(devices=[]), borrowed:
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
+    """Randomness that depends on the seed and the epoch alone. Backbones draw on torch's global generator."""
+    rng = np.random.default_rng([seed, epoch])
+    with (
+        _global_seed(int(rng.integers(2**62)), torch.device(runtime.device)),
+        torch.backends.cudnn.flags(enabled=True, deterministic=True),
+    ):
+        yield rng, torch.Generator().manual_seed(int(rng.integers(2**62)))
+
+
+def crops_of(examples: Examples, rows: Ints, runtime: Runtime) -> Tensor:
+    return torch.from_numpy(examples.inputs[rows]).to(runtime.device)
+
+
+def apply_in_batches(function: Callable[[Tensor], Tensor], examples: Examples, rows: Ints, runtime: Runtime) -> Floats:
+    with torch.no_grad(), runtime.autocast():
+        batches = (rows[at : at + _SCORING_BATCH] for at in range(0, len(rows), _SCORING_BATCH))
+        return torch.cat([function(crops_of(examples, batch, runtime)).float().cpu() for batch in batches]).numpy()
+
+
+def epoch_order(classes: Ints, balanced: bool, rng: np.random.Generator) -> Ints:
+    """A shuffle, or as many draws with replacement, each class as likely as another."""
+    if not balanced:
+        return rng.permutation(len(classes))
+    weights = 1 / np.bincount(classes)[classes]
+    return rng.choice(len(classes), len(classes), p=weights / weights.sum())
+
+
+def best_epoch(history: History) -> int:
+    """The index of the highest monitored value. Small sets tie often; the lower loss then wins."""
+    return max(range(len(history)), key=lambda at: (history[at]["monitored"], -history[at]["stop_loss"]))
+
+
+def rate_factor(settings: Finetune, history: History) -> float:
+    """The share of the learning rates that the next epoch uses."""
+    if settings.schedule == "cosine":
+        return (1 + math.cos(math.pi * len(history) / settings.epochs)) / 2
+    factor, best, stale = 1.0, -math.inf, 0
+    for record in history:
+        best, stale = (record["monitored"], 0) if record["monitored"] > best else (best, stale + 1)
+        if stale == settings.plateau_epochs:
+            factor, stale = factor * settings.plateau_factor, 0
+    return factor
+
+
+def should_stop(settings: Finetune, history: History) -> bool:
+    """Patience only runs once the backbone is unfrozen, or the frozen phase could end the training."""
+    if not history:
+        return False
+    waited = len(history) - max(best_epoch(history) + 1, settings.frozen_epochs)
+    return len(history) >= settings.epochs or waited >= settings.patience
+
+
+class Finetuner:
+    def __init__(self, trunk: Trunk, head: Head, settings: Finetune, changes: Augment, runtime: Runtime) -> None:
+        self.trunk, self.head, self.settings, self.changes, self.runtime = (trunk, head, settings, changes, runtime)
+        self.network = nn.ModuleList([trunk, head]).to(runtime.device)
+        trunk.backbone.to(memory_format=torch.channels_last)
+        kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+        groups = [{"params": part.parameters()} for part in (trunk, head)]
+        self.optimizer = kind(groups, weight_decay=settings.weight_decay, fused=True)
+
+    def logits(self, crops: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.trunk(crops), None)
+        return logits
+
+    def train_epoch(self, examples: Examples, history: History, seed: int) -> float:
+        """The epoch after `history`. Returns its mean loss."""
+        settings, factor = self.settings, rate_factor(self.settings, history)
+        for group, rate in zip(
+            self.optimizer.param_groups, (settings.backbone_learning_rate, settings.learning_rate), strict=True
+        ):
+            group["lr"] = rate * factor
+        unfrozen = len(history) >= settings.frozen_epochs
+        self.trunk.train(unfrozen).requires_grad_(unfrozen)
+        self.head.train()
+        total = torch.zeros((), device=self.runtime.device)
+        with seeded(seed, len(history), self.runtime) as (rng, generator):
+            self.head.generator.manual_seed(int(rng.integers(2**62)))
+            order = epoch_order(examples.train_classes, settings.balanced_sampler, rng)
+            batches = np.array_split(order, math.ceil(len(order) / settings.batch))
+            for start in range(0, len(batches), settings.accumulate):
+                together = batches[start : start + settings.accumulate]
+                for batch in together:
+                    crops = augment(crops_of(examples, examples.train[batch], self.runtime), self.changes, generator)
+                    with self.runtime.autocast():
+                        logits = self.logits(crops)[:, 0]
+                    classes = torch.from_numpy(examples.train_classes[batch]).to(self.runtime.device)
+                    loss = functional.cross_entropy(logits, classes, label_smoothing=settings.label_smoothing)
+                    (loss / len(together)).backward()
+                    total += loss.detach()
+                if settings.clip:
+                    nn.utils.clip_grad_norm_(self.network.parameters(), settings.clip)
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+        self.network.eval()
+        return float(total) / len(batches)
+
+    def validate(self, examples: Examples) -> dict[str, float]:
+        logits = apply_in_batches(self.logits, examples, examples.stop, self.runtime).mean(axis=1)
+        if not np.isfinite(logits).all():
+            raise FitError("Fine-tuning diverged. Lower finetune.learning_rate and finetune.backbone_learning_rate.")
+        log_probability, classes = log_softmax(logits.astype(float), axis=1), examples.stop_classes
+        rows, score = np.arange(len(classes)), np.exp(log_probability[:, examples.positive]).sum(axis=1)
+        if self.settings.monitor == "accuracy":
+            monitored = np.mean(logits.argmax(axis=1) == classes)
+        else:
+            monitored = Ranking.of(np.isin(classes, examples.positive), score).areas(rows)[1]
+        return {"stop_loss": float(-log_probability[rows, classes].mean()), "monitored": float(monitored)}
+
+
+def finetune(
+    trunk: Trunk,
+    spec: HeadSpec,
+    examples: Examples,
+    settings: Finetune,
+    changes: Augment,
+    seed: int,
+    runtime: Runtime,
+    checkpoint_file: Path,
+    on_epoch: Callable[[History], None],
+) -> Trained:
+    """Train, from `checkpoint_file` if it exists, and return the best epoch's network."""
+    tuner = Finetuner(trunk, new_head(spec, seed), settings, changes, runtime)
+    state = Checkpoint(checkpoint_file, tuner.network, tuner.optimizer)
+    state.resume()
+    while not should_stop(settings, state.history):
+        loss = tuner.train_epoch(examples, state.history, seed)
+        record = {"epoch": len(state.history) + 1.0, "loss": loss} | tuner.validate(examples)
+        state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
+        on_epoch(state.history)
+    tuner.network.eval().load_state_dict(state.best)
+    return Trained(tuner.head.state_dict(), state.history, trunk.state_dict())

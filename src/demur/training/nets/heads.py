@@ -1,0 +1,148 @@
+"""Heads: a feature map and the box's aspect in, `(batch, passes, classes)` logits out.
+
+All their randomness comes from one generator each, so members can train side by side in threads.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.model.specs import ASPECT_GAIN, ASPECT_LIMIT, HeadSpec
+
+
+class Dropout(nn.Module):
+    """Ordinary dropout in training. At inference it is off, or gives one output for each MC pass.
+
+    A pass's mask is drawn once and saved with the weights, so a case's passes differ from one
+    another but never from one run or batch to the next. No other layer is put in training mode.
+    """
+
+    masks: Tensor
+
+    def __init__(self, rate: float, features: int, passes: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.rate, self.generator = rate, generator
+        self.register_buffer("masks", torch.rand(passes, features, generator=generator) >= rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The last axis is the one dropped. Outside training, the one before it is the passes."""
+        if self.training:
+            kept = (torch.rand(*x.shape[:-1], self.masks.shape[1], generator=self.generator) >= self.rate).to(x.device)
+        elif len(self.masks):
+            kept = self.masks
+        else:
+            return x
+        return x * (kept.to(x.dtype) / (1 - self.rate))
+
+
+def initialise(network: nn.Module, generator: torch.Generator) -> None:
+    """torch's default initialisation, from a generator of the network's own."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            bound = layer.to_empty(device="cpu").weight[0].numel() ** -0.5
+            for parameter in layer.parameters():
+                nn.init.uniform_(parameter, -bound, bound, generator=generator)
+    network.eval()
+
+
+class Head(nn.Module):
+    def __init__(self, spec: HeadSpec, seed: int) -> None:
+        super().__init__()
+        self.spec, self.generator = spec, torch.Generator().manual_seed(seed)
+
+    def _initialise(self) -> None:
+        initialise(self, self.generator)
+
+
+class TokenHead(Head):
+    """Reads where things are in the crop, which pooling would lose: the rim of a nodule is not its centre."""
+
+    def __init__(self, spec: HeadSpec, seed: int) -> None:
+        super().__init__(spec, seed)
+        flat = spec.hidden * ((spec.grid + 1) // 2) ** 2
+        self.reduce = nn.Linear(spec.channels, spec.width, device="meta")
+        self.drop_tokens = Dropout(spec.dropout[0], 1, 0, self.generator)
+        self.mix = nn.Conv2d(spec.width, spec.hidden, 3, stride=2, padding=1, device="meta")
+        self.drop = Dropout(spec.dropout[1], flat, spec.passes, self.generator)
+        self.output = nn.Linear(flat, spec.classes, device="meta")
+        self.aspect = nn.Parameter(torch.zeros(spec.classes))
+        self._initialise()
+
+    def local(self, features: Tensor) -> Tensor:
+        """What the head makes of each token alone."""
+        return functional.gelu(self.reduce(features))
+
+    def from_steps(self, steps: Tensor, step: float, aspect: Tensor) -> Tensor:
+        """`forward` in training, on tokens that are `steps * step`. Scaling the weights is less work."""
+        local = functional.gelu(functional.linear(steps, self.reduce.weight * step, self.reduce.bias))
+        return self.conclude(local, aspect)
+
+    def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
+        mixed = functional.gelu(self.mix(self.drop_tokens(local).permute(0, 3, 1, 2)))
+        logits: Tensor = self.output(self.drop(mixed.permute(0, 2, 3, 1).flatten(1)[:, None])).float()
+        return logits + self.aspect_input(aspect) * self.aspect
+
+    def aspect_input(self, aspect: Tensor) -> Tensor:
+        gain = ASPECT_GAIN if self.spec.aspect else 0.0
+        return gain * aspect.clamp(-ASPECT_LIMIT, ASPECT_LIMIT)[:, None, None]
+
+    def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
+        local = self.local(features)
+        return self.conclude(local if self.training else local.float(), aspect)
+
+
+def pool_and_norm(features: Tensor) -> Tensor:
+    """Backbones end on very different scales. This norm is the one that ConvNeXt's own head starts with."""
+    return functional.layer_norm(features.float().mean(dim=(1, 2)), features.shape[-1:])
+
+
+class PooledHead(Head):
+    """The papers' head: average pooling, an optional SE block, and dropout before each linear layer."""
+
+    def __init__(self, spec: HeadSpec, seed: int) -> None:
+        super().__init__(spec, seed)
+        squeezed, width = max(spec.channels // max(spec.se_reduction, 1), 1), spec.hidden or spec.channels
+        self.excite = (
+            nn.Sequential(
+                nn.Linear(spec.channels, squeezed, bias=False, device="meta"),
+                nn.ReLU(),
+                nn.Linear(squeezed, spec.channels, bias=False, device="meta"),
+                nn.Sigmoid(),
+            )
+            if spec.se_reduction
+            else None
+        )
+        hidden = [nn.Linear(spec.channels, width, device="meta"), nn.ReLU()] if spec.hidden else []
+        self.classify = nn.Sequential(
+            Dropout(spec.dropout[0], spec.channels, spec.passes, self.generator),
+            *hidden,
+            Dropout(spec.dropout[1], width, spec.passes, self.generator),
+            nn.Linear(width, spec.classes, device="meta"),
+        )
+        self._initialise()
+
+    def local(self, features: Tensor) -> Tensor:
+        """The map, scaled so that its mean over places is the normed vector that the head reads.
+
+        Grad-CAM starts here. Differentiating the norm as well would cancel the very features that a
+        lesion excites most, and light up everything else.
+        """
+        pooled = features.float().mean(dim=(1, 2), keepdim=True)
+        variance, mean = torch.var_mean(pooled, dim=3, keepdim=True, correction=0)
+        return (features - mean) / (variance + 1e-5).sqrt()
+
+    def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
+        return self._classify(local.mean(dim=(1, 2)))
+
+    def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
+        return self._classify(pool_and_norm(features))
+
+    def _classify(self, pooled: Tensor) -> Tensor:
+        if self.excite is not None:
+            pooled = pooled * self.excite(pooled)
+        logits: Tensor = self.classify(pooled[:, None])
+        return logits.float()
+
+
+def new_head(spec: HeadSpec, seed: int = 0) -> TokenHead | PooledHead:
+    return TokenHead(spec, seed) if spec.kind == "tokens" else PooledHead(spec, seed)

@@ -1,0 +1,164 @@
+"""A model's trunks and heads, for inference."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from demur.data.crop import Crop
+from demur.io.images.pixels import Pixels
+from demur.model.runtime import Runtime
+from demur.model.specs import Member, TrunkSpec
+from demur.stats.arrays import Floats
+from demur.training.nets.heads import PooledHead, TokenHead, new_head, pool_and_norm
+from demur.training.nets.trunk import Trunk
+from demur.training.nets.weights import load_tensors
+
+Features = NDArray[np.floating[Any]]
+
+
+def as_batch(images: Sequence[NDArray[Any]], runtime: Runtime) -> Tensor:
+    """A batch of the runtime's fixed size, padded with copies of the first image."""
+    padded = [*images, *[images[0]] * (runtime.batch - len(images))]
+    return torch.from_numpy(np.stack(padded)).to(runtime.device)
+
+
+def with_mirror(images: Tensor) -> Tensor:
+    return torch.cat([images, images.flip(2)])
+
+
+def embed(features: Tensor, views: int) -> Tensor:
+    """One vector per image: the feature map's mean over positions and views."""
+    return torch.unflatten(features.mean(dim=(1, 2), dtype=torch.float32), 0, (views, -1)).mean(dim=0)
+
+
+def trunk_features(trunk: Trunk, images: Tensor, views: int) -> Tensor:
+    """All that a head reads, one view after another: a frozen trunk's tokens, or a fine-tuned one's mean."""
+    features: Tensor = trunk(with_mirror(images) if views == 2 else images)
+    return features if trunk.spec.layers else features.float().mean(dim=(1, 2), keepdim=True)
+
+
+@dataclass(frozen=True)
+class TorchTrunk:
+    """A trunk that is frozen for `runtime`."""
+
+    trunk: Trunk
+    runtime: Runtime
+
+    @property
+    def spec(self) -> TrunkSpec:
+        return self.trunk.spec
+
+    def extract(self, crops: Sequence[Pixels], views: int) -> Features:
+        """The features of at most one batch of crops, in their stored type."""
+        with torch.inference_mode():
+            features = trunk_features(self.trunk, as_batch(crops, self.runtime), views)
+            kept = torch.unflatten(features, 0, (views, -1)).transpose(0, 1)[: len(crops)]
+            return kept.to("cpu", torch.float16 if self.spec.layers else torch.float32).contiguous().numpy()
+
+
+def _aspects(aspects: Sequence[float], runtime: Runtime) -> Tensor:
+    return torch.tensor([*aspects, *[0.0] * (runtime.batch - len(aspects))], device=runtime.device)
+
+
+class Readout(nn.Module):
+    """The members' heads: each trunk's features in, logits and an embedding out."""
+
+    def __init__(self, members: Sequence[Member], head_files: Sequence[Path]) -> None:
+        super().__init__()
+        self.members, self.runtime = members, Runtime("cpu", "fp32")
+        self.heads: list[TokenHead | PooledHead] = [new_head(member.head) for member in members]
+        for head, file in zip(self.heads, head_files, strict=True):
+            head.load_state_dict(load_tensors(file))
+        self.parts = nn.ModuleList(self.heads)
+        self.eval().requires_grad_(False)
+
+    def members_of(self, trunk: int) -> list[int]:
+        return [number for number, member in enumerate(self.members) if member.trunk == trunk]
+
+    def views_of(self, trunk: int) -> int:
+        return len(self.members[self.members_of(trunk)[0]].views)
+
+    def accelerate(self, runtime: Runtime) -> "Readout":
+        self.runtime = runtime
+        for head in self.heads:
+            head.to(runtime.device)
+            if isinstance(head, TokenHead):
+                head.reduce.to(runtime.dtype)
+        return self
+
+    def _logits(self, trunk: int, features: Tensor, aspect: Tensor) -> Tensor:
+        return torch.cat([self.heads[number](features, aspect) for number in self.members_of(trunk)], dim=1)
+
+    def forward(self, features: Sequence[Tensor], aspect: Tensor) -> tuple[Tensor, Tensor]:
+        """`(batch, members, classes)` logits, and the first trunk's embeddings."""
+        logits: dict[int, Tensor] = {}
+        for trunk, own in enumerate(features):
+            members, views = self.members_of(trunk), self.views_of(trunk)
+            averaged = torch.unflatten(self._logits(trunk, own, aspect.repeat(views)), 0, (views, -1)).mean(dim=0)
+            logits.update(zip(members, averaged.chunk(len(members), dim=1), strict=True))
+        # Strange images excite a fine-tuned trunk weakly, so without the norm they would seem the most typical.
+        reads_tokens = self.members[0].head.kind == "tokens"
+        embedding = embed(features[0], self.views_of(0)) if reads_tokens else pool_and_norm(features[0])
+        return torch.cat([logits[number] for number in sorted(logits)], dim=1), embedding
+
+    def run(self, features: Sequence[Sequence[Features]], aspects: Sequence[float]) -> tuple[Floats, Floats]:
+        """`forward` on at most one batch, as arrays. `features` has each image's, for each trunk."""
+        batches = [as_batch(own, self.runtime).transpose(0, 1).flatten(0, 1) for own in features]
+        inputs = [batch.to(self.runtime.dtype) if batch.dtype == torch.float16 else batch for batch in batches]
+        with torch.inference_mode():
+            logits, embeddings = self(inputs, _aspects(aspects, self.runtime))
+        return logits[: len(aspects)].cpu().numpy(), embeddings[: len(aspects)].cpu().numpy()
+
+
+class Network(nn.Module):
+    """Trunks and heads together. It starts as plain fp32 on the CPU, which is what ONNX exports."""
+
+    def __init__(self, trunks: Sequence[Trunk], readout: Readout) -> None:
+        super().__init__()
+        self.trunks, self.readout = list(trunks), readout
+        self.parts = nn.ModuleList(trunks)
+        self.members, self.heads = readout.members, readout.heads
+        self.crops = list(dict.fromkeys(trunk.spec.crop for trunk in trunks))
+        self.eval().requires_grad_(False)
+
+    @classmethod
+    def load(
+        cls,
+        trunks: Sequence[TrunkSpec],
+        trunk_files: Sequence[Path],
+        members: Sequence[Member],
+        head_files: Sequence[Path],
+    ) -> "Network":
+        loaded = [Trunk.load(spec, file) for spec, file in zip(trunks, trunk_files, strict=True)]
+        return cls(loaded, Readout(members, head_files))
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.readout.runtime
+
+    def accelerate(self, runtime: Runtime) -> "Network":
+        for trunk in self.trunks:
+            trunk.freeze(runtime)
+        self.readout.accelerate(runtime)
+        return self
+
+    def forward(self, crops: Sequence[Tensor], aspect: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Readout.forward`, from pixels. `crops` follow `self.crops`."""
+        features = [
+            trunk_features(trunk, crops[self.crops.index(trunk.spec.crop)], self.readout.views_of(index))
+            for index, trunk in enumerate(self.trunks)
+        ]
+        return self.readout.forward(features, aspect)
+
+    def run(self, crops: Sequence[Mapping[Crop, Pixels]], aspects: Sequence[float]) -> tuple[Floats, Floats]:
+        """`forward` on at most one batch of views, as arrays."""
+        inputs = [as_batch([view[crop] for view in crops], self.runtime) for crop in self.crops]
+        with torch.inference_mode():
+            logits, embeddings = self(inputs, _aspects(aspects, self.runtime))
+        return logits[: len(crops)].cpu().numpy(), embeddings[: len(crops)].cpu().numpy()

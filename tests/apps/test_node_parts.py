@@ -1,0 +1,150 @@
+"""The node's options, limits, retention and drift alarm, in this process."""
+
+import io
+import socket
+
+import numpy as np
+import pytest
+from dicom_tools import ultrasound
+from pydicom import dcmread, uid
+from servers import wait_until
+
+import demur
+from demur.apps.dicom_node import drift, listener
+from demur.apps.dicom_node.intake import take_in
+from demur.apps.dicom_node.node import Node
+from demur.apps.dicom_node.outbox import Outbox
+from demur.apps.dicom_node.settings import Archive, Caller, NodeSettings
+from demur.apps.dicom_node.state import Live, node_state
+from demur.apps.workbench.workspace import Workspace
+from demur.errors import InputError
+from demur.model.loaded import predictor_of
+from demur.stats.drift import Batch, drift_tests, rate_at_look, summarise
+
+
+@pytest.fixture
+def workspace(finder_model, tmp_path):
+    own = Workspace(predictor_of(finder_model), tmp_path / "work")
+    yield own
+    own.close()
+
+
+def receive(workspace, file, instance=None):
+    take_in(workspace, uid.UltrasoundImageStorage, instance or dcmread(file).SOPInstanceUID, file.read_bytes(), False)
+
+
+def triaged(workspace):
+    return workspace.triage.results([(case.number, case.state) for case in workspace.cases.where("1")])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dicom_port": 0, "workspace": None}, "needs --workspace"),
+        ({"dicom_port": 0, "dicom_host": "0.0.0.0"}, "--dicom-allow"),
+        ({"send_to": "A@127.0.0.1:104"}, "--dicom-port"),
+        ({"dicom_port": 0, "send_to": "127.0.0.1:104"}, "TITLE@HOST:PORT"),
+        ({"dicom_port": 0, "dicom_title": "x" * 17}, "1 to 16"),
+        ({"dicom_port": 0, "dicom_allow": "10.0.0.5"}, "PACS@10.0.0.5"),
+        ({"dicom_port": 0, "dicom_allow": "PACS@10.0.0.5:104"}, "no port"),
+        ({"dicom_port": 0, "dicom_cert": "absent.pem"}, "PEM"),
+        ({"keep_days": 0}, "above 0"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_made(options, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        demur.serve("no-model", **{"workspace": tmp_path / "work"} | options)
+    assert not (tmp_path / "work").exists()
+
+
+def test_callers_and_archives_as_typed():
+    settings = NodeSettings("127.0.0.1", 0, "DEMUR", [Caller.parse("PACS@10.1.0.0/16"), Caller.parse(" US 2 @::1")])
+    asked = [("10.1.2.3", "PACS"), ("::1", "US 2"), ("10.2.0.1", "PACS"), ("10.1.2.3", "US 2")]
+    assert [settings.admits(*own) for own in asked] == [True, True, False, False]
+    assert Archive.parse("A@[::1]:104") == Archive("A", "::1", 104)
+
+
+def test_a_repeated_uid_joins_no_two_patients_and_no_uid_becomes_a_path(workspace, rows, tmp_path):
+    for at, patient in enumerate("ABB"):
+        receive(workspace, ultrasound(tmp_path / "one.dcm", [rows.image[at]], patient), "../../escaped")
+    assert [case.state.details.patient for case in workspace.cases.where("1")] == ["A", "B"]
+    assert workspace.database.column("SELECT set_aside FROM instances WHERE number IS NULL") == [
+        "another version of an image that is already a case"
+    ]
+    assert not list(tmp_path.parent.rglob("*escaped*"))
+
+
+def test_each_patient_gets_results_of_their_own_with_the_id_as_it_was_sent(workspace, rows, tmp_path):
+    def send(**elements):
+        file = ultrasound(
+            tmp_path / "one.dcm", rows.image[:1], SOPInstanceUID="1.2.3", StudyInstanceUID="1.2", **elements
+        )
+        take_in(workspace, uid.SecondaryCaptureImageStorage, "1.2.3", file.read_bytes(), True)
+        return [dcmread(io.BytesIO(own.content)) for own in Outbox(workspace).parcels(len(workspace.cases.where("1")))]
+
+    assert not send(patient="A", Modality="CT") and not workspace.cases.where("1")
+    assert not send(patient="A", SeriesInstanceUID="")
+    objects = [*send(patient="A"), *send(patient="SEC\\77")]
+    assert [own.PatientID for own in objects] == ["A", "A", ["SEC", "77"], ["SEC", "77"]]
+    assert len({own.SOPInstanceUID for own in objects}) == len({own.SeriesInstanceUID for own in objects}) == 4
+    assert "more than one patient" in node_state(workspace, Live(), "", True, []).troubles[0]
+
+
+def test_retention_deletes_pixels_and_keeps_results(workspace, rows, tmp_path):
+    receive(workspace, ultrasound(tmp_path / "one.dcm", rows.image[:1]))
+    kept = []
+    for days, scored in ((0, False), (1, True), (0, True)):
+        results = triaged(workspace) if scored else None
+        workspace.expire_pixels(days)
+        kept.append(len(list((workspace.folder / "images").iterdir())))
+    workspace.triage.images_arrived()
+    assert kept == [1, 1, 0] and triaged(workspace) == results and results[0].answer
+
+
+def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, rows, tmp_path, monkeypatch):
+    from pynetdicom import AE
+
+    monkeypatch.setattr(listener, "INSTANCE_BYTES", 60_000)
+    monkeypatch.setattr(listener, "IDLE_SECONDS", 2.0)
+    node, caller = Node(workspace, NodeSettings("127.0.0.1", 0, "DEMUR")), AE()
+    for sop_class in (uid.UltrasoundImageStorage, uid.UltrasoundMultiFrameImageStorage):
+        caller.add_requested_context(sop_class, uid.ExplicitVRLittleEndian)
+    try:
+        with socket.create_connection(("127.0.0.1", node.port), 60) as idle:
+            association = caller.associate("127.0.0.1", node.port)
+            sent = [ultrasound(tmp_path / f"{at}.dcm", rows.image[:frames]) for at, frames in enumerate([1, 1, 3])]
+            assert [association.send_c_store(file).get("Status") for file in sent] == [0, 0, None]
+            assert idle.recv(1) in (b"", b"\x07")
+        assert wait_until(lambda: node.state().troubles) and node.state().received == 2
+    finally:
+        node.stop()
+
+
+def test_the_alarm_waits_for_a_block_of_patients_and_rings_for_other_images(
+    workspace, like_phantoms, empty_frames, tmp_path
+):
+    watch, statuses, alike = drift.DriftWatch(workspace), [], sorted(like_phantoms.parent.glob("images/*"))
+    for images in (alike[:49], alike[49:50], sorted(empty_frames.iterdir())[:50]):
+        for image in images:
+            receive(workspace, ultrasound(tmp_path / "one.dcm", [image], image.stem))
+        triaged(workspace)
+        statuses.append(watch.verdicts()[0].status)
+    assert statuses == ["too_few", "holds", "fails"]
+
+
+@pytest.mark.slow
+def test_repeated_looks_keep_the_false_alarm_rate():
+    rng = np.random.default_rng(0)
+
+    def drawn(count):
+        probability = rng.random(count)
+        tier = np.select([probability < 0.2, probability > 0.6], ["rule_out", "rule_in"], "review").astype(object)
+        return Batch(rng.normal(size=count), probability, tier, rng.random(count) < 0.02)
+
+    corrected, plain = [], []
+    for _ in range(80):
+        reference = summarise(drawn(200), 0.5)
+        looks = [drift_tests(reference, drawn(drift.BLOCK), rate_at_look(look)) for look in range(1, 21)]
+        corrected.append(any(test.alarm for look in looks for test in look))
+        plain.append(any(test.p_value <= 0.01 and test.effect >= test.min_effect for look in looks for test in look))
+    assert np.mean(corrected) <= 0.05 < 0.15 < np.mean(plain)

@@ -1,0 +1,95 @@
+"""What users stored with a release opens whole. Each file in `formats` was written by the release that it is of."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from fastapi.testclient import TestClient
+from helpers import ROOT
+from threadpoolctl import threadpool_limits
+
+import demur
+from demur.apps.server.app import create_app
+from demur.apps.workbench.workspace import DATABASE, Workspace
+from demur.data.crop import Crop
+from demur.files import file_digest
+from demur.io.phantoms import write_phantoms
+from demur.model.loaded import predictor_of
+from demur.training.nets.trunk import pretrained_trunk
+
+FORMATS = ROOT / "tests" / "formats"
+DINOV2 = FORMATS / "2-dinov2"
+
+
+@pytest.fixture(scope="session")
+def stored_dinov2(dinov2_file, tmp_path_factory):
+    """A folder of the stored DINOv2 models. A trunk is too large to keep, so only its position embedding is."""
+    root, pretrained = tmp_path_factory.mktemp("stored"), pretrained_trunk("dinov2-small", "", Crop(size=56), [2])
+    blocks = {name: tensor.contiguous().numpy() for name, tensor in pretrained.state_dict().items()}
+    for card in DINOV2.glob("*/model.json"):
+        folder = shutil.copytree(card.parent, root / card.parent.name)
+        for name, digest in json.loads(card.read_text())["checksums"].items():
+            kept = DINOV2 / "weights" / f"{digest[:12]}.safetensors"
+            if "trunk" in name:
+                safetensors.numpy.save_file(blocks | safetensors.numpy.load_file(kept), folder / name)
+            else:
+                shutil.copy(kept, folder / name)
+            assert file_digest(folder / name) == digest
+    return root
+
+
+def tolerance(name):
+    """The answers were stored with AVX2. Other kernels round floats another way, which int8 magnifies."""
+    features = np._core._multiarray_umath.__cpu_features__
+    return 1e-3 if name.startswith("fp32") or (features["AVX2"] and not features["AVX512F"]) else 0.03
+
+
+@pytest.mark.parametrize("name", ["int8", "fp32", "int8-finder", "fp32-finder", "int8-finder-adapted"])
+def test_a_stored_dinov2_model_gives_its_stored_answers(name, stored_dinov2):
+    with threadpool_limits(2, "blas"):  # As when they were stored: format 2's int8 weights depend on it.
+        table = demur.load(stored_dinov2 / name).predict(DINOV2 / "cohort.csv")
+    expected = pd.read_csv(DINOV2 / name / "expected.csv", keep_default_na=False)
+    for column in ("probability", "unfamiliarity"):
+        assert table[column].to_numpy() == pytest.approx(expected[column], abs=tolerance(name))
+    if tolerance(name) == 1e-3:
+        assert (table.tier.tolist(), table.reason.tolist()) == (expected.tier.tolist(), expected.reason.tolist())
+
+
+def test_a_stored_plan_certifies_what_it_did(tmp_path):
+    write_phantoms(tmp_path / "pool", 600, seed=11)
+    (tmp_path / "plan").mkdir()
+    labelled = shutil.copy(FORMATS / "2" / "labelled.csv", tmp_path / "plan")
+    found = demur.adapt(FORMATS / "2" / "model", labelled, tmp_path / "site", plan=FORMATS / "2" / "plan.json").findings
+    policy = found["policy"]
+    assert policy["evidence"] == "exact"
+    assert policy["rule_out"]["threshold"] == pytest.approx(0.104145, abs=1e-5)
+    assert policy["rule_in"]["threshold"] == pytest.approx(0.633122, abs=1e-5)
+
+
+def test_a_stored_workspace_opens_with_every_label_box_and_change(tmp_path):
+    (tmp_path / "images").mkdir()
+    for image in (FORMATS / "2" / "images").iterdir():
+        shutil.copy(image, tmp_path / "images" / f"{file_digest(image)}.png")
+    with closing(sqlite3.connect(tmp_path / DATABASE)) as database:
+        database.executescript((FORMATS / "2" / "workspace.sql").read_text())
+
+    with closing(Workspace(predictor_of(FORMATS / "2" / "model"), tmp_path)) as workspace:
+        app = create_app(workspace.predictor, workspace=workspace)
+        page = TestClient(app, base_url="http://localhost/page", headers={"Demur-Reader": "C", "Demur-Blind": "no"})
+        cases = [page.get(f"cases/{number}").json() for number in range(1, 5)]
+    cases.sort(key=lambda case: case["details"]["id"])
+    assert [(case["label"], case["conflict"]) for case in cases] == [
+        ("", True),
+        ("", False),
+        ("", False),
+        ("malignant", False),
+    ]
+    assert [own["label"] for own in cases[0]["opinions"]] == ["malignant", "benign"]
+    assert [len(case["history"]) for case in cases] == [3, 1, 1, 3]
+    assert cases[3]["pictures"][0]["box"] == [90, 50, 170, 120]
+    assert cases[0]["answer"]["probability"] == pytest.approx(0.046627, abs=1e-3)
