@@ -17,9 +17,9 @@ from small_site_worlds import BY_CLASS, BY_TIER, WORLDS, expected_sites, pilots,
 
 import demur
 from demur.data.policy import PolicySettings
+from demur.stats.chosen import Answers, fit_planned
 from demur.stats.familiarity import site_cutoff
 from demur.stats.label_plan import Planner
-from demur.stats.planned_fit import Answers, fit_planned
 from demur.studies.label_plan.forecast import Forecast, other_budgets, other_targets
 
 SITES, POOL = 2000, 3000

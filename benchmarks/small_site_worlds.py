@@ -14,8 +14,8 @@ from scipy.special import expit, ndtri
 from demur.data.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier
 from demur.report.findings.sequential import Arrivals, Trials
 from demur.stats.certify import choose_tiers
+from demur.stats.chosen import Answers, fit_planned
 from demur.stats.label_plan import Design, Planner
-from demur.stats.planned_fit import Answers, fit_planned
 
 PLACES = (np.arange(20_000) + 0.5) / 20_000
 BY_CLASS = PolicySettings(rule_out=RuleOut(target=0.95), rule_in=RuleIn(metric="specificity", target=0.9))

@@ -10,7 +10,7 @@ from PIL import Image
 
 import demur
 from demur.io.sites import DESCRIPTION_LENGTH, NAME_LENGTH
-from demur.report.thousand import thousands
+from demur.report.summary import thousands
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 LONGEST = ("Wide words " * 40)[:DESCRIPTION_LENGTH]

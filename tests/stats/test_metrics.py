@@ -18,10 +18,9 @@ from demur.stats import metrics
 from demur.stats.binomial import errors_allowed, exact_interval, trials_needed
 from demur.stats.bootstrap import resamples
 from demur.stats.discrimination import Ranking, confusion, fpr_at_tpr, net_benefit, youden_threshold
-from demur.stats.logistic import fit_intercept, fit_line
-from demur.stats.reliability import bin_of, ece, ece_floor
-from demur.stats.selective import RiskCoverage
-from demur.stats.uncertainty import Ensemble
+from demur.stats.metrics import bin_of, ece, ece_floor
+from demur.stats.site import fit_intercept, fit_line
+from demur.stats.uncertainty import Ensemble, RiskCoverage
 from demur.studies.assess.given import as_given
 
 seeds = st.integers(0, 10**6)

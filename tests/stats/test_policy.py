@@ -6,11 +6,8 @@ from scipy.special import expit
 
 from demur.data.policy import PaperRule, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier
 from demur.stats.certify import choose_tier
-from demur.stats.paper_rule import paper_tiers, retention_limit
-from demur.stats.planning import forecast
-from demur.stats.policy import Scored, assign, fit_policy, tiers_of
+from demur.stats.policy import Scored, SiteFit, assign, fit_policy, forecast, paper_tiers, retention_limit, tiers_of
 from demur.stats.site import apply_site_map
-from demur.stats.site_fit import SiteFit
 
 LENIENT = PolicySettings(rule_out=RuleOut(target=0.9), rule_in=RuleIn(metric="specificity", target=0.9))
 

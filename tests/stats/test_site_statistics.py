@@ -9,9 +9,8 @@ from scipy import stats
 from scipy.special import expit
 from statsmodels.stats.contingency_tables import mcnemar
 
-from demur.stats.added_value import added_value
+from demur.stats.comparison import added_value, paired_difference
 from demur.stats.metrics import calibration_error
-from demur.stats.paired import paired_difference
 from demur.stats.random_effects import pool
 
 

@@ -12,12 +12,10 @@ from small_site_worlds import BY_CLASS, BY_TIER, PLACES, WORLDS, expected_sites,
 import demur
 from demur.data.policy import Strata
 from demur.stats.arrays import logit
-from demur.stats.chosen import draw, errors_allowed
+from demur.stats.binomial import log_evidence, wait_for_verdict
+from demur.stats.chosen import Answers, Staircase, chance_of_passing, draw, errors_allowed, fit_planned, staircase
 from demur.stats.label_plan import Planner
-from demur.stats.planned_fit import Answers, fit_planned
-from demur.stats.sequential import log_evidence, wait_for_verdict
 from demur.stats.site import fit_site_map
-from demur.stats.staircase import Staircase, chance_of_passing, staircase
 
 SITES = 500
 LEVEL = 0.05 + 2.5 * np.sqrt(0.05 * 0.95 / SITES)

@@ -11,8 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import demur
 from demur.errors import InputError
-from demur.report.findings.performance import rates
-from demur.report.findings.triage import check_target
+from demur.report.findings.performance import check_target, rates
 
 
 @pytest.fixture

@@ -8,11 +8,18 @@ from matplotlib.figure import Figure
 
 from demur.io.sites import in_a_row
 from demur.report.blocks import Block, Chart, Section, Table
-from demur.report.findings.breakdown import Breakdown, Comparison, Subgroup
+from demur.report.figures import BLUE, GREEN, GREY, ORANGE, panels, thinned
+from demur.report.findings.breakdown import (
+    Breakdown,
+    Comparison,
+    Difference,
+    ReaderStudy,
+    StrategyName,
+    Subgroup,
+    other_score,
+    reader_calls,
+)
 from demur.report.findings.cases import Triaged
-from demur.report.findings.columns import other_score
-from demur.report.findings.reader import Difference, ReaderStudy, StrategyName, reader_calls
-from demur.report.style import BLUE, GREEN, GREY, ORANGE, panels, thinned
 from demur.report.text import NONE, Terms, estimate, number, rate, share
 from demur.stats.discrimination import Curve, net_benefit
 

@@ -1,8 +1,10 @@
-"""Figures of labelled predictions."""
+"""One look for every figure, in Okabe and Ito's colours, which colour-blind readers can tell apart."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -11,13 +13,50 @@ from demur.data.policy import Policy
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import uncertainty_scores
 from demur.report.findings.site import LabellingForecast
-from demur.report.style import BLUE, DASHES, GREY, ORANGE, SERIES, TIER_COLOURS, panels, thinned
 from demur.report.text import SCORE_NAMES, estimate
 from demur.stats.arrays import Bools, Floats
 from demur.stats.binomial import exact_interval
 from demur.stats.discrimination import Curve, net_benefit
-from demur.stats.reliability import Reliability
-from demur.stats.selective import RiskCoverage
+from demur.stats.metrics import Reliability
+from demur.stats.uncertainty import RiskCoverage
+
+BLUE, ORANGE, GREEN, PINK, YELLOW, SKY, GREY = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#7a8796",
+)
+DASHES = ("-", "--", "-.", ":")
+
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "svg.hashsalt": "demur",
+    # A class called "$5 to $10" is text, not a formula.
+    "text.parse_math": False,
+    "text.usetex": False,
+}
+_CURVE_POINTS = 600
+SERIES = (BLUE, ORANGE, GREEN, PINK, YELLOW, SKY)
+TIER_COLOURS = {"rule_out": BLUE, "review": GREY, "rule_in": ORANGE}
+
+
+def panels(count: int, height: float = 3.4, width: float | None = None) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width or min(4.6 * count + 1, 9.6), height), layout="constrained")
+    return figure, list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def thinned(*series: Any) -> list[Any]:
+    """At most a few hundred evenly spaced points of a long curve, with both its ends."""
+    kept = np.unique(np.linspace(0, len(series[0]) - 1, _CURVE_POINTS).round().astype(int))
+    return [np.asarray(values)[kept] for values in series]
 
 
 def roc_and_precision(cases: Triaged, metrics: Metrics) -> Figure:

@@ -8,8 +8,7 @@ from demur.data.performance import Counts
 from demur.data.policy import Tier
 from demur.model.card import ModelCard
 from demur.report.blocks import Block, Bullets, Section, Table
-from demur.report.findings.characteristics import Characteristics
-from demur.report.findings.description import Description
+from demur.report.findings.study import Characteristics, Description
 from demur.report.text import METRIC_NAMES, Terms, percent, share, supported, threshold
 
 _MAX_LISTED = 500

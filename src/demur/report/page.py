@@ -19,10 +19,9 @@ from demur.files import atomic
 from demur.io.tables.cells import write_csv
 from demur.model.card import RESEARCH_NOTICE
 from demur.report.blocks import Chart, Gallery, Report, Section, Table
-from demur.report.style import STYLE
-from demur.report.summary import Summary
+from demur.report.figures import STYLE
+from demur.report.summary import Summary, icon_array
 from demur.report.text import NONE
-from demur.report.thousand import icon_array
 from demur.version import __version__
 
 _GALLERY_SIDE = 224

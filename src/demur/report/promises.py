@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from demur.data.policy import Tier, TierName
 from demur.io.sites import in_a_row
 from demur.model.card import ModelCard, Source
-from demur.report.findings.triage import FrozenTest
+from demur.report.findings.performance import FrozenTest
 from demur.report.text import Terms, percent
 
 _BACKING = {

@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 
 from demur.data.performance import Interval
 from demur.report.blocks import Block, Chart, Section, Table
+from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.findings.sites import POOLED, SiteResult, Sites
-from demur.report.style import BLUE, GREY, ORANGE, panels
 from demur.report.text import METRIC_NAMES, NONE, TIER_NAMES, counted, estimate, number, percent, share, threshold
 
 _STANDINGS = {"holds": "holds", "fails": "fails", "too_few": "too few to tell", "closed": "closed"}

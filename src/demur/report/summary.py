@@ -1,27 +1,98 @@
-"""The findings in words for a clinician or a board, with no term of statistics."""
+"""What would happen to 1,000 patients, at a cohort's prevalence and at lower ones."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
-from demur.data.performance import Performance
+import numpy as np
+
+from demur.data.performance import Performance, Record
 from demur.io.sites import in_a_row
 from demur.model.card import ModelCard, Named
-from demur.report.comparison_verdicts import (
+from demur.report.findings.performance import FrozenTest
+from demur.report.findings.sites import Sites, badness
+from demur.report.findings.study import Study
+from demur.report.promises import promises
+from demur.report.text import Terms, Verdict, share, worst_first
+from demur.report.verdicts import (
     added_in_words,
     against_the_reader,
+    discrimination_verdict,
     opening_against,
     runs_backwards,
     standing_against,
 )
-from demur.report.findings.sites import Sites, badness
-from demur.report.findings.study import Study
-from demur.report.findings.triage import FrozenTest
-from demur.report.promises import promises
-from demur.report.text import Terms, Verdict, share, worst_first
-from demur.report.thousand import Thousand, thousands
-from demur.report.verdicts import discrimination_verdict
 
-_MOST_RESULTS = 4
+PATIENTS = 1000
+_LOWER_PREVALENCES = (0.3, 0.1, 0.02, 0.005, 0.001)
+
+_COLUMNS = 50
+
+MOST_RESULTS = 4
+
+
+class Outcomes(Record):
+    rule_out: int
+    review: int
+    rule_in: int
+
+
+class Thousand(Record):
+    """`missed_at_most` is from the 95% interval of the sensitivity."""
+
+    prevalence: float
+    positive: Outcomes
+    negative: Outcomes
+    missed_at_most: int
+
+
+def _shared_out(total: int, counts: Sequence[float]) -> Outcomes:
+    """In proportion to `counts`, rounded by largest remainder so that they still add up."""
+    exact = total * np.array(counts) / sum(counts)
+    whole = np.floor(exact).astype(int)
+    whole[np.argsort(whole - exact, kind="stable")[: total - whole.sum()]] += 1
+    return Outcomes(rule_out=int(whole[0]), review=int(whole[1]), rule_in=int(whole[2]))
+
+
+def thousands_from(positives: Sequence[float], negatives: Sequence[float], worst_miss: float) -> list[Thousand]:
+    """Each class keeps its shares of the three tiers, as it does if only the prevalence changes."""
+
+    def at(prevalence: float) -> Thousand:
+        ill = round(PATIENTS * prevalence)
+        positive = _shared_out(ill, positives)
+        return Thousand(
+            prevalence=prevalence,
+            positive=positive,
+            negative=_shared_out(PATIENTS - ill, negatives),
+            missed_at_most=max(math.ceil(ill * worst_miss), positive.rule_out),
+        )
+
+    here = sum(positives) / (sum(positives) + sum(negatives))
+    return list(map(at, [here, *[own for own in _LOWER_PREVALENCES if own <= here / 2][:2]]))
+
+
+def thousands(found: Performance) -> list[Thousand]:
+    """None unless both classes are there."""
+    if found.positives in (0, found.cases):
+        return []
+    tiers = found.triage.tiers.rule_out, found.triage.tiers.review, found.triage.tiers.rule_in
+    worst_miss = 1 - (found.triage.by_patient.sensitivity.low or 0) if tiers[0].cases else 0
+    return thousands_from([tier.positives for tier in tiers], [tier.negatives for tier in tiers], worst_miss)
+
+
+def icon_array(found: Thousand) -> dict[str, str]:
+    """An SVG path for each kind of patient, on a grid of 50 by 20 units. Positives are squares, and negatives dots."""
+    counts = {
+        f"{side} {tier}": count
+        for tier in ("rule_out", "review", "rule_in")
+        for side, count in (("positive", getattr(found.positive, tier)), ("negative", getattr(found.negative, tier)))
+    }
+    paths = {}
+    for kind, (start, end) in zip(counts, pairwise(accumulate(counts.values(), initial=0)), strict=True):
+        places = (divmod(patient, _COLUMNS) for patient in range(start, end))
+        paths[kind] = "".join(f"M{column}.5 {row}.5h.001" for row, column in places)
+    return paths
 
 
 @dataclass(frozen=True)
@@ -41,14 +112,14 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class _Tested:
+class Tested:
     """`where` finishes the words "the results"."""
 
     where: str
     found: Performance
 
 
-def _faults(found: Performance, terms: Terms) -> list[str]:
+def faults_in_words(found: Performance, terms: Terms) -> list[str]:
     faults = []
     if isinstance(found, FrozenTest):
         broken = {"rule_out": f"it ruled out too many {terms.positives}", "rule_in": "it ruled in too many by mistake"}
@@ -60,9 +131,9 @@ def _faults(found: Performance, terms: Terms) -> list[str]:
     return faults
 
 
-def _result(tested: _Tested, terms: Terms) -> Verdict:
+def result_in_words(tested: Tested, terms: Terms) -> Verdict:
     found, where = tested.found, tested.where[0].upper() + tested.where[1:]
-    tiers, faults = found.triage.tiers, _faults(found, terms)
+    tiers, faults = found.triage.tiers, faults_in_words(found, terms)
     text = f"{where}, the model fails: {in_a_row(faults)}. It" if faults else f"{where}, it"
     if not found.triage.by_case.decided.count:
         text += f" decided none of the {found.cases:,} cases: all would go to a person."
@@ -98,14 +169,14 @@ def _beside_readers(found: Study, terms: Terms) -> list[Verdict]:
     return verdicts
 
 
-def _at_sites(sites: Sites | None) -> list[_Tested]:
+def tested_at_sites(sites: Sites | None) -> list[Tested]:
     if sites is None:
         return []
     how = ", when trained on the other sites only" if sites.left_out else ""
-    return [_Tested(f"at {site.name}{how}", site) for site in sites.results]
+    return [Tested(f"at {site.name}{how}", site) for site in sites.results]
 
 
-def _in_words(sources: Sequence[Named]) -> str:
+def sources_in_words(sources: Sequence[Named]) -> str:
     """Descriptions are given only while there is room for them."""
     with_text = sum(len(own.description) for own in sources) <= 300
     return in_a_row(
@@ -116,19 +187,19 @@ def _in_words(sources: Sequence[Named]) -> str:
     )
 
 
-def _learned_from(card: ModelCard, terms: Terms) -> str:
+def training_sentence(card: ModelCard, terms: Terms) -> str:
     made = card.provenance
     positives = sum(made.class_counts.get(name, 0) for name in card.positive)
     text = f"{made.cases:,} cases, {positives:,} of them {terms.positives}"
     if made.trained_on:
-        text += f", from {_in_words(made.trained_on)}"
+        text += f", from {sources_in_words(made.trained_on)}"
     if made.parent:
         site = f" of {made.adapted_to.name}" if made.adapted_to else ""
         text += f". Its thresholds were then set on {made.site_patients:,} patients{site}"
     return f"{text}. It sees the image alone."
 
 
-def _purpose(card: ModelCard, terms: Terms) -> str:
+def purpose_sentence(card: ModelCard, terms: Terms) -> str:
     seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
     if card.finder:
         seen = "a lesion, which it finds unless a person has boxed it,"
@@ -140,31 +211,31 @@ def _purpose(card: ModelCard, terms: Terms) -> str:
     return f"{card.about.description.removesuffix('.')}. {sorting}" if card.about.description else sorting
 
 
-def _share_missed(tested: _Tested) -> float:
+def _share_missed(tested: Tested) -> float:
     """Lowest for a result that lacks a class, and so can't be pictured."""
     found = tested.found
     return found.triage.tiers.rule_out.positives / found.positives if thousands(found) else -1
 
 
-def _summary(
-    found: Study, card: ModelCard, tested: Sequence[_Tested], first: Sequence[Verdict], tested_on: str
+def summary_of(
+    found: Study, card: ModelCard, tested: Sequence[Tested], first: Sequence[Verdict], tested_on: str
 ) -> Summary:
     """`tested` begins with the worst result, which is the one that is pictured if it has both classes."""
     terms = Terms.of(card)
-    worst, *others = (_result(own, terms) for own in tested)
+    worst, *others = (result_in_words(own, terms) for own in tested)
     results = [*first, *worst_first([worst, *_beside_readers(found, terms), *others])]
-    failures_left_off = [verdict for verdict in results[_MOST_RESULTS:] if verdict.status == "fails"]
+    failures_left_off = [verdict for verdict in results[MOST_RESULTS:] if verdict.status == "fails"]
     pictured = tested[0] if thousands(tested[0].found) else max(tested, key=_share_missed)
-    unshown = [own.where.partition(",")[0] for own in tested if _result(own, terms) in failures_left_off]
+    unshown = [own.where.partition(",")[0] for own in tested if result_in_words(own, terms) in failures_left_off]
     external = {own.where: own.found for own in tested if isinstance(own.found, FrozenTest)}
     promised, not_promised = promises(card, external, found.without_patient > 0)
     return Summary(
         title=card.name,
-        purpose=_purpose(card, terms),
-        learned_from=_learned_from(card, terms),
+        purpose=purpose_sentence(card, terms),
+        learned_from=training_sentence(card, terms),
         tested_on=tested_on,
-        results=results[:_MOST_RESULTS],
-        more_results=len(results[_MOST_RESULTS:]),
+        results=results[:MOST_RESULTS],
+        more_results=len(results[MOST_RESULTS:]),
         also_fails=in_a_row(unshown) if unshown else "",
         pictured=pictured.where,
         thousands=thousands(pictured.found),
@@ -174,5 +245,5 @@ def _summary(
     )
 
 
-def _worst_first(tested: Sequence[_Tested]) -> list[_Tested]:
+def worst_tested_first(tested: Sequence[Tested]) -> list[Tested]:
     return sorted(tested, key=lambda own: badness(own.found) if isinstance(own.found, FrozenTest) else (True, True, 2))

@@ -1,35 +1,93 @@
-"""Certify tiers from labels that were spent where they count.
+"""A test of a tier's error rate that holds at every threshold at once.
 
-Two cuts part the scores into a low, a middle and a high stratum, and cases of each are drawn at a rate
-of their own. The labelled cases are then independent draws from the population, tilted by those rates.
-Each tier lies within its own stratum, where the tilt is even, so its error rate is tested as in any sample.
+Cases are sorted from the most to the least confident. A tier passes if it has at most `errors[step]`
+errors in at least `sizes[step]` cases, for some step. The steps are set so that a sequence of cases
+that each err at exactly the rate under test passes anywhere with no more than the error level.
 
-Sensitivity needs no share of the pool. If a tier held `1 - target` of all positives, then of the labelled
-positives that lie in it or beyond its stratum, each would lie in it with a probability of at least
-
-    own * (1 - target) / (own * (1 - target) + other * target),
-
-where `own` is its stratum's rate and `other` the higher of the other two. So an exact binomial test says how
-many errors the tier may hold. Specificity mirrors this.
-
-The cuts and rates must be fixed without the cases that can be drawn. Arrays have a first axis of sites,
-so that the planner's simulated sites go through the very code that certifies a real one.
+That sequence is the worst case. Whatever the true risks, the right cases can be moved forward until the
+risk is constant, which only adds right cases to each tier that is too impure, and so only helps it pass.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from scipy import special
 
-from demur.data.policy import RuleIn, RuleOut
-from demur.stats.arrays import Bools, Floats, Ints
-from demur.stats.staircase import NEVER, staircase, steps_within
+from demur.data.policy import Evidence, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Strata, Tier
+from demur.stats.arrays import Bools, Floats, Ints, PerCase, logit
+from demur.stats.certify import choose_tiers
+from demur.stats.policy import SiteFit
+from demur.stats.site import apply_site_map, even_odds, fit_site_map
+
+_ERRORS = np.array([0, 1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50, 64, 80, 100, 128, 160, 200])
+_LEVELS_TRIED = 24
+NEVER = np.iinfo(np.int32).max
 
 LOW, MIDDLE, HIGH = range(3)
 _PREVALENCE_SHARE = 0.1
 """Of the error level, for the bound on the prevalence that a tier must beat."""
 _HIGHEST_RUNG, _RUNG, _RUNGS = 0.95, 0.85, 24
+
+_ROUNDS_OFF = 1e-12
+"""Nearer than this to 0 or 1, a site map may give different scores one value."""
+
+
+class Staircase(NamedTuple):
+    errors: Ints
+    sizes: Ints
+
+    def size_needed(self, errors: Ints) -> Ints:
+        """The fewest cases in which so many errors pass."""
+        return np.asarray(np.append(self.sizes, NEVER)[np.searchsorted(self.errors, errors)])
+
+
+def chance_of_passing(steps: Staircase, rate: float) -> float:
+    """For cases that each err with probability `rate`. It is exact."""
+    counts = np.arange(steps.errors[-1] + 1)
+    gains = scipy.stats.binom.pmf(counts, np.diff(steps.sizes, prepend=0)[:, None], rate)
+    not_yet, passed = (counts == 0).astype(float), 0.0
+    for allowed, gain in zip(steps.errors, gains, strict=True):
+        not_yet = np.convolve(not_yet, gain)[: len(counts)]
+        passed += not_yet[: allowed + 1].sum()
+        not_yet[: allowed + 1] = 0
+    return float(passed)
+
+
+@lru_cache(maxsize=256)
+def _sizes_by_level(rate: float, level: float) -> Ints:
+    """`(levels, errors)`: the size of each step if it alone were tested at each level, from `level` down."""
+    levels = level * np.geomspace(1, 1 / (2 * len(_ERRORS)), _LEVELS_TRIED)[:, None]
+    return np.asarray(scipy.stats.nbinom.ppf(1 - levels, _ERRORS + 1, rate) + _ERRORS + 1, dtype=int)
+
+
+@lru_cache(maxsize=4096)
+def staircase(steps: int, rate: float, level: float) -> Staircase:
+    """The lowest staircase of so many steps, each as hard as the others, that spends no more than `level`."""
+    tried = [Staircase(_ERRORS[:steps], sizes[:steps]) for sizes in _sizes_by_level(rate, level)]
+    return tried[bisect_left(tried, True, key=lambda own: chance_of_passing(own, rate) <= level)]
+
+
+def steps_within(cases: Ints, most_errors: Ints, rate: float, level: float) -> Ints:
+    """How many steps are worth a share of the level: those that so many cases could reach. It uses no label."""
+    reached = np.searchsorted(_sizes_by_level(rate, level)[_LEVELS_TRIED // 4], cases, side="right")
+    return np.asarray(np.maximum(np.minimum(reached, np.searchsorted(_ERRORS, most_errors, side="right")), 1))
+
+
+# MERGED: Certify tiers from labels that were spent where they count.
+# MERGED: Two cuts part the scores into a low, a middle and a high stratum, and cases of each are drawn at a rate
+# MERGED: of their own. The labelled cases are then independent draws from the population, tilted by those rates.
+# MERGED: Each tier lies within its own stratum, where the tilt is even, so its error rate is tested as in any sample.
+# MERGED: Sensitivity needs no share of the pool. If a tier held `1 - target` of all positives, then of the labelled
+# MERGED: positives that lie in it or beyond its stratum, each would lie in it with a probability of at least
+# MERGED:     own * (1 - target) / (own * (1 - target) + other * target),
+# MERGED: where `own` is its stratum's rate and `other` the higher of the other two. So an exact binomial test says how
+# MERGED: many errors the tier may hold. Specificity mirrors this.
+# MERGED: The cuts and rates must be fixed without the cases that can be drawn. Arrays have a first axis of sites,
+# MERGED: so that the planner's simulated sites go through the very code that certifies a real one.
 
 
 def stratum_of(score: Floats, cuts: tuple[float, float]) -> Ints:
@@ -131,3 +189,85 @@ def certified_tiers(sample: Sample, goal: RuleOut | RuleIn) -> Certified:
             passes[alike] = sizes >= test.size_needed(errors[alike])
             too_few[alike] = labelled[alike] < test.sizes[0]
     return Certified(passes & own & (errors <= allowed[:, None]), too_few | (allowed < 0))
+
+
+@dataclass(frozen=True)
+class Answers(PerCase):
+    """Every case of a plan. One that is neither positive nor negative has no label."""
+
+    score: Floats
+    positive: Bools
+    negative: Bools
+
+    @property
+    def known(self) -> Bools:
+        return self.positive | self.negative
+
+    def weights(self, strata: Strata | None) -> Floats:
+        """How many of the pool's patients each labelled case stands for. The others get 0."""
+        if strata is None:
+            return self.known.astype(float)
+        stratum = stratum_of(self.score, strata.cuts)
+        labelled = np.bincount(stratum[self.known], minlength=3)
+        return np.asarray(self.known * (np.array(strata.pool) / np.maximum(labelled, 1))[stratum])
+
+
+def _chosen_tier(answers: Answers, strata: Strata, goal: RuleOut | RuleIn, site_map: SiteMap | None) -> Tier:
+    """The widest certified tier that a threshold can cut off. `answers` are by rising score."""
+    rule_out, score = isinstance(goal, RuleOut), answers.score
+    stratum, rates, pool = stratum_of(score, strata.cuts), np.array(strata.chances), np.array(strata.pool)
+    sample = Sample(stratum[None], answers.positive[None], answers.negative[None], rates, pool)
+    if not rule_out:
+        sample, score = sample.mirrored(), score[::-1]
+    found, inside = certified_tiers(sample, goal), int(np.sum(sample.stratum == LOW))
+    last, following = score[:inside], score[1 : inside + 1]
+    if rule_out:
+        thresholds = np.append(following[: inside - 1], strata.cuts[0])[:inside]
+        cuts_cleanly = apply_site_map(site_map, last) < apply_site_map(site_map, thresholds)
+    else:
+        thresholds, mapped = last, apply_site_map(site_map, last)
+        cuts_cleanly = (np.append(following, -1)[:inside] < last) & (np.minimum(mapped, 1 - mapped) > _ROUNDS_OFF)
+    usable = np.flatnonzero(found.passes[0, :inside] & cuts_cleanly)
+    favoured = usable[(last[usable] < even_odds(site_map)) == rule_out]
+    if goal.metric in ("npv", "ppv"):
+        usable = favoured if len(favoured) else usable[:1]
+    return Tier(
+        threshold=float(thresholds[usable[-1]]) if len(usable) else None,
+        metric=goal.metric,
+        target=goal.target,
+        confidence=goal.confidence,
+        closed_because=None if len(usable) else "too_few" if found.too_few[0] else "errors",
+    )
+
+
+def _counted(tier: Tier, answers: Answers, rule_out: bool) -> Tier:
+    if tier.threshold is None:
+        return tier
+    inside = (answers.score < tier.threshold) == rule_out
+    right = answers.negative if rule_out else answers.positive
+    return tier.model_copy(update={"in_tier": int(inside.sum()), "errors": int(np.sum(inside & ~right))})
+
+
+def fit_planned(answers: Answers, strata: Strata | None, settings: PolicySettings, evidence: Evidence) -> SiteFit:
+    """`strata` is None for a plain random sample. Either way, a missing label counts against its tier."""
+    answers = answers[np.argsort(answers.score, kind="stable")]
+    known = answers.known
+    site_map = fit_site_map(answers.positive[known], logit(answers.score[known]), answers.weights(strata)[known])
+    if strata:
+        out, into = (_chosen_tier(answers, strata, goal, site_map) for goal in settings.goals.values())
+    else:
+        goals = settings.rule_out, settings.rule_in
+        out, into = choose_tiers(
+            answers.positive, answers.score, *goals, "certified", even_odds(site_map), site_map, ~known
+        )
+    policy = Policy(
+        kind="certified",
+        evidence=evidence,
+        unit="one seeded case per patient, chosen by score" if strata else "one seeded case per patient",
+        units=len(answers),
+        positives=int(answers.positive.sum()),
+        max_mutual_information=None,
+        rule_out=_counted(out, answers, rule_out=True),
+        rule_in=_counted(into, answers, rule_out=False),
+    )
+    return SiteFit(site_map, policy)

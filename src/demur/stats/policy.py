@@ -1,14 +1,50 @@
-"""Set a three-tier policy from scored cases, and apply one."""
+"""The thyroid paper's thresholds (section 3.9): the widest that look good, with no bound."""
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
-from demur.data.policy import Evidence, Policy, PolicyKind, PolicySettings, SiteMap, Tier
-from demur.stats.arrays import Bools, Floats, Words
+from demur.data.policy import Evidence, PaperRule, Policy, PolicyKind, PolicySettings, SiteMap, Tier
+from demur.stats.arrays import Bools, Floats, Ints, Words
 from demur.stats.certify import choose_tiers
-from demur.stats.paper_rule import paper_tiers, retention_limit
+from demur.stats.discrimination import Curve
+from demur.stats.site import apply_site_map, even_odds, fit_site_map
+
+_ROUNDING = 1e-9
+
+_SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000, 5000, 10000)
+_REPEATS = 40
+LIKELY = 0.8
+
+
+def retention_limit(mutual_information: Floats, retention: float) -> float:
+    """The limit under which, with `<=`, the share `retention` of these cases passes."""
+    if not len(mutual_information):
+        return 0.0
+    return float(np.sort(mutual_information)[math.ceil(retention * len(mutual_information) - _ROUNDING) - 1])
+
+
+def paper_tiers(label: Bools, probability: Floats, rule: PaperRule) -> tuple[Tier, Tier]:
+    """Rule-out and rule-in, from the cases that passed the MI gate. Candidates are the observed scores."""
+    low = high = None
+    if len(label):
+        curve = Curve.of(label, probability)
+        negatives_below = curve.false[-1] - curve.false
+        below = negatives_below + curve.true[-1] - curve.true
+        out = (curve.threshold <= 0.5) & (below > 0) & (negatives_below >= rule.npv * below - _ROUNDING)
+        into = (curve.threshold >= 0.5) & (curve.true >= rule.ppv * (curve.true + curve.false) - _ROUNDING)
+        low = float(curve.threshold[out].max()) if out.any() else None
+        high = float(curve.threshold[into].min()) if into.any() else None
+        under_half = label[probability < 0.5]
+        if len(under_half) and np.sum(~under_half) >= rule.npv * len(under_half) - _ROUNDING:
+            low = 0.5
+    return (
+        Tier(threshold=low, metric="npv", target=rule.npv, closed_because="errors" if low is None else None),
+        Tier(threshold=high, metric="ppv", target=rule.ppv, closed_because="errors" if high is None else None),
+    )
 
 
 @dataclass(frozen=True)
@@ -104,3 +140,87 @@ def assign(policy: Policy, probability: Floats, mutual_information: Floats, stop
 def tiers_of(policy: Policy, cases: Scored) -> Words:
     stopped_by = np.where(cases.stopped, "a gate", "")
     return assign(policy, cases.probability, cases.mutual_information, stopped_by).tier
+
+
+@dataclass(frozen=True)
+class SiteFit:
+    """`policy`'s thresholds are on the scale of the probability as it was given."""
+
+    site_map: SiteMap | None
+    policy: Policy
+
+    def mapped(self, threshold: float) -> float:
+        return float(apply_site_map(self.site_map, np.array([threshold]))[0])
+
+    @property
+    def mapped_policy(self) -> Policy:
+        """The same tiers, for probabilities that have been through the map.
+
+        They are the same only if the policy was fitted for this map, as `fit_site` does.
+        """
+        moved = {
+            str(name): tier.model_copy(update={"threshold": self.mapped(tier.threshold)})
+            for name, tier in self.policy.tiers.items()
+            if tier.threshold is not None
+        }
+        return self.policy.model_copy(update=moved)
+
+
+def fit_site(cases: Scored, log_odds: Floats, settings: PolicySettings, evidence: Evidence) -> SiteFit:
+    """Candidates are fixed on the score as given, so the cases that fit the map can also certify them.
+
+    The map comes from the cases that the policy will act on: junk that a gate stops must not bend it.
+    """
+    passed = ~cases.stopped
+    site_map = fit_site_map(cases.label[passed], log_odds[passed])
+    return SiteFit(site_map, fit_policy(cases, settings, evidence, even_odds(site_map), site_map=site_map))
+
+
+def cross_fit_site(
+    cases: Scored, log_odds: Floats, fold: Ints, settings: PolicySettings, evidence: Evidence
+) -> list[tuple[Bools, SiteFit]]:
+    """Each fold's cases, with the fit to all the other folds."""
+    tests = (fold == number for number in np.unique(fold))
+    return [(test, fit_site(cases[~test], log_odds[~test], settings, evidence)) for test in tests]
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For each number of labelled patients: the mean share decided, and how often each tier opens."""
+
+    patients: list[int]
+    decided: list[float]
+    opens: dict[str, list[float]]
+
+    def needed(self, tier: str, have: int) -> int | None:
+        """The smallest cohort larger than `have` at which `tier` opens four times in five."""
+        sizes = zip(self.patients, self.opens[tier], strict=True)
+        return next((size for size, chance in sizes if size > have and chance >= LIKELY), None)
+
+
+def smoothed_risk(label: Bools, probability: Floats) -> Floats:
+    """Halfway between the recalibrated probability, which may be too stiff at its ends, and the isotonic
+    fit, which is too sure there."""
+    _, level, sizes = np.unique(probability, return_inverse=True, return_counts=True)
+    steps = scipy.optimize.isotonic_regression(np.bincount(level, label) / sizes, weights=sizes).x
+    return np.asarray((probability + steps[level]) / 2)
+
+
+def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed: int) -> Forecast:
+    """Draw cohorts like this one, with labels drawn from the locally calibrated `probability`.
+
+    Reusing the observed labels would be too hopeful: a stretch with no error in 30 cases would
+    still have none in 3,000.
+    """
+    rng = np.random.default_rng(seed)
+    outcomes = np.empty((len(_SIZES), _REPEATS, 3))
+    for row, size in enumerate(_SIZES):
+        for repeat in range(_REPEATS):
+            drawn = rng.integers(len(probability), size=size)
+            risk = probability[drawn]
+            cases = Scored(rng.random(size) < risk, risk, np.zeros(size), stopped[drawn], np.full(size, True))
+            policy = fit_policy(cases, settings, "exact")
+            decided = np.mean(tiers_of(policy, cases) != "review")
+            outcomes[row, repeat] = decided, policy.rule_out.is_open, policy.rule_in.is_open
+    decided, out, into = outcomes.mean(axis=1).T.tolist()
+    return Forecast(list(_SIZES), decided, {"rule_out": out, "rule_in": into})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import entr, logsumexp
 
-from demur.stats.arrays import Floats
+from demur.stats.arrays import Bools, Floats
 
 
 def binary_entropy(probability: Floats) -> Floats:
@@ -39,3 +39,35 @@ class Ensemble:
         entropy = binary_entropy(mean)
         information = np.maximum(entropy - binary_entropy(members).mean(axis=1), 0)
         return cls(mean, information, members.var(axis=1), entropy)
+
+
+@dataclass(frozen=True)
+class RiskCoverage:
+    """Expected mistakes among the k least uncertain cases, for k = 1..N.
+
+    Tied cases count at their mean error, so row order never matters, and a constant score gives
+    the curve of random order.
+    """
+
+    mistakes: Floats
+
+    @classmethod
+    def of(cls, wrong: Bools, uncertainty: Floats) -> "RiskCoverage":
+        _, level, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
+        return cls(np.repeat(np.bincount(level, wrong) / sizes, sizes).cumsum())
+
+    @property
+    def coverage(self) -> Floats:
+        return np.arange(1, len(self.mistakes) + 1) / len(self.mistakes)
+
+    @property
+    def risk(self) -> Floats:
+        return self.mistakes / np.arange(1, len(self.mistakes) + 1)
+
+    @property
+    def aurc(self) -> float:
+        return float(self.risk.mean())
+
+    @property
+    def augrc(self) -> float:
+        return float(self.mistakes.mean() / len(self.mistakes))

@@ -6,7 +6,7 @@ import pandas as pd
 
 from demur.data.checked import CheckedCohort
 from demur.io.tables.table import key
-from demur.report.findings.columns import column
+from demur.report.findings.breakdown import column
 
 
 def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:

@@ -23,15 +23,14 @@ from demur.model.cache import Cache
 from demur.model.predictor import RANDOM_WEIGHTS
 from demur.progress import Notices, say
 from demur.report.blocks import Chart, Report, Section, Table
+from demur.report.figures import BLUE, panels
 from demur.report.findings.performance import confusion_at
 from demur.report.model_card import left_out_table
-from demur.report.style import BLUE, panels
 from demur.report.text import Verdict, estimate, number, share
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.calibration import positive_share
 from demur.stats.discrimination import auroc
-from demur.stats.metrics import auroc_difference, discrimination
-from demur.stats.reliability import brier, ece
+from demur.stats.metrics import auroc_difference, brier, discrimination, ece
 from demur.studies.folders import output_folder
 from demur.studies.options import Names, names, recipe_files
 from demur.studies.output import Result, publish

@@ -14,7 +14,7 @@ from demur.model.folder import GATE_FILE, write_folder
 from demur.model.predictor import Predictor
 from demur.progress import Notices
 from demur.stats.familiarity import site_cutoff
-from demur.stats.site_fit import SiteFit
+from demur.stats.policy import SiteFit
 from demur.studies.scored import cohort_outcome, contradiction
 from demur.training.freeze import today
 

@@ -15,10 +15,8 @@ from demur.io.tables.table import key
 from demur.model.card import Named
 from demur.report.findings.breakdown import Questions, breakdown
 from demur.report.findings.cases import Triaged
-from demur.report.findings.characteristics import Characteristics, characteristics
-from demur.report.findings.description import describe
 from demur.report.findings.sites import Sites
-from demur.report.findings.study import Study
+from demur.report.findings.study import Characteristics, Study, characteristics, describe
 from demur.studies.options import Names, names
 
 Cohorts = CohortSource | Sequence[CohortSource] | Mapping[str, CohortSource]

@@ -21,7 +21,7 @@ from demur.model.probe import probe_box, probe_logits
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import Scorer
 from demur.model.specs import Probe, TrunkSpec
-from demur.report.findings.description import sources_of
+from demur.report.findings.study import sources_of
 from demur.stats import drift
 from demur.training.crossval import Fitted, pooled_over_folds
 from demur.training.finder import FinderTrainer, FoundStudy

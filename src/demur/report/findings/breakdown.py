@@ -1,25 +1,236 @@
-"""What the cohort's other columns say of the model: subgroups, rival scores and readers."""
+"""A cohort's other columns, as numbers, grades or subgroups."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from demur.data.performance import Counts, Headline, Interval, Rates, Record
+from demur.data.labels import listed, unify
+from demur.data.performance import Counts, Headline, Interval, Number, Proportion, Rates, Record
 from demur.data.splits import assign_parts
-from demur.report.findings.cases import Triaged
-from demur.report.findings.columns import grade_notes, levels, other_score
+from demur.errors import InputError
+from demur.io.tables.table import is_missing, key
+from demur.report.findings.cases import Triaged, proportion
 from demur.report.findings.performance import counts, headline, rates
-from demur.report.findings.reader import ReaderStudy, cut_offs, reader_calls, reader_study
-from demur.stats.added_value import added_value
-from demur.stats.arrays import Floats, Words
+from demur.stats.arrays import Bools, Floats, Words
+from demur.stats.comparison import added_value, paired_difference
 from demur.stats.metrics import auroc_difference
+
+_MAX_LEVELS = 30
+_MAX_NUMERIC_LEVELS = 8
+_CODES_FOR_MISSING = (-999, -99, -9, 88, 99, 999)
+_HIGHEST_GRADE = 20
+_MISSING = "(missing)"
+_GRADE = re.compile(r"[a-z\s:-]*?(\d+)[\s-]*([a-z]?)")
+
+StrategyName = Literal["reader", "model", "model_at_half", "both", "either"]
 
 _FOLDS = 5
 _REPEATS = 4
 _CASES_FOR_ONE_REPEAT = 5000
 _FEWEST_OF_A_CLASS = 10
+
+
+def column(extra: pd.DataFrame, name: str, flag: str) -> list[str]:
+    found = [header for header in extra if key(header) == key(name)]
+    if not found:
+        raise InputError(
+            f"{flag} {name}: no such column. The cohort's other columns are: {listed(list(extra)) or 'none'}."
+        )
+    return ["" if is_missing(cell) else cell for cell in extra[found[0]]]
+
+
+def as_numbers(cells: list[str]) -> Floats | None:
+    """NaN for empty cells; None if any other is not a number."""
+    try:
+        values = np.array([cell.replace(",", ".") or "nan" for cell in cells], dtype=float)
+    except ValueError:
+        return None
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
+    """A column's subgroups, in order. A number with many values, such as age, is cut at its quartiles."""
+    cells = unify(column(extra, name, "--by"))
+    numbers = as_numbers(cells)
+    if numbers is not None and len(set(cells)) > _MAX_NUMERIC_LEVELS:
+        quarter = pd.qcut(numbers, 4, labels=False, duplicates="drop")
+        names = {
+            q: f"{numbers[quarter == q].min():g} to {numbers[quarter == q].max():g}"
+            for q in np.unique(quarter[np.isfinite(quarter)])
+        }
+        if names:
+            return pd.Categorical([names.get(q, _MISSING) for q in quarter], [*names.values(), _MISSING])
+    if len(set(cells)) > _MAX_LEVELS:
+        raise InputError(f"--by {name}: it has {len(set(cells))} different values, and the limit is {_MAX_LEVELS}.")
+    return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
+
+
+def as_grade(cell: str) -> tuple[int, str] | None:
+    """`BI-RADS 4a` as 4 and a."""
+    match = _GRADE.fullmatch(cell.strip().casefold().removesuffix(".0"))
+    return (int(match[1]), match[2]) if match else None
+
+
+def _is_incomplete(name: str, cell: str) -> bool:
+    return "birads" in key(name) and as_grade(cell) == (0, "")
+
+
+def _refuse_codes(name: str, numbers: Floats) -> None:
+    known = numbers[np.isfinite(numbers)]
+    is_code = np.isin(known, _CODES_FOR_MISSING)
+    if is_code.any() and np.all(np.abs(known[~is_code]) <= _HIGHEST_GRADE) and not np.any(known % 1):
+        raise InputError(f"--compare {name}: {known[is_code][0]:g} looks like a code for no grade. Empty those cells.")
+
+
+def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[tuple[int, str]]]:
+    """Numbers, or the ranks of grades such as 3, 4a and TR5, with those grades in order. Higher is more positive."""
+    cells = ["" if _is_incomplete(name, cell) else cell for cell in column(extra, name, "--compare")]
+    if not any(cells):
+        raise InputError(f"--compare {name}: the column is empty.")
+    if (numbers := as_numbers(cells)) is not None:
+        _refuse_codes(name, numbers)
+        return numbers, []
+    grades = {}
+    for cell in sorted(set(cells) - {""}):
+        if not (grade := as_grade(cell)):
+            raise InputError(
+                f"--compare {name}: {cell!r} is neither a number nor a grade such as 4a, so it has no order."
+            )
+        grades[cell] = grade
+    order = sorted(set(grades.values()))
+    return np.array([order.index(grades[cell]) if cell else np.nan for cell in cells]), order
+
+
+def grade_notes(extra: pd.DataFrame, name: str) -> list[str]:
+    """What the user must know of how a column's grades were ordered."""
+    order, notes = other_score(extra, name)[1], []
+    if incomplete := sum(_is_incomplete(name, cell) for cell in column(extra, name, "--compare")):
+        notes.append(f"0 in {name} means incomplete, so those {incomplete} cases are left out of that comparison.")
+    for number in sorted({number for number, letter in order if letter and (number, "") in order}):
+        notes.append(
+            f"{name} has a plain {number} beside its subgrades. For AUROC it ranks just under them, which may "
+            "understate the reader."
+        )
+    return notes
+
+
+class Difference(Interval):
+    p_value: Number
+
+
+class Strategy(Record):
+    """`spared` are negative patients with no procedure, and `missed` positive ones. The gains are over the reader."""
+
+    procedures: int
+    spared: int
+    missed: int
+    sensitivity: Proportion
+    specificity: Proportion
+    sensitivity_gain: Difference
+    specificity_gain: Difference
+
+
+class ReaderStudy(Record):
+    """One case for each patient that has a grade. For the model, a case that is not ruled out has the procedure."""
+
+    acts_from: str
+    positives: int
+    negatives: int
+    strategies: dict[StrategyName, Strategy]
+    rules_out_any: bool
+
+
+def _lowest_acted_on(extra: pd.DataFrame, name: str, acts_from: str) -> float:
+    """On the scale of `other_score`. A plain 4 takes in 4a, 4b and 4c."""
+    (score, order), grade, numbers = other_score(extra, name), as_grade(acts_from), as_numbers([acts_from])
+    if not order and numbers is not None and np.isfinite(numbers[0]):
+        return float(numbers[0])
+    if grade is None:
+        raise InputError(f"--compare-from {acts_from} is not a value that {name} could have.")
+    number, letter = grade
+    undivided = (number, "") in order if order else bool(np.any(score == number))
+    if undivided and letter > "a":
+        raise InputError(
+            f"--compare-from {acts_from}: some cases have a plain {number} in {name}, on neither side of it."
+        )
+    first = (number, "" if letter == "a" else letter)
+    return float(sum(own < first for own in order)) if order else float(number)
+
+
+def reader_calls(extra: pd.DataFrame, name: str, acts_from: str) -> Bools:
+    """Which cases the reader would act on."""
+    calls = other_score(extra, name)[0] >= _lowest_acted_on(extra, name, acts_from)
+    if not calls.any():
+        raise InputError(f"--compare-from {acts_from}: no case has so high a value of {name}.")
+    return calls
+
+
+def _fits(extra: pd.DataFrame, name: str, acts_from: str) -> bool:
+    try:
+        return not reader_calls(extra, name, acts_from)[np.isfinite(other_score(extra, name)[0])].all()
+    except InputError:
+        return False
+
+
+def cut_offs(extra: pd.DataFrame, compare: Sequence[str], given: Sequence[str]) -> dict[str, str]:
+    """The grade that each reader acts from. One that names no column goes to the only one that it divides."""
+    if given and not compare:
+        raise InputError("--compare-from needs the reader's column too, as in --compare birads --compare-from 4a.")
+    found: dict[str, str] = {}
+    for text in given:
+        named, _, grade = (part.strip() for part in text.removeprefix(">=").rpartition("="))
+        columns = [name for name in compare if not named or key(name) == key(named)]
+        if len(columns) > 1:
+            columns = [name for name in columns if _fits(extra, name, grade)]
+        if len(columns) != 1 or columns[0] in found:
+            raise InputError(
+                f"--compare-from {text}: say which column of --compare it is for, once each, as in "
+                f"--compare-from {compare[0]}={grade}."
+            )
+        reader_calls(extra, columns[0], grade)
+        found[columns[0]] = grade
+    return found
+
+
+def _strategy(label: Bools, acts: Bools, reader: Bools) -> Strategy:
+    def gain(first: Bools, second: Bools) -> Difference:
+        return Difference(**paired_difference(first, second)._asdict())
+
+    return Strategy(
+        procedures=int(acts.sum()),
+        spared=int(np.sum(~acts & ~label)),
+        missed=int(np.sum(~acts & label)),
+        sensitivity=proportion(acts[label].sum(), label.sum()),
+        specificity=proportion((~acts[~label]).sum(), (~label).sum()),
+        sensitivity_gain=gain(acts[label], reader[label]),
+        specificity_gain=gain(~acts[~label], ~reader[~label]),
+    )
+
+
+def reader_study(cases: Triaged, score: Floats, calls: Bools, acts_from: str) -> ReaderStudy:
+    """The cases are in key order, so a patient's first graded case is a fair draw."""
+    graded = np.flatnonzero(np.isfinite(score) & cases.attributed)
+    drawn = np.sort(graded[np.unique(cases.patient[graded], return_index=True)[1]])
+    units, reader = cases[drawn], calls[drawn]
+    model = units.tier != "rule_out"
+    acts: dict[StrategyName, Bools] = {
+        "reader": reader,
+        "model": model,
+        "model_at_half": ~(units.probability < 0.5),
+        "both": reader & model,
+        "either": reader | (units.tier == "rule_in"),
+    }
+    return ReaderStudy(
+        acts_from=acts_from,
+        positives=int(units.label.sum()),
+        negatives=int(np.sum(~units.label)),
+        strategies={name: _strategy(units.label, own, reader) for name, own in acts.items()},
+        rules_out_any=not model.all(),
+    )
 
 
 class AddedValue(Record):

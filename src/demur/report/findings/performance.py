@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from scipy.special import expit
@@ -19,23 +20,28 @@ from demur.data.performance import (
     Performance,
     Proportion,
     Rates,
+    Record,
     Standing,
     TierCount,
     Tiers,
     Triage,
     UncertaintyScore,
 )
+from demur.data.policy import Metric, Policy, Tier, TierName
+from demur.model.card import ModelCard
 from demur.report.findings.cases import Triaged, proportion
 from demur.stats import metrics
 from demur.stats.arrays import Bools, Floats, Ints, Words
+from demur.stats.binomial import lower_bound
 from demur.stats.bootstrap import Estimate, bootstrap, resample_count
 from demur.stats.discrimination import confusion
-from demur.stats.reliability import ECE_VARIANT, ece_floor
-from demur.stats.selective import RiskCoverage
-from demur.stats.uncertainty import binary_entropy
+from demur.stats.metrics import ECE_VARIANT, ece_floor
+from demur.stats.uncertainty import RiskCoverage, binary_entropy
 
 _AREA_DRAWS = 2_000_000
 _UNDEFINED = Estimate(np.nan, np.nan, np.nan)
+
+USUAL_CONFIDENCE = 0.95
 
 
 def _standing(found: Interval, perfect: float, close: tuple[float, float], narrow: tuple[float, float]) -> Standing:
@@ -45,6 +51,14 @@ def _standing(found: Interval, perfect: float, close: tuple[float, float], narro
     if not found.low <= perfect <= found.high and not close[0] <= found.value <= close[1]:
         return "fails"
     return "holds" if narrow[0] <= found.low and found.high <= narrow[1] else "too_few"
+
+
+def _against_target(observed: Proportion, target: float, confidence: float) -> Standing:
+    """By one-sided exact bounds."""
+    if lower_bound(observed.count, observed.of, confidence) >= target:
+        return "holds"
+    highest = 1 - lower_bound(observed.of - observed.count, observed.of, confidence)
+    return "fails" if highest < target else "too_few"
 
 
 def calibration_standing(found: Metrics) -> Standing:
@@ -197,3 +211,48 @@ def performance(cases: Triaged) -> Performance:
         selective=selective(cases),
         triage=triage_outcomes(cases),
     )
+
+
+class TargetCheck(Record):
+    verdict: Standing | Literal["closed"]
+    metric: Metric
+    target: float
+    confidence: float
+    observed: Proportion
+    above_ceiling: bool
+    """The tier's risk is shown to be above the ceiling that came with its sensitivity, so it fails on that."""
+
+
+class FrozenTest(Performance):
+    """A frozen model on labelled cases that played no part in it."""
+
+    verdicts: dict[TierName, TargetCheck]
+
+    @property
+    def failed_tiers(self) -> list[TierName]:
+        return [name for name, check in self.verdicts.items() if check.verdict == "fails"]
+
+
+def check_target(tier: Tier, rates: Rates, ceiling: float) -> TargetCheck:
+    """`rates` count one case per patient."""
+    confidence, observed = tier.confidence or USUAL_CONFIDENCE, rates.of_metric(tier.metric)
+    above_ceiling = tier.metric == "sensitivity" and _against_target(rates.npv, 1 - ceiling, confidence) == "fails"
+    standing = "fails" if above_ceiling else _against_target(observed, tier.target, confidence)
+    return TargetCheck(
+        verdict=standing if tier.is_open else "closed",
+        metric=tier.metric,
+        target=tier.target,
+        confidence=confidence,
+        observed=observed,
+        above_ceiling=above_ceiling,
+    )
+
+
+def policy_test(cases: Triaged, policy: Policy, ceiling: float) -> FrozenTest:
+    found = performance(cases)
+    checks = {name: check_target(tier, found.triage.by_patient, ceiling) for name, tier in policy.tiers.items()}
+    return FrozenTest(**found.fields(), verdicts=checks)
+
+
+def frozen_test(cases: Triaged, card: ModelCard) -> FrozenTest:
+    return policy_test(cases, card.policy, card.policy_settings.rule_out.ceiling)

@@ -7,10 +7,10 @@ import numpy as np
 
 from demur.data.performance import Record, Standing
 from demur.data.policy import Metric, Policy, Tier, TierName
-from demur.report.findings.triage import USUAL_CONFIDENCE, FrozenTest
+from demur.report.findings.performance import USUAL_CONFIDENCE, FrozenTest
 from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share
 from demur.stats.arrays import Bools, Floats, PerCase, Words
-from demur.stats.sequential import log_evidence, log_evidence_against, wait_for_verdict
+from demur.stats.binomial import log_evidence, log_evidence_against, wait_for_verdict
 
 _PATH_POINTS = 400
 _LOG_LIMIT = 200

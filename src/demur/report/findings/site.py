@@ -11,10 +11,8 @@ from demur.data.splits import assign_parts
 from demur.report.findings.cases import Triaged
 from demur.report.findings.targets import Thresholds, Trial, thresholds
 from demur.stats.arrays import Bools, Ints
-from demur.stats.planning import forecast, smoothed_risk
-from demur.stats.policy import assign
+from demur.stats.policy import SiteFit, assign, cross_fit_site, fit_site, forecast, smoothed_risk
 from demur.stats.site import mapped_log_odds
-from demur.stats.site_fit import SiteFit, cross_fit_site, fit_site
 
 _FOLDS = 5
 

@@ -10,7 +10,7 @@ from scipy.stats import norm
 from demur.data.performance import Interval, Metrics, Number, Record
 from demur.data.policy import Policy
 from demur.report.findings.cases import Triaged
-from demur.report.findings.triage import FrozenTest, policy_test
+from demur.report.findings.performance import FrozenTest, policy_test
 from demur.stats.arrays import Words
 from demur.stats.random_effects import logit_auroc_by_counts, pool
 

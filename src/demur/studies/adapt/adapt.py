@@ -27,10 +27,9 @@ from demur.model.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.cases import Triaged
-from demur.report.findings.description import sources_of
-from demur.report.findings.performance import performance
+from demur.report.findings.performance import frozen_test, performance
 from demur.report.findings.site import SiteStudy, on_mapped_scale, site_thresholds
-from demur.report.findings.triage import frozen_test
+from demur.report.findings.study import sources_of
 from demur.stats import drift
 from demur.studies.adapt.report import Adaptation, adaptation_report
 from demur.studies.folders import Output, output_folder

@@ -6,24 +6,23 @@ from demur.data.performance import Performance
 from demur.data.policy import Gate
 from demur.model.card import ModelCard
 from demur.report.blocks import Report, Section
-from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import FrozenTest
 from demur.report.findings.site import SiteThresholds
 from demur.report.findings.study import Study
-from demur.report.findings.triage import FrozenTest
-from demur.report.metric_sections import performance_section
 from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
-from demur.report.summary import _MOST_RESULTS, Summary, _in_words, _result, _summary, _Tested
+from demur.report.sections import CROSS_FITTED, outcome_blocks, outcome_section, performance_section, targets_section
+from demur.report.summary import MOST_RESULTS, Summary, Tested, result_in_words, sources_in_words, summary_of
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, worst_first
-from demur.report.triage_sections import _CROSS_FITTED, outcome_blocks, outcome_section, targets_section
 from demur.report.verdicts import (
-    _recalibration_verdict,
+    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     frozen_verdicts,
     independence_verdicts,
     policy_verdicts,
+    recalibration_verdict,
 )
 from demur.studies.label_plan.next_step import NextStep, next_step_verdicts
 
@@ -57,7 +56,7 @@ def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
         [
             *decided,
             *comparison_verdicts(found, terms),
-            _recalibration_verdict(found.site_map, found.frozen, found),
+            recalibration_verdict(found.site_map, found.frozen, found),
             *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
             discrimination_verdict(found),
             *independence_verdicts(found),
@@ -68,10 +67,10 @@ def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
 
 def adaptation_summary(found: Adaptation, card: ModelCard) -> Summary:
     terms = Terms.of(card)
-    tested_on = f"{found.cases:,} cases from {_in_words(found.sources)}, each with thresholds set on the others."
-    summary = _summary(found, card, [_Tested(f"on {found.cohort}, after adaptation", found)], [], tested_on)
-    before = _result(_Tested("before adaptation, on the same cases", found.frozen), terms)
-    adapted, *others = summary.results[: _MOST_RESULTS - 1]
+    tested_on = f"{found.cases:,} cases from {sources_in_words(found.sources)}, each with thresholds set on the others."
+    summary = summary_of(found, card, [Tested(f"on {found.cohort}, after adaptation", found)], [], tested_on)
+    before = result_in_words(Tested("before adaptation, on the same cases", found.frozen), terms)
+    adapted, *others = summary.results[: MOST_RESULTS - 1]
     decides = found.triage.by_case.decided.count > 0
     summary.results[:] = worst_first([adapted, *others, before]) if decides else [adapted, *others, before]
     return summary
@@ -83,7 +82,7 @@ def adaptation_report(
     terms, frozen = Terms.of(card), found.frozen
     curves = {"Frozen": frozen_cases.probability, "Adapted, cross-fitted": adapted.probability}
     sections = [
-        outcome_section("Adapted: triage", _CROSS_FITTED, adapted, found, terms, {}),
+        outcome_section("Adapted: triage", CROSS_FITTED, adapted, found, terms, {}),
         targets_section(found, "cross-fitted", found.forecast),
         comparison_section(found, adapted, extra, terms),
         Section(

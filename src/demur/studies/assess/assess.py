@@ -27,11 +27,10 @@ from demur.model.card import TierWords
 from demur.progress import Notices
 from demur.report.findings.breakdown import breakdown
 from demur.report.findings.cases import Triaged
-from demur.report.findings.characteristics import characteristics
-from demur.report.findings.description import class_table, sources
 from demur.report.findings.performance import headline, performance
 from demur.report.findings.site import SiteStudy, site_thresholds
 from demur.report.findings.sites import one_policy_at_each
+from demur.report.findings.study import characteristics, class_table, sources
 from demur.report.text import Terms
 from demur.stats.uncertainty import binary_entropy
 from demur.studies.assess.given import as_given, evidence_of

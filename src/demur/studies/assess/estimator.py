@@ -17,8 +17,7 @@ from demur.io.tables.scores import read_scores
 from demur.report.findings.targets import Trial, why_closed
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import Floats, Words
-from demur.stats.policy import assign
-from demur.stats.site_fit import fit_site
+from demur.stats.policy import assign, fit_site
 from demur.studies.assess.given import as_given, evidence_of
 
 

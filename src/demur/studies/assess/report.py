@@ -5,23 +5,29 @@ import pandas as pd
 from demur.data.performance import Headline, Performance
 from demur.model.card import Named
 from demur.report.blocks import Report
-from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.findings.cases import Triaged
 from demur.report.findings.site import SiteThresholds
 from demur.report.findings.study import Study
-from demur.report.metric_sections import half_section, performance_section, selective_section
 from demur.report.model_card import characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sections import (
+    CROSS_FITTED,
+    half_section,
+    outcome_section,
+    performance_section,
+    selective_section,
+    targets_section,
+)
 from demur.report.sites import sites_section
 from demur.report.text import Terms, Verdict, worst_first
-from demur.report.triage_sections import _CROSS_FITTED, outcome_section, targets_section
 from demur.report.verdicts import (
-    _recalibration_verdict,
     calibration_verdict,
+    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     independence_verdicts,
     policy_verdicts,
+    recalibration_verdict,
     site_verdicts,
 )
 
@@ -39,7 +45,7 @@ def assessment_verdicts(found: Assessment, terms: Terms) -> list[Verdict]:
             discrimination_verdict(found),
             calibration_verdict(found, "the calibration of the scores as given"),
             *site_verdicts(found.sites),
-            _recalibration_verdict(found.site_map, found, found.recalibrated),
+            recalibration_verdict(found.site_map, found, found.recalibrated),
             *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
             Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
             *independence_verdicts(found),
@@ -68,7 +74,7 @@ def assessment_report(
     sections = [
         outcome_section(
             f"What {'a certified' if policy.kind == 'certified' else 'this'} policy would give",
-            _CROSS_FITTED,
+            CROSS_FITTED,
             given,
             found,
             terms,

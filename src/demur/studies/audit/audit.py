@@ -24,7 +24,7 @@ from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
 from demur.io.rows import Reading, ReadOptions
 from demur.io.tables.cells import write_csv
 from demur.progress import Notices, say
-from demur.report.findings.description import class_table
+from demur.report.findings.study import class_table
 from demur.report.findings.targets import capacity
 from demur.report.model_card import problem_rows
 from demur.report.text import number

@@ -10,7 +10,7 @@ from demur.data.performance import Record, Standing
 from demur.io.account import shown
 from demur.io.listing import SetAside
 from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table
-from demur.report.findings.description import ClassCount
+from demur.report.findings.study import ClassCount
 from demur.report.model_card import problem_rows
 from demur.report.text import Verdict, estimate, number, worst_first
 from demur.studies.audit.shortcuts import Shortcut

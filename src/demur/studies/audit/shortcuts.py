@@ -12,7 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from demur.data.performance import Interval, Record
 from demur.data.splits import Numbers, assign_parts
-from demur.report.findings.columns import as_numbers, column
+from demur.report.findings.breakdown import as_numbers, column
 from demur.stats.arrays import Bools, Floats
 from demur.stats.bootstrap import bootstrap
 from demur.stats.discrimination import Ranking

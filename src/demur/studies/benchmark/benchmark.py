@@ -19,7 +19,7 @@ from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.predictor import RANDOM_WEIGHTS
 from demur.progress import Notices, say
-from demur.report.findings.description import class_table
+from demur.report.findings.study import class_table
 from demur.studies.benchmark.cohorts import Cropped, SuiteData, crop_suite, read_suite_cohorts
 from demur.studies.benchmark.measures import Benchmark, Measure, Row, SuiteCohort, few_shot_rows, shift_rows
 from demur.studies.benchmark.methods import FewShotMethod, colour_method, network_method

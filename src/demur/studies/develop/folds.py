@@ -10,9 +10,8 @@ from demur.data.policy import PolicySettings
 from demur.report.findings.performance import confusion_at, rates
 from demur.report.findings.targets import Trial
 from demur.stats.discrimination import Ranking, youden_threshold
-from demur.stats.metrics import mean_and_sd
+from demur.stats.metrics import brier, ece, mean_and_sd
 from demur.stats.policy import Scored
-from demur.stats.reliability import brier, ece
 
 
 class OverFolds(Record):

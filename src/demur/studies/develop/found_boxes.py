@@ -12,10 +12,9 @@ from demur.report.blocks import Block, Gallery, Section, Table
 from demur.report.findings.cases import proportion
 from demur.report.findings.sites import Sites
 from demur.report.findings.targets import Thresholds
-from demur.report.metric_sections import metrics_table
+from demur.report.sections import evidence_blocks, metrics_table, outcome_blocks
 from demur.report.sites import sites_section
 from demur.report.text import Terms, counted
-from demur.report.triage_sections import evidence_blocks, outcome_blocks
 from demur.stats.arrays import Floats
 
 Pictures = Sequence[tuple[Image.Image, str]]

@@ -12,20 +12,26 @@ from demur.data.recipe import Recipe
 from demur.model.card import ModelCard
 from demur.report import figures
 from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table
-from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import FrozenTest
 from demur.report.findings.study import Study
 from demur.report.findings.targets import Thresholds
-from demur.report.findings.triage import FrozenTest
-from demur.report.metric_sections import metrics_table, performance_section, selective_section
 from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sections import (
+    metrics_table,
+    outcome_blocks,
+    outcome_section,
+    performance_section,
+    selective_section,
+    targets_section,
+)
 from demur.report.sites import sites_section
-from demur.report.summary import Summary, _at_sites, _faults, _summary, _Tested, _worst_first
+from demur.report.summary import Summary, Tested, faults_in_words, summary_of, tested_at_sites, worst_tested_first
 from demur.report.text import NONE, Terms, Verdict, number, percent, share, worst_first
-from demur.report.triage_sections import outcome_blocks, outcome_section, targets_section
 from demur.report.verdicts import (
     calibration_verdict,
+    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     frozen_verdicts,
@@ -197,20 +203,22 @@ def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
 
 
 def development_summary(found: Development, card: ModelCard) -> Summary:
-    external, terms = _worst_first(_at_sites(found.sites)), Terms.of(card)
+    external, terms = worst_tested_first(tested_at_sites(found.sites)), Terms.of(card)
     if found.test:
-        split = _Tested("on its own test cases, set aside beforehand", found.test)
-        external = [split, *external] if _faults(found.test, terms) else _worst_first([split, *external])
+        split = Tested("on its own test cases, set aside beforehand", found.test)
+        external = [split, *external] if faults_in_words(found.test, terms) else worst_tested_first([split, *external])
     tested_on = "No other hospital's cases yet. Results are usually worse there."
     if found.sites and found.sites.results:
         tested_on = "Each of those sites in turn, with a model that had learned from the others only."
-    inside = _Tested("on held-back cases like those that it learned from", found)
+    inside = Tested("on held-back cases like those that it learned from", found)
     if not (finding := found.found_boxes):
-        return _summary(found, card, [*external, inside], [], tested_on)
-    unaided = [_Tested(f"{own.where}, finding the lesion itself", own.found) for own in _at_sites(finding.sites)]
-    alone = _Tested("on held-back cases, finding the lesion itself", finding)
-    external = external if found.test and _faults(found.test, terms) else _worst_first([*external, *unaided])
-    return _summary(found, card, [*external, alone, inside], [], tested_on)
+        return summary_of(found, card, [*external, inside], [], tested_on)
+    unaided = [Tested(f"{own.where}, finding the lesion itself", own.found) for own in tested_at_sites(finding.sites)]
+    alone = Tested("on held-back cases, finding the lesion itself", finding)
+    external = (
+        external if found.test and faults_in_words(found.test, terms) else worst_tested_first([*external, *unaided])
+    )
+    return summary_of(found, card, [*external, alone, inside], [], tested_on)
 
 
 def training_report(

@@ -26,10 +26,9 @@ from demur.model.table import table_in_input_order
 from demur.progress import Notices, say
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import headline, performance
+from demur.report.findings.performance import FrozenTest, frozen_test, headline, performance
 from demur.report.findings.sites import Sites, across_sites, site_result
 from demur.report.findings.targets import Trial, capacity, thresholds
-from demur.report.findings.triage import FrozenTest, frozen_test
 from demur.stats.calibration import positive_share
 from demur.studies.develop.finder import (
     FOUND_PREDICTIONS,

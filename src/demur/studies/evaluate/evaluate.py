@@ -24,9 +24,9 @@ from demur.model.predictor import NO_FINDER, Predictor
 from demur.model.table import table_in_input_order
 from demur.progress import Notices
 from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import frozen_test
 from demur.report.findings.sequential import Arrivals, sequential_test, with_sequential_verdicts
 from demur.report.findings.sites import one_policy_at_each
-from demur.report.findings.triage import frozen_test
 from demur.stats.arrays import Words
 from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results

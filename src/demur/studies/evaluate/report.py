@@ -12,21 +12,20 @@ from demur.data.performance import Performance
 from demur.data.policy import Policy
 from demur.model.card import ModelCard, Named
 from demur.report.blocks import Chart, Gallery, Report, Section, Table
-from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import FrozenTest
 from demur.report.findings.sequential import Sequential, SequentialTarget, sequential_verdicts
 from demur.report.findings.study import Study
-from demur.report.findings.triage import FrozenTest
-from demur.report.metric_sections import half_section, performance_section, selective_section
 from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.sections import evidence_blocks, half_section, outcome_section, performance_section, selective_section
 from demur.report.sites import sites_section
-from demur.report.style import BLUE, GREY, ORANGE, panels
-from demur.report.summary import Summary, _at_sites, _in_words, _summary, _Tested, _worst_first
+from demur.report.summary import Summary, Tested, sources_in_words, summary_of, tested_at_sites, worst_tested_first
 from demur.report.text import METRIC_NAMES, NONE, TIER_NAMES, Terms, Verdict, percent, worst_first
-from demur.report.triage_sections import evidence_blocks, outcome_section
 from demur.report.verdicts import (
     calibration_verdict,
+    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     frozen_verdicts,
@@ -105,14 +104,14 @@ def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
 
 
 def evaluation_summary(found: Evaluation, card: ModelCard) -> Summary:
-    whole = _Tested("at all sites together" if found.sites else f"on {found.cohort}", found)
+    whole = Tested("at all sites together" if found.sites else f"on {found.cohort}", found)
     warnings = [Verdict("fails", warning) for warning in found.warnings]
-    tested = _worst_first([*_at_sites(found.sites), whole])
-    tested_on = f"{found.cases:,} cases from {_in_words(found.sources)}."
+    tested = worst_tested_first([*tested_at_sites(found.sites), whole])
+    tested_on = f"{found.cases:,} cases from {sources_in_words(found.sources)}."
     if found.sites and found.cohort in found.descriptions:
         study = Named(name=found.cohort, description=found.descriptions[found.cohort])
-        tested_on = f"{_in_words([study])}: {tested_on}"
-    return _summary(found, card, tested, warnings, tested_on)
+        tested_on = f"{sources_in_words([study])}: {tested_on}"
+    return summary_of(found, card, tested, warnings, tested_on)
 
 
 def evaluation_report(

@@ -14,11 +14,9 @@ from demur.model.predictor import Predictor
 from demur.progress import Notices
 from demur.stats import drift
 from demur.stats.arrays import Bools, Floats, Ints, Words
-from demur.stats.chosen import stratum_of
-from demur.stats.planned_fit import Answers, fit_planned
-from demur.stats.policy import assign
+from demur.stats.chosen import Answers, fit_planned, stratum_of
+from demur.stats.policy import SiteFit, assign
 from demur.stats.site import apply_site_map, effective_cases
-from demur.stats.site_fit import SiteFit
 from demur.studies.label_plan.files import Plan
 from demur.studies.label_plan.findings import (
     PlannedAdaptation,

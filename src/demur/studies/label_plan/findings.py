@@ -7,11 +7,11 @@ import numpy as np
 
 from demur.data.performance import Number, PolicyRates, Record
 from demur.data.policy import TIERS, Gate, Policy, SiteMap, Strata, TierName
+from demur.report.summary import Thousand, thousands_from
 from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share
-from demur.report.thousand import Thousand, thousands_from
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import Bools, Floats, Ints, Words, divide
-from demur.stats.planned_fit import Answers
+from demur.stats.chosen import Answers
 from demur.studies.label_plan.next_step import NextStep, next_step_verdicts
 
 

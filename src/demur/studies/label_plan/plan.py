@@ -20,7 +20,7 @@ from demur.model.card import StoredPolicySettings
 from demur.model.decisions import Decisions
 from demur.model.loaded import Model, predictor_of
 from demur.progress import Notices
-from demur.report.findings.description import sources_of
+from demur.report.findings.study import sources_of
 from demur.stats.chosen import stratum_of
 from demur.stats.label_plan import Planner
 from demur.studies.folders import output_folder

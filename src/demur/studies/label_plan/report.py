@@ -9,12 +9,12 @@ from matplotlib.ticker import PercentFormatter
 from demur.data.policy import Strata
 from demur.model.card import ModelCard
 from demur.report.blocks import Block, Chart, Report, Section, Table
+from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.model_card import card_rows, descriptions, left_out_table
 from demur.report.promises import promises
-from demur.report.style import BLUE, GREY, ORANGE, panels
-from demur.report.summary import Summary, _learned_from, _purpose
+from demur.report.sections import RATES, evidence_blocks
+from demur.report.summary import Summary, purpose_sentence, training_sentence
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, threshold
-from demur.report.triage_sections import RATES, evidence_blocks
 from demur.studies.label_plan.findings import PlannedAdaptation, planned_verdicts
 from demur.studies.label_plan.forecast import Forecast, Planning, TierOutlook, planning_verdicts
 
@@ -109,8 +109,8 @@ def planned_summary(found: PlannedAdaptation, card: ModelCard) -> Summary:
     promised, not_promised = promises(card, {}, unnamed_here=False)
     return Summary(
         title=card.name,
-        purpose=_purpose(card, terms),
-        learned_from=_learned_from(card, terms),
+        purpose=purpose_sentence(card, terms),
+        learned_from=training_sentence(card, terms),
         tested_on=f"No further patients yet. Those {found.cases:,} were drawn by a plan that was fixed beforehand.",
         results=[result],
         more_results=0,

@@ -19,7 +19,7 @@ from demur.model.decisions import Measured, Placement
 from demur.model.found import as_placed
 from demur.model.predictor import Predictor
 from demur.model.scoring import CaseScore
-from demur.report.style import panels
+from demur.report.figures import panels
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
