@@ -19,6 +19,7 @@ from harness import DATA, check, finish, in_turns
 from PIL import Image, ImageOps
 from torchvision import transforms
 
+from demur.data.checked import training_cases
 from demur.data.settings import load_recipe
 from demur.io.images.crops import region
 from demur.io.reading import read_cohort
@@ -26,7 +27,6 @@ from demur.io.rows import ReadOptions
 from demur.model.cache import Cache
 from demur.model.runtime import Runtime
 from demur.progress import Notices
-from demur.training.cases import training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, head_spec
 from demur.training.nets.allocator import keep_freed_memory

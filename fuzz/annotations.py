@@ -23,8 +23,8 @@ from tool_samples import SAMPLES, as_text, damaged, lay_out
 with atheris.instrument_imports(include=["demur.cohorts"]):
     from demur.errors import DemurError
     from demur.io.layouts.tools import SUFFIXES, read_tool_file, read_tool_folder
+    from demur.io.locating import files_under
     from demur.io.rows import ReadOptions
-    from demur.io.walking import files_under
 
 TARGETS = [(sample, name) for sample, files in SAMPLES.items() for name in files]
 OPTIONS = (ReadOptions(), ReadOptions(split="train", columns={"label": "diagnosis"}, label_map={"0": "benign"}))

@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["demur.cohorts"]):
     from demur.errors import DemurError
     from demur.io.layouts.manifest import ROLES
     from demur.io.rows import ReadOptions
-    from demur.io.tables.patient_ids import read_patients
+    from demur.io.tables.patient_ids import read_identifiers
     from demur.io.tables.scores import read_scores
     from demur.io.tables.table import read_table
 
@@ -90,7 +90,7 @@ def read_as_manifest(path: Path, columns: dict[str, str]) -> None:
         for index in range(len(table.rows)):
             with contextlib.suppress(DemurError):
                 table.number(role, index, may_be_thousands=True)
-    assert len(read_patients(table, columns).ids) == len(table.rows)
+    assert len(read_identifiers(table, columns).patients) == len(table.rows)
 
 
 def read_one(data: bytes, folder: Path) -> None:

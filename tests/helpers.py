@@ -14,12 +14,12 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
 from demur.apps.cli.main import main
+from demur.data.checked import training_cases
 from demur.data.settings import load_recipe
 from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.model.cache import Cache
 from demur.progress import Notices
-from demur.training.cases import training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer
 from demur.training.trunks import store_trunks

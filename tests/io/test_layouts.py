@@ -6,8 +6,7 @@ from helpers import DATA, needs_data, read, save, save_dicom, texture
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demur.data.patients import CaseKey, patient_groups
-from demur.data.splits import split
+from demur.data.patients import CaseKey, patient_groups, split
 from demur.errors import InputError
 from demur.training.nets.episodes import draw_episode
 

@@ -15,7 +15,7 @@ from demur.errors import DemurError
 from demur.io.layouts.manifest import ROLES
 from demur.io.rows import ReadOptions
 from demur.io.tables.cells import DELIMITERS, write_csv
-from demur.io.tables.patient_ids import read_patients
+from demur.io.tables.patient_ids import read_identifiers
 from demur.io.tables.scores import read_scores
 from demur.io.tables.table import read_table
 
@@ -66,7 +66,7 @@ def read_every_way(path):
         assert not ((scores.probability < 0) | (scores.probability > 1)).any() and all(scores.cases.label)
     with contextlib.suppress(DemurError):
         table = read_table(path, ROLES, {})
-        assert len(read_patients(table, {}).ids) == len(table.rows)
+        assert len(read_identifiers(table, {}).patients) == len(table.rows)
         for index in range(len(table.roles.get("xmin", []))):
             assert abs(table.number("xmin", index, may_be_thousands=True)) < float("inf")
 

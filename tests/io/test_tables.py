@@ -19,7 +19,7 @@ from demur.io import limits
 from demur.io.layouts.manifest import ROLES
 from demur.io.rows import ReadOptions
 from demur.io.tables.cells import as_text, tidy, write_csv
-from demur.io.tables.patient_ids import is_placeholder, read_patients
+from demur.io.tables.patient_ids import is_placeholder, read_identifiers
 from demur.io.tables.scores import read_scores
 from demur.io.tables.table import read_table
 
@@ -197,7 +197,7 @@ MISSING = (
 @pytest.mark.parametrize("cell", [*MISSING.split(), " ", "Err:502"])
 def test_a_missing_value_is_no_class_patient_or_score(tmp_path, cell):
     table = with_columns(tmp_path, label=["benign", "malignant", cell], patient=["a", cell, cell])
-    assert table.text("label") == ["benign", "malignant", ""] and read_patients(table, {}).ids == ["a", "", ""]
+    assert table.text("label") == ["benign", "malignant", ""] and read_identifiers(table, {}).patients == ["a", "", ""]
     scores = scores_of(tmp_path, f"label,probability\n0,0.1\n1,{cell}\n{cell},0.5\n")
     assert [problem.problem for problem in scores.problems] == ["missing_label", "missing_score"]
 
@@ -222,7 +222,7 @@ DAMAGED = ["2.02401E+11", "2,02401E+11", "1E+12", "202401000000", "1101011990030
 @pytest.mark.parametrize("role", ["patient", "group", "id"])
 def test_ids_that_a_spreadsheet_changed_are_a_question(tmp_path, role, cell):
     table = with_columns(tmp_path, **{role: [cell, cell, cell, "P4"]})
-    (question,) = read_patients(table, {}).questions
+    (question,) = read_identifiers(table, {}).questions
     assert f"row 2: {role} {cell}" in question and f"--column {role}=none" in question
     assert table.text(role) == ["", "", "", "P4"]
 
@@ -239,7 +239,7 @@ def test_ids_that_a_spreadsheet_changed_are_a_question(tmp_path, role, cell):
 )
 def test_a_doubt_that_would_join_rows_is_an_error(tmp_path, cells):
     with pytest.raises(InputError, match=r"2 rows with lesion .* would be joined"):
-        read_patients(with_columns(tmp_path, **cells), {})
+        read_identifiers(with_columns(tmp_path, **cells), {})
     chosen = {"lesion": "none"}
     assert with_columns(tmp_path, chosen, **cells).text("lesion") == ["", ""]
 
@@ -258,14 +258,15 @@ def test_a_doubt_that_would_join_rows_is_an_error(tmp_path, cells):
     ],
 )
 def test_ids_that_only_look_faulty_are_kept(tmp_path, ids):
-    assert read_patients(with_columns(tmp_path, patient=ids), {}) == (ids, [], [], None, False)
+    read = read_identifiers(with_columns(tmp_path, patient=ids), {})
+    assert read.patients == ids and not (read.notes or read.questions or read.are_groups)
 
 
 @pytest.mark.parametrize("value", [110101199003071234, 9007199254740993, datetime.datetime(2024, 1, 2)])
 def test_workbook_ids_stored_as_long_numbers_or_dates_are_a_question(tmp_path, value):
     book = workbook(["image", "patient"], ["a.png", value], ["b.png", 123456789012345])
-    patients = read_patients(read_table(saved(book, tmp_path), ROLES, {}), {})
-    assert patients.ids == ["", "123456789012345"] and "a spreadsheet" in patients.questions[0]
+    patients = read_identifiers(read_table(saved(book, tmp_path), ROLES, {}), {})
+    assert patients.patients == ["", "123456789012345"] and "a spreadsheet" in patients.questions[0]
 
 
 @pytest.mark.parametrize(
@@ -274,31 +275,32 @@ def test_workbook_ids_stored_as_long_numbers_or_dates_are_a_question(tmp_path, v
 )
 def test_arms_are_not_taken_for_patients_unasked(tmp_path, groups):
     cells = {"Group": groups, "label": (["x1", "x2"] * 3)[: len(groups)]}
-    patients = read_patients(with_columns(tmp_path, **cells), {})
-    assert not any(patients.ids) and patients.spare_group == list(map(str, groups))
+    patients = read_identifiers(with_columns(tmp_path, **cells), {})
+    assert not any(patients.patients) and patients.spare_group == list(map(str, groups))
     assert "--column patient=Group" in patients.questions[0] and "--column group=none" in patients.questions[0]
     for chosen, is_named in (({"patient": "Group"}, True), ({"group": "none"}, False)):
         table = with_columns(tmp_path, chosen, **cells)
-        settled = read_patients(table, chosen)
-        assert not settled.questions and any(settled.ids) == is_named and ("Group" in table.others) != is_named
+        settled = read_identifiers(table, chosen)
+        assert not settled.questions and any(settled.patients) == is_named and ("Group" in table.others) != is_named
 
 
 def test_a_few_slides_are_groups(tmp_path):
     table = with_columns(tmp_path, group=["val01", "val02"] * 30, label=[0, 0, 1] * 20)
-    assert read_patients(table, {}) == (["val01", "val02"] * 30, [], [], None, True)
+    read = read_identifiers(table, {})
+    assert read.patients == ["val01", "val02"] * 30 and read.are_groups and not (read.notes or read.questions)
 
 
 @needs_data
 @pytest.mark.parametrize("name", ["wsss4luad/cohort.csv", "lc25000/lung.csv", "lc25000/colon.csv", "breast/egypt.csv"])
 def test_real_groups_are_not_questioned(name):
-    patients = read_patients(read_table(DATA / name, ROLES, {}), {})
-    assert all(patients.ids) and not patients.questions
+    patients = read_identifiers(read_table(DATA / name, ROLES, {}), {})
+    assert all(patients.patients) and not patients.questions
 
 
 @pytest.mark.parametrize("cell", ["ANONYMOUS", "Anonymized", "Anonymous^Patient", "unknown", "000000", "XXX", "-99"])
 def test_placeholders_are_nobody(tmp_path, cell):
-    some = read_patients(with_columns(tmp_path, patient=[cell, "p1", cell]), {})
-    assert is_placeholder(cell) and some.ids == ["", "p1", ""] and "2 of 3" in some.notes[0] and not some.questions
+    some = read_identifiers(with_columns(tmp_path, patient=[cell, "p1", cell]), {})
+    assert is_placeholder(cell) and some.patients == ["", "p1", ""] and "2 of 3" in some.notes[0] and not some.questions
     text = f"patient,label,probability\n{cell},0,0.1\n{cell},1,0.9\n"
     with pytest.raises(InputError, match="--column patient=none"):
         scores_of(tmp_path, text)

@@ -33,10 +33,10 @@ from tool_samples import (
 
 from demur.errors import DemurError, InputError
 from demur.io import limits
-from demur.io.layouts.run_lengths import coco_counts
+from demur.io.layouts.shapes import coco_counts
 from demur.io.layouts.tools import SUFFIXES, read_tool_file, read_tool_folder
+from demur.io.locating import files_under
 from demur.io.rows import ReadOptions
-from demur.io.walking import files_under
 
 NAMES = "names: [benign, malignant]\n"
 BOX = (10, 20, 60, 70)

@@ -1,4 +1,4 @@
-"""A cohort whose files have been looked at: what training, testing and monitoring all work on."""
+"""A cohort whose files have been decoded and checked, and the cases of it that training may use."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,10 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from demur.data.case import CaseCheck
+from demur.data.case import UNUSABLE, CaseCheck
 from demur.data.cohort import Cohort, Problem
-from demur.data.patients import Marks, Patients, key_order, patient_groups
-from demur.data.splits import Numbers
+from demur.data.labels import class_names, listed, positive_classes
+from demur.data.patients import Marks, Numbers, Patients, key_order, patient_groups
+from demur.data.problems import (
+    MIDDLE_FRAME,
+    file_problems,
+    label_conflicts,
+    missing_labels,
+    nothing_usable,
+    refuse,
+    summarise,
+)
+from demur.errors import InputError
+from demur.progress import Notices
 
 
 @dataclass(frozen=True)
@@ -94,3 +105,74 @@ class CheckedCohort:
 
     def same_patient_as(self, cases: Marks) -> Marks:
         return np.isin(self.group, self.group[cases])
+
+
+def usable_cases(
+    cohort: Cohort, checks: Sequence[CaseCheck], seed: int, skip_bad: bool, notices: Notices
+) -> CheckedCohort:
+    """Bad cases stop everything, or with `skip_bad` are left out. No class has an outcome yet."""
+    found = file_problems(cohort.cases.id, checks)
+    bad = [problem for problem in found if problem.problem in UNUSABLE] + missing_labels(cohort)
+    bad_ids = {problem.id for problem in bad}
+    if len(bad_ids) == len(cohort) and cohort.cases.label.any():
+        raise nothing_usable(cohort.name, bad)
+    if not skip_bad:
+        refuse(bad)
+    elif bad:
+        notices.add(f"{len(bad_ids)} bad cases are left out, and listed in the report.")
+    everything = CheckedCohort.of(cohort, checks, {}, seed)
+    checked = replace(everything.take(~everything.cohort.cases.id.isin(bad_ids).to_numpy()), left_out=bad)
+    minor = [problem for problem in found if problem.problem not in UNUSABLE]
+    notices.add(*summarise(minor + label_conflicts(checked.cohort, checked.checks)))
+    if any(check.middle_frame for check in checked.checks):
+        notices.add(MIDDLE_FRAME)
+    return checked
+
+
+def training_outcome(cohort: Cohort, named: Sequence[str]) -> dict[str, bool]:
+    """Whether each class is positive. There must be some of each."""
+    classes = class_names(cohort.cases.label)
+    if len(classes) < 2:
+        message = f"Training needs at least two classes, and {cohort.name} has "
+        if classes:
+            raise InputError(f"{message}only {listed(classes)}.")
+        others = list(cohort.extra)
+        hint = f" Its other columns are {listed(others)}; use --column label=NAME." if others else ""
+        raise InputError(f"{message}no labels.{hint}")
+    positive = positive_classes(classes, named)
+    if len(positive) == len(classes):
+        raise InputError("--positive names every class, which leaves no negatives to train on.")
+    return {name: name in positive for name in classes}
+
+
+def check_classes_early(cohort: Cohort, positive: Sequence[str]) -> None:
+    """Before the slow part, so that a missing --positive is told at once. A faulty row may hide a class."""
+    if not any(view.fault for views in cohort.views for view in views):
+        training_outcome(cohort, positive)
+
+
+def training_cases(
+    cohort: Cohort, checks: Sequence[CaseCheck], positive: Sequence[str], seed: int, skip_bad: bool, notices: Notices
+) -> CheckedCohort:
+    checked = usable_cases(cohort, checks, seed, skip_bad, notices)
+    checked = replace(checked, outcome=training_outcome(checked.cohort, positive))
+    notices.add(*checked.patients.caveats(checked.cohort.keys))
+    return checked
+
+
+def set_test_split_aside(
+    checked: CheckedCohort, name: str, notices: Notices
+) -> tuple[CheckedCohort, CheckedCohort | None]:
+    """Development cases, and the user's own test split if there is one. The test split stays whole."""
+    splits = checked.cohort.cases.split
+    is_test = np.asarray(splits.str.casefold() == name.casefold(), dtype=bool) & bool(name)
+    if is_test.all() or not is_test.any():
+        if len(names := sorted(set(splits) - {""})) > 1:
+            notices.add(f"The splits {listed(names)} are all used. --set test_split=NAME holds one out as a test.")
+        return checked, None
+    leaks = checked.same_patient_as(is_test)[~is_test]
+    notices.add(f"The {is_test.sum()} cases of the split {name!r} are held out, to test the final model.")
+    if leaks.any():
+        notices.add(f"{leaks.sum()} other cases share a patient or an image with them, and are left out of training.")
+    detail = "It shares a patient or an image with the test split."
+    return checked.take(~is_test).without(leaks, "in_test_split", detail), checked.take(is_test)

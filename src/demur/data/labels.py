@@ -113,3 +113,7 @@ def outcomes(classes: Sequence[str], model_classes: Sequence[str], positive: Seq
     """Whether each of `classes` that a model knows is positive. Those it does not know are left out."""
     known = {class_key(name): name in positive for name in model_classes}
     return {name: known[class_key(name)] for name in classes if class_key(name) in known}
+
+
+def amount(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith('x') else 's'}"

@@ -1,4 +1,4 @@
-"""Which case is which, and which cases are one patient's. Nothing here depends on the order of the rows."""
+"""Which cases are one patient's, and splits that keep them together. Nothing depends on the order of the rows."""
 
 import hashlib
 from collections import Counter
@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
-from demur.data.splits import Numbers, linked_groups
+from demur.errors import InputError
 
 Marks = NDArray[np.bool_]
 
 _MOST_UNATTRIBUTED = 0.1
+
+Numbers = NDArray[np.integer[Any]]
 
 
 class CaseKey(NamedTuple):
@@ -42,6 +45,14 @@ def key_order(keys: Sequence[CaseKey], contents: Sequence[str], labels: Sequence
             ascii((seed, *keys[row], contents[row], repeats[case])).encode(), digest_size=16
         ).digest()
     return np.argsort(draws, kind="stable")
+
+
+def linked_groups(cases: int, links: Iterable[tuple[int, object]]) -> Numbers:
+    """Number the groups of cases that share a key, directly or through others. `links` are (case, key)."""
+    first: dict[object, int] = {}
+    edges = np.array([(case, first.setdefault(key, case)) for case, key in links], dtype=int).reshape(-1, 2)
+    graph = scipy.sparse.coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), shape=(cases, cases))
+    return np.asarray(scipy.sparse.csgraph.connected_components(graph, directed=False)[1])
 
 
 def patient_groups(keys: Sequence[CaseKey], fingerprints: Iterable[Iterable[str]] = ()) -> Numbers:
@@ -96,3 +107,45 @@ class Patients:
                 "or name one with --column patient=NAME."
             ]
         return []
+
+
+def assign_parts(classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int) -> Numbers:
+    """Each case's part. Groups go, largest first, to the part that most lacks their classes."""
+    group, kind = np.unique(groups, return_inverse=True)[1], np.unique(classes, return_inverse=True)[1]
+    counts = np.zeros((group.max() + 1, kind.max() + 1))
+    np.add.at(counts, (group, kind), 1)
+    order = np.random.default_rng(seed).permutation(len(counts))
+    order = order[np.argsort(-counts[order].sum(axis=1), kind="stable")]
+    wanted = np.outer(shares, counts.sum(axis=0))
+    held, part, left = np.zeros_like(wanted), np.empty(len(counts), dtype=int), (counts > 0).sum(axis=0)
+    for index in order:
+        count = counts[index]
+        fullness = ((held + count / 2) / wanted) @ count
+        # The last groups of a class go to parts that still have none of it.
+        urgent = (held == 0) & (count > 0) & (left <= (held == 0).sum(axis=0))
+        part[index] = np.lexsort((fullness, -urgent.sum(axis=1)))[0]
+        held[part[index]] += count
+        left -= count > 0
+    return part[group]
+
+
+def check_split(part: Numbers, parts: int, classes: Numbers, groups: Numbers, names: Sequence[str], what: str) -> None:
+    """No group may be on two sides, and no class missing from one."""
+    if len(np.unique(np.stack([groups, part]), axis=1).T) != len(np.unique(groups)):
+        raise AssertionError(f"A patient is in two of the {what}.")
+    for number, name in enumerate(names):
+        if len(np.unique(part[classes == number])) < parts:
+            raise InputError(
+                f"The class {name!r} has too few patients ({len(np.unique(groups[classes == number]))}) to be in "
+                f"each of the {parts} {what}. Add cases, merge classes with --label-map, or use fewer folds "
+                "(--set folds=N). Identical images count as one patient."
+            )
+
+
+def split(
+    classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int, names: Sequence[str], what: str
+) -> Numbers:
+    """`assign_parts`, checked. `names` are the class names, and `what` names the parts in an error."""
+    part = assign_parts(classes, groups, shares, seed)
+    check_split(part, len(shares), classes, groups, names, what)
+    return part

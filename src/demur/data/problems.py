@@ -1,8 +1,11 @@
-"""Cheap checks on a cohort, and how to tell the user what they found."""
+"""Checks on a cohort that need no model, and how to tell the user what they found."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
+
+import pandas as pd
 
 from demur.data.case import CaseCheck
 from demur.data.cohort import Cohort, Problem
@@ -12,6 +15,10 @@ MIDDLE_FRAME = "Some files have several frames, and the middle one was used. A f
 _SAME_BOX = 0.5
 _SHOWN = 8
 _ELSEWHERE = "If the images are elsewhere, name their folder with --image-dir DIR."
+
+PLANNED_ID = re.compile(r"((?:chosen|random)-[0-9a-f]{8})-(\d+)")
+_PLANNED = re.compile(r"(chosen|random)-[0-9a-f]{8}(-\d+)?(#\d+)?", re.IGNORECASE)
+_CHOSEN = re.compile(r"chosen-[0-9a-f]{8}(-\d+)?(#\d+)?", re.IGNORECASE)
 
 
 def refuse(problems: Sequence[Problem], instead: str = "go on without them") -> None:
@@ -73,3 +80,31 @@ def label_conflicts(cohort: Cohort, checks: Sequence[CaseCheck]) -> list[Problem
                 detail = f"{ids[one]} ({labels[one]}) and {ids[other]} ({labels[other]}) are one box on one picture."
                 found |= {case: Problem(ids[case], "conflicting_labels", detail) for case in (one, other)}
     return list(found.values())
+
+
+def planned_id(plan: str, place: int) -> str:
+    """The mark is in the id, as that is the one column that every table of predictions keeps."""
+    return f"{plan}-{place + 1:04}"
+
+
+def _marks(ids: Iterable[str], extra: pd.DataFrame) -> list[str]:
+    return [*ids, *(cell for name in extra if name.casefold().endswith("plan") for cell in extra[name])]
+
+
+def plan_of(case: str, extra: Mapping[str, str]) -> str:
+    """The name of the plan that drew a case, if one did."""
+    marks = [case, *(cell for name, cell in extra.items() if name.casefold().endswith("plan"))]
+    return next((mark[:15].casefold() for mark in marks if _PLANNED.fullmatch(mark)), "")
+
+
+def drawn_by_a_plan(ids: Iterable[str], extra: pd.DataFrame) -> bool:
+    """Also by one that drew a plain random sample."""
+    return any(map(_PLANNED.fullmatch, _marks(ids, extra)))
+
+
+def refuse_chosen(ids: Iterable[str], extra: pd.DataFrame) -> None:
+    if first := next(filter(_CHOSEN.fullmatch, _marks(ids, extra)), None):
+        raise InputError(
+            f"Cases such as {first} were chosen by demur plan for their scores, so they are no fair sample, and "
+            "every figure and bound from them would be biased. Use them with demur adapt --plan plan.json."
+        )

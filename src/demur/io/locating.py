@@ -1,27 +1,100 @@
-"""Find the files that a table or an annotation names, though a name may lack its folder or its suffix."""
+"""Walk a folder, and find the files that a table or an export names, perhaps without their folder or suffix."""
 
+import os
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from demur.errors import InputError
-from demur.io.formats import is_volume, stem_of
-from demur.io.walking import files_under, is_image, names_images, names_masks, words_of
+from demur.io.formats import IMAGE_SUFFIXES, is_volume, stem_of
+from demur.io.images.decoding import is_dicom
+from demur.io.rows import ReadOptions
+
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "trainval"}
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages", "dicom", "dicoms", "scans", "original", "originals"}
+_MASK_WORDS = {
+    *("mask", "masks", "seg", "segs", "segmentation", "segmentations", "gt", "groundtruth", "truth"),
+    *("label", "labels", "annotation", "annotations", "segmentationclass", "segmentationobject"),
+}
 
 _DEPTH = 3
 _TABLE_FOLDERS = {"annotation", "annotations", "labels", "meta", "metadata", "tables", "csv", "splits"}
 _Parts = tuple[str, ...]
+
+_USUAL_FOLDERS = (".", "images", "data", "../images", "..")
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.casefold() in _CLUTTER
+
+
+def _refuse(error: OSError) -> None:
+    raise InputError(f"The folder {error.filename} could not be read: {error.strerror}.")
+
+
+def files_under(root: Path, depth: int | None = None) -> list[Path]:
+    """Every file, sorted, less hidden files, system clutter and demur's own result folders.
+
+    A search that is limited to a `depth` of folders passes over those that it may not read.
+    """
+    found: list[Path] = []
+    for folder, subfolders, names in os.walk(root, onerror=_refuse if depth is None else None, followlinks=True):
+        here = Path(folder)
+        looped = here.is_symlink() and here.parent.resolve().is_relative_to(here.resolve())
+        if looped or (here != root and {"report.html", "metrics.json"} <= set(names)):
+            subfolders.clear()
+            continue
+        deep_enough = len(here.parts) - len(root.parts) == depth
+        subfolders[:] = [] if deep_enough else [name for name in subfolders if not is_clutter(name)]
+        found.extend(here / name for name in names if not is_clutter(name))
+    return sorted(found, key=lambda path: path.parts)
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES or is_dicom(path)
+
+
+def words_of(name: str) -> list[str]:
+    """`Test_GroundTruth` as test and groundtruth, and `imagesTr` as images and tr."""
+    return re.findall(r"[^\W_\d]+|\d+", re.sub(r"(?<=s)(?=T[rs]$)", " ", name).casefold())
+
+
+def is_split_name(name: str) -> bool:
+    """Such as `train`, `val2017`, `Test set` or nnU-Net's `imagesTr`."""
+    words = [word for word in words_of(name) if not word.isdigit() and word not in ("set", "data", *_IMAGE_WORDS)]
+    return (len(words) == 1 and words[0] in _SPLITS) or name in ("imagesTr", "imagesTs")
+
+
+def names_images(folder: str) -> bool:
+    return not _IMAGE_WORDS.isdisjoint(words_of(folder))
+
+
+def names_masks(folder: str) -> bool:
+    """A folder of `images_and_masks` is not one of masks."""
+    words = words_of(folder)
+    return not _MASK_WORDS.isdisjoint(words) and "and" not in words and "with" not in words
+
+
+def without_role(folder: str) -> str:
+    """A folder's name, less the words that say whether it holds images or masks."""
+    return " ".join(word for word in words_of(folder) if word not in _IMAGE_WORDS | _MASK_WORDS | {"ground"})
+
+
+def split_in(path: PurePath) -> str:
+    """The folder of a relative path that is named like a split, if one is."""
+    return next((part for part in path.parts[:-1] if is_split_name(part)), "")
 
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-class PathFinder:
+class PathMatcher:
     """Finds files named on another system: with backslashes, other letter case or other accents' encoding."""
 
     def __init__(self, root: Path) -> None:
@@ -52,14 +125,6 @@ class Located(NamedTuple):
 
     paths: list[Path]
     notes: list[str]
-
-
-def is_file(path: Path) -> bool:
-    """A cell may hold text that is too long to be a path."""
-    try:
-        return path.is_file()
-    except OSError:
-        return False
 
 
 def _parts(name: str) -> _Parts:
@@ -127,6 +192,11 @@ def _shown(paths: Iterable[Path], folder: Path) -> list[str]:
     return sorted({path.relative_to(folder).as_posix() for path in paths})
 
 
+def is_file(path: Path) -> bool:
+    """Unlike `Path.is_file`, false for a name that is too long or may not be looked at."""
+    return os.path.isfile(path)  # noqa: PTH113
+
+
 def locate(
     names: Sequence[str],
     near: Path | None,
@@ -140,7 +210,7 @@ def locate(
     With neither, names start from the working folder. Labelling tools write absolute paths of
     their own machine, so `from_a_tool` lets the front of those be dropped.
     """
-    folder, find = given or near or Path(), PathFinder(given or near or Path())
+    folder, find = given or near or Path(), PathMatcher(given or near or Path())
     as_written = [find(name) for name in names]
     there = [bool(name) and is_file(path) for name, path in zip(names, as_written, strict=True)]
     if 2 * sum(there) > sum(map(bool, names)) or not any(names) or not (given or near):
@@ -166,3 +236,55 @@ def locate(
         return Located(paths, [])
     shown = ", ".join(places if len(places) <= 4 else [*places[:3], f"and {len(places) - 3} more folders"])
     return Located(paths, [f"The {kind} were found in {shown}. If they are elsewhere, give {flag} DIR."])
+
+
+def is_folder(path: Path) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def split_named_by(export: Path) -> str:
+    """As in `instances_val2017.json`, or `valid/_annotations.coco.json`."""
+    folders = export.absolute().parts[-3:-1]
+    if folders and folders[-1].casefold() != "annotations":
+        folders = folders[-1:]
+    return next(filter(is_split_name, (*re.split(r"[_.\- ]", export.stem), *folders[::-1])), "")
+
+
+def _fullest(folders: Sequence[Path], names: Sequence[str]) -> Path | None:
+    """The first of the folders that hold the most of these names, if any holds one."""
+    best, most = None, 0
+    for folder in filter(is_folder, folders):
+        find = PathMatcher(folder)
+        if (count := sum(is_file(find(name)) for name in names)) > most:
+            best, most = folder, count
+        if most == len(names):
+            break
+    return best
+
+
+def _flattened(names: Sequence[str], folders: Sequence[Path]) -> Located | None:
+    """Images that were copied out of their folders, as long as no two of them share a name."""
+    short = [PurePosixPath(name).name for name in names]
+    if len(set(short)) < len(set(names)) or not (folder := _fullest(folders, short)):
+        return None
+    note = (
+        f"The folders of names such as {names[0]} are not here, so the images were found by their file names "
+        f"in {folder}. If they are elsewhere, give --image-dir DIR."
+    )
+    return Located(list(map(PathMatcher(folder), short)), [note])
+
+
+def find_images(names: Sequence[str], export: Path, subset: str, options: ReadOptions) -> Located:
+    """Names restart in each subset, so a subset's own folder hides the one that it lies in."""
+    near, given = export.parent, options.image_dir
+    usual = [given] if given else [near / folder for folder in _USUAL_FOLDERS]
+    of_subset = [[folder / subset, folder / subset / "images"] if subset else [] for folder in usual]
+    places = [_fullest(inner, names) or folder for folder, inner in zip(usual, of_subset, strict=True)]
+    if folder := _fullest(places, names):
+        return Located(list(map(PathMatcher(folder), names)), [])
+    own = [folder for inner in of_subset for folder in inner if is_folder(folder)]
+    start = own[0] if own else given or near
+    located = locate(names, start, start if given else None, from_a_tool=True)
+    if any(map(is_file, located.paths)):
+        return located
+    return _flattened(names, [*own, *usual]) or located

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from scipy.special import softmax
 
 from demur.arguments import checks_arguments
+from demur.data.checked import check_classes_early, set_test_split_aside, training_cases
 from demur.data.cohort import Problem
 from demur.data.performance import Interval, Number, Record
 from demur.data.settings import Overrides, load_recipe
@@ -34,7 +35,6 @@ from demur.stats.metrics import auroc_difference, brier, discrimination, ece
 from demur.studies.folders import output_folder
 from demur.studies.options import Names, names, recipe_files
 from demur.studies.output import Result, publish
-from demur.training.cases import check_classes_early, set_test_split_aside, training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, check_resources
 from demur.training.partitions import Partition, fold_tests, partition

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from demur.data.checked import CheckedCohort
+from demur.data.patients import assign_parts
 from demur.data.policy import Evidence, Scaling
 from demur.data.recipe import Recipe
-from demur.data.splits import assign_parts
 from demur.model.decide import Decider
 from demur.model.decisions import Decisions, Measured
 from demur.stats.arrays import Floats, Ints

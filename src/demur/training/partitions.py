@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.data.checked import CheckedCohort
+from demur.data.patients import split
 from demur.data.recipe import Recipe
-from demur.data.splits import split
 from demur.errors import InputError
 from demur.progress import Notices
 from demur.stats.arrays import Bools, Ints

@@ -7,8 +7,8 @@ import numpy as np
 
 from demur.apps.workbench.records import Result
 from demur.apps.workbench.workspace import Workspace
+from demur.data.labels import amount
 from demur.data.policy import GATE_REASONS
-from demur.io.account import amount
 from demur.model.answers import Answer
 from demur.report.text import DRIFT_NAMES, Verdict, percent
 from demur.stats.drift import FALSE_ALARM_RATE, Batch, DriftTest, drift_tests, rate_at_look

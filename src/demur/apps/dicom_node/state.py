@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from demur.apps.workbench.workspace import Workspace
-from demur.io.account import amount
+from demur.data.labels import amount
 from demur.progress import say
 from demur.report.text import Verdict
 

@@ -10,13 +10,12 @@ from PIL import Image
 
 from demur.apps.server.schemas import FoundBoxInfo, ModelInfo
 from demur.data.case import UNUSABLE, View
-from demur.data.cohort import assemble
+from demur.data.cohort import Account
 from demur.data.labels import class_key
 from demur.errors import InputError, LimitError
-from demur.io.account import Account
 from demur.io.layouts.manifest import read_manifest
 from demur.io.loading import picture
-from demur.io.rows import ReadOptions
+from demur.io.rows import ReadOptions, assemble
 from demur.io.tables.cells import Upload
 from demur.model.answers import Answer, answer_for, as_answered
 from demur.model.card import RESEARCH_NOTICE

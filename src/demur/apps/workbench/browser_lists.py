@@ -9,8 +9,8 @@ from demur.apps.workbench.merging import swap_image
 from demur.apps.workbench.records import Details, Opinion, Picture, Result, State, now
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
+from demur.data.labels import amount
 from demur.files import content_key
-from demur.io.account import amount
 
 _AUTHOR = "the browser's list"
 _FNV_START, _FNV_PRIME = 0x811C9DC5, 0x01000193

@@ -8,10 +8,9 @@ from demur.apps.workbench.records import Details, Listed, Picture
 from demur.apps.workbench.workspace import Workspace
 from demur.data.case import View
 from demur.data.cohort import Cohort
-from demur.data.labels import class_key
+from demur.data.labels import amount, class_key
 from demur.data.labels import listed as in_quotes
 from demur.files import content_key
-from demur.io.account import amount
 
 
 def dicom_patient(identity: str) -> str:

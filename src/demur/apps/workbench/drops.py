@@ -15,21 +15,20 @@ from demur.apps.workbench.cohorts import dicom_patient, listed_cases
 from demur.apps.workbench.merging import Tally, add_cases, merge, swap_image
 from demur.apps.workbench.records import Case, Details, Picture, State, Stored
 from demur.apps.workbench.workspace import Workspace
-from demur.data.cohort import assemble
+from demur.data.cohort import Account, SetAside
+from demur.data.labels import amount
 from demur.data.labels import listed as in_quotes
 from demur.errors import InputError
-from demur.io.account import Account, amount, set_aside_in_words
 from demur.io.dicom.elements import read_header
 from demur.io.dicom.kinds import other_object
 from demur.io.formats import IMAGE_SUFFIXES, stem_of, why_unread
 from demur.io.images.decoding import container_of
-from demur.io.layouts.manifest import read_manifest
-from demur.io.layouts.workbench import CHECKSUM
-from demur.io.listing import SetAside
-from demur.io.rows import ReadOptions, Row
+from demur.io.layouts.manifest import CHECKSUM, read_manifest
+from demur.io.locating import is_clutter, names_masks, words_of
+from demur.io.reading import set_aside_in_words
+from demur.io.rows import ReadOptions, Row, assemble
 from demur.io.tables.cells import Upload
 from demur.io.tables.patient_ids import is_placeholder
-from demur.io.walking import is_clutter, names_masks, words_of
 from demur.progress import Notices
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx")

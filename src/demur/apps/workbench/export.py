@@ -12,7 +12,7 @@ from demur.apps.workbench.records import Picture, State
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.errors import InputError
-from demur.io.layouts import workbench
+from demur.io.layouts.manifest import BLIND, CHECKSUM, READER, TIME
 from demur.io.tables.cells import number_text, write_csv
 
 _ALWAYS = ["image", "id", "label"]
@@ -23,9 +23,9 @@ def _who_labelled(state: State) -> dict[str, str]:
     known = [own.blind for own in state.deciding if opinions and own.blind is not None]
     blind = "yes" if any(known) else "no" if known and not state.blind else ""
     return {
-        workbench.READER: " and ".join(own.author for own in opinions),
-        workbench.TIME: max((own.at for own in opinions), default=""),
-        workbench.BLIND: blind,
+        READER: " and ".join(own.author for own in opinions),
+        TIME: max((own.at for own in opinions), default=""),
+        BLIND: blind,
     }
 
 
@@ -35,7 +35,7 @@ def _view_cells(picture: Picture, images: Images) -> dict[str, str]:
     )
     cells = {name: "" if value is None else number_text(value) for name, value in numbers.items()}
     own = images.last_place(picture.digest) or picture.name
-    return {"image": str(own), **cells, workbench.CHECKSUM: "" if picture.awaited else picture.digest}
+    return {"image": str(own), **cells, CHECKSUM: "" if picture.awaited else picture.digest}
 
 
 def _rows(states: list[State], images: Images) -> Iterator[dict[str, str]]:

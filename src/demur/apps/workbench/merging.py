@@ -8,14 +8,14 @@ from pathlib import PurePosixPath
 
 from demur.apps.workbench.cases import Cases
 from demur.apps.workbench.records import Case, Details, Listed, Opinion, Picture, State, now
+from demur.data.labels import amount
 from demur.data.labels import listed as in_quotes
-from demur.io.account import amount
 from demur.io.formats import stem_of
-from demur.io.layouts import workbench
+from demur.io.layouts.manifest import BLIND, READER, TIME
 
 _SAME_LESION = 0.1
 """The least overlap at which two boxes on one image are taken for one lesion."""
-_READERS_COLUMNS = workbench.READER, workbench.TIME, workbench.BLIND
+_READERS_COLUMNS = READER, TIME, BLIND
 
 
 def _places(pictures: Sequence[Picture]) -> list[str]:

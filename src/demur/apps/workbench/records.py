@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from demur.data.boxes import Box, Size
+from demur.data.problems import plan_of
 from demur.files import content_key
-from demur.io.chosen import plan_of
 from demur.model.answers import Answer
 
 Kind = Literal["added", "label", "box", "image", "removed", "file"]

@@ -8,9 +8,8 @@ from pydantic import BaseModel
 
 from demur.apps.workbench.records import Case, Result, State
 from demur.apps.workbench.workspace import Workspace
-from demur.data.labels import class_names, listed, outcomes
+from demur.data.labels import amount, class_names, listed, outcomes
 from demur.data.patients import CaseKey, Patients, patient_groups
-from demur.io.account import amount
 from demur.model.card import ModelCard
 from demur.report.findings.sequential import Arrivals, sequential_test, sequential_verdicts
 from demur.report.text import Verdict, worst_first

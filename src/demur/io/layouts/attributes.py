@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from demur.data.boxes import Box
-from demur.data.labels import class_key, class_names, listed
+from demur.data.labels import class_key, class_names, is_missing, listed
 from demur.errors import InputError
-from demur.io.listing import Listing
-from demur.io.rows import ReadOptions, Row
-from demur.io.tables.table import is_missing, key
+from demur.io.rows import Listing, ReadOptions, Row
+from demur.io.tables.table import key
 
 _ROLES = ("label", "patient", "lesion", "split", "id")
 _MANIFEST_COLUMNS = {*_ROLES, *Box._fields, "image", "group", "frame", "mask", "mpp"}

@@ -1,28 +1,89 @@
-"""Decide what an input is, and have the right reader list it."""
+"""Decide what an input is, have the right reader list it, and take missing patients from DICOM headers."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from demur.data.labels import class_key
+from demur.data.cohort import SetAside
+from demur.data.labels import amount, class_key
 from demur.errors import InputError
 from demur.io.dicom.header import Header, read_header
-from demur.io.dicom_patients import group_by_header, join_named_patients
 from demur.io.formats import why_unread
 from demur.io.layouts import tools
-from demur.io.layouts.folders import read_folders
+from demur.io.layouts.folders import read_folders, read_tn3k, tn3k_splits
 from demur.io.layouts.manifest import ROLES, read_manifest
-from demur.io.layouts.tn3k import read_tn3k, tn3k_splits
-from demur.io.listing import Listing, SetAside
-from demur.io.locating import is_file
+from demur.io.locating import files_under, is_file, is_image
 from demur.io.masks.masking import absolute, attach_masks, files_near
-from demur.io.rows import ReadOptions, Row
+from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables import table as tables
-from demur.io.walking import files_under, is_image
+from demur.io.tables.patient_ids import is_placeholder
+
+_TABLE = "List the files in a manifest with a patient column"
 
 _NO_PATIENT = {"patient": "none"}
 Headers = dict[Path, Header]
+
+
+def _shared_ids(headers: Sequence[Header]) -> set[str]:
+    """Ids that stand for no one patient: a stock word, or one id for all, under several names."""
+    ids, people = {header.patient for header in headers} - {""}, defaultdict(set)
+    for header in headers:
+        people[header.patient].add(header.person)
+    one_for_all = ids if len(ids) == 1 and all(len(people[own] - {""}) > 1 for own in ids) else set()
+    return one_for_all | set(filter(is_placeholder, ids))
+
+
+def join_named_patients(rows: Sequence[Row], headers: Mapping[Path, Header]) -> list[str]:
+    """Give a row with no patient that of the rows whose header has the same id. Gives notes."""
+    known = [(row, headers[row.path]) for row in rows if row.path in headers]
+    shared, named = _shared_ids([header for _, header in known]) | {""}, defaultdict(set)
+    for row, header in known:
+        if row.patient and header.patient not in shared:
+            named[header.patient].add(row.patient.casefold())
+    spelling = {row.patient.casefold(): row.patient for row in rows}
+    gaps = [(row, named[header.patient]) for row, header in known if not row.patient and header.patient in named]
+    for row, patients in gaps:
+        row.patient = spelling[min(patients)]
+    notes = [f"{len(gaps)} rows with no patient take that of a row with the same DICOM patient id."] if gaps else []
+    if split := [patients for patients in named.values() if len(patients) > 1]:
+        one, other, *_ = sorted(split[0])
+        notes.append(
+            f"{len(split)} DICOM patient ids each belong to several of the table's patients, such as {spelling[one]} "
+            f"and {spelling[other]}. The table is believed. If it is wrong, add --column patient=none."
+        )
+    return notes
+
+
+def group_by_header(rows: Sequence[Row], headers: Mapping[Path, Header]) -> tuple[list[str], list[str]]:
+    """Name each row's patient by a serial number, so that the real id goes no further. Gives notes and questions."""
+    known = [(row, headers[row.path]) for row in rows if not row.patient and row.path in headers]
+    shared, names, by_study = _shared_ids([header for _, header in known]), dict[str, str](), 0
+    for row, header in known:
+        own_id = "" if header.patient in shared else header.patient
+        row.hidden_patient = own_id or header.study
+        by_study += bool(header.study and not own_id)
+        if row.hidden_patient:
+            row.patient = names.setdefault(row.hidden_patient.casefold(), f"dicom-patient-{len(names) + 1}")
+    notes, questions = [], []
+    if len(names) and by_study < sum(bool(row.patient) for row, _ in known):
+        patients = amount(len(names), "patient")
+        notes.append(f"Cases with no patient are grouped by DICOM's patient id: {patients}, renamed here.")
+    if by_study:
+        notes.append(
+            f"{by_study} DICOM files have no patient id of their own, so each study counts as one patient. If a "
+            f"patient has several studies, the results are too good. {_TABLE} to say so."
+        )
+    if anonymous := sum(header.patient in shared for _, header in known):
+        stock = next(filter(is_placeholder, sorted(shared)), "")
+        found = f"the patient id {stock}" if stock else "one patient id, under several names"
+        if anonymous > 1:
+            questions.append(
+                f"{anonymous} DICOM files have {found}, which tells no patient from another. {_TABLE}, or add "
+                "--column patient=none if each study is another patient's."
+            )
+    return notes, questions
 
 
 def is_single_image(path: Path) -> bool:
@@ -126,6 +187,11 @@ def _table_within(root: Path, files: Sequence[Path], options: ReadOptions) -> Pa
     return found[0] if len(found) == 1 else None
 
 
+def _named(listing: Listing, table: Path) -> Listing:
+    listing.layout = f"the manifest {table.name}"
+    return listing
+
+
 def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expected: Collection[str]) -> Listing:
     table, headers = _table_within(root, files, options), _headers(files)
     if table is None:
@@ -147,11 +213,6 @@ def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expe
             f"If {unread.name} lists the labels, boxes or patients, give that file and not its folder."
         )
     return _with_dicom_patients(folders, options, headers)
-
-
-def _named(listing: Listing, table: Path) -> Listing:
-    listing.layout = f"the manifest {table.name}"
-    return listing
 
 
 def _account_for_the_rest(listing: Listing, files: Iterable[Path]) -> None:

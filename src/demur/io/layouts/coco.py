@@ -18,9 +18,8 @@ from demur.io.layouts.documents import (
     stated_size,
     text,
 )
-from demur.io.layouts.exports import find_images, split_named_by
-from demur.io.layouts.run_lengths import box_of_counts, coco_counts
-from demur.io.layouts.shapes import box_round, pairs, turned_box
+from demur.io.layouts.shapes import box_of_counts, box_round, coco_counts, pairs, turned_box
+from demur.io.locating import find_images, split_named_by
 from demur.io.rows import ReadOptions, Row
 
 _IMAGE_KEYS = ("id", "file_name", "width", "height", "license", "flickr_url", "coco_url", "date_captured", "path")

@@ -6,13 +6,12 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from demur.data.boxes import Box
+from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.layouts.attributes import Annotated, ticked
 from demur.io.layouts.documents import number, numbers, stated_size, text
-from demur.io.layouts.exports import find_images, split_named_by
-from demur.io.layouts.run_lengths import box_of_counts
-from demur.io.layouts.shapes import NO_AREA, box_round, ellipse_box, join_groups, pairs, turned_box
-from demur.io.listing import SetAside
+from demur.io.layouts.shapes import NO_AREA, box_of_counts, box_round, ellipse_box, join_groups, pairs, turned_box
+from demur.io.locating import find_images, split_named_by
 from demur.io.rows import ReadOptions, Row
 
 _WITHOUT_AREA = ("points", "polyline", "skeleton")

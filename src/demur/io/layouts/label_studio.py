@@ -1,4 +1,4 @@
-"""Label Studio's JSON export: a task for each image, with regions in percent of its size."""
+"""Label Studio's JSON and JSON-MIN exports: a task for each image, with regions in percent of its size."""
 
 import re
 from collections import Counter, defaultdict
@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from demur.data.boxes import Box, Size
+from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.formats import IMAGE_SUFFIXES
 from demur.io.images.decoding import image_size
@@ -24,17 +25,16 @@ from demur.io.layouts.documents import (
     stated_size,
     text,
 )
-from demur.io.layouts.exports import find_images, is_file, split_named_by
-from demur.io.layouts.run_lengths import box_of_brush
-from demur.io.layouts.shapes import NO_AREA, box_round, ellipse_box, pairs, say_the_same, turned_box
-from demur.io.listing import SetAside
-from demur.io.locating import Located
+from demur.io.layouts.shapes import NO_AREA, box_of_brush, box_round, ellipse_box, pairs, say_the_same, turned_box
+from demur.io.locating import Located, find_images, is_file, split_named_by
 from demur.io.rows import ReadOptions, Row
 
 _UPLOAD = re.compile(r"(?:^|/)data/upload/(?:\d+/)?([^/]+)$")
 _HASH = re.compile(r"^[0-9a-f]{8}-")
 _SAME_REGION = 0.5
 _GEOMETRY = ("x", "points", "rle", "vertices", "imageDataURL")
+
+_BOOKKEEPING = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
 
 
 def _address(value: object) -> str:
@@ -116,6 +116,10 @@ def _answers(results: Sequence[Fields]) -> dict[str, str]:
     return {name: answer for name, answer in answers if answer}
 
 
+def _is_drawn(result: Fields) -> bool:
+    return any(key in as_fields(result.get("value")) for key in _GEOMETRY)
+
+
 def _region(results: Sequence[Fields], whole: Row, where: str) -> Row:
     """The results that share a region's id give its shape, its labels and its own choices."""
     labels = {}
@@ -138,10 +142,6 @@ def _region(results: Sequence[Fields], whole: Row, where: str) -> Row:
     except InputError as error:
         row.fault = str(error)
     return row
-
-
-def _is_drawn(result: Fields) -> bool:
-    return any(key in as_fields(result.get("value")) for key in _GEOMETRY)
 
 
 def _is_keypoint(result: Fields) -> bool:
@@ -199,3 +199,49 @@ def read_label_studio(document: object, path: Path, options: ReadOptions) -> Ann
         whole = Row(shown, found, split=split, extra=single_values(own, [field]))
         listing.rows += _task_rows(task, whole, where, listing)
     return listing
+
+
+def _is_region(value: object) -> bool:
+    return any(key in as_fields(value) for key in ("original_width", "x", "points", "rle"))
+
+
+def is_json_min(document: object) -> bool:
+    def is_annotated(entry: Fields) -> bool:
+        sizes = ("original_width" in as_fields(own) for value in entry.values() for own in as_list(value))
+        return "annotation_id" in entry or ("annotator" in entry and "id" in entry) or any(sizes)
+
+    return any(is_annotated(entry) and image_fields(entry) for entry in map(as_fields, as_list(document)))
+
+
+def _results(entry: Fields, per_region: set[str]) -> list[Fields]:
+    """JSON-MIN has no region ids. Choices go to regions in order, and only where there is one for each."""
+    results: list[Fields] = []
+    outlines: dict[str, int] = {}
+    for name, value in entry.items():
+        for region in filter(_is_region, as_list(value)):
+            place = repr([region.get(key) for key in ("x", "y", "width", "height", "radiusX", "points", "rle")])
+            identity = outlines.setdefault(place, len(outlines))
+            results.append({**region, "id": identity, "from_name": name, "value": region})
+    for name, value in entry.items():
+        answers = value if isinstance(value, list) else [value]
+        if name in _BOOKKEEPING or name in image_fields({name: value}) or any(map(_is_region, answers)):
+            continue
+        values = [own if isinstance(own, dict) else {"choices": [own]} for own in answers]
+        if name in per_region and len(values) == len(outlines):
+            results += [{"id": at, "from_name": name, "value": own} for at, own in enumerate(values)]
+        elif len(values) == 1 and (name not in per_region or not outlines):
+            results.append({"from_name": name, "value": values[0]})
+    return results
+
+
+def as_tasks(document: object, path: Path) -> list[Fields]:
+    """Entries that share a task's id are its annotators' work."""
+    entries = records(document, path.name)
+    per_region = {name for entry in entries for name, value in entry.items() if len(as_list(value)) > 1}
+    tasks: dict[tuple[str, ...], Fields] = {}
+    for count, entry in enumerate(entries):
+        data = {name: entry[name] for name in image_fields(entry)}
+        identity = (text(entry.get("id")) or f"#{count}", *map(text, data.values()))
+        task = tasks.setdefault(identity, {"id": entry.get("id"), "data": data, "annotations": []})
+        task["annotations"].append({"result": _results(entry, per_region)})
+    return list(tasks.values())

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.data.boxes import Box
+from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.layouts import sidecars
 from demur.io.layouts.attributes import Annotated, ticked
@@ -21,11 +22,10 @@ from demur.io.layouts.documents import (
     stated_size,
     text,
 )
-from demur.io.layouts.exports import is_file
 from demur.io.layouts.shapes import NO_AREA, box_round, ellipse_box, join_groups, pairs
 from demur.io.layouts.sidecars import Sidecar
-from demur.io.listing import Listing, SetAside
-from demur.io.rows import ReadOptions, Row
+from demur.io.locating import is_file
+from demur.io.rows import Listing, ReadOptions, Row
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 _OUTLINES = ("polygon", "rectangle", "rotation", "oriented_rectangle")

@@ -1,4 +1,4 @@
-"""A manifest: a table with one row per image, box or mask."""
+"""A manifest: a table with one row per image, box or mask, and perhaps the columns that the workbench adds."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,24 +6,47 @@ from dataclasses import replace
 from pathlib import Path
 
 from demur.data.boxes import Box, checked_box
-from demur.data.labels import listed
+from demur.data.labels import amount, listed
 from demur.errors import InputError
-from demur.io.layouts.workbench import blinding_notes, check_images
-from demur.io.listing import Listing
+from demur.files import file_digest
 from demur.io.locating import Located, locate
-from demur.io.rows import ReadOptions, Row
+from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables.cells import Upload
-from demur.io.tables.patient_ids import read_patients
+from demur.io.tables.patient_ids import Identifiers, read_identifiers
 from demur.io.tables.table import Table, TableSource, key, read_table
+
+CHECKSUM, READER, TIME, BLIND = "image_sha256", "labelled_by", "labelled_at", "labelled_blind"
 
 _EDGES = Box._fields
 _TEXT = ("id", "label", "patient", "lesion", "split")
-ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
 _BOX_LIKE = re.compile(r"(b?box.*)|[xy][012]?|w|h|width|height|left|top|right|bottom")
 _PATIENT_LIKE = re.compile(
     r"(mrn|pid|case|subject|participant|person|pat|pt|patient|hospital|nhs|record)(id|no|nr|number|code|name)?"
 )
 _SEVERAL_MASKS = re.compile(r"(?:(?<=\.png)|(?<=\.jpg)|(?<=\.tif)|(?<=\.bmp))\s*[&;|]\s*", re.IGNORECASE)
+
+
+def check_images(rows: Sequence[Row]) -> None:
+    """Scanners reuse names, so a label must not pass to another file that is called the same."""
+    for row in rows:
+        wanted = row.extra.pop(CHECKSUM, "").casefold()
+        if wanted and not row.fault and row.path.is_file() and file_digest(row.path) != wanted:
+            row.fault = (
+                f"{row.image} is not the file that this row was labelled on: its SHA-256 differs from {CHECKSUM}. "
+                "Give the row the right path, or empty that cell if the file was only converted."
+            )
+
+
+def blinding_notes(rows: Sequence[Row]) -> list[str]:
+    if not (seen := sum(bool(row.label) and row.extra.get(BLIND) == "no" for row in rows)):
+        return []
+    return [
+        f"{amount(seen, 'label')} came from a reader who could see the model's answer ({BLIND} is no). If it swayed "
+        "them, the results are too good and no bound holds."
+    ]
+
+
+ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
 
 
 def _was_found(row: Row) -> bool:
@@ -74,9 +97,9 @@ def _unused_box_columns(table: Table) -> list[str]:
     ]
 
 
-def _kinds_of_lesion(table: Table, patients: Sequence[str], columns: Mapping[str, str]) -> str:
+def _kinds_of_lesion(table: Table, named: Identifiers, columns: Mapping[str, str]) -> str:
     """A question, if words such as cyst and FA would join images that nothing else connects."""
-    lesions = [cell for cell in table.text("lesion") if cell]
+    lesions, patients = list(filter(None, named.lesions)), named.patients
     if "lesion" in columns or any(patients) or len(set(lesions)) == len(lesions) or re.search(r"\d", "".join(lesions)):
         return ""
     if all(len(cell) == 1 for cell in lesions):
@@ -101,12 +124,13 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
         raise table.lacks("image")
     if len(absent := [edge for edge in _EDGES if edge not in table.roles]) not in (0, 4):
         raise table.lacks(absent[0])
-    patients, others = read_patients(table, options.columns), dict(table.others)
-    text = {role: table.text(role) for role in ROLES} | {"patient": patients.ids}
-    if patients.spare_group is not None:
-        others["group"] = patients.spare_group
-    questions = list(patients.questions)
-    if kinds := _kinds_of_lesion(table, patients.ids, options.columns):
+    named, others = read_identifiers(table, options.columns), dict(table.others)
+    text = {role: table.text(role) for role in ROLES} | {"patient": named.patients}
+    text["lesion"], text["id"] = named.lesions, named.ids
+    if named.spare_group is not None:
+        others["group"] = named.spare_group
+    questions = list(named.questions)
+    if kinds := _kinds_of_lesion(table, named, options.columns):
         questions.append(kinds)
         text["lesion"] = [""] * len(table.rows)
     mask_names = [_SEVERAL_MASKS.split(cell) if cell else [] for cell in text["mask"]]
@@ -114,7 +138,7 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
     masks = _find([name for own in mask_names for name in own], source, options.mask_dir, masks=True)
     rows, mask_paths = [], iter(masks.paths)
     for index, (written, path) in enumerate(zip(table.roles["image"], images.paths, strict=True)):
-        row = Row(written.replace("\\", "/"), path, only_grouped=patients.are_groups)
+        row = Row(written.replace("\\", "/"), path, only_grouped=named.are_groups)
         row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)
         row.extra = {name: cells[index] for name, cells in others.items()}
         try:
@@ -128,11 +152,11 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
         *blinding_notes(rows),
         *_found_box_notes(rows),
         *table.notes,
-        *patients.notes,
+        *named.notes,
         *images.notes,
         *masks.notes,
         *_unused_box_columns(table),
-        *_unused_patient_columns(table, patients.ids),
+        *_unused_patient_columns(table, named.patients),
     ]
     annotations = {source} if isinstance(source, Path) else set()
     return Listing("a manifest", rows, annotations, list(table.set_aside), notes, questions)

@@ -10,11 +10,8 @@ from typing import NamedTuple
 
 from demur.errors import InputError
 from demur.io.formats import stem_of
-from demur.io.layouts.exports import is_file
-from demur.io.listing import Listing
-from demur.io.locating import locate
-from demur.io.rows import ReadOptions, Row
-from demur.io.walking import is_split_name, names_images, names_masks, without_role, words_of
+from demur.io.locating import is_file, is_split_name, locate, names_images, names_masks, without_role, words_of
+from demur.io.rows import Listing, ReadOptions, Row
 
 _FORMAT_WORDS = {"xml", "xmls", "json", "jsons", "txt", "ann", "anns", "yolo", "voc", "labelme"}
 Key = tuple[tuple[str, ...], str]

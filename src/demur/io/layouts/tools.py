@@ -1,21 +1,26 @@
-"""What labelling tools write: tell the format by its content, and hand it to its reader."""
+"""What labelling tools write: tell the format by its content, then read it or say how to convert it."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
+from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.formats import stem_of
-from demur.io.layouts import coco, cvat, label_studio, label_studio_min, labelme, other_tools, sidecars, voc, yolo
+from demur.io.layouts import coco, cvat, label_studio, labelme, sidecars, voc, yolo
 from demur.io.layouts.attributes import Annotated, apply_attributes
-from demur.io.layouts.documents import EXPORT_BYTES, head_of, load_json, load_xml
-from demur.io.layouts.exports import is_file
+from demur.io.layouts.documents import EXPORT_BYTES, as_fields, as_list, head_of, load_json, load_xml
 from demur.io.layouts.shapes import say_the_same
 from demur.io.layouts.yolo_data import YAML_SUFFIXES, describes
-from demur.io.listing import Listing, SetAside
-from demur.io.rows import ReadOptions, Row
-from demur.io.walking import is_image
+from demur.io.locating import is_file, is_image
+from demur.io.rows import Listing, ReadOptions, Row
+
+_AS_COCO = "Export it as COCO JSON."
+_AS_MANIFEST = "List its boxes in a manifest, with the columns image, label, xmin, ymin, xmax and ymax."
+_VIA = ("a VGG Image Annotator (VIA) file", "In VIA, choose Annotation > Export Annotations (COCO format).")
+_GEOJSON = ("GeoJSON, as QuPath writes it", "Export each region as a mask or a tile.")
 
 SUFFIXES = (".json", ".xml", *YAML_SUFFIXES)
 """Of the files that `read_tool_file` takes."""
@@ -23,6 +28,51 @@ SUFFIXES = (".json", ".xml", *YAML_SUFFIXES)
 _SAMPLE = 12
 _SAME_BOX = 0.8
 _EXPORT_MARKS = re.compile(r'"(images|annotations|categories|licenses|annotation_id)"\s*:|<annotations>')
+_LABELBOX = ("a Labelbox export", f"Convert it to COCO JSON. Or else: {_AS_MANIFEST}")
+_BY_KEYS = {
+    ("_via_img_metadata",): _VIA,
+    ("filename", "regions"): _VIA,
+    ("project", "file", "metadata"): _VIA,
+    ("data_row",): _LABELBOX,
+    ("Labeled Data",): _LABELBOX,
+    ("objects", "size"): ("a Supervisely annotation", "Download the project as COCO or Pascal VOC."),
+    ("classes", "tags"): ("a Supervisely project", "Download it as COCO or Pascal VOC."),
+    ("markups",): ("a 3D Slicer markups file", "Draw a segmentation, and give its .seg.nrrd file as a mask."),
+    ("items", "categories"): ("a Datumaro file", "Export it as COCO, or run: datum convert -f coco -i FOLDER"),
+    ("item", "annotations"): ("a V7 Darwin export", _AS_COCO),
+    ("asset", "regions"): ("a VoTT file", "Export the project as Pascal VOC."),
+    ("image", "annotations"): ("a Create ML file", "Export it as Pascal VOC or COCO."),
+    ("labelGroups", "datasets"): ("an MD.ai export", _AS_MANIFEST),
+    ("type", "features"): _GEOJSON,
+    ("type", "geometry"): _GEOJSON,
+    ("image_id", "bbox", "score"): ("a list of a detector's results", "Give the COCO file that lists the images."),
+}
+_BY_ELEMENT = {
+    "track": ("CVAT for video", "Export the task as 'CVAT for images 1.1', with its images."),
+    "annotation/regions": ("an Aperio ImageScope annotation", "Give the slide, or export its regions as tiles."),
+    "annotations/annotation/coordinates": ("an ASAP annotation", "Give the slide, or export its regions as tiles."),
+    "mark/svg": ("a DDTI case file", _AS_MANIFEST),
+}
+
+
+def _refusal(path: Path, kind: str, way_out: str) -> InputError:
+    return InputError(f"{path.name} is {kind}, which demur does not read. {way_out}")
+
+
+def json_refusal(document: object, path: Path) -> InputError:
+    inner = as_list(document) or list(as_fields(document).values())
+    for fields in map(as_fields, [document, *inner[:1]]):
+        for keys, (kind, way_out) in _BY_KEYS.items():
+            if all(key in fields for key in keys):
+                return _refusal(path, kind, way_out)
+    return InputError(f"{path.name} is not COCO JSON, nor a LabelMe or Label Studio file. {_AS_MANIFEST}")
+
+
+def xml_refusal(root: Element, path: Path) -> InputError:
+    for element, (kind, way_out) in _BY_ELEMENT.items():
+        if root.find(element) is not None:
+            return _refusal(path, kind, way_out)
+    return InputError(f"{path.name} is neither Pascal VOC nor CVAT XML: its root is <{root.tag}>. {_AS_MANIFEST}")
 
 
 def _json_export(document: object, path: Path, options: ReadOptions) -> Annotated | None:
@@ -30,8 +80,8 @@ def _json_export(document: object, path: Path, options: ReadOptions) -> Annotate
         return coco.read_coco(document, path, options)
     if label_studio.is_label_studio(document):
         return label_studio.read_label_studio(document, path, options)
-    if label_studio_min.is_json_min(document):
-        return label_studio.read_label_studio(label_studio_min.as_tasks(document, path), path, options)
+    if label_studio.is_json_min(document):
+        return label_studio.read_label_studio(label_studio.as_tasks(document, path), path, options)
     return None
 
 
@@ -48,13 +98,13 @@ def _read_file(path: Path, options: ReadOptions) -> Annotated:
             return voc.read_voc(path.parent, [path], _images_beside(path), [], options)
         if cvat.is_cvat(root):
             return cvat.read_cvat(root, path, options)
-        raise other_tools.xml_refusal(root, path)
+        raise xml_refusal(root, path)
     document = load_json(path, options.encoding)
     if labelme.is_labelme(document):
         return labelme.read_labelme(path.parent, [path], _images_beside(path), options)
     if export := _json_export(document, path, options):
         return export
-    raise other_tools.json_refusal(document, path)
+    raise json_refusal(document, path)
 
 
 def read_tool_file(path: Path, options: ReadOptions) -> Listing:

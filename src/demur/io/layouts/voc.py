@@ -8,6 +8,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from demur.data.boxes import Box, checked_box
+from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io import limits
 from demur.io.formats import stem_of
@@ -16,9 +17,8 @@ from demur.io.layouts.attributes import Annotated
 from demur.io.layouts.documents import is_true, load_text, load_xml, number, numbers, stated_size, text
 from demur.io.layouts.shapes import box_round, pairs, turned_box
 from demur.io.layouts.sidecars import Key, Sidecar, key_of
-from demur.io.listing import Listing, SetAside
-from demur.io.rows import ReadOptions, Row
-from demur.io.walking import is_split_name
+from demur.io.locating import is_split_name
+from demur.io.rows import Listing, ReadOptions, Row
 
 _MARKS = ("difficult", "truncated", "occluded")
 _STANDARD_TAGS = {"name", "pose", "type", "id", "date", "deleted", "verified", "bndbox", *_MARKS}

@@ -9,9 +9,7 @@ from pathlib import Path, PurePosixPath
 from demur.errors import InputError
 from demur.io.formats import IMAGE_SUFFIXES
 from demur.io.layouts.documents import YAML_BYTES, as_fields, as_list, head_of, load_json, load_text, load_yaml, text
-from demur.io.layouts.exports import is_file, is_folder
-from demur.io.locating import locate
-from demur.io.walking import files_under, is_split_name, without_role
+from demur.io.locating import files_under, is_file, is_folder, is_split_name, locate, without_role
 
 YAML_SUFFIXES = (".yaml", ".yml")
 DESCRIBING_SUFFIXES = (*YAML_SUFFIXES, ".names", ".labels", ".data")

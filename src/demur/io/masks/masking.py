@@ -10,11 +10,10 @@ from demur.data.labels import listed
 from demur.errors import InputError
 from demur.io.dicom.header import Header
 from demur.io.formats import is_volume
-from demur.io.listing import Listing
+from demur.io.locating import files_under, is_image, names_masks, without_role, words_of
 from demur.io.masks.pairing import pair_masks, pair_segmentations
 from demur.io.masks.reading import EmptyMaskError, UnreadImageError, mask_boxes
-from demur.io.rows import Row
-from demur.io.walking import files_under, is_image, names_masks, without_role, words_of
+from demur.io.rows import Listing, Row
 from demur.progress import Notices, track
 
 _MASK_DEPTH = 2

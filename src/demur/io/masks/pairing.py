@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.dicom.header import Header
 from demur.io.formats import PICTURE_SUFFIXES, is_volume, stem_of
-from demur.io.listing import SetAside
+from demur.io.locating import is_split_name, names_masks, without_role, words_of
 from demur.io.masks.reading import looks_like_mask, segmented_instances
-from demur.io.walking import is_split_name, names_masks, without_role, words_of
 
 _MASK_AFFIX = re.compile(r"(?:^masks?[ _-]+)|(?:[ _.-]*(?:mask|segmentation)[ _-]*\d*$)")
 _FIRST_WORD = re.compile(r"^[^\W\d_]+[ _-]*(?=\d)")

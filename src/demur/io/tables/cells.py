@@ -1,4 +1,4 @@
-"""Rows of text from CSV and TSV files, and CSV that a spreadsheet opens as text."""
+"""Rows of text from CSV and TSV files and DataFrames, and CSV that a spreadsheet opens as text."""
 
 import csv
 import io
@@ -20,9 +20,11 @@ _FORMULA = re.compile(r"['\s\u200b]*[=+\-@]|'*[\t\r]")
 # Where semicolons or tabs part the cells, quotes in mid-line mean nothing, so what follows one starts a cell.
 _INNER_START = r'([;\t][ "]*)'
 _INNER_SIGN = r"(?='*(?:[=+@]|-(?![\d.]+(?:[;\t]|\s*$))))"
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+FRAME_NAME = "The DataFrame"
 _INNER_FORMULA = re.compile(_INNER_START + _INNER_SIGN)
 _INNER_ESCAPE = re.compile(_INNER_START + "'" + _INNER_SIGN)
-_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 @dataclass(frozen=True)
@@ -148,3 +150,28 @@ def write_csv(table: pd.DataFrame, path: Path | IO[str], append: bool = False) -
         quoting=csv.QUOTE_NONNUMERIC if quote_text else csv.QUOTE_MINIMAL,
         errors="backslashreplace",
     )
+
+
+def _cell_text(value: Any) -> str:
+    """Numbers keep every digit. True and False are 1 and 0, as a comparison gives labels."""
+    if not pd.api.types.is_scalar(value) and not hasattr(value, "__fspath__"):
+        raise InputError(
+            f"{FRAME_NAME} has a cell of type {type(value).__name__}. Cells are text, numbers or paths; "
+            "give arrays and PIL images to Model.predict themselves."
+        )
+    if pd.isna(value):
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return str(int(value))
+    if isinstance(value, float | np.floating):
+        return number_text(float(value))
+    return str(value)
+
+
+def frame_rows(frame: pd.DataFrame) -> list[NumberedRow]:
+    """The header as row -1, then each row under its position, as `iloc` counts. A named index counts as columns."""
+    named_levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if named_levels:
+        frame = frame.reset_index(named_levels)
+    rows = ([_cell_text(cell) for cell in row] for row in frame.itertuples(index=False, name=None))
+    return [(-1, [str(name) for name in frame.columns]), *enumerate(rows)]

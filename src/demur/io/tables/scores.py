@@ -11,15 +11,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit, logsumexp
 
-from demur.data.cohort import Problem
+from demur.data.cohort import Problem, SetAside
 from demur.data.labels import is_missing, listed, unify
-from demur.data.patients import CaseKey, Marks, Patients, key_order, patient_groups
-from demur.data.splits import Numbers
+from demur.data.patients import CaseKey, Marks, Numbers, Patients, key_order, patient_groups
 from demur.errors import InputError
-from demur.io.listing import SetAside
 from demur.io.rows import ReadOptions
 from demur.io.sites import each_numbers_its_own, sites_in_column
-from demur.io.tables.patient_ids import read_patients
+from demur.io.tables.patient_ids import read_identifiers
 from demur.io.tables.table import Table, read_table
 from demur.progress import Notices
 
@@ -104,9 +102,9 @@ def _rows_to_use(table: Table, cases: pd.DataFrame, score: _Values, split: str |
     return np.flatnonzero(kept & ~np.any(list(faults.values()), axis=0)), problems
 
 
-def _links(table: Table, cases: pd.DataFrame, rows: Numbers) -> Iterator[list[str]]:
+def _links(table: Table, ids: Sequence[str], cases: pd.DataFrame, rows: Numbers) -> Iterator[list[str]]:
     """Rows that name no patient are one patient's if they repeat an image or an id, also as `a` and `a#2`."""
-    names = {"id": [_REPEAT_NUMBER.sub("", name) for name in table.text("id")], "image": table.text("image")}
+    names = {"id": [_REPEAT_NUMBER.sub("", name) for name in ids], "image": table.text("image")}
     patients, sites = cases.patient.tolist(), cases.site.tolist()
     for row in rows:
         yield [f"{sites[row]} {role} {cells[row]}" for role, cells in names.items() if cells[row] and not patients[row]]
@@ -129,12 +127,12 @@ def read_scores(
     score, members = _scores(table, logits)
     if not table.rows:
         raise InputError(f"{table.name} has a header and no rows.")
-    patients = read_patients(table, options.columns)
-    if patients.questions:
-        raise InputError("\n".join(patients.questions))
+    given = read_identifiers(table, options.columns)
+    if given.questions:
+        raise InputError("\n".join(given.questions))
     cases = pd.DataFrame({role: table.text(role) for role in ("fold", "reason", "split")}, dtype=object)
-    cases["patient"] = pd.Series(patients.ids, dtype=object)
-    cases["id"] = [name or f"row {number}" for name, number in zip(table.text("id"), table.rows, strict=True)]
+    cases["patient"] = pd.Series(given.patients, dtype=object)
+    cases["id"] = [name or f"row {number}" for name, number in zip(given.ids, table.rows, strict=True)]
     cases["label"] = unify(table.text("label"), options.label_map)
     rows, problems = _rows_to_use(table, cases, score, options.split)
     cases["site"], notes = "", Notices(quiet=True)
@@ -146,7 +144,7 @@ def read_scores(
     keys = [CaseKey(place if restarts else "", patient, "") for place, patient in zip(where, who, strict=True)]
     order = key_order(keys, list(map(repr, score[rows].tolist())), cases.label[rows].tolist(), seed)
     rows, keys = rows[order], [keys[place] for place in order]
-    named = pd.Series([bool(cell) for cell in (cases.patient if cases.patient.any() else table.text("id"))])
+    named = pd.Series([bool(cell) for cell in (cases.patient if cases.patient.any() else given.ids)])
     unnamed = (~named & named.groupby(cases.site).transform("any")).to_numpy()[rows]
     grouping = {role: table.roles[role] for role in ("fold", "split", "group", "image") if role in table.roles}
     extra = pd.DataFrame(table.others | grouping, index=cases.index, dtype=object)
@@ -157,15 +155,15 @@ def read_scores(
         extra=extra.iloc[rows].reset_index(drop=True),
         row=rows,
         keys=keys,
-        patients=Patients.of(patient_groups(keys, _links(table, cases, rows)), unnamed),
-        identified=(cases.patient != "").to_numpy()[rows] & (not patients.are_groups),
+        patients=Patients.of(patient_groups(keys, _links(table, given.ids, cases, rows)), unnamed),
+        identified=(cases.patient != "").to_numpy()[rows] & (not given.are_groups),
         probability=expit(score[rows]) if logits else score[rows],
         log_odds=score[rows] if logits else None,
         members=None if members is None else members[rows],
         has_folds="fold" in table.roles,
         problems=problems,
         set_aside=table.set_aside,
-        notes=table.notes + patients.notes + notes,
+        notes=table.notes + given.notes + notes,
     )
 
 

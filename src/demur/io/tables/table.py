@@ -12,19 +12,16 @@ from typing import NamedTuple, TypeAlias
 
 import pandas as pd
 
-from demur.data.labels import is_missing as is_missing
-from demur.data.labels import is_spreadsheet_error, listed, may_mean_missing, missing_labels
-from demur.errors import InputError
+from demur.data.cohort import SetAside
+from demur.data.labels import is_missing, is_spreadsheet_error, listed, may_mean_missing, missing_labels
+from demur.errors import InputError, option
 from demur.io import limits
-from demur.io.listing import SetAside
-from demur.io.tables import id_faults
-from demur.io.tables.cells import DELIMITERS, NumberedRow, Upload, text_rows, tidy
-from demur.io.tables.frames import FRAME_NAME, frame_rows
+from demur.io.tables.cells import DELIMITERS, FRAME_NAME, NumberedRow, Upload, frame_rows, text_rows, tidy
 from demur.io.tables.stray_rows import may_be_stray, stray_rows
 from demur.io.tables.workbooks import UNCOMPUTED, Sheet, read_workbook
 
 TableSource: TypeAlias = Path | Upload | pd.DataFrame
-_RoleFinder: TypeAlias = Callable[[str], str | None]
+_RoleOf: TypeAlias = Callable[[str], str | None]
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 _HEADER_WITHIN = 50
@@ -40,10 +37,9 @@ def key(header: str) -> str:
     return "".join(tidy(header).casefold().split()).replace("_", "").replace("-", "")
 
 
-class _Ids(NamedTuple):
-    believed: list[str]
-    placeholders: set[str]
-    damaged: dict[str, str]
+def column_option(role: str, header: str = "NAME") -> str:
+    """The option that gives a role to a column, as this user would write it."""
+    return option("columns", {role: header})
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,7 @@ class Table:
     def where(self, index: int) -> str:
         return f"{self.name}, row {self.rows[index]}"
 
-    def written(self, role: str) -> list[str]:
+    def text(self, role: str) -> list[str]:
         """A column with its missing values empty; all empty if the table lacks it."""
         if role not in self.roles:
             return [""] * len(self.rows)
@@ -77,28 +73,6 @@ class Table:
             return cells
         # A column of numeric ids with a gap in it is often saved as floats, and 7.0 is patient 7.
         return [cell[:-2] if cell[-2:] in (".0", ",0") and cell[:-2].isdigit() else cell for cell in cells]
-
-    @cached_property
-    def _ids(self) -> dict[str, _Ids]:
-        found = {}
-        for role in {*_IDENTIFIERS, "id"} & set(self.roles):
-            cells = self.written(role)
-            placeholders = set() if role == "id" else id_faults.placeholders(set(cells))
-            damaged = id_faults.damaged(cells, may_be_days=role in ("group", "id"))
-            believed = ["" if cell in placeholders or cell in damaged else cell for cell in cells]
-            found[role] = _Ids(believed, placeholders, damaged)
-        return found
-
-    def placeholder_ids(self, role: str) -> set[str]:
-        return self._ids[role].placeholders if role in self._ids else set()
-
-    def damaged_ids(self, role: str) -> dict[str, str]:
-        """What a spreadsheet did to each id that it changed."""
-        return self._ids[role].damaged if role in self._ids else {}
-
-    def text(self, role: str) -> list[str]:
-        """As `written`, with placeholders and damaged ids empty too. `read_patients` tells the user of those."""
-        return list(self._ids[role].believed) if role in self._ids else self.written(role)
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
@@ -134,7 +108,7 @@ class Table:
         )
 
 
-def _role_finder(roles: Sequence[str], columns: Mapping[str, str | None]) -> _RoleFinder:
+def _role_matcher(roles: Sequence[str], columns: Mapping[str, str | None]) -> _RoleOf:
     """Match a header to a role. A role that ends in `_` stands for a numbered series, as in `member_1`.
 
     A role that `columns` gives None matches no header.
@@ -160,7 +134,7 @@ def _role_finder(roles: Sequence[str], columns: Mapping[str, str | None]) -> _Ro
     return role_of
 
 
-def _best_header(rows: Iterable[NumberedRow], role_of: _RoleFinder) -> tuple[int, int, int]:
+def _best_header(rows: Iterable[NumberedRow], role_of: _RoleOf) -> tuple[int, int, int]:
     """(Roles matched, cells filled, minus the row number) of the likeliest header among the first rows."""
     scores = (
         (len({role_of(cell) for cell in row} - {None}), sum(bool(cell.strip()) for cell in row), -number)
@@ -177,7 +151,7 @@ class _Located(NamedTuple):
     sheet: Sheet | None = None
 
 
-def _locate_in_workbook(path: Path | Upload, role_of: _RoleFinder) -> _Located:
+def _locate_in_workbook(path: Path | Upload, role_of: _RoleOf) -> _Located:
     book = read_workbook(path)
     scored = [(_best_header(sheet.rows(), role_of), sheet) for sheet in book.visible]
     (matched, _, minus_row), best = max(scored, key=lambda pair: pair[0])
@@ -189,7 +163,7 @@ def _locate_in_workbook(path: Path | Upload, role_of: _RoleFinder) -> _Located:
     return _Located(best.rows(), -minus_row, None, notes, best)
 
 
-def _locate(path: TableSource, role_of: _RoleFinder, encoding: str) -> _Located:
+def _locate(path: TableSource, role_of: _RoleOf, encoding: str) -> _Located:
     if isinstance(path, pd.DataFrame):
         return _Located(frame_rows(path), -1)
     if path.suffix.lower() == ".xls":
@@ -202,7 +176,7 @@ def _locate(path: TableSource, role_of: _RoleFinder, encoding: str) -> _Located:
 
 
 def _add_columns(
-    table: Table, headers: Sequence[str], role_of: _RoleFinder, keep: Sequence[str] | None
+    table: Table, headers: Sequence[str], role_of: _RoleOf, keep: Sequence[str] | None
 ) -> dict[int, list[str]]:
     """Give the table its empty columns, and return them by their position in a row."""
     wanted = None if keep is None else {key(name) for name in keep}
@@ -222,7 +196,7 @@ def _add_columns(
     return held
 
 
-def _repeats_header(where: str, row: Sequence[str], header_roles: Sequence[str | None], role_of: _RoleFinder) -> bool:
+def _repeats_header(where: str, row: Sequence[str], header_roles: Sequence[str | None], role_of: _RoleOf) -> bool:
     """Whether a row is the header of a second table, pasted below. One with other columns is refused."""
     found = [role_of(cell) for cell in row]
     roles = set(header_roles) - {None}
@@ -239,7 +213,7 @@ def _repeats_header(where: str, row: Sequence[str], header_roles: Sequence[str |
 
 
 def _add_rows(
-    table: Table, rows: Iterable[NumberedRow], headers: Sequence[str], held: dict[int, list[str]], role_of: _RoleFinder
+    table: Table, rows: Iterable[NumberedRow], headers: Sequence[str], held: dict[int, list[str]], role_of: _RoleOf
 ) -> None:
     """Fill the table's columns with the rows that are cases, and set the others aside."""
     width = max((position + 1 for position, header in enumerate(headers) if header), default=0)
@@ -358,7 +332,7 @@ def read_table(
     """
     source = FRAME_NAME if isinstance(path, pd.DataFrame) else path.name
     named = {role: header for role, header in columns.items() if key(header) != _NO_COLUMN}
-    located = _locate(path, _role_finder(roles, named), encoding)
+    located = _locate(path, _role_matcher(roles, named), encoding)
     below = ((number, row) for number, row in located.rows if number >= located.header_at)
     headers = [tidy(cell) for cell in next(below, (0, []))[1]]
     if UNCOMPUTED in headers:
@@ -367,7 +341,7 @@ def read_table(
         )
     if _NO_COLUMN in map(key, headers):
         named = dict(columns)
-    role_of = _role_finder(roles, {role: named.get(role) for role in columns})
+    role_of = _role_matcher(roles, {role: named.get(role) for role in columns})
     table = Table(source, [], {}, {}, list(filter(None, headers)), located.delimiter, notes=list(located.notes))
     held = _add_columns(table, headers, role_of, keep)
     for role, header in named.items():

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from demur.data.labels import listed, unify
+from demur.data.patients import assign_parts
 from demur.data.performance import Counts, Headline, Interval, Number, Proportion, Rates, Record
-from demur.data.splits import assign_parts
 from demur.errors import InputError
 from demur.io.tables.table import is_missing, key
 from demur.report.findings.cases import Triaged, proportion

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
+from demur.data.patients import assign_parts
 from demur.data.performance import Record
 from demur.data.policy import Evidence, PolicySettings, SiteMap, TierName
-from demur.data.splits import assign_parts
 from demur.report.findings.cases import Triaged
 from demur.report.findings.targets import Thresholds, Trial, thresholds
 from demur.stats.arrays import Bools, Ints

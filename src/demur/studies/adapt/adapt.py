@@ -11,11 +11,11 @@ from demur.arguments import checks_arguments
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.performance import Performance
+from demur.data.problems import drawn_by_a_plan, refuse_chosen
 from demur.data.settings import Overrides
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.io.chosen import drawn_by_a_plan, refuse_chosen
 from demur.io.reading import CohortSource, paths_among
 from demur.io.rows import Reading, ReadOptions
 from demur.model.card import ModelCard, Named

@@ -11,15 +11,13 @@ import pandas as pd
 from demur.arguments import checks_arguments
 from demur.data.labels import class_names, positive_classes
 from demur.data.policy import PolicySettings
-from demur.data.problems import refuse
+from demur.data.problems import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.recipe import Recipe, Wording
 from demur.data.settings import Overrides
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.io.account import introduction, set_aside_in_words
-from demur.io.chosen import drawn_by_a_plan, refuse_chosen
-from demur.io.reading import CohortSource, paths_among
+from demur.io.reading import CohortSource, introduction, paths_among, set_aside_in_words
 from demur.io.rows import Reading, ReadOptions
 from demur.io.sites import Naming, in_a_row, sites_in_words
 from demur.io.tables.scores import ScoreTable, join_sites, read_scores

@@ -3,7 +3,7 @@
 import numpy as np
 
 from demur.data.policy import GATE_REASONS, Evidence
-from demur.io.chosen import drawn_by_a_plan
+from demur.data.problems import drawn_by_a_plan
 from demur.io.tables.scores import ScoreTable
 from demur.report.findings.cases import Triaged
 from demur.stats.arrays import logit

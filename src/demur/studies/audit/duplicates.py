@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.data.cohort import Cohort, Problem
-from demur.data.patients import patient_groups
-from demur.data.splits import Numbers
+from demur.data.patients import Numbers, patient_groups
 from demur.io.dicom.header import read_header
 from demur.io.images.near_copies import near_duplicates
 from demur.io.tables.patient_ids import is_placeholder

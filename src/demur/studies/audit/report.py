@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from demur.data.cohort import Problem
+from demur.data.cohort import Problem, SetAside
 from demur.data.performance import Record, Standing
-from demur.io.account import shown
-from demur.io.listing import SetAside
+from demur.io.reading import shown
 from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table
 from demur.report.findings.study import ClassCount
 from demur.report.model_card import problem_rows

@@ -10,8 +10,8 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from demur.data.patients import Numbers, assign_parts
 from demur.data.performance import Interval, Record
-from demur.data.splits import Numbers, assign_parts
 from demur.report.findings.breakdown import as_numbers, column
 from demur.stats.arrays import Bools, Floats
 from demur.stats.bootstrap import bootstrap

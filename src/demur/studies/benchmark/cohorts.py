@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demur.data.checked import CheckedCohort
+from demur.data.checked import CheckedCohort, training_cases, usable_cases
 from demur.data.cohort import Cohort
 from demur.data.crop import Crop, Tiling
 from demur.data.labels import class_key, class_names, listed, positive_classes
-from demur.data.splits import split
+from demur.data.patients import split
 from demur.errors import InputError
 from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.progress import Notices
 from demur.studies.benchmark.suite import INTERNAL, Source, Suite
-from demur.training.cases import training_cases, usable_cases
 from demur.training.crop_table import CropTable, crop_cohort
 from demur.training.partitions import Partition
 

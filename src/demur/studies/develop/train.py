@@ -9,11 +9,11 @@ import numpy as np
 from scipy.special import softmax
 
 from demur.arguments import checks_arguments
-from demur.data.checked import CheckedCohort
+from demur.data.checked import CheckedCohort, check_classes_early, set_test_split_aside, training_cases
+from demur.data.problems import refuse_chosen
 from demur.data.settings import Overrides, load_recipe
 from demur.documented import documented
 from demur.files import PathLike, content_key
-from demur.io.chosen import refuse_chosen
 from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
 from demur.io.rows import Reading, ReadOptions
 from demur.io.slides import is_slide
@@ -46,7 +46,6 @@ from demur.studies.kept_columns import kept_columns, with_cohort_columns
 from demur.studies.options import Names, names, recipe_files
 from demur.studies.output import Result, publish
 from demur.studies.study import Cohorts, Grades, model_name, named_inputs, other_columns, questions, study_of
-from demur.training.cases import check_classes_early, set_test_split_aside, training_cases
 from demur.training.crop_table import crop_cohort
 from demur.training.crossval import Fitted, OutOfFold, fit_studies
 from demur.training.finder import FinderTrainer

@@ -8,10 +8,10 @@ from PIL import Image
 from demur.arguments import checks_arguments
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
+from demur.data.problems import refuse_chosen
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.io.chosen import refuse_chosen
 from demur.io.loading import load_view
 from demur.io.reading import paths_among
 from demur.io.rows import Reading, ReadOptions

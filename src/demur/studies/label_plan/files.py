@@ -12,9 +12,9 @@ from demur.data.case import CaseCheck
 from demur.data.checked import CheckedCohort
 from demur.data.labels import listed
 from demur.data.policy import Gate, Strata
+from demur.data.problems import PLANNED_ID, planned_id
 from demur.errors import InputError
 from demur.files import content_key
-from demur.io.chosen import PLANNED_ID, planned_id
 from demur.io.tables.table import read_table
 from demur.model.card import Source, StoredPolicySettings
 from demur.stats.arrays import Ints

@@ -8,11 +8,11 @@ import numpy as np
 from demur.arguments import checks_arguments
 from demur.data.checked import CheckedCohort
 from demur.data.labels import listed
+from demur.data.problems import refuse_chosen
 from demur.data.settings import Overrides
 from demur.documented import documented
 from demur.errors import InputError
 from demur.files import PathLike
-from demur.io.chosen import refuse_chosen
 from demur.io.reading import CohortSource, paths_among
 from demur.io.rows import Reading, ReadOptions
 from demur.io.tables.cells import write_csv

@@ -3,9 +3,9 @@
 from typing import Unpack
 
 from demur.arguments import checks_arguments
+from demur.data.problems import refuse_chosen
 from demur.documented import documented
 from demur.files import PathLike
-from demur.io.chosen import refuse_chosen
 from demur.io.reading import CohortSource, paths_among
 from demur.io.rows import Reading, ReadOptions
 from demur.io.sites import Naming

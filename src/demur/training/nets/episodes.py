@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demur.data.splits import Numbers
+from demur.data.patients import Numbers
 from demur.errors import InputError
 
 _ATTEMPTS = 50
