@@ -15,7 +15,7 @@ import numpy as np
 from harness import DATA, check, finish, in_turns, served
 from playwright.sync_api import Page, sync_playwright
 
-from demur.apps.workbench.records import Details, Picture, State
+from demur.apps.workbench.cases import Details, Picture, State
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.model.loaded import predictor_of

@@ -10,12 +10,11 @@ from pydicom import dcmread, uid
 from servers import wait_until
 
 import demur
-from demur.apps.dicom_node import drift, listener
 from demur.apps.dicom_node.intake import take_in
 from demur.apps.dicom_node.node import Node
 from demur.apps.dicom_node.outbox import Outbox
 from demur.apps.dicom_node.settings import Archive, Caller, NodeSettings
-from demur.apps.dicom_node.state import Live, node_state
+from demur.apps.dicom_node.state import BLOCK, DriftWatch, Live, node_state
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
 from demur.model.loaded import predictor_of
@@ -104,8 +103,8 @@ def test_retention_deletes_pixels_and_keeps_results(workspace, rows, tmp_path):
 def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, rows, tmp_path, monkeypatch):
     from pynetdicom import AE
 
-    monkeypatch.setattr(listener, "INSTANCE_BYTES", 60_000)
-    monkeypatch.setattr(listener, "IDLE_SECONDS", 2.0)
+    monkeypatch.setattr("demur.apps.dicom_node.node.INSTANCE_BYTES", 60_000)
+    monkeypatch.setattr("demur.apps.dicom_node.node.IDLE_SECONDS", 2.0)
     node, caller = Node(workspace, NodeSettings("127.0.0.1", 0, "DEMUR")), AE()
     for sop_class in (uid.UltrasoundImageStorage, uid.UltrasoundMultiFrameImageStorage):
         caller.add_requested_context(sop_class, uid.ExplicitVRLittleEndian)
@@ -123,7 +122,7 @@ def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, row
 def test_the_alarm_waits_for_a_block_of_patients_and_rings_for_other_images(
     workspace, like_phantoms, empty_frames, tmp_path
 ):
-    watch, statuses, alike = drift.DriftWatch(workspace), [], sorted(like_phantoms.parent.glob("images/*"))
+    watch, statuses, alike = DriftWatch(workspace), [], sorted(like_phantoms.parent.glob("images/*"))
     for images in (alike[:49], alike[49:50], sorted(empty_frames.iterdir())[:50]):
         for image in images:
             receive(workspace, ultrasound(tmp_path / "one.dcm", [image], image.stem))
@@ -144,7 +143,7 @@ def test_repeated_looks_keep_the_false_alarm_rate():
     corrected, plain = [], []
     for _ in range(80):
         reference = summarise(drawn(200), 0.5)
-        looks = [drift_tests(reference, drawn(drift.BLOCK), rate_at_look(look)) for look in range(1, 21)]
+        looks = [drift_tests(reference, drawn(BLOCK), rate_at_look(look)) for look in range(1, 21)]
         corrected.append(any(test.alarm for look in looks for test in look))
         plain.append(any(test.p_value <= 0.01 and test.effect >= test.min_effect for look in looks for test in look))
     assert np.mean(corrected) <= 0.05 < 0.15 < np.mean(plain)

@@ -11,7 +11,8 @@ from fastapi.testclient import TestClient
 from helpers import save, texture
 
 import demur
-from demur.apps.server import answers, forms
+from demur.apps import web
+from demur.apps.server import app
 from demur.apps.server.app import create_app
 from demur.errors import InputError
 from demur.io import limits
@@ -85,7 +86,7 @@ def test_bad_bodies(client):
         assert client.post("/v1/predict", **request).status_code == 422
 
 
-@pytest.mark.parametrize(("module", "limit"), [(forms, "UPLOAD_BYTES"), (limits, "PIXELS")])
+@pytest.mark.parametrize(("module", "limit"), [(web, "UPLOAD_BYTES"), (limits, "PIXELS")])
 def test_limits_answer_413(client, image, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 1000)
     assert client.post("/v1/predict", files=image).status_code == 413
@@ -121,7 +122,7 @@ def test_other_addresses_need_a_token(model):
 
 def test_a_full_queue_answers_503_while_the_event_loop_stays_free(model, image, monkeypatch):
     started, release = threading.Event(), threading.Event()
-    monkeypatch.setattr(answers, "predict", lambda *_: (started.set(), release.wait(30)))
+    monkeypatch.setattr(app, "predict_case", lambda *_: (started.set(), release.wait(30)))
     with client_for(model, queue=1) as client, ThreadPoolExecutor(1) as pool:
         first = pool.submit(client.post, "/v1/predict", files=image)
         assert started.wait(30)

@@ -13,11 +13,12 @@ from fastapi.testclient import TestClient
 from helpers import read
 
 import demur
-from demur.apps.server import admission, case_routes, list_routes
+from demur.apps.server import guard
 from demur.apps.server.app import create_app
-from demur.apps.workbench.cohorts import open_cohort
+from demur.apps.workbench import routes
+from demur.apps.workbench.database import MIGRATIONS
 from demur.apps.workbench.drops import take_drop, upload_image
-from demur.apps.workbench.migrations import MIGRATIONS
+from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import DATABASE, Workspace
 from demur.errors import InputError, StorageError
 from demur.io.tables.cells import Upload
@@ -182,9 +183,9 @@ def test_the_standing_is_the_sequential_verdict_of_the_export(workspace, model, 
 
 def test_every_route_is_behind_the_token_host_and_origin(workspace):
     client, right = Reader(workspace, token="secret").client, {"Authorization": "Bearer secret"}
-    routes = [*list_routes.router.routes, *case_routes.router.routes]
-    assert len(routes) > 15
-    for route in routes:
+    all_routes = routes.router.routes
+    assert len(all_routes) > 15
+    for route in all_routes:
         sent = [{}, right | {"Host": "other.example"}, right | {"Origin": "http://other.example"}]
         method, path = min(route.methods), re.sub(r"\{\w+\}", "1", route.path)
         assert [client.request(method, path, headers=own).status_code for own in sent] == [401, 403, 403]
@@ -192,7 +193,7 @@ def test_every_route_is_behind_the_token_host_and_origin(workspace):
 
 
 def test_an_upload_that_stalls_gets_408(model, monkeypatch):
-    monkeypatch.setattr(admission, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(guard, "IDLE_SECONDS", 0.01)
     headers, sent = [(b"host", b"localhost"), (b"content-type", b"multipart/form-data; boundary=x")], []
     scope = {"type": "http", "method": "POST", "path": "/v1/predict", "query_string": b"", "headers": headers}
 

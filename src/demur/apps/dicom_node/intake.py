@@ -7,9 +7,8 @@ from typing import Any
 
 from pydicom.multival import MultiValue
 
-from demur.apps.workbench.cohorts import dicom_patient
-from demur.apps.workbench.merging import swap_image
-from demur.apps.workbench.records import Details, Picture, State
+from demur.apps.workbench.cases import Details, Picture, State
+from demur.apps.workbench.merging import dicom_patient, swap_image
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
 from demur.files import content_key

@@ -1,16 +1,36 @@
-"""The node's parts, started and stopped together."""
+"""The node and its listening side: who may associate, what they may send, and how much."""
 
 import logging
+import socket
+import socketserver
+import threading
 import warnings
+from typing import Any
 
-from pynetdicom import _config
+from pydicom import uid
+from pynetdicom import AE, _config, build_context, evt
+from pynetdicom.events import Event
+from pynetdicom.service_class import StorageServiceClass, VerificationServiceClass
+from pynetdicom.sop_class import register_uid, uid_to_service_class
+from pynetdicom.transport import RequestHandler, ThreadedAssociationServer
 
-from demur.apps.dicom_node.drift import DriftWatch
-from demur.apps.dicom_node.listener import Listener
-from demur.apps.dicom_node.sender import Sender
+from demur.apps.dicom_node.intake import RETIRED_ULTRASOUND, TRIAGED_CLASSES, take_in
+from demur.apps.dicom_node.outbox import Sender
 from demur.apps.dicom_node.settings import NodeSettings
-from demur.apps.dicom_node.state import Live, NodeState, node_state
+from demur.apps.dicom_node.state import DriftWatch, Live, NodeState, node_state
 from demur.apps.workbench.workspace import Workspace
+from demur.errors import InputError, StorageError
+from demur.io.dicom.frames import DECODED_SYNTAXES
+from demur.progress import say
+
+ASSOCIATIONS = 8
+INSTANCE_BYTES = 512 * 2**20
+IDLE_SECONDS = 60.0
+_PDU_BYTES = 2**17
+_LONGEST_READ = 2**20
+_SUCCESS, _OUT_OF_RESOURCES = 0x0000, 0xA700
+_UNKNOWN_CALLER = 1, 1, 3
+"""An A-ASSOCIATE-RJ's result, source and reason (PS3.8, 9.3.4)."""
 
 
 def _silence_libraries() -> None:
@@ -20,6 +40,119 @@ def _silence_libraries() -> None:
         logger = logging.getLogger(name)
         logger.propagate, logger.handlers = False, [logging.NullHandler()]
     warnings.filterwarnings("ignore", module=r"pynetdicom|pydicom|highdicom|demur\.pacs")
+
+
+class _Meter:
+    """pynetdicom would hold a message of any length in memory, so its reads are counted."""
+
+    def __init__(self, connection: Any, live: Live) -> None:
+        self._read, self._live, self.used = connection.recv, live, 0
+
+    def recv(self, count: int) -> Any:
+        self.used += count
+        if count > _LONGEST_READ or self.used > INSTANCE_BYTES:
+            self._live.too_large += 1
+            raise OSError("too large")
+        return self._read(count)
+
+
+def _contexts(proposed: list[Any]) -> list[Any]:
+    """In the caller's order of preference, so that it need not transcode. What is set aside may be in any syntax."""
+    syntaxes: dict[str, list[uid.UID]] = {}
+    for context in proposed:
+        sop_class = context.abstract_syntax
+        if uid_to_service_class(sop_class) in (StorageServiceClass, VerificationServiceClass):
+            usable = (
+                own for own in context.transfer_syntax if own in DECODED_SYNTAXES or sop_class not in TRIAGED_CLASSES
+            )
+            syntaxes.setdefault(sop_class, []).extend(usable)
+    return [build_context(sop_class, list(dict.fromkeys(own))) for sop_class, own in syntaxes.items() if own]
+
+
+class Listener:
+    def __init__(self, workspace: Workspace, settings: NodeSettings, live: Live) -> None:
+        self._workspace, self._settings, self._live = workspace, settings, live
+        for number, sop_class in enumerate(RETIRED_ULTRASOUND):
+            if uid_to_service_class(sop_class) is not StorageServiceClass:
+                register_uid(sop_class, f"RetiredUltrasound{number}", StorageServiceClass)
+        self._entity = entity = AE(settings.title)
+        entity.maximum_associations, entity.maximum_pdu_size = ASSOCIATIONS, _PDU_BYTES
+        entity.acse_timeout = entity.dimse_timeout = entity.network_timeout = IDLE_SECONDS
+        entity.add_supported_context("1.2.840.10008.1.1")
+        handlers: Any = [
+            (evt.EVT_CONN_OPEN, self._meter),
+            (evt.EVT_REQUESTED, self._negotiate),
+            (evt.EVT_C_STORE, self._store),
+        ]
+        try:
+            self._server = entity.make_server(
+                (settings.host, settings.port),
+                evt_handlers=handlers,
+                server_class=ThreadedAssociationServer,
+                request_handler=self._connect,
+            )
+        except OSError as error:
+            raise InputError(
+                f"Can't listen for DICOM on {settings.host} port {settings.port}: {error.strerror}. "
+                "Try another --dicom-port."
+            ) from None
+        self._server.daemon_threads = True
+        self._handshakes = threading.Semaphore(2 * ASSOCIATIONS)
+        self.port: int = self._server.server_address[1]
+        threading.Thread(target=self._server.serve_forever, name="demur-dicom", daemon=True).start()
+
+    def _connect(self, connection: socket.socket, address: tuple[str, int], server: Any) -> None:
+        """On the connection's own thread, so that a stalled TLS handshake holds up no one else."""
+        crowded = len(self._entity.active_associations) >= 2 * ASSOCIATIONS
+        if not self._settings.admits(address[0]) or crowded or not self._handshakes.acquire(blocking=False):
+            self._live.rejected += 1
+            return connection.close()
+        try:
+            connection.settimeout(IDLE_SECONDS)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if tls := self._settings.tls:
+                connection = tls.listening.wrap_socket(connection, server_side=True)
+            RequestHandler(connection, address, server)
+        except OSError:
+            self._live.rejected += 1
+            connection.close()
+        finally:
+            self._handshakes.release()
+
+    def _meter(self, event: Event) -> None:
+        connection: Any = event.assoc.dul.socket
+        meter = _Meter(connection, self._live)
+        connection.recv = meter.recv
+        event.assoc.bind(evt.EVT_DIMSE_RECV, lambda _: setattr(meter, "used", 0))
+
+    def _negotiate(self, event: Event) -> None:
+        association: Any = event.assoc
+        request = association.requestor.primitive
+        if self._settings.admits(association.requestor.address, request.calling_ae_title.strip()):
+            association.acceptor.supported_contexts = _contexts(request.presentation_context_definition_list)
+        else:
+            self._live.rejected += 1
+            say(
+                f"DICOM node: a caller at {association.requestor.address} has a title that --dicom-allow does not name."
+            )
+            association.acse.send_reject(*_UNKNOWN_CALLER)
+            association.kill()
+
+    def _store(self, event: Event) -> int:
+        request: Any = event.request
+        names = str(request.AffectedSOPClassUID), str(request.AffectedSOPInstanceUID)
+        try:
+            take_in(self._workspace, *names, event.encoded_dataset(), sends=self._settings.archive is not None)
+        except StorageError as error:
+            self._live.report("storing", f"Images are being refused. {error}")
+            return _OUT_OF_RESOURCES
+        self._live.report("storing", "")
+        return _SUCCESS
+
+    def stop(self) -> None:
+        socketserver.BaseServer.shutdown(self._server)
+        self._server.server_close()
+        self._entity.shutdown()
 
 
 class Node:

@@ -6,16 +6,27 @@ again after a crash is the same in every byte.
 """
 
 import io
+import socket
+import threading
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from demur.apps.dicom_node.objects import Finding
-from demur.apps.dicom_node.secondary_capture import secondary_capture
-from demur.apps.dicom_node.structured_report import structured_report
+from pydicom import dcmread, uid
+from pynetdicom import AE, evt
+
+from demur.apps.dicom_node.results import AnsweredImage, secondary_capture, structured_report
+from demur.apps.dicom_node.settings import Archive, NodeSettings
+from demur.apps.dicom_node.state import Live
 from demur.apps.workbench.workspace import Workspace
+from demur.errors import StorageError
 from demur.io.dicom.elements import read_header
 
 _AT_ONCE = 16
+
+_TIMEOUT_SECONDS = 30
+_IDLE_SECONDS, _LONGEST_PAUSE = 0.5, 30
+_RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 2, 60
+_DUPLICATE, _WARNINGS, _OUT_OF_RESOURCES = 0x0111, range(0xB000, 0xC000), range(0xA700, 0xA800)
 _READY = f"""
     SELECT DISTINCT number FROM outbox WHERE state IN ('due', 'packed', 'refused') AND due <= ?
     AND EXISTS (SELECT 1 FROM results WHERE results.number = outbox.number) LIMIT {_AT_ONCE}
@@ -45,7 +56,7 @@ class Outbox:
         try:
             view = workspace.images.view(state.pictures[0])
             source = read_header(io.BytesIO(view.content or b""), "")
-            finding = Finding.of(number, source, view, result.answer, workspace.predictor.card)
+            finding = AnsweredImage.of(number, source, view, result.answer, workspace.predictor.card)
             if not all(source.get(name) for name in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")):
                 return "unfit", {}
             return "packed", {"report": structured_report(finding), "picture": secondary_capture(finding)}
@@ -79,3 +90,76 @@ class Outbox:
             seconds,
             *parcel[:2],
         )
+
+
+def _without_delay(event: Any) -> None:
+    event.assoc.dul.socket.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+class Sender:
+    def __init__(self, workspace: Workspace, settings: NodeSettings, archive: Archive, live: Live) -> None:
+        self._outbox, self._archive, self._tls, self._live = Outbox(workspace), archive, settings.tls, live
+        self._entity = entity = AE(settings.title)
+        entity.connection_timeout = entity.acse_timeout = entity.dimse_timeout = entity.network_timeout = (
+            _TIMEOUT_SECONDS
+        )
+        for sop_class in (uid.ComprehensiveSRStorage, uid.SecondaryCaptureImageStorage):
+            entity.add_requested_context(sop_class, [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="demur-send", daemon=True)
+        self._thread.start()
+
+    def _send(self, association: Any, parcel: Parcel) -> None:
+        result = dcmread(io.BytesIO(parcel.content))
+        if result.SOPClassUID not in [context.abstract_syntax for context in association.accepted_contexts]:
+            return self._outbox.put_off(parcel, "refused", _RETRY_REFUSED_SECONDS)
+        status = association.send_c_store(result).get("Status")
+        if status in (0, _DUPLICATE) or status in _WARNINGS:
+            return self._outbox.sent(parcel)
+        if status is None or status in _OUT_OF_RESOURCES:
+            return self._outbox.put_off(parcel, "packed", _RETRY_SECONDS)
+        return self._outbox.put_off(parcel, "refused", _RETRY_REFUSED_SECONDS)
+
+    def _deliver(self) -> str:
+        """Over one association. Gives what went wrong, if anything did."""
+        archive = self._archive
+        association = self._entity.associate(
+            archive.host,
+            archive.port,
+            ae_title=archive.title,
+            tls_args=(self._tls.sending, archive.host) if self._tls else None,
+            evt_handlers=[(evt.EVT_CONN_OPEN, _without_delay)],
+        )
+        if association.is_rejected:
+            return "The archive rejects this node. Check both titles, and that the archive knows this one."
+        if not association.is_established:
+            return "The archive can't be reached, or takes neither kind of result." + (
+                " Check its TLS too." if self._tls else ""
+            )
+        self._live.report("sending", "")
+        try:
+            while numbers := self._outbox.ready():
+                for parcel in (parcel for number in numbers for parcel in self._outbox.parcels(number)):
+                    if self._stopping.is_set():
+                        return ""
+                    self._send(association, parcel)
+        finally:
+            association.release()
+        return ""
+
+    def _run(self) -> None:
+        pause = _IDLE_SECONDS
+        while not self._stopping.wait(pause):
+            try:
+                trouble = self._deliver() if self._outbox.ready() else ""
+            except StorageError as error:
+                trouble = str(error)
+            except (OSError, RuntimeError, ValueError):
+                trouble = "The archive can't be reached, or broke off."
+            self._live.report("sending", f"{trouble} Results wait in the outbox." if trouble else "")
+            pause = min(2 * pause, _LONGEST_PAUSE) if trouble else _IDLE_SECONDS
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._entity.shutdown()
+        self._thread.join(_RETRY_SECONDS)

@@ -1,13 +1,20 @@
-"""The node's state, for the page. Nothing here names a patient or an instance."""
+"""The node's counts and its drift alarm, for the page. Nothing here names a patient or an instance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
+import numpy as np
 from pydantic import BaseModel
 
+from demur.apps.workbench.cases import StoredResult
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount
+from demur.data.policy import GATE_REASONS
+from demur.model.answers import Answer
 from demur.progress import say
-from demur.report.text import Verdict
+from demur.report.text import DRIFT_NAMES, Verdict, percent
+from demur.stats.drift import FALSE_ALARM_RATE, Batch, DriftTest, drift_tests, rate_at_look
 
 _IMAGES = """
     SELECT count(*), count(*) - count(tier), total(tier = 'failed'), total(times - 1)
@@ -18,6 +25,19 @@ _UNDER_TWO_PATIENTS = """
     SELECT count(*) - count(DISTINCT substr(key, 1, instr(key, '-')))
     FROM instances JOIN cases USING (number) WHERE NOT removed
 """
+
+BLOCK = 50
+_FIRSTS = """
+    SELECT results.rowid, tier FROM (
+        SELECT min(number) AS number FROM instances JOIN cases USING (number)
+        GROUP BY coalesce(nullif(patient, ''), number)
+    ) AS firsts LEFT JOIN results ON results.rowid = (
+        SELECT rowid FROM results WHERE model = ? AND results.number = firsts.number
+        ORDER BY tier IN ('failed', 'absent'), rowid LIMIT 1
+    ) ORDER BY firsts.number
+"""
+"""Each patient's first image, with its result from before any reader drew a box."""
+_NOT_WATCHED = "This model needs a box and finds none itself, so every image goes to review and drift is not watched."
 
 
 @dataclass
@@ -79,3 +99,67 @@ def node_state(workspace: Workspace, live: Live, summary: str, sends: bool, drif
         troubles=[*filter(None, live.troubles.values()), *filter(troubles.get, troubles)],
         drift=drift,
     )
+
+
+def _batch(answers: Sequence[Answer]) -> Batch:
+    def numbers(name: str) -> np.ndarray:
+        return np.array([answer[name] for answer in answers], dtype=float)
+
+    tiers = np.array([answer["tier"] for answer in answers], dtype=object)
+    return Batch(
+        numbers("unfamiliarity"),
+        numbers("probability"),
+        tiers,
+        np.array([own["reason"] in GATE_REASONS for own in answers]),
+    )
+
+
+def _moved(tests: Sequence[DriftTest]) -> str:
+    return "; ".join(f"{DRIFT_NAMES[test.name]} from {test.reference:.2f} to {test.batch:.2f}" for test in tests)
+
+
+class DriftWatch:
+    """Tests each block of new patients, by their first images, against the model's reference."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, predictor = workspace, workspace.predictor
+        self._reference = (predictor.under("found") if predictor.finds else predictor).card.reference
+        self._alarms: dict[tuple[int, ...], list[DriftTest]] = {}
+
+    def _look(self, look: int, rows: tuple[int, ...]) -> list[DriftTest]:
+        if rows not in self._alarms:
+            stored = (self._workspace.database.value("SELECT result FROM results WHERE rowid = ?", row) for row in rows)
+            answers = [answer for text in stored if (answer := StoredResult.model_validate_json(text).answer)]
+            tests = drift_tests(self._reference, _batch(answers), rate_at_look(look))
+            self._alarms[rows] = [test for test in tests if test.alarm]
+        return self._alarms[rows]
+
+    def verdicts(self) -> list[Verdict]:
+        if self._workspace.predictor.needs_box:
+            return [Verdict("closed", _NOT_WATCHED)]
+        firsts = self._workspace.database.rows(_FIRSTS, self._workspace.predictor.id)
+        rows = [row for row, tier in takewhile(lambda first: first[0], firsts) if tier not in ("failed", "absent")]
+        looks = [self._look(at + 1, tuple(rows[at * BLOCK : (at + 1) * BLOCK])) for at in range(len(rows) // BLOCK)]
+        method = (
+            f"Each block of {BLOCK} new patients is tested once, by their first images; the next has "
+            f"{len(rows) % BLOCK}. If nothing has changed, the chance of any false alarm, ever, is at most "
+            f"{percent(FALSE_ALARM_RATE)}."
+        )
+        if not looks:
+            latest = Verdict("too_few", "There are too few patients to look for drift yet.")
+        elif looks[-1]:
+            latest = Verdict(
+                "fails",
+                f"Drift alarm. The latest {BLOCK} patients differ from the model's reference: {_moved(looks[-1])}.",
+            )
+        else:
+            latest = Verdict(
+                "holds", f"No alarm in the latest {BLOCK} patients. That does not show that the answers are right."
+            )
+        earlier = sum(map(bool, looks[:-1]))
+        past = (
+            [Verdict("fails", f"Of {amount(len(looks) - 1, 'earlier block')}, {earlier} raised the alarm.")]
+            if earlier
+            else []
+        )
+        return [latest, *past, Verdict("info", method)]

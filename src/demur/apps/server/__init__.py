@@ -1,1 +1,1 @@
-"""The web workbench and the HTTP API."""
+"""The HTTP API, and the server that mounts the workbench beside it."""

@@ -1,35 +1,60 @@
-"""The routes. Those under /v1 are the API; those under /page serve the workbench and may change."""
+"""The web application: the API under /v1, and the workbench."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import FileResponse, JSONResponse
-from fastapi.staticfiles import StaticFiles
+from fastapi.responses import JSONResponse
 
-from demur.apps.server import answers, case_routes, list_routes
-from demur.apps.server.about import About, about
-from demur.apps.server.admission import Admission
-from demur.apps.server.forms import read_form
-from demur.apps.server.guard import Guard
-from demur.apps.server.schemas import PREDICT_REQUEST, REFUSALS, ModelInfo, Prediction
-from demur.apps.server.visits import UsualWorkspace
+from demur.apps.server.guard import Admission, Guard
+from demur.apps.server.schemas import PREDICT_REQUEST, REFUSALS, FoundBoxInfo, ModelInfo, Prediction
+from demur.apps.web import explanation, on_a_worker, read_form
+from demur.apps.workbench import routes
 from demur.apps.workbench.drops import QuestionError
-from demur.apps.workbench.workspace import Workspace
+from demur.apps.workbench.workspace import UsualWorkspace, Workspace
 from demur.data.boxes import Box
+from demur.data.case import UNUSABLE, View
 from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError
+from demur.model.answers import answer_for
 from demur.model.card import RESEARCH_NOTICE
 from demur.model.predictor import Predictor
+from demur.report.model_card import card_rows
+from demur.report.text import EVIDENCE
 from demur.version import __version__
-from demur.workers import workers
 
 QUEUE = 32
-_STATIC = Path(__file__).with_name("static")
 _STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
+
+
+def describe(predictor: Predictor) -> ModelInfo:
+    card = predictor.card
+    found = card.finder.certificate if card.finder else None
+    return ModelInfo(
+        id=predictor.id,
+        **{name: getattr(card, name) for name in ("name", "classes", "positive", "wording", "policy", "gate")},
+        trained_on_boxes=card.inputs.trained_on_boxes,
+        found_boxes=found and FoundBoxInfo(policy=found.policy, gate=found.gate, adapted=found.site_map is not None),
+        adapted=card.site_map is not None,
+        evidence=EVIDENCE[card.policy.evidence],
+        card=card_rows(card),
+        metrics=card.provenance.performance.metrics,
+        notice=RESEARCH_NOTICE,
+    )
+
+
+def predict_case(predictor: Predictor, views: Sequence[View], with_explanation: bool) -> dict[str, Any]:
+    """A blank image gets a tier, as in `demur predict`. One that can't be used at all is the sender's to fix."""
+    (score,) = predictor.score([views], on_workers=False)
+    for kind, detail in score.check.problems:
+        if kind in UNUSABLE and kind != "blank":
+            raise LimitError(detail) if kind == "too_large" else InputError(detail)
+    answer = answer_for(predictor, views, score, "cropped=true")
+    case = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
+    if len(predictor.card.classes) > 2:
+        case["class"] = ""
+    return case | answer | {"explanation": explanation(predictor, views[0], answer) if with_explanation else None}
 
 
 def create_app(
@@ -57,16 +82,10 @@ def create_app(
         redoc_url=None,
         lifespan=lifespan,
     )
-    app.state.workspace, app.state.node = (lambda: workspace) if workspace else usual, node
     app.add_middleware(Admission, queue=queue)
     app.add_middleware(Guard, token=token, any_host=any_host)
-    app.mount("/static", StaticFiles(directory=_STATIC))
-    for router in (list_routes.router, case_routes.router):
-        app.include_router(router, prefix="/page", include_in_schema=False)
-    info = answers.describe(predictor)
-
-    async def work(function: Callable[..., Any], *arguments: Any) -> JSONResponse:
-        return JSONResponse(await asyncio.wrap_future(workers().submit(function, *arguments)))
+    routes.mount(app, predictor, (lambda: workspace) if workspace else usual, node)
+    info = describe(predictor)
 
     @app.exception_handler(InputError)
     @app.exception_handler(StorageError)
@@ -87,22 +106,6 @@ def create_app(
         """Triage one case. The upload is neither kept nor logged."""
         form = await read_form(request, "image", *Box._fields, "frame", "cropped", "explain")
         own = replace(predictor, cropped=form.flag("cropped"))
-        return await work(answers.predict, own, form.views(), form.flag("explain"))
-
-    @app.get("/", include_in_schema=False)
-    async def page() -> FileResponse:
-        return FileResponse(_STATIC / "index.html")
-
-    @app.get("/page/about", include_in_schema=False)
-    def in_sentences() -> About:
-        return about(predictor.card)
-
-    @app.post("/page/preview", include_in_schema=False)
-    async def preview(request: Request) -> JSONResponse:
-        return await work(answers.preview, (await read_form(request, "image", "frame")).views()[0])
-
-    @app.post("/page/manifest", include_in_schema=False)
-    async def manifest(request: Request) -> JSONResponse:
-        return await work(answers.manifest_cases, (await read_form(request, "manifest")).files[0], info.classes)
+        return JSONResponse(await on_a_worker(predict_case, own, form.views(), form.flag("explain")))
 
     return app

@@ -1,12 +1,15 @@
-"""Who may talk to the server."""
+"""Middleware that limits who may call the server, and how many uploads it holds at once."""
 
-import ipaddress
+import asyncio
 import secrets
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from demur.apps.web import UPLOAD_BYTES, is_loopback
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'",
@@ -15,12 +18,8 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
 }
 
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+IDLE_SECONDS = 20.0
+_BYTES_IN_HAND = 2**30
 
 
 def _names_loopback(host_header: str) -> bool:
@@ -65,3 +64,43 @@ class Guard:
             await send(message)
 
         await (self._refusal(scope) or self._app)(scope, receive, with_headers)
+
+
+def _busy() -> HTTPException:
+    return HTTPException(503, "The queue is full. Try again shortly.", {"Retry-After": "1"})
+
+
+class Admission:
+    """Bounds the uploads in hand. One takes a place only when its body is in, so a slow sender takes none."""
+
+    def __init__(self, app: ASGIApp, queue: int) -> None:
+        self._app, self._places, self._bytes = app, queue, _BYTES_IN_HAND
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        is_upload = Headers(scope=scope).get("content-type", "").lower().startswith("multipart/")
+        received, places, whole = 0, 0, False
+
+        async def admitted() -> Message:
+            nonlocal received, places, whole
+            if whole:
+                return await receive()
+            try:
+                message = await asyncio.wait_for(receive(), IDLE_SECONDS)
+            except TimeoutError:
+                raise HTTPException(408, "The upload stalled.", {"Connection": "close"}) from None
+            size, whole = len(message.get("body", b"")), not message.get("more_body")
+            received, self._bytes = received + size, self._bytes - size
+            if received > UPLOAD_BYTES:
+                raise HTTPException(413, f"The upload is past the limit of {UPLOAD_BYTES:,} bytes.")
+            if is_upload and (self._bytes < 0 or self._places <= 0):
+                raise _busy()
+            if is_upload and whole:
+                places, self._places = 1, self._places - 1
+            return message
+
+        try:
+            await self._app(scope, admitted, send)
+        finally:
+            self._places, self._bytes = self._places + places, self._bytes + received

@@ -10,7 +10,7 @@ from demur.data.policy import Gate, Policy
 from demur.model.card import TierWords
 
 
-class Explanation(BaseModel):
+class ExplanationImages(BaseModel):
     """PNG data URIs of one size. Lay `heat` over `crop`. Grad-CAM is qualitative."""
 
     crop: str
@@ -36,7 +36,7 @@ class Prediction(BaseModel):
     reason: str = Field(description="Why a case goes to review; empty otherwise. The list of reasons may grow.")
     model: str = Field(description="The id of the model that gave this answer.")
     notices: list[str]
-    explanation: Explanation | None
+    explanation: ExplanationImages | None
 
 
 class FoundBoxInfo(BaseModel):

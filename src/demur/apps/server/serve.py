@@ -8,11 +8,10 @@ from typing import Unpack
 
 import uvicorn
 
-from demur.apps.dicom_node.settings import NodeSettings
+from demur.apps.dicom_node.settings import NodeOptions, NodeSettings
 from demur.apps.server.app import create_app
-from demur.apps.server.guard import is_loopback
-from demur.apps.server.node_options import NodeOptions
-from demur.apps.workbench.cohorts import open_cohort
+from demur.apps.web import is_loopback
+from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import Workspace
 from demur.arguments import checks_arguments
 from demur.documented import documented

@@ -1,1 +1,1 @@
-"""A site's cases, results and labels, in SQLite."""
+"""The workbench: a site's cases, results and labels in SQLite, and the page on which they are read."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from demur.apps.workbench.cases import Details, Opinion, Picture, State, StoredResult, now
 from demur.apps.workbench.merging import swap_image
-from demur.apps.workbench.records import Details, Opinion, Picture, Result, State, now
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.data.labels import amount
@@ -73,7 +73,7 @@ def bring_over(workspace: Workspace, model: str, old_cases: Sequence[OldCase]) -
                     _AUTHOR,
                 )
             if old.result and not same:
-                workspace.triage.store(model, case.number, state, Result(answer=old.result | {"model": model}))
+                workspace.triage.store(model, case.number, state, StoredResult(answer=old.result | {"model": model}))
     workspace.triage.images_arrived()
     return f"{amount(added, 'case')} brought over from this browser's list. Drop their images again to see them."
 

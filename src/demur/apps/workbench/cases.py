@@ -1,13 +1,141 @@
-"""Cases and their histories. A change is added and never overwritten; the table `cases` only sums up the newest."""
+"""Cases and their histories. Each change stores the whole `State` that it led to, so a new field needs a default."""
 
 import unicodedata
+from datetime import UTC, datetime
 from pathlib import PurePosixPath
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
 
 from demur.apps.workbench.database import Database
-from demur.apps.workbench.records import Case, Change, Kind, State, now
+from demur.data.boxes import Box, Size
+from demur.data.problems import plan_of
 from demur.errors import InputError
+from demur.files import content_key
+from demur.model.answers import Answer
+
+Kind = Literal["added", "label", "box", "image", "removed", "file"]
 
 _NEWEST = "SELECT number, revision, state FROM cases JOIN changes USING (number, revision)"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class FrozenRecord(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Picture(FrozenRecord):
+    """A view. `digest` is its file's SHA-256, or a stand-in with a colon in it while the file is awaited."""
+
+    digest: str
+    name: str
+    """As the user gave it. It is shown, and never opened."""
+    frame: int | None = None
+    box: Box | None = None
+    stated_size: Size | None = None
+    mpp: float | None = None
+    fault: str = ""
+    by_reader: bool = False
+    """A reader set this box, so no file replaces it."""
+
+    @property
+    def awaited(self) -> bool:
+        return ":" in self.digest
+
+
+class Opinion(FrozenRecord):
+    label: str
+    author: str
+    at: str
+    blind: bool | None = None
+    """None for a label from a file that does not say."""
+    by_file: bool = False
+    settles: bool = False
+
+
+class Details(FrozenRecord):
+    id: str
+    patient: str = ""
+    lesion: str = ""
+    split: str = ""
+    study: str = ""
+    extra: dict[str, str] = {}
+
+    @property
+    def plan(self) -> str:
+        return plan_of(self.id, self.extra)
+
+
+class Listed(FrozenRecord):
+    """A case as a file gives it."""
+
+    details: Details
+    pictures: tuple[Picture, ...]
+    label: str = ""
+
+
+class State(FrozenRecord):
+    details: Details
+    pictures: tuple[Picture, ...]
+    opinions: tuple[Opinion, ...] = ()
+    removed: bool = False
+    listed: dict[str, Listed] = {}
+    """What each manifest or cohort last said. Only what it then changes is taken, so it undoes no reader's work."""
+
+    @property
+    def conflict(self) -> bool:
+        return len({opinion.label for opinion in self.opinions}) > 1
+
+    @property
+    def label(self) -> str:
+        return self.opinions[0].label if self.opinions and not self.conflict else ""
+
+    @property
+    def deciding(self) -> list[Opinion]:
+        """Whoever settles a conflict has the last word."""
+        return [opinion for opinion in self.opinions if opinion.settles] or list(self.opinions)
+
+    @property
+    def blind(self) -> bool:
+        """Whether someone who had not seen the model's answer gave the label."""
+        return any(opinion.blind is not False for opinion in self.deciding)
+
+    @property
+    def inputs(self) -> str:
+        """All that a model's answer depends on."""
+        return content_key([picture.model_dump(exclude={"name", "by_reader"}) for picture in self.pictures])
+
+
+class Case(NamedTuple):
+    number: int
+    revision: int
+    state: State
+
+
+class Change(NamedTuple):
+    revision: int
+    kind: Kind
+    author: str
+    at: str
+    undoes: int | None
+    state: State
+
+
+class StoredResult(FrozenRecord):
+    """`error` says why there is no usable answer. `absent` is for an image that may yet come."""
+
+    answer: Answer | None = None
+    error: str = ""
+    absent: bool = False
+    fingerprints: tuple[str, ...] = ()
+
+
+class Reader(NamedTuple):
+    name: str
+    blind: bool
 
 
 def plain_path(name: str) -> str:
@@ -19,6 +147,8 @@ def base_name(name: str) -> str:
 
 
 class Cases:
+    """A change is added and never overwritten. The table `cases` only sums up the newest."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

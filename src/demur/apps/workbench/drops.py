@@ -10,10 +10,8 @@ from pathlib import Path, PurePosixPath
 from pydantic import Field
 
 from demur.apps.workbench.browser_lists import restore_awaited
-from demur.apps.workbench.cases import base_name, plain_path
-from demur.apps.workbench.cohorts import dicom_patient, listed_cases
-from demur.apps.workbench.merging import Tally, add_cases, merge, swap_image
-from demur.apps.workbench.records import Case, Details, Picture, State, Stored
+from demur.apps.workbench.cases import Case, Details, FrozenRecord, Picture, State, base_name, plain_path
+from demur.apps.workbench.merging import Tally, add_cases, dicom_patient, listed_cases, merge, swap_image
 from demur.apps.workbench.workspace import Workspace
 from demur.data.cohort import Account, SetAside
 from demur.data.labels import amount
@@ -40,7 +38,7 @@ _PAGE_ADVICE = (
 _MASKS = "The page takes boxes, not masks. Draw the box, or ask for this cohort to be opened on the server."
 
 
-class DroppedImage(Stored):
+class DroppedImage(FrozenRecord):
     """An image that has been uploaded, and is no case yet. `path` is as the browser gave it."""
 
     path: str
@@ -54,7 +52,7 @@ class QuestionError(InputError):
 
 
 @dataclass
-class Outcome:
+class DropOutcome:
     notes: list[str] = field(default_factory=list)
     waiting: list[str] = field(default_factory=list)
     """Tables with rows whose images are still to come."""
@@ -115,7 +113,7 @@ class _Drop:
     author: str
     agreed: bool | None
     tally: Tally = field(default_factory=Tally)
-    outcome: Outcome = field(default_factory=Outcome)
+    outcome: DropOutcome = field(default_factory=DropOutcome)
     by_name_alone: list[str] = field(default_factory=list)
     replacing: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
@@ -260,7 +258,7 @@ def _is_manifest(table: Upload) -> bool:
 
 def take_drop(
     workspace: Workspace, images: Sequence[DroppedImage], tables: Sequence[Upload], author: str, agreed: bool | None
-) -> Outcome:
+) -> DropOutcome:
     """All of it or none: without their manifest, images would lose their boxes and patients."""
     aside = [SetAside(own.path, own.set_aside) for own in images if own.set_aside]
     aside += [SetAside(table.name, "a text that is no manifest") for table in tables if not _is_manifest(table)]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from demur.apps.workbench.cases import Picture, State
 from demur.apps.workbench.images import Images
-from demur.apps.workbench.records import Picture, State
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.errors import InputError

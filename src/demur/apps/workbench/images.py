@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from demur.apps.workbench.cases import Picture
 from demur.apps.workbench.database import Database, storing
-from demur.apps.workbench.records import Picture
 from demur.data.case import View
 from demur.errors import InputError, LimitError, StorageError
 from demur.files import file_digest, write_atomic

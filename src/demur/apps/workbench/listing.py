@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from demur.apps.workbench.records import Reader
+from demur.apps.workbench.cases import Reader
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
 
@@ -37,7 +37,7 @@ _ORDERS = {
 _BY_THE_MODEL = {"tier", "probability", "review", "rule_in", "rule_out"}
 
 
-class Counts(BaseModel):
+class ListCounts(BaseModel):
     cases: int
     triaged: int
     failed: int
@@ -60,11 +60,11 @@ class ListRow(BaseModel):
     probability: float | None
 
 
-def counts(workspace: Workspace, reader: Reader) -> Counts:
+def counts(workspace: Workspace, reader: Reader) -> ListCounts:
     totals = (f"total({_CONDITIONS[name]})" for name in ("failed", "labelled", "conflict", "review"))
     sums = ", ".join(["count(*)", "count(tier)", *totals])
     (row,) = workspace.database.rows(f"SELECT {sums} FROM {_LISTED} WHERE NOT removed", workspace.predictor.id)
-    found = Counts(**dict(zip(Counts.model_fields, map(int, row), strict=True)))
+    found = ListCounts(**dict(zip(ListCounts.model_fields, map(int, row), strict=True)))
     return found.model_copy(
         update={"triaged": found.triaged - found.failed, "review": None if reader.blind else found.review}
     )

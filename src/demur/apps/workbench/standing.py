@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from demur.apps.workbench.records import Case, Result, State
+from demur.apps.workbench.cases import Case, State, StoredResult
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount, class_names, listed, outcomes
 from demur.data.patients import CaseKey, Patients, patient_groups
@@ -26,20 +26,20 @@ _HEADINGS = {
 }
 
 
-class Section(BaseModel):
+class VerdictGroup(BaseModel):
     heading: str
     verdicts: list[Verdict]
 
 
 class Standing(BaseModel):
-    sections: list[Section] = []
+    sections: list[VerdictGroup] = []
     notes: list[str] = []
 
 
 class _Trial(NamedTuple):
     case: Case
     tested: State
-    result: Result
+    result: StoredResult
 
 
 def _as_tested(workspace: Workspace, case: Case) -> State:
@@ -133,7 +133,7 @@ def standing(workspace: Workspace) -> Standing:
         boxed = all(picture.box for picture in trial.tested.pictures)
         kinds.setdefault(("given" if boxed else "found") if predictor.finds else "", []).append(trial)
     sections = [
-        Section(
+        VerdictGroup(
             heading=_HEADINGS[kind], verdicts=_verdicts(own, predictor.under("found").card if kind == "found" else card)
         )
         for kind, own in kinds.items()

@@ -1,25 +1,34 @@
-"""A workspace's parts, and the folder that holds them."""
+"""A workspace: the folder that holds a site's cases, and the background triage of those that have no result yet."""
 
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock, Timeout
 
-from demur.apps.workbench.cases import Cases
+from demur.apps.workbench.cases import Case, Cases, State, StoredResult
 from demur.apps.workbench.database import Database, storing
-from demur.apps.workbench.images import Images
-from demur.apps.workbench.triage import Triage
+from demur.apps.workbench.images import AbsentError, Images
+from demur.data.case import UNUSABLE
 from demur.data.labels import class_key
 from demur.errors import InputError, StorageError
 from demur.files import content_key
+from demur.model.answers import answer_for
 from demur.model.predictor import Predictor
+from demur.workers import parallel_map
 
 DATABASE = "workspace.sqlite"
 _LOCK = "workspace.lock"
 _DAY, _HOUR = 86_400, 3600
+
+_AT_ONCE = 16
+_RETRY_SECONDS = 2
+_UNSCORED = """NOT EXISTS (
+    SELECT 1 FROM results WHERE model = ? AND results.number = cases.number AND results.inputs = cases.inputs
+)"""
 
 
 def _claim(folder: Path) -> FileLock:
@@ -47,6 +56,111 @@ def _usual_database(predictor: Predictor) -> Path:
     return folder / f"worklist-{content_key(sorted(map(class_key, predictor.card.classes)))[:12]}.sqlite"
 
 
+class TriageQueue:
+    def __init__(self, database: Database, cases: Cases, images: Images, predictor: Predictor) -> None:
+        self._database, self._cases, self._images, self._predictor = database, cases, images, predictor
+        self._wanted, self._stopping, self._from_the_start = threading.Event(), threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="demur-triage", daemon=True)
+        self.trouble = ""
+        """Why results can't be stored just now."""
+
+    def _score(self, state: State) -> StoredResult:
+        try:
+            views = list(map(self._images.view, state.pictures))
+        except AbsentError as error:
+            return StoredResult(error=str(error), absent=True)
+        try:
+            (score,) = self._predictor.score([views], fingerprint=True, on_workers=False)
+            answer = answer_for(self._predictor, views, score, "")
+        except Exception as error:  # noqa: BLE001 (one case must not end the triage of all the others)
+            return StoredResult(error=f"This case could not be triaged ({type(error).__name__}).")
+        faults = (detail for kind, detail in score.check.problems if kind in UNUSABLE and kind != "blank")
+        return StoredResult(answer=answer, error=next(faults, ""), fingerprints=tuple(sorted(score.check.fingerprints)))
+
+    def store(self, model: str, number: int, state: State, result: StoredResult) -> None:
+        answer = {} if result.error else result.answer or {}
+        tier = answer.get("tier", "absent" if result.absent else "failed")
+        brief = tier, answer.get("reason", ""), answer.get("probability")
+        self._database.write(
+            "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)",
+            model,
+            number,
+            state.inputs,
+            *brief,
+            result.model_dump_json(),
+        )
+
+    def stored(self, number: int, state: State) -> StoredResult | None:
+        query = "SELECT result FROM results WHERE model = ? AND number = ? AND inputs = ?"
+        text = self._database.value(query, self._predictor.id, number, state.inputs)
+        return StoredResult.model_validate_json(text) if text else None
+
+    def by_other_models(self, number: int) -> list[StoredResult]:
+        """Each one's newest."""
+        answered = "number = ? AND model != ? AND probability IS NOT NULL"
+        query = f"SELECT result, max(rowid) FROM results WHERE {answered} GROUP BY model"
+        return list(map(StoredResult.model_validate_json, self._database.column(query, number, self._predictor.id)))
+
+    def is_unreadable(self, case: Case) -> bool:
+        query = "SELECT 1 FROM results WHERE number = ? AND inputs = ? AND tier = 'failed'"
+        return bool(self._database.value(query, case.number, case.state.inputs))
+
+    def results(self, wanted: Sequence[tuple[int, State]]) -> list[StoredResult]:
+        """Those that are not stored yet are worked out now."""
+        found = [self.stored(*own) for own in wanted]
+        missing = [own for own, result in zip(wanted, found, strict=True) if result is None]
+        scored = list(parallel_map(self._score, [state for _, state in missing]))
+        try:
+            if missing:
+                with self._database.transaction():
+                    for own, result in zip(missing, scored, strict=True):
+                        self.store(self._predictor.id, *own, result)
+                self.trouble = ""
+        except StorageError as error:
+            self.trouble = str(error)
+        fresh = iter(scored)
+        return [result or next(fresh) for result in found]
+
+    def wake(self) -> None:
+        """For a case that was added."""
+        self._wanted.set()
+
+    def look_again(self) -> None:
+        """For a change to an earlier case."""
+        self._from_the_start.set()
+        self.wake()
+
+    def images_arrived(self) -> None:
+        self._database.write("DELETE FROM results WHERE tier = 'absent'")
+        self.look_again()
+
+    def _run(self) -> None:
+        done_to = 0
+        while self._wanted.wait() and not self._stopping.is_set():
+            self._wanted.clear()
+            if self._from_the_start.is_set():
+                self._from_the_start.clear()
+                done_to = 0
+            next_few = f"number IN (SELECT number FROM cases WHERE number > ? AND {_UNSCORED} LIMIT {_AT_ONCE})"
+            if waiting := self._cases.where(next_few, done_to, self._predictor.id):
+                self.results([(case.number, case.state) for case in waiting])
+                if self.trouble:
+                    self._stopping.wait(_RETRY_SECONDS)
+                else:
+                    done_to = waiting[-1].number
+                self.wake()
+
+    def start(self) -> None:
+        self.images_arrived()
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self.wake()
+        if self._thread.is_alive():
+            self._thread.join()
+
+
 class Workspace:
     """With no `folder`, names, results and labels go to the user's data folder, and images stay in memory."""
 
@@ -56,7 +170,7 @@ class Workspace:
         self.database = Database(self.folder / DATABASE if self.folder else _usual_database(predictor))
         self.id: str = self.database.value("SELECT id FROM identity")
         self.cases, self.images = Cases(self.database), Images(self.database, self.folder)
-        self.triage = Triage(self.database, self.cases, self.images, predictor)
+        self.triage = TriageQueue(self.database, self.cases, self.images, predictor)
         self._closing = threading.Event()
 
     def clear(self) -> None:
@@ -94,3 +208,24 @@ class Workspace:
         self.database.close()
         if self._lock:
             self._lock.release()
+
+
+class UsualWorkspace:
+    """Opened when a page first asks for it, so that a server that only answers /v1 stores nothing."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._lock = predictor, threading.Lock()
+        self._opened: Workspace | None = None
+
+    def __call__(self) -> Workspace:
+        with self._lock:
+            if self._opened is None:
+                self._opened = Workspace(self._predictor, None)
+                self._opened.triage.start()
+            return self._opened
+
+    def close(self) -> None:
+        with self._lock:
+            if self._opened:
+                self._opened.close()
+            self._opened = None

@@ -1,8 +1,15 @@
-"""Multipart forms, held in memory only."""
+"""What the HTTP API and the workbench share: images that come in as forms, held in memory, and go out as PNGs."""
 
+import asyncio
+import base64
+import io
+import ipaddress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
+from PIL import Image
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
@@ -10,7 +17,11 @@ from demur.data.boxes import Box, checked_box
 from demur.data.case import View
 from demur.errors import InputError
 from demur.io import limits
+from demur.io.loading import picture
 from demur.io.tables.cells import Upload
+from demur.model.answers import Answer, as_answered
+from demur.model.predictor import Predictor
+from demur.workers import workers
 
 UPLOAD_BYTES = 128 * 2**20
 _MAX_VIEWS = 16
@@ -25,6 +36,8 @@ _TRUTH = {
     "off": False,
     "": False,
 }
+
+_PREVIEW_SIDE = 2560
 
 
 class _InMemory(MultiPartParser):
@@ -94,3 +107,41 @@ async def read_form(request: Request, file_field: str, *fields: str) -> Form:
     if not form.files:
         raise InputError(f"Send a file called {file_field}.")
     return form
+
+
+async def on_a_worker(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What `function` returns. It runs on an inference worker, so the event loop stays free."""
+    return await asyncio.wrap_future(workers().submit(function, *arguments))
+
+
+def _png_uri(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def explanation(predictor: Predictor, view: View, answer: Answer) -> dict[str, str] | None:
+    """Of a case's first view, in the box that the answer is for."""
+    card = predictor.card
+    if not answer["predicted_class"]:
+        return None
+    placed = as_answered(view, answer)
+    shown = predictor.explainer(placed, [card.classes.index(answer["predicted_class"])], card.explain == "ensemble")
+    return {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
+
+
+def preview(view: View) -> dict[str, Any]:
+    """The picture as the model decodes it, so that a box drawn on it lands on the same pixels."""
+    decoded = picture(view)
+    image = decoded.image
+    width, height = image.size
+    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    shape = {"width": width, "height": height, "pixel_aspect": decoded.pixel_aspect}
+    return {"picture": _png_uri(image), **shape, "frame": decoded.frame, "frames": decoded.frames}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from demur.apps.workbench.standing import Section
+from demur.apps.workbench.standing import VerdictGroup
 from demur.data.policy import Tier, TierName
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.targets import stored_reason
@@ -22,7 +22,7 @@ _MEANT_FOR = {
 class About(BaseModel):
     class_names: dict[str, str]
     learned: list[str]
-    promises: list[Section]
+    promises: list[VerdictGroup]
     facts: list[tuple[str, str]]
 
 
@@ -51,7 +51,7 @@ def _promise(name: TierName, certificate: Certificate, terms: Terms) -> Verdict:
     return Verdict("info", f"{opening} It aims that {meaning}, and no confidence bound backs that.")
 
 
-def _promises(heading: str, certificate: Certificate, terms: Terms) -> Section:
+def _promises(heading: str, certificate: Certificate, terms: Terms) -> VerdictGroup:
     policy, site = certificate.policy, certificate.provenance.adapted_to
     verdicts = [_promise(name, certificate, terms) for name in policy.tiers]
     where = (
@@ -63,7 +63,7 @@ def _promises(heading: str, certificate: Certificate, terms: Terms) -> Section:
     else:
         nothing = "This model decides nothing and promises nothing. Every case goes to a person, with a probability."
         verdicts = [Verdict("closed", nothing), *verdicts, Verdict("info", basis)]
-    return Section(heading=heading, verdicts=verdicts)
+    return VerdictGroup(heading=heading, verdicts=verdicts)
 
 
 def _learned(card: ModelCard, rows: dict[str, str]) -> list[str]:
