@@ -24,8 +24,8 @@ from demur.data.case import View
 from demur.data.crop import Crop
 from demur.errors import InputError, LimitError
 from demur.io import limits
-from demur.io.dicom.decoding import decode_dicom, stored_values
-from demur.io.dicom.kinds import other_object
+from demur.io.dicom.header import other_object
+from demur.io.images.decoding import decode_dicom, stored_values
 from demur.io.loading import load_view
 
 GREY = texture() // 2 + 60
@@ -109,7 +109,7 @@ def holed(content, start, length=256):
 
 def decoders(parent=None):
     alive = [child for child in psutil.Process(parent).children() if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in alive if "demur.io.images.decoder_process" in child.cmdline()]
+    return [child for child in alive if "demur.io.images.isolation" in child.cmdline()]
 
 
 class Interrupting(io.BytesIO):
@@ -155,7 +155,7 @@ def test_a_bare_script_may_fork_and_its_decoder_dies_with_it(tmp_path):
     (tmp_path / "scan.dcm").write_bytes(plain())
     (tmp_path / "script.py").write_text(
         "import os, sys\n"
-        "from demur.images.dicom import decode_dicom\n"
+        "from demur.io.images.decoding import decode_dicom\n"
         "def size(): return decode_dicom(open('scan.dcm', 'rb'), 'scan', None).image.size\n"
         "size()\n"
         "if not os.fork(): sys.exit(size() != (128, 96))\n"

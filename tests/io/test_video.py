@@ -10,10 +10,9 @@ from pydicom import uid
 from test_dicom import holed, packed
 
 from demur.errors import InputError
-from demur.io.dicom.decoding import decode_dicom
-from demur.io.images.damage import UnreadableError
-from demur.io.images.video import decode_video
-from demur.io.images.video_frames import read_video
+from demur.io.images.decoding import decode_dicom, decode_video
+from demur.io.images.pixels import UnreadableError
+from demur.io.images.video import read_video
 
 av = pytest.importorskip("av")
 

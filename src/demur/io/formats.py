@@ -1,6 +1,11 @@
 """Kinds of file, by name: those that demur reads, and what to do about those that it does not."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePath
+from typing import IO, Literal
+
+from demur.errors import InputError
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp")
 DICOM_SUFFIXES = (".dcm", ".dicom")
@@ -8,9 +13,19 @@ VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi")
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".mrxs", ".bif", ".btf", ".tf8")
 VOLUME_SUFFIXES = (".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
 """These are read as masks only."""
-IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *DICOM_SUFFIXES, *VIDEO_SUFFIXES, *SLIDE_SUFFIXES)
 
 _AS_PICTURES = "Save its pictures as PNG or TIFF, with ImageJ or QuPath for one."
+
+Container = Literal["picture", "dicom", "video", "other"]
+
+_HEAD_BYTES = 512
+_PICTURE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM")
+_MOVIE_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
+_STILL_BRANDS = {
+    **dict.fromkeys((b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"), ".heic"),
+    **dict.fromkeys((b"avif", b"avis"), ".avif"),
+}
+IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *DICOM_SUFFIXES, *VIDEO_SUFFIXES, *SLIDE_SUFFIXES)
 _UNREAD = {
     (".nii.gz", ".nii", ".seg.nrrd", ".nrrd"): (
         "a NIfTI or NRRD image",
@@ -51,3 +66,42 @@ def why_unread(path: Path) -> str:
         if suffix := next((own for own in suffixes if path.name.lower().endswith(own)), ""):
             return f"{kind} ({suffix}), which demur does not read. {advice}"
     return ""
+
+
+def head_of(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    return head
+
+
+def container_of(file: IO[bytes]) -> Container:
+    head = head_of(file)
+    if head[128:132] == b"DICM":
+        return "dicom"
+    if head.startswith(_PICTURE_MARKS) or head[8:12] == b"WEBP":
+        return "picture"
+    is_movie = head[4:8] in _MOVIE_BOXES and head[8:12] not in _STILL_BRANDS
+    return "video" if is_movie or head[8:12] == b"AVI " else "other"
+
+
+def is_dicom(path: Path) -> bool:
+    if path.suffix.lower() in PICTURE_SUFFIXES or path.name.upper() == "DICOMDIR" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return container_of(file) == "dicom"
+
+
+def refuse_unread_format(file: IO[bytes], name: str) -> None:
+    """By its name, or as a phone's HEIC or AVIF picture that was given another."""
+    if reason := why_unread(Path(name + _STILL_BRANDS.get(head_of(file)[8:12], ""))):
+        raise InputError(f"{name} is {reason}")
+
+
+@contextmanager
+def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{name} could not be read: {error.strerror}.") from None

@@ -10,8 +10,7 @@ from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 from demur.errors import InputError
-from demur.io.formats import IMAGE_SUFFIXES, is_volume, stem_of
-from demur.io.images.decoding import is_dicom
+from demur.io.formats import IMAGE_SUFFIXES, is_dicom, is_volume, stem_of
 from demur.io.rows import ReadOptions
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}

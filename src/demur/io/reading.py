@@ -18,9 +18,9 @@ from demur.data.cohort import Account, Cohort, SetAside
 from demur.data.labels import amount, class_key, class_names, listed, unify
 from demur.errors import ArgumentError, InputError
 from demur.files import PathLike
-from demur.io.images.arrays import picture_of
+from demur.io.images.pictures import picture_of
 from demur.io.layouts.choosing import is_single_image, list_images, list_path, list_table
-from demur.io.masks.masking import boxes_from_masks
+from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble
 from demur.io.sites import Naming, each_numbers_its_own, in_a_row, sites_in_column, sites_in_words
 from demur.progress import Notices

@@ -16,8 +16,9 @@ from demur.data.boxes import Size
 from demur.data.case import Tile, View
 from demur.data.crop import Tiling
 from demur.errors import DemurError, InputError
+from demur.io.dicom.header import dicom_header
 from demur.io.images import tiff
-from demur.io.images.decoding import dicom_header, holds_slide
+from demur.io.images.decoding import holds_slide
 from demur.io.images.pictures import flatten
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def is_slide(path: Path) -> bool:
 
 def _check_dicom_level(path: Path, slide: "OpenSlide") -> None:
     """OpenSlide opens the whole slide from any of its files, so all but the finest level would repeat it."""
-    from demur.io.dicom.elements import reading_elements
+    from demur.io.dicom.header import reading_elements
 
     header = dicom_header(path)
     with reading_elements(path.name):

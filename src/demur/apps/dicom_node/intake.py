@@ -12,8 +12,7 @@ from demur.apps.workbench.merging import dicom_patient, swap_image
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
 from demur.files import content_key
-from demur.io.dicom.elements import read_header, reading_elements
-from demur.io.dicom.kinds import other_object
+from demur.io.dicom.header import other_object, read_elements, reading_elements
 from demur.io.tables.patient_ids import is_placeholder
 
 MAKER = "demur"
@@ -40,7 +39,7 @@ def text_of(header: Any, name: str) -> str:
 def _texts(content: bytes) -> dict[str, str]:
     """Empty for a damaged header. Triage says what is wrong with it."""
     try:
-        header: Any = read_header(io.BytesIO(content), "")
+        header: Any = read_elements(io.BytesIO(content), "")
         with reading_elements(""):
             return {name: text_of(header, name).strip() for name in _READ}
     except InputError:

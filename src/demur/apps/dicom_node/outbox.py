@@ -19,7 +19,7 @@ from demur.apps.dicom_node.settings import Archive, NodeSettings
 from demur.apps.dicom_node.state import Live
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import StorageError
-from demur.io.dicom.elements import read_header
+from demur.io.dicom.header import read_elements
 
 _AT_ONCE = 16
 
@@ -55,7 +55,7 @@ class Outbox:
             return "none", {}
         try:
             view = workspace.images.view(state.pictures[0])
-            source = read_header(io.BytesIO(view.content or b""), "")
+            source = read_elements(io.BytesIO(view.content or b""), "")
             finding = AnsweredImage.of(number, source, view, result.answer, workspace.predictor.card)
             if not all(source.get(name) for name in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")):
                 return "unfit", {}

@@ -18,7 +18,7 @@ from pydicom.sr.coding import Code
 from demur.apps.dicom_node.intake import MAKER, text_of
 from demur.data.case import View
 from demur.data.policy import GATE_REASONS
-from demur.io.images.outlines import outlined
+from demur.io.images.crops import outlined
 from demur.io.images.pixels import Decoded
 from demur.io.loading import picture
 from demur.model.answers import Answer, as_answered

@@ -17,10 +17,8 @@ from demur.data.cohort import Account, SetAside
 from demur.data.labels import amount
 from demur.data.labels import listed as in_quotes
 from demur.errors import InputError
-from demur.io.dicom.elements import read_header
-from demur.io.dicom.kinds import other_object
-from demur.io.formats import IMAGE_SUFFIXES, stem_of, why_unread
-from demur.io.images.decoding import container_of
+from demur.io.dicom.header import other_object, read_elements
+from demur.io.formats import IMAGE_SUFFIXES, container_of, stem_of, why_unread
 from demur.io.layouts.manifest import CHECKSUM, read_manifest
 from demur.io.locating import is_clutter, names_masks, words_of
 from demur.io.reading import set_aside_in_words
@@ -86,7 +84,7 @@ def upload_image(workspace: Workspace, path: str, content: bytes) -> DroppedImag
     patient = ""
     if container_of(io.BytesIO(content)) == "dicom":
         try:
-            header = read_header(io.BytesIO(content), path)
+            header = read_elements(io.BytesIO(content), path)
         except InputError:  # Triage says what is wrong with it.
             header = {}
         if reason := other_object(str(header.get("SOPClassUID", ""))):

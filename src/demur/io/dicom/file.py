@@ -9,7 +9,7 @@ from pydicom.multival import MultiValue
 
 from demur.errors import LimitError
 from demur.io import limits
-from demur.io.images.damage import cut_short
+from demur.io.images.pixels import cut_short
 from demur.io.images.streams import Inflater, Span, file_over, read_span
 
 _PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
@@ -56,44 +56,32 @@ def first_of(header: Dataset, keyword: str, default: Any = None) -> Any:
     return next(iter(values_of(header, keyword)), default)
 
 
-class _PixelFinder:
-    """pydicom calls this with the stream at the start of each element's value."""
+def open_dicom(file: IO[bytes], name: str, last_tag: int = 0xFFFFFFFF) -> DicomFile:
+    """Read the header as far as the pixel data, or `last_tag`."""
+    stream, pixels = file, None
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self.found: PixelElement | None = None
-
-    def __call__(self, tag: int, vr: str | None, length: int) -> bool:
+    def stop(tag: int, vr: str | None, length: int) -> bool:
+        """pydicom calls this with the stream at the start of each element's value."""
+        nonlocal pixels
         if tag in _PIXEL_KEYWORDS:
-            self.found = PixelElement(_PIXEL_KEYWORDS[tag], vr, Span(self._stream.tell(), length))
-        return self.found is not None
+            pixels = PixelElement(_PIXEL_KEYWORDS[tag], vr, Span(stream.tell(), length))
+        return pixels is not None or tag > last_tag
 
-
-def _read_deflated(file: IO[bytes], name: str) -> tuple[Dataset, IO[bytes], PixelElement | None]:
-    """pydicom would inflate the whole file at once."""
-    inflater, limit = Inflater(file, file.tell()), limits.DEFLATED_HEADER_BYTES
-    start = file_over(inflater.read_at, limit)
-    finder = _PixelFinder(start)
-    try:
-        header = filereader.read_dataset(start, is_implicit_VR=False, is_little_endian=True, stop_when=finder)
-    finally:
-        if finder.found is None and start.tell() >= limit:
-            raise LimitError(f"{name} has too long a header for a deflated DICOM file; the limit is {limit:,} bytes.")
-    return header, file_over(inflater.read_at, limit + _UNDEFINED_LENGTH), finder.found
-
-
-def open_dicom(file: IO[bytes], name: str) -> DicomFile:
     filereader.read_preamble(file, force=False)
-    meta = filereader.read_dataset(
-        file, is_implicit_VR=False, is_little_endian=True, stop_when=lambda tag, vr, length: tag.group != 2
-    )
+    explicit = {"is_implicit_VR": False, "is_little_endian": True}
+    meta = filereader.read_dataset(file, **explicit, stop_when=lambda tag, vr, length: tag.group != 2)
     syntax = uid.UID(first_of(meta, "TransferSyntaxUID", ""))
-    if syntax == uid.DeflatedExplicitVRLittleEndian:
-        header, file, pixels = _read_deflated(file, name)
+    if syntax == uid.DeflatedExplicitVRLittleEndian:  # pydicom would inflate the whole file at once.
+        inflater, limit = Inflater(file, file.tell()), limits.DEFLATED_HEADER_BYTES
+        stream, file = file_over(inflater.read_at, limit), file_over(inflater.read_at, limit + _UNDEFINED_LENGTH)
+        try:
+            header = filereader.read_dataset(stream, **explicit, stop_when=stop)
+        finally:
+            if pixels is None and stream.tell() >= limit:
+                raise LimitError(f"{name} has too long a header for a deflated file; the limit is {limit:,} bytes.")
     else:
         file.seek(0)
-        finder = _PixelFinder(file)
-        header, pixels = filereader.read_partial(file, stop_when=finder), finder.found
+        header = filereader.read_partial(file, stop_when=stop)
     sop_class = first_of(header, "SOPClassUID") or first_of(meta, "MediaStorageSOPClassUID", "")
     return DicomFile(header, syntax, str(sop_class), file, pixels)
 

@@ -1,7 +1,10 @@
 """One frame's stored values, from pixel data that agree with their header."""
 
 import math
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
@@ -13,9 +16,8 @@ from pydicom.pixels import get_decoder
 
 from demur.io import limits
 from demur.io.dicom.file import DicomFile, PixelElement, first_of, fragments
-from demur.io.dicom.signs import fits_another_width, high_bits_are_picture
-from demur.io.images.codestreams import OPENINGS, intact_jpeg, read_codestream
-from demur.io.images.damage import UnreadableError, complaints_refused, cut_short, disagreement, reported_damage
+from demur.io.images.jpeg import OPENINGS, intact_jpeg, read_codestream
+from demur.io.images.pixels import UnreadableError, cut_short, disagreement, reported_damage
 from demur.io.images.streams import Span, joined, read_span
 
 _ONE_SAMPLE = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")
@@ -27,8 +29,10 @@ _SYNTAX_OF = {
     "JPEG 2000": uid.JPEG2000,
 }
 _JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, uid.JPEG2000Lossless, uid.JPEG2000)
-DECODED_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_JPEG_FAMILY, uid.RLELossless)
 _CONVERT = "Export it uncompressed, or convert it: gdcmconv --raw FILE out.dcm"
+
+_SAMPLE = 2**19
+DECODED_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_JPEG_FAMILY, uid.RLELossless)
 
 
 @dataclass(frozen=True)
@@ -145,6 +149,28 @@ def _native(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) 
     return Stored(values, _labelled(layout))
 
 
+@contextmanager
+def complaints_refused() -> Iterator[None]:
+    """GDCM and the libraries in it print what they find wrong, and hand back a picture all the same.
+
+    This takes over the process's standard error, so it is for the decoding process alone.
+    """
+    heard, spoken = os.pipe()
+    os.set_blocking(spoken, False)
+    before = os.dup(2)
+    os.dup2(spoken, 2)
+    os.close(spoken)
+    try:
+        yield
+    finally:
+        os.dup2(before, 2)
+        os.close(before)
+        complaint = os.read(heard, 4096)
+        os.close(heard)
+    if complaint.strip():
+        raise reported_damage()
+
+
 def _decompress(content: bytes, syntax: uid.UID, layout: Layout) -> NDArray[Any]:
     options = layout.decoder_options() | {"number_of_frames": 1}
     if syntax == uid.RLELossless:
@@ -193,6 +219,24 @@ def _frame_content(dicom: DicomFile, pixels: PixelElement, layout: Layout, index
     return joined(dicom.stream, frames[index]).read()
 
 
+def _middle(values: NDArray[Any]) -> NDArray[np.float64]:
+    """The middle rows of the first sample, end to end."""
+    plane = values if values.ndim == 2 else values[..., 0]
+    count = max(_SAMPLE // plane.shape[1], 8)
+    start = max(len(plane) - count, 0) // 2
+    return plane[start : start + count].astype(np.float64).ravel()
+
+
+def _roughness(line: NDArray[np.float64], step: int) -> float:
+    return float(np.abs(line[step:] - line[:-step]).mean()) if 0 < step < len(line) else np.inf
+
+
+def high_bits_are_picture(values: NDArray[Any], kept: NDArray[Any], bits: int) -> bool:
+    """Dropping an overlay or stray bits leaves a smoother picture. Dropping its top bits leaves jumps, or noise."""
+    whole, rest = _roughness(_middle(values), 1), _roughness(_middle(kept), 1)
+    return rest > whole or rest > 2**bits / 6
+
+
 def _without_unused_bits(stored: Stored, high_bit: int) -> Stored:
     """Bits outside BitsStored may hold anything (PS3.5 8.1.1), but not a part of the picture."""
     values, layout = stored.values, stored.layout
@@ -217,6 +261,13 @@ def _within_depth(stored: Stored, high_bit: int) -> Stored:
     if -1.25 * top <= stored.values.min() and stored.values.max() <= 1.25 * top:
         return stored
     return _without_unused_bits(stored, high_bit)
+
+
+def fits_another_width(values: NDArray[Any], width: int) -> bool:
+    """Pixels are far more like those `width` further on than those below them, and about as like as those beside."""
+    line = _middle(values)
+    beside, below, otherwise = (_roughness(line, step) for step in (1, values.shape[1], width))
+    return min(values.shape[0], width) >= 16 and otherwise < 4 * beside and otherwise < below / 1.5
 
 
 def check_width(stored: Stored, pixels: PixelElement) -> None:
@@ -246,3 +297,21 @@ def read_stored(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: i
         return _without_unused_bits(Stored(_decompress(content, syntax, layout), layout), high_bit)
     stored = _from_codestream(content, layout)
     return (_without_unused_bits if syntax in uid.JPEGTransferSyntaxes else _within_depth)(stored, high_bit)
+
+
+# MERGED: Signs in the pixels that their header is wrong, where the data hold no second account of themselves.
+# MERGED: Each rests on neighbouring pixels being alike or on grey being common, and is used only to refuse a file.
+
+
+def looks_like_ybr(values: NDArray[np.uint8]) -> bool:
+    """Most pixels are grey if they are YBR, and so teal or red as RGB."""
+    luma, blue, red = np.moveaxis(values[::4, ::4].astype(np.int16) - 128, 2, 0)
+    neutral = (abs(blue) <= 3) & (abs(red) <= 3)
+    return bool(neutral.mean() > 0.5 and (neutral & (abs(luma) > 16)).mean() > 0.25)
+
+
+def looks_like_rgb(values: NDArray[np.uint8]) -> bool:
+    """Most pixels are grey if they are RGB, and so green or pink as YBR."""
+    red, green, blue = np.moveaxis(values[::4, ::4].astype(np.int16) - 128, 2, 0)
+    neutral = (abs(red - green) <= 3) & (abs(red - blue) <= 3)
+    return bool(neutral.mean() > 0.5 and (neutral & (abs(red) > 16)).mean() > 0.25)

@@ -2,9 +2,11 @@
 
 import math
 import zlib
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
-from PIL import Image, ImageOps, ImageStat
+from PIL import Image, ImageDraw, ImageOps, ImageStat
 
 from demur.data.boxes import Box
 from demur.data.crop import Crop, LooseCrop
@@ -15,6 +17,9 @@ _BLANK_SD = 2.5
 _LOOSE_SCALES = ((1.15, 1.5), (0.85, 1.3))
 """Draws take these ranges in turn. Readers draw too wide more often than too tight."""
 _LOOSE_JITTER = 0.05
+
+_FOUND, _GIVEN = "#ff8c1a", "#56b4e9"
+_DASHES = 9
 
 
 def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, int]:
@@ -65,3 +70,18 @@ def is_blank(image: Image.Image, box: Box, crop: Crop) -> bool:
 def log_aspect(box: Box) -> float:
     """log(height / width): the taller-than-wide sign, which resizing erases."""
     return math.log(box.height / box.width)
+
+
+def outlined(image: Image.Image, found: Sequence[Box], given: Box | None, side: int) -> Image.Image:
+    """Scaled to fit a square of `side` pixels. The given box is dashed, so that colour need not tell them apart."""
+    scale = side / max(image.size)
+    shown = image.convert("RGB").resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
+    pen = ImageDraw.Draw(shown)
+    for box in found:
+        pen.rectangle(box.scaled(scale, scale), outline=_FOUND, width=2)
+    if given:
+        left, top, right, bottom = given.scaled(scale, scale)
+        for start, end in pairwise([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]):
+            for dash in np.linspace(start, end, _DASHES + 1).reshape(-1, 4).tolist():
+                pen.line(dash, fill=_GIVEN, width=2)
+    return shown

@@ -5,29 +5,22 @@ EXIF rotation is applied.
 """
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from numpy.typing import NDArray
 from PIL import Image
 
 from demur.data.boxes import Size
 from demur.errors import InputError
-from demur.io.formats import PICTURE_SUFFIXES, SLIDE_SUFFIXES, why_unread
+from demur.io import limits
+from demur.io.dicom.header import read_elements, reading_elements
+from demur.io.formats import SLIDE_SUFFIXES, container_of, head_of, opened_file, refuse_unread_format
 from demur.io.images import tiff
+from demur.io.images.isolation import decode_apart
 from demur.io.images.pictures import decode_picture, frame_count, opened_picture, orientation
 from demur.io.images.pixels import Decoded
 
-Container = Literal["picture", "dicom", "video", "other"]
-
-_HEAD_BYTES = 512
-_PICTURE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM")
-_MOVIE_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-_STILL_BRANDS = {
-    **dict.fromkeys((b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"), ".heic"),
-    **dict.fromkeys((b"avif", b"avis"), ".avif"),
-}
 _WHOLE_SLIDE_CLASS = b"\x02\x00\x02\x00UI\x1e\x001.2.840.10008.5.1.4.1.1.77.1.6"
 """The element that names a DICOM file's class. Every file encodes it in the same way, near its start."""
 _ANY_BIG_TIFF = (".btf", ".tf8")
@@ -41,50 +34,21 @@ class Shape(NamedTuple):
     turned: bool = False
 
 
-def _head(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    head = file.read(_HEAD_BYTES)
-    file.seek(0)
-    return head
-
-
-def container_of(file: IO[bytes]) -> Container:
-    head = _head(file)
-    if head[128:132] == b"DICM":
-        return "dicom"
-    if head.startswith(_PICTURE_MARKS) or head[8:12] == b"WEBP":
-        return "picture"
-    is_movie = head[4:8] in _MOVIE_BOXES and head[8:12] not in _STILL_BRANDS
-    return "video" if is_movie or head[8:12] == b"AVI " else "other"
-
-
-def is_dicom(path: Path) -> bool:
-    if path.suffix.lower() in PICTURE_SUFFIXES or path.name.upper() == "DICOMDIR" or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return container_of(file) == "dicom"
-
-
 def holds_slide(file: IO[bytes], name: str) -> bool:
     suffix = Path(name).suffix.lower()
     if suffix in SLIDE_SUFFIXES and suffix not in _ANY_BIG_TIFF:
         return True
-    return _WHOLE_SLIDE_CLASS in _head(file) if container_of(file) == "dicom" else tiff.is_slide(file)
+    return _WHOLE_SLIDE_CLASS in head_of(file) if container_of(file) == "dicom" else tiff.is_slide(file)
 
 
-def refuse_unread_format(file: IO[bytes], name: str) -> None:
-    """By its name, or as a phone's HEIC or AVIF picture that was given another."""
-    if reason := why_unread(Path(name + _STILL_BRANDS.get(_head(file)[8:12], ""))):
-        raise InputError(f"{name} is {reason}")
+def decode_video(file: IO[bytes], name: str, frame: int | None) -> Decoded:
+    """One frame, upright. Frames are counted from 0 in the order that they are shown."""
+    return decode_apart("video", file, name, frame).as_decoded()
 
 
-@contextmanager
-def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"{name} could not be read: {error.strerror}.") from None
+def decode_dicom(file: IO[bytes], name: str, frame: int | None) -> Decoded:
+    """One frame as a viewer would show it."""
+    return decode_apart("dicom", file, name, frame).as_decoded()
 
 
 def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
@@ -96,11 +60,11 @@ def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
         )
     container = container_of(file)
     if container == "dicom":
-        from demur.io.dicom.decoding import decode_dicom
+        pass
 
         return decode_dicom(file, name, frame)
     if container == "video":
-        from demur.io.images.video import decode_video
+        pass
 
         return decode_video(file, name, frame)
     if container == "other":
@@ -111,13 +75,6 @@ def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
 def read_image(path: Path, frame: int | None = None) -> Decoded:
     with opened_file(path, path.name) as file:
         return decode(file, path.name, frame)
-
-
-def dicom_header(path: Path) -> Any:
-    from demur.io.dicom.elements import read_header
-
-    with opened_file(path, path.name) as file:
-        return read_header(file, path.name)
 
 
 def image_shape(path: Path) -> Shape:
@@ -131,10 +88,13 @@ def image_shape(path: Path) -> Shape:
                 size = (image.height, image.width) if on_its_side else image.size
                 return Shape(size, frame_count(image, file, path.name), turn != 1)
         if container == "dicom":
-            from demur.io.dicom.elements import stated_shape
-
-            if stated := stated_shape(file, path.name):
-                return Shape(*stated)
+            header = read_elements(file, path.name)
+            with reading_elements(path.name):
+                width, height, frames = (int(header.get(own) or 0) for own in ("Columns", "Rows", "NumberOfFrames"))
+            limits.check(width * height, limits.PIXELS, "pixels", path.name)
+            limits.check(frames, limits.FRAMES, "frames", path.name)
+            if width > 0 and height > 0:
+                return Shape((width, height), max(frames, 1))
     decoded = read_image(path)
     return Shape(decoded.image.size, decoded.frames)
 
@@ -147,3 +107,11 @@ def image_size(path: Path) -> Size:
 def pixel_digest(image: Image.Image) -> str:
     """The same for identical pictures, whatever their file names and containers."""
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:20]
+
+
+def stored_values(file: IO[bytes], name: str, frame: int | None) -> NDArray[Any]:
+    """One frame of any object that has pixels, with no rescale, window, palette or inversion.
+
+    `(rows, columns)`, or `(rows, columns, 3)` in RGB. Single bits come as 0 and 1.
+    """
+    return decode_apart("dicom_values", file, name, frame).values

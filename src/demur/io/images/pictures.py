@@ -1,7 +1,9 @@
 """PNG, JPEG, TIFF, BMP and WebP: open one, refuse it if it is damaged, and show it in 8 bits."""
 
+import os
 import struct
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -13,9 +15,16 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from demur.errors import InputError, LimitError
 from demur.io import limits
-from demur.io.images import jpeg, png, tiff
-from demur.io.images.depth import channels_to_8_bits, declared_range, to_8_bits
-from demur.io.images.pixels import Decoded, choose_frame
+from demur.io.images import jpeg, tiff
+from demur.io.images.pixels import (
+    Decoded,
+    Pixels,
+    channels_to_8_bits,
+    choose_frame,
+    declared_range,
+    to_8_bits,
+    value_range,
+)
 
 JPEG_FORMATS = ("JPEG", "MPO")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
@@ -24,6 +33,13 @@ _WHITE_IS_ZERO = (262, 0)
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _FILLS_16_BITS = 64
 """A high byte of this or more is past what 14 bits can hold."""
+
+_SIGNATURE_BYTES = 8
+_MAY_HOLD_ORIENTATION = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+
+_SHAPES = "(height, width), or (height, width, channels) with 1, 3 or 4 channels"
+_SMALLEST_SIDE = 5
+"""Any shorter axis is likelier to be the channels, put first, than a side of the picture."""
 
 
 def _damage(name: str) -> InputError:
@@ -56,12 +72,38 @@ def frame_count(image: Image.Image, file: IO[bytes], name: str) -> int:
     return tiff.frame_count(file, name) if isinstance(image, TiffImageFile) else 1
 
 
+def _png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
+    """Each whole chunk's kind and length, with the file at its content."""
+    position, size = _SIGNATURE_BYTES, file.seek(0, os.SEEK_END)
+    while position + 12 <= size:
+        file.seek(position)
+        length, kind = struct.unpack(">I4s", file.read(8))
+        position += length + 12
+        if kind == b"IEND" or not kind.isalpha() or position > size:
+            return
+        yield kind, length
+
+
+def _png_has_late_metadata(file: IO[bytes]) -> bool:
+    """Pillow decodes all the pixels to reach any that follows them."""
+    kinds = [kind for kind, _ in _png_chunks(file)]
+    return b"IDAT" in kinds and any(kind in _MAY_HOLD_ORIENTATION for kind in kinds[kinds.index(b"IDAT") :])
+
+
 def orientation(image: Image.Image, file: IO[bytes]) -> int:
     """EXIF's number for the turn that makes the picture upright. 1 is none."""
-    in_header = image.format == "PNG" and not png.has_late_metadata(file)
+    in_header = image.format == "PNG" and not _png_has_late_metadata(file)
     exif = Image.Image.getexif(image) if in_header else image.getexif()
     turn = exif.get(ExifTags.Base.Orientation, 1)
     return int(turn) if turn in range(2, 9) else 1
+
+
+def _png_is_damaged(file: IO[bytes]) -> bool:
+    return any(
+        zlib.crc32(kind + file.read(length)) != int.from_bytes(file.read(4))
+        for kind, length in _png_chunks(file)
+        if kind == b"IDAT"
+    )
 
 
 def upright_frame(image: Image.Image, file: IO[bytes], name: str, index: int) -> Image.Image:
@@ -79,7 +121,7 @@ def upright_frame(image: Image.Image, file: IO[bytes], name: str, index: int) ->
         limits.check(image.width * image.height, limits.PIXELS, "pixels", name)
         damaged = tiff.is_damaged(image.tag_v2, file)
     else:
-        damaged = image.format == "PNG" and png.is_damaged(file)
+        damaged = image.format == "PNG" and _png_is_damaged(file)
     if damaged:
         raise _damage(name)
     ImageOps.exif_transpose(image, in_place=True)
@@ -159,10 +201,15 @@ def _deep_colour(image: ImageFile.ImageFile, file: IO[bytes], name: str, index: 
     return Image.fromarray(high.astype(np.uint8) if white == 2**16 - 1 else channels_to_8_bits(values, black, white))
 
 
+def _png_declared_bits(file: IO[bytes]) -> int | None:
+    """The first channel's, from the sBIT chunk."""
+    return next((file.read(1)[0] for kind, length in _png_chunks(file) if kind == b"sBIT" and length), None)
+
+
 def _declared_bits(image: Image.Image, file: IO[bytes]) -> int | None:
     if isinstance(image, TiffImageFile):
         return tiff.declared_bits(image.tag_v2)
-    return png.declared_bits(file) if image.format == "PNG" else None
+    return _png_declared_bits(file) if image.format == "PNG" else None
 
 
 def decode_picture(file: IO[bytes], name: str, frame: int | None) -> Decoded:
@@ -174,3 +221,36 @@ def decode_picture(file: IO[bytes], name: str, frame: int | None) -> Decoded:
         if _has_deep_colour(image):
             return Decoded(flatten(_deep_colour(image, file, name, index, bits), "white"), index, frames)
         return Decoded(as_shown(upright_frame(image, file, name, index), name, bits), index, frames)
+
+
+def _to_bytes(values: NDArray[Any], name: str) -> Pixels:
+    """Integers follow the rule for files. Floats are taken only where their scale is plain."""
+    if values.dtype.kind in "ui":
+        return channels_to_8_bits(values, *value_range(values if values.ndim == 2 else values[..., :3]))
+    if values.dtype.kind != "f":
+        raise InputError(f"{name} holds {values.dtype} values. Pixels are integers or floats.")
+    low, high = float(values.min()), float(values.max())
+    if low >= 0 and high <= 1:
+        return to_8_bits(values, 0, 1)
+    if low >= 0 and high <= 255 and np.array_equal(values, values.round()):
+        return values.astype(np.uint8)
+    raise InputError(
+        f"{name} holds floats from {low:g} to {high:g}, so its black and white are unknown. Give the pixels "
+        "before any normalisation, as integers or as floats from 0 to 1."
+    )
+
+
+def picture_of(given: NDArray[Any] | Image.Image, name: str) -> Image.Image:
+    """8-bit RGB, as the same picture in a file would be read. `given` is left as it is."""
+    if isinstance(given, Image.Image):
+        limits.check(given.width * given.height, limits.PIXELS, "pixels", name)
+        try:
+            return as_shown(ImageOps.exif_transpose(given.copy()), name)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{name} could not be read: {error}.") from None
+    values = given[..., 0] if given.ndim == 3 and given.shape[2] == 1 else given
+    is_picture = values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))
+    if not is_picture or min(values.shape[:2]) < _SMALLEST_SIDE:
+        raise InputError(f"{name} has the shape {given.shape}. An image is {_SHAPES}. Give several as a list.")
+    limits.check(values.shape[0] * values.shape[1], limits.PIXELS, "pixels", name)
+    return as_shown(Image.fromarray(np.ascontiguousarray(_to_bytes(values, name))), name)

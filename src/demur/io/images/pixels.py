@@ -1,6 +1,6 @@
 """What every decoder gives."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,11 @@ from PIL import Image
 from demur.errors import InputError
 
 Pixels = NDArray[np.uint8]
+
+AGAIN = "Export or copy it again."
+
+_TOP_8, _TOP_12, _TOP_16 = 255, 4095, 65535
+_LEVELS_AS_EVIDENCE = 16
 
 
 class Decoded(NamedTuple):
@@ -28,3 +33,111 @@ def choose_frame(frame: int | None, frames: int, name: str) -> int:
     if not 0 <= frame < frames:
         raise InputError(f"{name} has no frame {frame}: its frames are 0 to {frames - 1}.")
     return frame
+
+
+class UnreadableError(Exception):
+    """Its message goes on from the file's name: "is cut short. Export or copy it again."."""
+
+
+class DecoderError(UnreadableError):
+    """Damage that a C library has been through."""
+
+
+def cut_short() -> UnreadableError:
+    return UnreadableError(f"is cut short or damaged: part of its pixel data is missing. {AGAIN}")
+
+
+def disagreement(detail: str) -> UnreadableError:
+    return UnreadableError(f"has a header that disagrees with its pixels: {detail}. Export it again from its source.")
+
+
+def reported_damage() -> DecoderError:
+    return DecoderError(f"is damaged: its decoder found faults in the compressed pixels. {AGAIN}")
+
+
+_WIDENING_FACTORS = {4: 1023, 16: _TOP_12, 64: 16383, 256: _TOP_16, 257: _TOP_16}
+"""What an 8-bit picture is multiplied by to fill more bits, and the top of those bits."""
+
+
+def _steps(values: NDArray[Any]) -> NDArray[np.intp]:
+    """The gaps between the distinct values, which lie from 0 to 65,535. None if they are too few to show a pattern."""
+    levels = np.flatnonzero(np.bincount(values.ravel().astype(np.uint16, copy=False)))
+    return np.diff(levels if len(levels) >= _LEVELS_AS_EVIDENCE else levels[:0])
+
+
+def _undeclared_white(values: NDArray[Any], brightest: int) -> float:
+    if brightest <= _TOP_8:
+        return _TOP_8
+    if brightest > _TOP_16 // 4:
+        return _TOP_16
+    widened_top = _WIDENING_FACTORS.get(int(np.gcd.reduce(_steps(values))), 0)
+    if brightest <= widened_top:
+        return widened_top
+    below, above = (_TOP_8, _TOP_12) if brightest <= _TOP_12 else (_TOP_12, _TOP_16)
+    return min(above, below * (brightest / below) ** 4)
+
+
+def value_range(values: NDArray[Any]) -> tuple[float, float]:
+    """The values that become black and white when a file does not say.
+
+    No rule can tell a bright 10-bit picture from a dark 12-bit one, or 14 bits from 16, and to try
+    makes one of two like pictures four times as bright as the other. So non-negative integers have
+    8 bits up to a maximum of 255, 12 bits from 511 to 4,095, and 16 bits from 8,191. In between,
+    white slides from one to the next with no jump. An 8-bit picture that was multiplied up shows its
+    depth in the step between its values, and keeps it.
+
+    Signed bytes span their type. Floats within 0 to 1 keep that range. Anything else is stretched
+    from its minimum to its maximum.
+    """
+    if values.dtype == np.int8:
+        return -128.0, 127.0
+    low, high = float(values.min()), float(values.max())
+    if not np.isfinite([low, high]).all():
+        raise ValueError("some pixel values are not finite")
+    whole = values.dtype.kind in "ui"
+    if low < 0 or high > (_TOP_16 if whole else 1):
+        return low, high
+    return 0.0, float(_undeclared_white(values, int(high))) if whole else 1.0
+
+
+def declared_range(values: NDArray[Any], bits: int | None, scaled_up: bool = False) -> tuple[float, float]:
+    """Black and white, where a file may say how many `bits` are in use.
+
+    Many writers declare all 16 whatever the data, so that says nothing. Values past the declared bits
+    were moved to the top of the 16. PNG has them `scaled_up` so, though not all its writers do it.
+    """
+    if not bits or bits >= 16 or values.dtype.kind != "u" or values.dtype.itemsize != 2:
+        return value_range(values)
+    if values.max() >= 2**bits:
+        return 0.0, _TOP_16
+    if scaled_up and len(steps := _steps(values)) and steps.min() >= 2 ** (16 - bits):
+        return 0.0, _TOP_16
+    return 0.0, 2.0**bits - 1
+
+
+def to_8_bits(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+    scaled = (values.astype(np.float32) - black) * (255 / max(white - black, 1e-12))
+    return np.asarray(scaled.round().clip(0, 255), dtype=np.uint8)
+
+
+def channels_to_8_bits(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+    """As `to_8_bits`. A fourth channel is opacity, which may fill more bits or fewer than the colours do."""
+    if values.ndim == 2 or values.shape[2] == 3:
+        return to_8_bits(values, black, white)
+    opacity = values[..., 3]
+    fills_its_bits = int(opacity.max()) in (_TOP_8, _TOP_16)
+    opaque = float(opacity.max()) if fills_its_bits else white
+    return np.dstack([to_8_bits(values[..., :3], black, white), to_8_bits(opacity, black, opaque)])
+
+
+class Frame(NamedTuple):
+    """`Decoded` as an array, which can cross between processes."""
+
+    values: NDArray[Any]
+    frame: int
+    frames: int
+    pixel_aspect: float = 1.0
+
+    def as_decoded(self) -> Decoded:
+        image = Image.fromarray(self.values)
+        return Decoded(image if image.mode == "RGB" else image.convert("RGB"), *self[1:])

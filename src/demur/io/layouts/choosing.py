@@ -15,7 +15,7 @@ from demur.io.layouts import tools
 from demur.io.layouts.folders import read_folders, read_tn3k, tn3k_splits
 from demur.io.layouts.manifest import ROLES, read_manifest
 from demur.io.locating import files_under, is_file, is_image
-from demur.io.masks.masking import absolute, attach_masks, files_near
+from demur.io.masks.pairing import absolute, attach_masks, files_near
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables import table as tables
 from demur.io.tables.patient_ids import is_placeholder

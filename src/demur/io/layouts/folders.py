@@ -10,10 +10,9 @@ from demur.data.cohort import SetAside
 from demur.data.labels import class_key, listed
 from demur.errors import InputError
 from demur.io.dicom.header import Header, files_on_disc
-from demur.io.formats import DICOM_SUFFIXES, is_volume
-from demur.io.images.decoding import is_dicom
+from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume
 from demur.io.locating import PathMatcher, files_under, is_image, is_split_name, split_in, without_role
-from demur.io.masks.masking import absolute, attach_masks
+from demur.io.masks.pairing import absolute, attach_masks
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables.cells import read_text
 

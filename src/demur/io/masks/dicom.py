@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import InputError
-from demur.io.dicom.decoding import stored_values
-from demur.io.dicom.elements import reading_elements
-from demur.io.images.decoding import Shape, dicom_header, opened_file
+from demur.io.dicom.header import dicom_header, reading_elements
+from demur.io.formats import opened_file
+from demur.io.images.decoding import Shape, stored_values
 from demur.io.masks.values import Drawing, Labels, Layer, Plane
 
 _SEGMENTATION_CLASSES = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")

@@ -4,15 +4,16 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.dicom.header import Header
 from demur.io.formats import PICTURE_SUFFIXES, is_volume, stem_of
-from demur.io.locating import is_split_name, names_masks, without_role, words_of
+from demur.io.locating import files_under, is_image, is_split_name, names_masks, without_role, words_of
 from demur.io.masks.reading import looks_like_mask, segmented_instances
+from demur.io.rows import Listing
 
 _MASK_AFFIX = re.compile(r"(?:^masks?[ _-]+)|(?:[ _.-]*(?:mask|segmentation)[ _-]*\d*$)")
 _FIRST_WORD = re.compile(r"^[^\W\d_]+[ _-]*(?=\d)")
@@ -21,6 +22,8 @@ _CHANNEL = re.compile(r"_0000$")
 _SAMPLE = 5
 _MOST_SERIES = 6
 _NO_IMAGE = "a mask with no image of its name; a manifest's mask column can pair it"
+
+_MASK_DEPTH = 2
 
 
 @dataclass
@@ -114,6 +117,10 @@ def _pair_by_ending(folders: Iterable[Sequence[Path]], pairing: Pairing) -> None
             pairing.add(images[0], path, ending)
 
 
+def _first_number(path: Path) -> str:
+    return next((word for word in words_of(_stem(path)) if word.isdigit()), "")
+
+
 def _pair_by_number(files: Sequence[Path], pairing: Pairing) -> None:
     """In one folder, `label_1.png` with `img_1.png`, or `1.png` with `1.jpg`: a series of masks with one of images."""
     series, numbered = defaultdict(list), defaultdict(list)
@@ -133,10 +140,6 @@ def _pair_by_number(files: Sequence[Path], pairing: Pairing) -> None:
             pairing.add(images[0], mask, _stem(mask))
         elif images or _MASK_AFFIX.search(_stem(mask)):
             pairing.set_aside.append(SetAside(mask, _NO_IMAGE))
-
-
-def _first_number(path: Path) -> str:
-    return next((word for word in words_of(_stem(path)) if word.isdigit()), "")
 
 
 def _setting(path: Path, root: Path) -> frozenset[str]:
@@ -233,3 +236,69 @@ def pair_segmentations(headers: Mapping[Path, Header], pairing: Pairing) -> None
         if header.is_segmentation:
             for instance in images.keys() & set(segmented_instances(path)):
                 pairing.masks_of[images[instance]].append(path)
+
+
+def absolute(path: Path) -> Path:
+    """Without following links, as a linked file's own name and folder are what the user sees."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _could_be_masks(files: Iterable[Path]) -> list[Path]:
+    return [absolute(path) for path in files if is_volume(path) or is_image(path)]
+
+
+def _mask_folders_in(place: Path, folders: Iterable[Path], home: Path) -> list[Path]:
+    """Other cohorts may lie above the table's `home`. There, a name must say nothing that the images' path does not."""
+    if not (os.access(place, os.R_OK) and place.is_dir()):
+        return []
+    found = [Path(entry.path) for entry in os.scandir(place) if names_masks(entry.name) and entry.is_dir()]
+    if place not in home.parents:
+        return found
+    below = (folder.relative_to(place) for folder in folders if place in folder.parents)
+    known = {word for path in below for name in path.parts for word in words_of(name)}
+    return [folder for folder in found if known.issuperset(without_role(folder.name).split())]
+
+
+def files_near(images: Iterable[Path], home: Path) -> list[Path]:
+    """Where the images of a table in `home` may have their masks: in their own folders, or in a mask folder beside."""
+    folders = {absolute(image).parent for image in images}
+    places = {place for folder in folders for place in (folder, folder.parent, folder.parent.parent)}
+    beside = {found for place in places for found in _mask_folders_in(place, folders, absolute(home))}
+    own = (path for folder in sorted(folders) for path in files_under(folder, 0))
+    return _could_be_masks(
+        [*own, *(path for folder in sorted(beside - folders) for path in files_under(folder, _MASK_DEPTH))]
+    )
+
+
+def attach_masks(
+    listing: Listing,
+    others: Iterable[Path],
+    headers: Mapping[Path, Header],
+    mask_dir: Path | None,
+    never_images: Collection[Path] = (),
+) -> None:
+    """Take the masks out of the listing's rows, and give each image a row for each of its own.
+
+    `others` are files that may be masks but are no rows. No mask is paired with those in `never_images`.
+    """
+    paths = [absolute(row.path) for row in listing.rows]
+    pictures = [path for path in dict.fromkeys([*paths, *others]) if not headers.get(path, Header()).other_object]
+    given = (absolute(mask_dir), _could_be_masks(files_under(mask_dir))) if mask_dir else None
+    pairing = pair_masks(pictures, given, never_images)
+    pair_segmentations(headers, pairing)
+    masks, uses, rows, several = pairing.masks, Counter(paths), [], 0
+    for row, path in zip(listing.rows, paths, strict=True):
+        own = [] if row.box or row.mask else sorted(pairing.masks_of.get(path, []))
+        if len(own) > 1 and uses[path] > 1:
+            row.fault = f"{row.image} has several rows and several masks. Say which is whose in a mask column."
+        elif len(own) > 1:
+            several += 1
+        if path not in masks:
+            rows += [replace(row, mask=mask) for mask in own if not row.fault] or [row]
+    listing.rows = rows
+    listing.set_aside += pairing.set_aside
+    if several:
+        listing.notes.append(
+            f"{several} images have several masks. Each mask is a case, with its image's label; for other labels, "
+            "list each mask in a manifest."
+        )

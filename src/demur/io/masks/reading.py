@@ -2,28 +2,39 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import scipy
+from PIL import Image
 
 from demur.data.boxes import Box
+from demur.data.labels import listed
 from demur.errors import DemurError, InputError
 from demur.io import slides
-from demur.io.formats import is_volume
-from demur.io.images.decoding import Shape, container_of, dicom_header, image_shape, opened_file, refuse_unread_format
+from demur.io.dicom.header import dicom_header
+from demur.io.formats import container_of, is_volume, opened_file, refuse_unread_format
+from demur.io.images.decoding import Shape, image_shape
+from demur.io.images.pictures import JPEG_FORMATS, deep_grey, flatten, frame_count, opened_picture, upright_frame
 from demur.io.images.pixels import choose_frame
 from demur.io.masks import dicom as mask_dicom
-from demur.io.masks.pictures import picture_planes
 from demur.io.masks.values import Drawing, Labels, Layer, Plane, is_picture, lesion_labels, refuse_one_value
 from demur.io.masks.volumes import read_volume, volume_drawing
+from demur.io.rows import Row
+from demur.progress import Notices, track
 
 _SPECK_PIXELS = 16
 _SHAPE_TOLERANCE = 0.02
 _FRAMES_JUDGED = 16
 _ONE_LESION_FILLS = 0.8
+_SEVERAL = (
+    "mark several things, and each is boxed as a whole. Keep only the lesion in them, or make each part a case with "
+    "--set mask_cases=components"
+)
+_SCALED = "have another size than their images, and were scaled to them. That is wrong if they are of a crop"
 
 
 class EmptyMaskError(InputError):
@@ -62,6 +73,33 @@ def _layers_of(planes: Iterator[Plane], frames: int, name: str) -> Iterator[Laye
         if frames == 1:
             refuse_one_value(plane, name)
         yield Layer(lesion_labels(plane, name), index if frames > 1 else None)
+
+
+def _plane(image: Image.Image, lossy: bool) -> Plane:
+    if (grey := deep_grey(image)) is not None:
+        return Plane(grey, lossy)
+    if image.mode in ("1", "L") and not image.has_transparency_data:
+        return Plane(np.asarray(image.convert("L")), lossy)
+    colours = np.asarray(flatten(image, "black"))
+    if image.mode == "P":
+        indices = np.asarray(image)
+        is_plain_grey = np.array_equal(colours, np.dstack([indices] * 3))
+        return Plane(indices) if is_plain_grey else Plane(colours, indices=indices)
+    if image.has_transparency_data and not colours.any():
+        opacity = np.asarray(image.convert("RGBA").getchannel("A"))
+        if opacity.min() < opacity.max():
+            return Plane(opacity, lossy)
+    return Plane(colours, lossy)
+
+
+def picture_planes(path: Path, name: str) -> Iterator[Plane]:
+    """Each frame, upright."""
+    with opened_file(path, name) as file:
+        is_lossy_webp = file.read(16)[8:] == b"WEBPVP8 "
+        with opened_picture(file, name) as image:
+            lossy = image.format in JPEG_FORMATS or image.info.get("compression") == "jpeg" or is_lossy_webp
+            for index in range(frame_count(image, file, name)):
+                yield _plane(upright_frame(image, file, name, index), lossy)
 
 
 def _read(mask: Path, name: str, image: Path, shape: Shape) -> Drawing:
@@ -201,3 +239,45 @@ def segmented_instances(path: Path) -> tuple[str, ...]:
     if _holds_dicom(path, path.name) and mask_dicom.is_segmentation(path):
         return mask_dicom.referenced_instances(dicom_header(path), path.name)
     return ()
+
+
+def _rows_of_mask(row: Row, mask: Path, components: bool, doubts: dict[str, list[str]]) -> list[Row]:
+    """`doubts` gathers the masks' names under what must be said of them."""
+    try:
+        found = mask_boxes(mask, row.path, row.frame, components)
+    except UnreadImageError:
+        return [row]  # Decoding the image reports this.
+    for doubt, applies in ((_SEVERAL, found[0].several), (_SCALED, found[0].scaled)):
+        if applies:
+            doubts[doubt].append(mask.name)
+    return [replace(row, box=own.box, frame=own.frame) for own in found]
+
+
+def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> list[Row]:
+    """An empty mask is a fault, unless a whole class has no others: those are frames with no lesion."""
+    if not any(row.mask for row in rows):
+        return rows
+    boxed, empty, chosen_frames = [], [], 0
+    doubts: dict[str, list[str]] = defaultdict(list)
+    for row in track(rows, "Reading masks", len(rows)):
+        try:
+            found = (
+                _rows_of_mask(row, row.mask, components, doubts) if row.mask and not (row.box or row.fault) else [row]
+            )
+        except InputError as error:
+            found = [replace(row, fault=str(error))]
+            if isinstance(error, EmptyMaskError):
+                empty += found
+        chosen_frames += found[0].frame != row.frame
+        boxed += found
+    notices.add(*(f"{len(names)} masks, such as {min(names)}, {doubt}." for doubt, names in doubts.items()))
+    with_lesions = {row.label for row in boxed if row.box}
+    if with_lesions and (without := sorted({row.label for row in empty} - with_lesions - {""})):
+        notices.add(f"Every mask of the class {listed(without)} is empty, so its images are cases with no box.")
+        for row in (row for row in empty if row.label in without):
+            row.fault = ""
+    if chosen_frames:
+        notices.add(
+            f"{chosen_frames} cines are read at the frame where their mask is largest. A frame column picks another."
+        )
+    return boxed

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 
 from demur.errors import DemurError, InputError
 from demur.io import limits
-from demur.io.images.decoding import Shape, opened_file
+from demur.io.formats import opened_file
+from demur.io.images.decoding import Shape
 from demur.io.masks.values import Drawing, Layer, Plane, refuse_picture
 
 Affine = NDArray[np.float64]

@@ -13,7 +13,7 @@ from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.problems import file_problems, refuse
 from demur.errors import InputError
-from demur.io.images.outlines import outlined
+from demur.io.images.crops import outlined
 from demur.io.loading import picture
 from demur.io.reading import CohortSource, Purpose, read_cohort
 from demur.io.rows import ReadOptions

@@ -13,7 +13,7 @@ from PIL import Image
 from demur.data.case import Tile, View
 from demur.files import atomic, content_key
 from demur.io import slides
-from demur.io.images.outlines import outlined
+from demur.io.images.crops import outlined
 from demur.io.loading import picture
 from demur.model.decisions import Measured, Placement
 from demur.model.found import as_placed
