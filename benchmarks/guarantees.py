@@ -205,7 +205,7 @@ def _goals(rule_out: RuleOut, rule_in: RuleIn) -> PolicySettings:
 
 
 SETTINGS = {
-    "sensitivity and PPV": PolicySettings(),
+    "sensitivity and PPV": PolicySettings(rule_in=RuleIn(metric="ppv")),
     "NPV and specificity": _goals(RuleOut(metric="npv", target=0.98), RuleIn(metric="specificity")),
     "the paper's rule": PolicySettings(kind="paper"),
 }
@@ -217,10 +217,10 @@ WORLDS = {
 }
 SHIFTED_SITE = smooth(slope=0.8, intercept=-1.2)
 
-_PREDICTIVE_VALUES = _goals(RuleOut(metric="npv", target=0.95), RuleIn(target=0.95))
+_PREDICTIVE_VALUES = _goals(RuleOut(metric="npv", target=0.95), RuleIn(metric="ppv", target=0.95))
 _JUST_SHORT = ((0.5, 0.0501), (0.5, 0.9499))
 _JUST_OVER_CEILING = ((0.85, 0.1001), (0.15, 1))
-_CEILING_BINDS = _goals(RuleOut(target=0.7), RuleIn())
+_CEILING_BINDS = _goals(RuleOut(target=0.7), RuleIn(metric="ppv"))
 
 AT_THE_BOUNDARY = {
     "sensitivity and specificity": Study(
@@ -252,7 +252,7 @@ AWKWARD = {
 CROSSED = {
     "the highest scores miss the PPV": Study(
         stepped((0.6, 0.001), (0.3, 1), (0.1, 0.85), scores=(0, 0.83)),
-        _goals(RuleOut(target=0.15, ceiling=0.4), RuleIn(target=0.9)),
+        _goals(RuleOut(target=0.15, ceiling=0.4), RuleIn(metric="ppv", target=0.9)),
         2000,
     ),
     "the lowest scores break the ceiling": Study(
@@ -290,7 +290,7 @@ SATURATED = {
 
 TWO_BOUNDS = {
     "sensitivity and the ceiling": Study(
-        stepped((0.6, 0.1001), (0.2, 0), (0.2, 1)), _goals(RuleOut(target=0.769), RuleIn()), 160
+        stepped((0.6, 0.1001), (0.2, 0), (0.2, 1)), _goals(RuleOut(target=0.769), RuleIn(metric="ppv")), 160
     ),
     "specificity and the prevalence": Study(
         stepped((0.8, 0.1), (0.1, 1), (0.1, 0.1999)), _goals(RuleOut(), RuleIn(metric="specificity", target=0.9)), 1000
@@ -314,7 +314,11 @@ def main() -> None:
             for patients, cohorts in ((400, 1000), (2000, 1000), (50_000, 200)):
                 _show(f"{targets}, {name}, {patients}", Study(world, settings, patients), cohorts)
     for patients in (1000, 8000):
-        _show(f"adapted to a shifted site, {patients}", Study(SHIFTED_SITE, PolicySettings(), patients, adapted), 200)
+        _show(
+            f"adapted to a shifted site, {patients}",
+            Study(SHIFTED_SITE, SETTINGS["sensitivity and PPV"], patients, adapted),
+            200,
+        )
     for name, study in AT_THE_BOUNDARY.items():
         for confidence in (0.95, 0.9):
             _show(f"{name}, at {confidence:.0%}", study.at(confidence), 4000)

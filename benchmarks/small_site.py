@@ -16,7 +16,7 @@ from harness import DATA, check, finish
 from small_site_worlds import BY_CLASS, BY_TIER, WORLDS, expected_sites, pilots, planned_sites
 
 import demur
-from demur.data.policy import PolicySettings
+from demur.data.settings import load_recipe
 from demur.stats.chosen import Answers, fit_planned
 from demur.stats.familiarity import site_cutoff
 from demur.stats.label_plan import Planner
@@ -45,7 +45,7 @@ def resampled_sites(table: pd.DataFrame, labels: int, designs: int = 20, each: i
     """`(sites, planned or random, tier)`: the share of all cases in each tier."""
     passing = table[table.reason != "unfamiliar"]
     score, label, rng = passing.probability.to_numpy(), passing.label.to_numpy() == 1, np.random.default_rng(labels)
-    shares, settings, design = np.zeros((designs * each, 2, 2)), PolicySettings(), None
+    shares, settings, design = np.zeros((designs * each, 2, 2)), load_recipe("thyroid").policy, None
     for site in range(designs * each):
         pool = rng.integers(len(score), size=POOL)
         planner = Planner.of(score[pool], site)
@@ -91,7 +91,7 @@ def half_of_poland(folder: Path) -> None:
 
 
 def planning_time(table: pd.DataFrame) -> None:
-    scores, settings = np.random.default_rng(0).choice(table.probability, 100_000), PolicySettings()
+    scores, settings = np.random.default_rng(0).choice(table.probability, 100_000), load_recipe("thyroid").policy
     start, planner = time.perf_counter(), Planner.of(scores, 0)
     design = planner.choose(300, settings).design
     planner.draw(design, 300)

@@ -19,7 +19,7 @@ from demur.stats.label_plan import Design, Planner
 
 PLACES = (np.arange(20_000) + 0.5) / 20_000
 BY_CLASS = PolicySettings(rule_out=RuleOut(target=0.95), rule_in=RuleIn(metric="specificity", target=0.9))
-BY_TIER = PolicySettings(rule_out=RuleOut(metric="npv", target=0.93), rule_in=RuleIn(target=0.9))
+BY_TIER = PolicySettings(rule_out=RuleOut(metric="npv", target=0.93), rule_in=RuleIn(metric="ppv", target=0.9))
 
 
 def _good(place: np.ndarray) -> np.ndarray:

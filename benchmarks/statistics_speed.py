@@ -65,7 +65,7 @@ def against_mapie(predictions: Path) -> None:
         for _ in range(100):
             rows = RNG.integers(len(label), size=size)
             cohort = label[rows], score[rows]
-            thresholds = choose_tier(*cohort, RuleIn()).threshold, mapie_threshold(*cohort)
+            thresholds = choose_tier(*cohort, RuleIn(metric="ppv")).threshold, mapie_threshold(*cohort)
             shares.append([0 if threshold is None else np.mean(score >= threshold) for threshold in thresholds])
         ours, theirs = np.mean(shares, axis=0)
         check(f"Share ruled in at {size} cases, MAPIE", theirs)

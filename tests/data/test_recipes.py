@@ -21,6 +21,13 @@ def test_built_in_recipes_load(name):
     assert load_recipe(name).name == name
 
 
+@pytest.mark.parametrize("name", built_in_recipes())
+def test_only_the_thyroid_recipes_rule_in_by_ppv(name):
+    goal = load_recipe(name).policy.rule_in
+    assert goal.metric == ("ppv" if name.startswith(("thyroid", "demo")) else "specificity")
+    assert goal.target == (0.9 if name == "breast" else 0.95)
+
+
 def test_a_file_extends_a_recipe_and_set_wins(tmp_path):
     (tmp_path / "mine.toml").write_text(
         '\ufeffextends = "thyroid"\r\nfolds = 3\r\nweights = "w.safetensors"\r\n[crop]\r\nsize = 98\r\n'

@@ -20,8 +20,6 @@ from guarantees import (
 )
 from scipy import stats
 
-from demur.data.policy import PolicySettings
-
 pytestmark = pytest.mark.slow
 
 BOUNDARY_COHORTS = 2500
@@ -89,6 +87,6 @@ def test_the_papers_rule_misses_far_more_often():
 
 
 def test_adapted_policies_hold_and_open_at_a_shifted_site():
-    found = simulate(Study(SHIFTED_SITE, PolicySettings(), 8000, adapted), 100)
+    found = simulate(Study(SHIFTED_SITE, SETTINGS["sensitivity and PPV"], 8000, adapted), 100)
     assert not broken_claims(found, 100)
     assert all(rates.opened >= 0.95 for rates in found.values()), found

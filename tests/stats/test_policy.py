@@ -1,12 +1,25 @@
 """Both policies on constructed cases. `test_guarantee.py` simulates the certified one's guarantee."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 
-from demur.data.policy import PaperRule, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier
+from demur.data.policy import CHOSEN_BY_SCORE, PaperRule, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier
 from demur.stats.certify import choose_tier
-from demur.stats.policy import Scored, SiteFit, assign, fit_policy, forecast, paper_tiers, retention_limit, tiers_of
+from demur.stats.policy import (
+    Scored,
+    SiteFit,
+    assign,
+    fit_policy,
+    fit_site,
+    forecast,
+    paper_tiers,
+    ppv_condition,
+    retention_limit,
+    tiers_of,
+)
 from demur.stats.site import apply_site_map
 
 LENIENT = PolicySettings(rule_out=RuleOut(target=0.9), rule_in=RuleIn(metric="specificity", target=0.9))
@@ -38,8 +51,8 @@ def scored(label, probability, independent=None, stopped=None):
 def test_tiers_open_at_exactly_the_counts_that_the_bound_needs():
     assert choose_tier(*separated(100, 298), RuleOut()).closed_because == "too_few"
     assert choose_tier(*separated(100, 299), RuleOut()).threshold == 0.6
-    assert choose_tier(*separated(100, 58), RuleIn()).closed_because == "too_few"
-    assert choose_tier(*separated(100, 59), RuleIn()).threshold == 0.6
+    assert choose_tier(*separated(100, 58), RuleIn(metric="ppv")).closed_because == "too_few"
+    assert choose_tier(*separated(100, 59), RuleIn(metric="ppv")).threshold == 0.6
 
 
 @pytest.mark.parametrize("prevalence", [0.01, 0.5])
@@ -61,7 +74,7 @@ def test_a_lenient_sensitivity_narrows_to_keep_under_the_ceiling():
 
 
 def test_ppv_does_not_spend_its_errors_on_cases_that_the_model_calls_negative():
-    assert choose_tier(*separated(2000, 2000), RuleIn()).threshold >= 0.6
+    assert choose_tier(*separated(2000, 2000), RuleIn(metric="ppv")).threshold >= 0.6
 
 
 @pytest.mark.parametrize("kind", ["certified", "empirical"])
@@ -77,7 +90,9 @@ def test_crossed_thresholds_send_the_overlap_to_review(kind):
 def test_a_crossed_tier_closes_if_the_cases_left_to_it_miss_its_target(kind):
     label, probability = separated(1200, 800)
     label[-1:-200:-7] = False
-    settings = PolicySettings(kind=kind, rule_out=RuleOut(target=0.05, ceiling=0.4), rule_in=RuleIn(target=0.9))
+    settings = PolicySettings(
+        kind=kind, rule_out=RuleOut(target=0.05, ceiling=0.4), rule_in=RuleIn(metric="ppv", target=0.9)
+    )
     alone = choose_tier(label, probability, settings.rule_in, kind)
     policy = fit_policy(scored(label, probability), settings, "exact")
     assert (policy.rule_in.closed_because, policy.rule_in.in_tier) == ("errors", 0)
@@ -86,8 +101,10 @@ def test_a_crossed_tier_closes_if_the_cases_left_to_it_miss_its_target(kind):
 
 def test_a_crossed_tier_closes_if_too_few_cases_are_left_to_it():
     label, probability = separated(200, 60)
-    alone = choose_tier(label, probability, RuleIn())
-    policy = fit_policy(scored(label, probability), PolicySettings(rule_out=RuleOut(target=0.8)), "exact")
+    alone = choose_tier(label, probability, RuleIn(metric="ppv"))
+    policy = fit_policy(
+        scored(label, probability), PolicySettings(rule_out=RuleOut(target=0.8), rule_in=RuleIn(metric="ppv")), "exact"
+    )
     assert policy.rule_in.closed_because == "too_few"
     assert policy.rule_out.threshold == alone.threshold
 
@@ -163,3 +180,61 @@ def test_the_papers_rule_matches_a_search_by_hand(seed):
 def test_the_forecast_respects_the_least_count():
     outlook = forecast(calibrated(300, spread=6)[1], np.zeros(300, bool), PolicySettings(), 0)
     assert outlook.needed("rule_out", 300) in (750, 1000)  # 299 positives at a prevalence of one half.
+
+
+def test_expected_rarely_opens_rule_out_for_a_useless_model_and_nearly_always_for_a_good_one():
+    rng, goal = np.random.default_rng(0), RuleOut(target=0.95)
+
+    def opens(separation):
+        label = rng.random(126) < 0.4
+        return choose_tier(label, expit(rng.normal(separation * label)), goal, "expected").is_open
+
+    assert np.mean([opens(0) for _ in range(1000)]) <= 0.02
+    assert np.mean([opens(2.5) for _ in range(300)]) >= 0.95
+
+
+def missed_cancers_lack_labels(rng, cases=600):
+    """Positives score N(2, 1) and negatives N(0, 1). Most positives with a low score are lost to follow-up."""
+    label = rng.random(cases) < 0.4
+    score = rng.normal(2 * label)
+    unknown = label & (score < 1) & (rng.random(cases) < 0.7)
+    return replace(Scored.of_patients(label & ~unknown, expit(score)), unknown=unknown)
+
+
+def test_labels_that_are_missing_by_outcome_give_no_false_certificates():
+    rng, settings = np.random.default_rng(0), PolicySettings(rule_out=RuleOut(target=0.95))
+    cohorts = [missed_cancers_lack_labels(rng) for _ in range(200)]
+    highest_valid = expit(2 - 1.645)
+
+    def thresholds(cohorts):
+        return np.array([fit_policy(cases, settings, "exact").rule_out.threshold or 0 for cases in cohorts])
+
+    counted, dropped = thresholds(cohorts), thresholds(cases.labelled for cases in cohorts)
+    assert np.mean(counted > highest_valid) <= 0.05 and np.mean(counted > 0) > 0.9
+    assert np.mean(dropped > highest_valid) > 0.3
+
+
+@pytest.mark.parametrize("kind", ["certified", "expected", "empirical", "paper"])
+def test_an_unknown_label_is_an_error_in_either_tier_whatever_it_says(kind):
+    label, probability = calibrated(3000, spread=3)
+    unknown, settings = np.arange(3000) % 70 == 0, PolicySettings(kind=kind, rule_out=RuleOut(target=0.95))
+    cases = replace(scored(label, probability), unknown=unknown)
+    fit = fit_site(cases, logit(probability), settings, "exact")
+    assert fit == fit_site(replace(cases, label=label ^ unknown), logit(probability), settings, "exact")
+    assert fit.site_map == fit_site(cases.labelled, logit(probability[~unknown]), settings, "exact").site_map
+    policy, tier = fit.policy, tiers_of(fit.policy, cases)
+    assert (policy.positives, policy.negatives) == (np.sum(label & ~unknown), np.sum(~label & ~unknown))
+    assert policy.rule_out.errors == np.sum((tier == "rule_out") & (label | unknown))
+    assert policy.rule_in.errors == np.sum((tier == "rule_in") & (~label | unknown)) > 0
+    with_all = fit_policy(scored(label, probability), settings, "exact")
+    assert policy.rule_out.in_tier < with_all.rule_out.in_tier and policy.rule_in.in_tier < with_all.rule_in.in_tier
+
+
+def test_a_ppv_tier_reaches_its_target_at_the_prevalence_that_it_states():
+    policy = fit_policy(scored(*calibrated(20_000)), PolicySettings(rule_in=RuleIn(metric="ppv", target=0.9)), "exact")
+    needs = ppv_condition(policy)
+    label, probability = calibrated(400_000, seed=1)
+    sensitivity, false_rate = (np.mean(probability[side] >= policy.rule_in.threshold) for side in (label, ~label))
+    true, false = needs.prevalence * sensitivity, (1 - needs.prevalence) * false_rate
+    assert (needs.specificity, true / (true + false)) == pytest.approx((1 - false_rate, 0.9), abs=0.01)
+    assert ppv_condition(policy.model_copy(update={"unit": CHOSEN_BY_SCORE})) is None

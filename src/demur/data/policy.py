@@ -15,6 +15,10 @@ TierName = Literal["rule_out", "rule_in"]
 TIERS = ("rule_out", "review", "rule_in")
 GATE_REASONS = ("unreadable", "blank", "unfamiliar", "no_box", "no_lesion_found")
 """Why a case goes to review whatever its probability. Where several apply, the first is given."""
+LABEL_SOURCES = ("biopsy", "surgery", "follow-up", "reading")
+NOT_RECORDED = "not recorded"
+CHOSEN_BY_SCORE = "one seeded case per patient, chosen by score"
+"""The `unit` of a policy whose counts are not those of a fair sample."""
 
 _Confidence = Annotated[float, Field(ge=0.5, lt=1)]
 _Retention = Annotated[float, Field(gt=0, le=1)]
@@ -28,7 +32,7 @@ class RuleOut(Strict):
 
 
 class RuleIn(Strict):
-    metric: Literal["ppv", "specificity"] = "ppv"
+    metric: Literal["ppv", "specificity"] = "specificity"
     target: Share = 0.95
     confidence: _Confidence = 0.95
 
@@ -62,8 +66,8 @@ class Bound(Strict):
 class Tier(Strict):
     """One side of a policy. `in_tier` and `errors` count the units that set its threshold.
 
-    `confidence` is None unless the target is certified. One that is only met on average has the
-    `lower_bound` that its cases do support.
+    A unit in the tier whose label is unknown counts as an error. `confidence` is None unless the target is
+    certified. A target that is only met on average has the `lower_bound` that its cases do support.
     """
 
     threshold: float | None
@@ -90,6 +94,10 @@ class Policy(Strict):
     unit: str
     units: int
     positives: int
+    unknown: int = 0
+    """Units whose label is missing, or was given by someone who had seen the model's answer."""
+    label_sources: list[str] = []  # noqa: RUF012
+    """How the labels were established: `LABEL_SOURCES`, `NOT_RECORDED` or the user's own words. Empty if unknown."""
     max_mutual_information: float | None
     rule_out: Tier
     rule_in: Tier
@@ -102,6 +110,15 @@ class Policy(Strict):
     def backing(self) -> Evidence:
         """The evidence behind whatever bounds there are."""
         return self.bound_evidence or self.evidence
+
+    @property
+    def negatives(self) -> int:
+        return self.units - self.positives - self.unknown
+
+    @property
+    def biopsied_only(self) -> bool:
+        """Whether every label came from tissue, so that lesions which nobody samples played no part."""
+        return bool(self.label_sources) and set(self.label_sources) <= {"biopsy", "surgery"}
 
 
 class Scaling(Strict):

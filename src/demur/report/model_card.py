@@ -9,7 +9,7 @@ from demur.data.policy import Tier
 from demur.model.card import ModelCard
 from demur.report.blocks import Block, Bullets, Section, Table
 from demur.report.findings.study import Characteristics, Description
-from demur.report.text import METRIC_NAMES, Terms, percent, share, supported, threshold
+from demur.report.text import METRIC_NAMES, Terms, label_scope, percent, share, supported, threshold
 
 _MAX_LISTED = 500
 _COVERED = (
@@ -162,6 +162,7 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
             ("Adapted", f"From the model with id {source.parent}, on {source.site_patients} {where}, with {mapped}.")
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
+    limits += f" {label_scope(card.policy)}"
     if card.members[0].head.kind == "tokens":
         limits += " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
     made = f"{source.created[:10]}, with {', '.join(f'{name} {version}' for name, version in source.versions.items())}."

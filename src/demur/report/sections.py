@@ -23,6 +23,7 @@ from demur.report.text import (
     Terms,
     counted,
     estimate,
+    label_scope,
     number,
     percent,
     rate,
@@ -219,6 +220,8 @@ def evidence_blocks(policy: Policy) -> list[Block]:
         rows.append([TIER_NAMES[name], goal, confidence, threshold(tier.threshold), *seen])
     positive = share(policy.positives / policy.units if policy.units else None)
     caption = f"Set on {policy.units} cases that passed the gates (unit: {policy.unit}), {positive} of them positive."
+    if policy.unknown:
+        caption += f" {policy.unknown} have a missing or unblinded label, which counts as an error in either tier."
     if policy.max_mutual_information is not None:
         caption += f" Cases with mutual information above {policy.max_mutual_information:.3g} nats go to review."
     evidence = EVIDENCE[policy.evidence]
@@ -226,6 +229,7 @@ def evidence_blocks(policy: Policy) -> list[Block]:
         evidence += f" {EVIDENCE[policy.bound_evidence]}"
     if policy.kind in ("certified", "expected"):
         evidence += " A bound speaks only for cases drawn like these, and each tier's confidence is its own."
+    evidence += f" {label_scope(policy)}"
     header = ["Tier", "Target", "Confidence", "Threshold", "In the tier", "Errors", "NPV or PPV"]
     return [evidence, Table(caption, header, rows, 2)]
 

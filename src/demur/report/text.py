@@ -5,9 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from demur.data.labels import listed
 from demur.data.performance import Interval, Proportion, Standing
-from demur.data.policy import Tier
+from demur.data.policy import NOT_RECORDED, Policy, RuleIn, RuleOut, Tier
 from demur.model.card import ModelCard, TierWords
+from demur.stats.policy import ppv_condition
 
 NONE = "–"
 METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
@@ -47,6 +49,8 @@ EVIDENCE = {
     "draw, and this one sample may miss it. That is no certificate. Its lower bound is what the cases do support.",
     "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
 }
+BIOPSIED = "that current care biopsies"
+LABELLED_ALIKE = "This covers only cases that get a label as these did: if only biopsied lesions had one, only those."
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -89,6 +93,11 @@ def threshold(value: float | None) -> str:
     if value is None:
         return "closed"
     return f"{value:.4g}" if value < 0.999 else f"{value:.8g}"
+
+
+def goal_in_words(goal: Tier | RuleOut | RuleIn) -> str:
+    """Such as `95% PPV`."""
+    return f"{percent(goal.target)} {METRIC_NAMES[goal.metric]}"
 
 
 def supported(tier: Tier) -> str:
@@ -138,6 +147,47 @@ class Terms:
     @property
     def procedures(self) -> str:
         return self.wording.procedure or ("biopsies" if self._is_cancer else "procedures")
+
+
+def claim(tier: Tier, policy: Policy, terms: Terms) -> str:
+    """What a tier's target means, as a clause with no term of statistics, limited to the cases that got a label."""
+    most, rest = percent(tier.target), percent(1 - tier.target)
+    positives, negatives, among = terms.positives, terms.negatives, ""
+    if policy.biopsied_only:
+        positives, negatives = f"the {positives} {BIOPSIED}", f"the {negatives} {BIOPSIED}"
+        among = f", among the cases {BIOPSIED}"
+    return {
+        "sensitivity": f"no more than {rest} of {positives} are ruled out",
+        "npv": f"at least {most} of those ruled out are {terms.negatives}{among}",
+        "ppv": f"at least {most} of those ruled in are {terms.positives}{among}",
+        "specificity": f"no more than {rest} of {negatives} are ruled in",
+    }[tier.metric]
+
+
+def ppv_caveat(tier: Tier, policy: Policy) -> str:
+    """Sentences to append to an open PPV tier's promise, with a leading space. Empty for any other tier."""
+    if tier.metric != "ppv" or not tier.is_open:
+        return ""
+    if (needs := ppv_condition(policy)) is None:
+        return " It needs a prevalence like that of the cohort behind it. Its counts can't give its specificity."
+    return (
+        f" Its specificity was {share(needs.specificity)}, so reaching that target needs a prevalence of about "
+        f"{share(needs.prevalence, 0)} or more. These cases had "
+        f"{share(policy.positives / (policy.positives + policy.negatives), 0)}."
+    )
+
+
+def label_scope(policy: Policy) -> str:
+    """Which cases a policy's promises cover, given where its labels came from."""
+    if policy.biopsied_only:
+        return f"Every label came from biopsy or surgery, so this covers only the cases {BIOPSIED}, and no others."
+    if policy.label_sources and NOT_RECORDED not in policy.label_sources:
+        sources = listed(policy.label_sources)
+        return f"The labels came from: {sources}. This covers only cases that get a label as these did."
+    return (
+        f"Where {'some' if policy.label_sources else 'the'} labels came from is not recorded. {LABELLED_ALIKE} To "
+        "record it, add a column label_source, with biopsy, surgery, follow-up or reading."
+    )
 
 
 class Verdict(NamedTuple):

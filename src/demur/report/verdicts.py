@@ -10,13 +10,17 @@ from demur.report.findings.sites import Sites
 from demur.report.findings.study import Description
 from demur.report.findings.targets import Thresholds
 from demur.report.text import (
+    BIOPSIED,
     METRIC_NAMES,
     TIER_NAMES,
     Terms,
     Verdict,
     estimate,
+    goal_in_words,
+    label_scope,
     number,
     percent,
+    ppv_caveat,
     rate,
     share,
     supported,
@@ -71,7 +75,7 @@ def _beside(name: TierName, rates: Rates) -> str:
 
 
 def open_tier_sentence(name: TierName, tier: Tier, policy: Policy) -> str:
-    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    goal = goal_in_words(tier) + (f" among the cases {BIOPSIED}" if policy.biopsied_only else "")
     backing = f"set for {goal} with no confidence bound"
     if tier.confidence:
         backing = f"certified for {goal} at {percent(tier.confidence)} confidence (evidence: {policy.backing})"
@@ -81,7 +85,20 @@ def open_tier_sentence(name: TierName, tier: Tier, policy: Policy) -> str:
             f"{policy.backing})"
         )
     side = "below" if name == "rule_out" else "from"
-    return f"{TIER_NAMES[name]} is open {side} a probability of {threshold(tier.threshold)}, {backing}."
+    opening = f"{TIER_NAMES[name]} is open {side} a probability of {threshold(tier.threshold)}"
+    return f"{opening}, {backing}.{ppv_caveat(tier, policy)}"
+
+
+def label_verdicts(policy: Policy) -> list[Verdict]:
+    """What the labels' sources and gaps mean for the promises."""
+    verdicts = [Verdict("info", label_scope(policy))] if any(tier.is_open for tier in policy.tiers.values()) else []
+    if policy.unknown:
+        text = (
+            f"{policy.unknown} of {policy.units} labels are missing or were not given blind. The thresholds count each "
+            "as the worst outcome."
+        )
+        verdicts.append(Verdict("too_few", text))
+    return verdicts
 
 
 def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
@@ -115,7 +132,7 @@ def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
                 "each case in it."
             )
         verdicts.append(Verdict("holds" if tier.confidence else "info", text))
-    return verdicts
+    return [*verdicts, *label_verdicts(found.policy)]
 
 
 def _target_verdict(name: TierName, check: TargetCheck, rates: Rates) -> Verdict:

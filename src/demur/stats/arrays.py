@@ -1,7 +1,7 @@
 """Names for the arrays that the statistics pass around, and the logit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -23,11 +23,29 @@ class PerCase:
         return len(getattr(self, fields(self)[0].name))
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+        return type(self)(**{own.name: getattr(self, own.name)[rows] for own in fields(self)})
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+        return cls(**{own.name: np.concatenate([getattr(part, own.name) for part in parts]) for own in fields(cls)})
+
+
+@dataclass(frozen=True)
+class WithLabels(PerCase):
+    """Cases with a binary label, which means nothing where it is `unknown`. By default every label is known."""
+
+    label: Bools
+    unknown: Bools = field(default_factory=lambda: np.zeros(0, dtype=bool), kw_only=True)
+    """The label is missing, or was given by someone who had seen the model's answer."""
+
+    def __post_init__(self) -> None:
+        if not len(self.unknown):
+            object.__setattr__(self, "unknown", np.zeros(len(self.label), dtype=bool))
+
+    @property
+    def labelled(self) -> Self:
+        """The cases whose label is known."""
+        return self[~self.unknown] if self.unknown.any() else self
 
 
 def logit(probability: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Exact binomial bounds, always on integer counts."""
+"""Exact evidence on a proportion, from integer counts: bounds for one look, and e-values for repeated looks."""
 
 import math
 from typing import Any, NamedTuple
@@ -54,14 +54,13 @@ def best_target(trials: int, confidence: float) -> float | None:
     return float(within[0]) if len(within) else None
 
 
-# MERGED: Evidence on a proportion that may be looked at after every patient.
-# MERGED: An e-value is the likelihood of the counts under rates better than the target, averaged evenly over those
-# MERGED: rates, against their likelihood at the target. If the true rate is no better, the chance that it ever reaches
-# MERGED: `1 / level` is at most `level` (Ville's inequality). It depends on the counts alone, not on their order.
-
-
 def log_evidence(right: Any, wrong: Any, target: float) -> Floats:
-    """The log of the e-value for a rate above `target`. It rises with `right` and falls with `wrong`."""
+    """The log of the e-value for a rate above `target`. It rises with `right` and falls with `wrong`.
+
+    The e-value is the likelihood of the counts, averaged evenly over the rates that beat the target, against their
+    likelihood at the target. If the true rate is no better, the chance that it ever reaches `1 / level` is at most
+    `level` (Ville's inequality).
+    """
     with np.errstate(divide="ignore"):
         above = np.log(special.betainc(wrong + 1, right + 1, 1 - target))
     mixture = special.betaln(right + 1, wrong + 1) + above - np.log1p(-target)

@@ -136,10 +136,15 @@ def _pure_at_face_value(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> Bo
 
 
 def _on_average(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _Choice:
-    """Conformal risk control. The tier's risk is taken at face value, and only ever narrows it."""
+    """Conformal risk control. The checks on the tier's risk only ever narrow it.
+
+    The ceiling counts one more error than was seen, or a useless model would pass it with a few lucky cases.
+    """
     if (allowed := _errors_on_average(side, goal)) < 0:
         return _Choice(0, "too_few")
     meets = (side.errors[usable] <= allowed) & _pure_at_face_value(side, goal, usable)
+    if isinstance(goal, RuleOut):
+        meets &= side.errors[usable] + 1 <= goal.ceiling * (usable + 1) + 1e-9
     return _Choice(int(usable[meets].max(initial=0)), "risk")
 
 
@@ -176,7 +181,7 @@ class _Search:
         kind: _Kind,
         even_odds: float,
         site: SiteMap | None,
-        unknown: Bools | None = None,
+        unknown: Bools | None,
     ) -> "_Search":
         rule_out = isinstance(goal, RuleOut)
         side = _Side.of(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)
@@ -216,14 +221,19 @@ class _Search:
 
 
 def choose_tier(
-    label: Bools, score: Floats, goal: RuleOut | RuleIn, kind: _Kind = "certified", even_odds: float = 0.5
+    label: Bools,
+    score: Floats,
+    goal: RuleOut | RuleIn,
+    kind: _Kind = "certified",
+    even_odds: float = 0.5,
+    unknown: Bools | None = None,
 ) -> Tier:
     """One tier's threshold, from one gate-passing case per patient, with no regard to the other tier.
 
     Rule-out is `score < threshold` and rule-in is `score >= threshold`. `even_odds` is the score
     at which the calibrated probability is one half.
     """
-    search = _Search.of(label, score, goal, kind, even_odds, site=None)
+    search = _Search.of(label, score, goal, kind, even_odds, None, unknown)
     return search.tier(search.within(len(score)))
 
 

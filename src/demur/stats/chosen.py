@@ -1,15 +1,23 @@
-"""A test of a tier's error rate that holds at every threshold at once.
+"""Certify tiers from labels that were spent where they count.
 
-Cases are sorted from the most to the least confident. A tier passes if it has at most `errors[step]`
-errors in at least `sizes[step]` cases, for some step. The steps are set so that a sequence of cases
-that each err at exactly the rate under test passes anywhere with no more than the error level.
+Two cuts part the scores into a low, a middle and a high stratum, and cases of each are drawn at a rate
+of their own. The labelled cases are then independent draws from the population, tilted by those rates.
+Each tier lies within its own stratum, where the tilt is even, so its error rate is tested as in any sample.
 
-That sequence is the worst case. Whatever the true risks, the right cases can be moved forward until the
-risk is constant, which only adds right cases to each tier that is too impure, and so only helps it pass.
+Sensitivity needs no share of the pool. If a tier held `1 - target` of all positives, then of the labelled
+positives that lie in it or beyond its stratum, each would lie in it with a probability of at least
+
+    own * (1 - target) / (own * (1 - target) + other * target),
+
+where `own` is its stratum's rate and `other` the higher of the other two. So an exact binomial test says how
+many errors the tier may hold. Specificity mirrors this.
+
+The cuts and rates must be fixed without the cases that can be drawn. Arrays have a first axis of sites,
+so that the planner's simulated sites go through the very code that certifies a real one.
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,10 +25,9 @@ import numpy as np
 import scipy
 from scipy import special
 
-from demur.data.policy import Evidence, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Strata, Tier
+from demur.data.policy import CHOSEN_BY_SCORE, Evidence, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Strata, Tier
 from demur.stats.arrays import Bools, Floats, Ints, PerCase, logit
-from demur.stats.certify import choose_tiers
-from demur.stats.policy import SiteFit
+from demur.stats.policy import Scored, SiteFit, fit_site, with_counts
 from demur.stats.site import apply_site_map, even_odds, fit_site_map
 
 _ERRORS = np.array([0, 1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50, 64, 80, 100, 128, 160, 200])
@@ -37,6 +44,14 @@ _ROUNDS_OFF = 1e-12
 
 
 class Staircase(NamedTuple):
+    """A test of a tier's error rate that holds at every threshold at once.
+
+    A tier passes if it has at most `errors[step]` errors in at least `sizes[step]` cases, for some step. Cases
+    that each err at exactly the rate under test pass anywhere with no more than the error level. They are the
+    worst case: whatever the true risks, the right cases can be moved forward until the risk is constant, which
+    only adds right cases to each tier that is too impure, and so only helps it pass.
+    """
+
     errors: Ints
     sizes: Ints
 
@@ -75,19 +90,6 @@ def steps_within(cases: Ints, most_errors: Ints, rate: float, level: float) -> I
     """How many steps are worth a share of the level: those that so many cases could reach. It uses no label."""
     reached = np.searchsorted(_sizes_by_level(rate, level)[_LEVELS_TRIED // 4], cases, side="right")
     return np.asarray(np.maximum(np.minimum(reached, np.searchsorted(_ERRORS, most_errors, side="right")), 1))
-
-
-# MERGED: Certify tiers from labels that were spent where they count.
-# MERGED: Two cuts part the scores into a low, a middle and a high stratum, and cases of each are drawn at a rate
-# MERGED: of their own. The labelled cases are then independent draws from the population, tilted by those rates.
-# MERGED: Each tier lies within its own stratum, where the tilt is even, so its error rate is tested as in any sample.
-# MERGED: Sensitivity needs no share of the pool. If a tier held `1 - target` of all positives, then of the labelled
-# MERGED: positives that lie in it or beyond its stratum, each would lie in it with a probability of at least
-# MERGED:     own * (1 - target) / (own * (1 - target) + other * target),
-# MERGED: where `own` is its stratum's rate and `other` the higher of the other two. So an exact binomial test says how
-# MERGED: many errors the tier may hold. Specificity mirrors this.
-# MERGED: The cuts and rates must be fixed without the cases that can be drawn. Arrays have a first axis of sites,
-# MERGED: so that the planner's simulated sites go through the very code that certifies a real one.
 
 
 def stratum_of(score: Floats, cuts: tuple[float, float]) -> Ints:
@@ -240,34 +242,24 @@ def _chosen_tier(answers: Answers, strata: Strata, goal: RuleOut | RuleIn, site_
     )
 
 
-def _counted(tier: Tier, answers: Answers, rule_out: bool) -> Tier:
-    if tier.threshold is None:
-        return tier
-    inside = (answers.score < tier.threshold) == rule_out
-    right = answers.negative if rule_out else answers.positive
-    return tier.model_copy(update={"in_tier": int(inside.sum()), "errors": int(np.sum(inside & ~right))})
-
-
 def fit_planned(answers: Answers, strata: Strata | None, settings: PolicySettings, evidence: Evidence) -> SiteFit:
     """`strata` is None for a plain random sample. Either way, a missing label counts against its tier."""
     answers = answers[np.argsort(answers.score, kind="stable")]
-    known = answers.known
-    site_map = fit_site_map(answers.positive[known], logit(answers.score[known]), answers.weights(strata)[known])
-    if strata:
-        out, into = (_chosen_tier(answers, strata, goal, site_map) for goal in settings.goals.values())
-    else:
-        goals = settings.rule_out, settings.rule_in
-        out, into = choose_tiers(
-            answers.positive, answers.score, *goals, "certified", even_odds(site_map), site_map, ~known
-        )
+    known, log_odds = answers.known, logit(answers.score)
+    cases = replace(Scored.of_patients(answers.positive, answers.score), unknown=~known)
+    if strata is None:
+        return fit_site(cases, log_odds, settings.model_copy(update={"kind": "certified"}), evidence)
+    site_map = fit_site_map(answers.positive[known], log_odds[known], answers.weights(strata)[known])
+    out, into = (_chosen_tier(answers, strata, goal, site_map) for goal in settings.goals.values())
     policy = Policy(
         kind="certified",
         evidence=evidence,
-        unit="one seeded case per patient, chosen by score" if strata else "one seeded case per patient",
+        unit=CHOSEN_BY_SCORE,
         units=len(answers),
         positives=int(answers.positive.sum()),
+        unknown=int(np.sum(~known)),
         max_mutual_information=None,
-        rule_out=_counted(out, answers, rule_out=True),
-        rule_in=_counted(into, answers, rule_out=False),
+        rule_out=with_counts(out, cases, rule_out=True),
+        rule_in=with_counts(into, cases, rule_out=False),
     )
     return SiteFit(site_map, policy)

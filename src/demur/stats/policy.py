@@ -1,14 +1,14 @@
-"""The thyroid paper's thresholds (section 3.9): the widest that look good, with no bound."""
+"""Set a three-tier policy from scored cases, apply it, and forecast what more labels would open."""
 
 import math
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from demur.data.policy import Evidence, PaperRule, Policy, PolicyKind, PolicySettings, SiteMap, Tier
-from demur.stats.arrays import Bools, Floats, Ints, Words
+from demur.data.policy import CHOSEN_BY_SCORE, Evidence, PaperRule, Policy, PolicyKind, PolicySettings, SiteMap, Tier
+from demur.stats.arrays import Bools, Floats, Ints, WithLabels, Words
 from demur.stats.certify import choose_tiers
 from demur.stats.discrimination import Curve
 from demur.stats.site import apply_site_map, even_odds, fit_site_map
@@ -20,6 +20,29 @@ _REPEATS = 40
 LIKELY = 0.8
 
 
+@dataclass(frozen=True)
+class Scored(WithLabels):
+    """Cases as a policy sees them. An unknown label counts as the worst outcome for each tier."""
+
+    probability: Floats
+    mutual_information: Floats
+    stopped: Bools
+    """Sent to review by a gate, whatever the thresholds."""
+    independent: Bools
+    """The one case of each patient that counts toward a bound."""
+
+    @classmethod
+    def of_patients(cls, label: Bools, probability: Floats) -> "Scored":
+        """One case for each patient, with none stopped by a gate."""
+        every = np.full(len(label), True)
+        return cls(label, probability, np.zeros(len(label)), ~every, every)
+
+    @property
+    def units(self) -> "Scored":
+        """The cases that a bound counts."""
+        return self[self.independent & ~self.stopped]
+
+
 def retention_limit(mutual_information: Floats, retention: float) -> float:
     """The limit under which, with `<=`, the share `retention` of these cases passes."""
     if not len(mutual_information):
@@ -28,7 +51,10 @@ def retention_limit(mutual_information: Floats, retention: float) -> float:
 
 
 def paper_tiers(label: Bools, probability: Floats, rule: PaperRule) -> tuple[Tier, Tier]:
-    """Rule-out and rule-in, from the cases that passed the MI gate. Candidates are the observed scores."""
+    """The thyroid paper's rule-out and rule-in (section 3.9): the widest that meet their targets, with no bound.
+
+    Give the cases that passed the gate on mutual information. Candidates are their scores.
+    """
     low = high = None
     if len(label):
         curve = Curve.of(label, probability)
@@ -47,25 +73,6 @@ def paper_tiers(label: Bools, probability: Floats, rule: PaperRule) -> tuple[Tie
     )
 
 
-@dataclass(frozen=True)
-class Scored:
-    """Labelled cases as a policy sees them, one value per case in each array."""
-
-    label: Bools
-    probability: Floats
-    mutual_information: Floats
-    stopped: Bools
-    """Sent to review by a gate, whatever the thresholds."""
-    independent: Bools
-    """The one case of each patient that counts toward a bound."""
-
-    def __len__(self) -> int:
-        return len(self.label)
-
-    def __getitem__(self, rows: Any) -> "Scored":
-        return Scored(*(getattr(self, field.name)[rows] for field in fields(self)))
-
-
 class Assignment(NamedTuple):
     """Each case's tier, and the reason for each `review` (empty otherwise)."""
 
@@ -73,11 +80,12 @@ class Assignment(NamedTuple):
     reason: Words
 
 
-def _counted(tier: Tier, cases: Scored, rule_out: bool) -> Tier:
+def with_counts(tier: Tier, cases: Scored, rule_out: bool) -> Tier:
+    """The tier, with how many of `cases` it takes and how many of those are wrong or unknown."""
     if tier.threshold is None:
         return tier
     inside = (cases.probability < tier.threshold) == rule_out
-    errors = int(np.sum(cases.label[inside] == rule_out))
+    errors = int(np.sum(inside & ((cases.label == rule_out) | cases.unknown)))
     return tier.model_copy(update={"in_tier": int(inside.sum()), "errors": errors})
 
 
@@ -98,11 +106,12 @@ def fit_policy(
     if settings.kind == "paper":
         limit = retention_limit(cases.mutual_information[~cases.stopped], settings.paper.retention)
         basis = cases[~cases.stopped & (cases.mutual_information <= limit)]
-        out, into = paper_tiers(basis.label, basis.probability, settings.paper)
+        out, _ = paper_tiers(basis.label | basis.unknown, basis.probability, settings.paper)
+        _, into = paper_tiers(basis.label & ~basis.unknown, basis.probability, settings.paper)
     else:
-        basis = cases[cases.independent & ~cases.stopped]
+        basis, goals = cases.units, (settings.rule_out, settings.rule_in)
         out, into = choose_tiers(
-            basis.label, basis.probability, settings.rule_out, settings.rule_in, settings.kind, even_odds, site_map
+            basis.label, basis.probability, *goals, settings.kind, even_odds, site_map, basis.unknown
         )
     named: dict[PolicyKind, Evidence] = {"certified": evidence, "expected": "expected"}
     return Policy(
@@ -111,11 +120,34 @@ def fit_policy(
         bound_evidence=evidence if settings.kind == "expected" else None,
         unit="case" if settings.kind == "paper" else "one seeded case per patient",
         units=len(basis),
-        positives=int(basis.label.sum()),
+        positives=int(basis.labelled.label.sum()),
+        unknown=int(basis.unknown.sum()),
         max_mutual_information=limit,
-        rule_out=_counted(out, basis, rule_out=True),
-        rule_in=_counted(into, basis, rule_out=False),
+        rule_out=with_counts(out, basis, rule_out=True),
+        rule_in=with_counts(into, basis, rule_out=False),
     )
+
+
+class PpvCondition(NamedTuple):
+    """A rule-in tier's observed specificity, and the lowest prevalence at which it would reach its PPV target."""
+
+    specificity: float
+    prevalence: float
+
+
+def ppv_condition(policy: Policy) -> PpvCondition | None:
+    """From the policy's counts. None unless rule-in is open, has a PPV target, and was set on a fair sample.
+
+    The prevalence allows for one more false positive than was seen: a tier with no error does not suit every
+    prevalence. Unknown labels count against both figures.
+    """
+    tier = policy.rule_in
+    caught, negatives = tier.in_tier - tier.errors, max(policy.negatives, tier.errors)
+    if tier.metric != "ppv" or policy.unit == CHOSEN_BY_SCORE or not (tier.is_open and caught and negatives):
+        return None
+    sensitivity, false_rate = caught / (policy.positives + policy.unknown), (tier.errors + 1) / (negatives + 1)
+    odds = tier.target / (1 - tier.target) * false_rate / sensitivity
+    return PpvCondition(1 - tier.errors / negatives, odds / (1 + odds))
 
 
 def assign(policy: Policy, probability: Floats, mutual_information: Floats, stopped_by: Words) -> Assignment:
@@ -169,9 +201,9 @@ class SiteFit:
 def fit_site(cases: Scored, log_odds: Floats, settings: PolicySettings, evidence: Evidence) -> SiteFit:
     """Candidates are fixed on the score as given, so the cases that fit the map can also certify them.
 
-    The map comes from the cases that the policy will act on: junk that a gate stops must not bend it.
+    The map comes from the labelled cases that the policy will act on: junk that a gate stops must not bend it.
     """
-    passed = ~cases.stopped
+    passed = ~cases.stopped & ~cases.unknown
     site_map = fit_site_map(cases.label[passed], log_odds[passed])
     return SiteFit(site_map, fit_policy(cases, settings, evidence, even_odds(site_map), site_map=site_map))
 
@@ -218,7 +250,7 @@ def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed
         for repeat in range(_REPEATS):
             drawn = rng.integers(len(probability), size=size)
             risk = probability[drawn]
-            cases = Scored(rng.random(size) < risk, risk, np.zeros(size), stopped[drawn], np.full(size, True))
+            cases = replace(Scored.of_patients(rng.random(size) < risk, risk), stopped=stopped[drawn])
             policy = fit_policy(cases, settings, "exact")
             decided = np.mean(tiers_of(policy, cases) != "review")
             outcomes[row, repeat] = decided, policy.rule_out.is_open, policy.rule_in.is_open

@@ -8,16 +8,15 @@ import numpy as np
 from demur.data.checked import CheckedCohort
 from demur.data.performance import Proportion
 from demur.model.decisions import Decisions
-from demur.stats.arrays import Bools, Floats, Ints, PerCase, Words, divide, logit
+from demur.stats.arrays import Bools, Floats, Ints, WithLabels, Words, divide, logit
 from demur.stats.binomial import exact_interval
 from demur.stats.policy import Scored
 
 
 @dataclass(frozen=True)
-class Triaged(PerCase):
+class Triaged(WithLabels):
     """Cases in key order. Blank and unreadable ones have a tier, and NaN for their scores."""
 
-    label: Bools
     patient: Ints
     attributed: Bools
     """False for a case that may be another patient's."""
@@ -59,7 +58,8 @@ class Triaged(PerCase):
 
     @property
     def scored(self) -> "Triaged":
-        return self if self.has_score.all() else self[self.has_score]
+        """The cases that have both a score and a known label."""
+        return (self if self.has_score.all() else self[self.has_score]).labelled
 
     @property
     def units(self) -> "Triaged":
@@ -71,7 +71,10 @@ class Triaged(PerCase):
         return np.asarray((self.probability >= 0.5) != self.label)
 
     def for_policy(self) -> Scored:
-        return Scored(self.label, self.probability, self.mutual_information, self.stopped_by != "", self.independent)
+        stopped = self.stopped_by != ""
+        return Scored(
+            self.label, self.probability, self.mutual_information, stopped, self.independent, unknown=self.unknown
+        )
 
 
 def proportion(count: Any, total: Any, interval: bool = True) -> Proportion:

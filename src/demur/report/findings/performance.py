@@ -169,21 +169,28 @@ def counts(cases: Triaged) -> Counts:
     )
 
 
-def rates(label: Bools, tier: Words, interval: bool = False) -> Rates:
+def rates(label: Bools, tier: Words, interval: bool = False, unknown: Bools | None = None) -> Rates:
+    """The share of cases in each tier, and the policy's accuracy.
+
+    An `unknown` label is an error if its case is decided, and otherwise counts only toward the shares.
+    """
+
     def share(hits: Bools) -> Proportion:
         return proportion(hits.sum(), len(hits), interval)
 
     out, into = tier == "rule_out", tier == "rule_in"
+    known = np.full(len(label), True) if unknown is None else ~unknown
+    positive, negative = np.where(known, label, out), np.where(known, ~label, into)
     return Rates(
         decided=share(out | into),
         rule_out=share(out),
         review=share(~out & ~into),
         rule_in=share(into),
-        sensitivity=share(~out[label]),
-        npv=share(~label[out]),
-        ppv=share(label[into]),
-        specificity=share(~into[~label]),
-        prevalence=share(label),
+        sensitivity=share(~out[positive]),
+        npv=share(negative[out]),
+        ppv=share(positive[into]),
+        specificity=share(~into[negative]),
+        prevalence=share(label[known]),
     )
 
 
@@ -204,6 +211,8 @@ def triage_outcomes(cases: Triaged) -> Triage:
 
 
 def performance(cases: Triaged) -> Performance:
+    """Every figure of the cases whose label is known."""
+    cases = cases.labelled
     return Performance(
         **counts(cases).fields(),
         **headline(cases).fields(),
@@ -249,8 +258,13 @@ def check_target(tier: Tier, rates: Rates, ceiling: float) -> TargetCheck:
 
 
 def policy_test(cases: Triaged, policy: Policy, ceiling: float) -> FrozenTest:
-    found = performance(cases)
+    """The labelled cases' figures and each tier's verdict. A target holds only if no unknown label could undo it."""
+    found, units = performance(cases), cases.units
+    at_worst = rates(units.label, units.tier, unknown=units.unknown)
     checks = {name: check_target(tier, found.triage.by_patient, ceiling) for name, tier in policy.tiers.items()}
+    for name, tier in policy.tiers.items():
+        if checks[name].verdict == "holds" and check_target(tier, at_worst, ceiling).verdict != "holds":
+            checks[name] = checks[name].model_copy(update={"verdict": "too_few"})
     return FrozenTest(**found.fields(), verdicts=checks)
 
 

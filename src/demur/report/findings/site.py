@@ -1,5 +1,6 @@
 """What recalibration and newly certified thresholds give on one site's cases. For `adapt` and `assess`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,13 +29,14 @@ class SiteStudy:
     folds: list[tuple[Bools, SiteFit]]
 
     @classmethod
-    def of(cls, cases: Triaged, settings: PolicySettings, evidence: Evidence, seed: int) -> "SiteStudy":
-        scored, fold = (
-            cases.for_policy(),
-            assign_parts(cases.label.astype(int), cases.patient, [1 / _FOLDS] * _FOLDS, seed),
-        )
-        folds = cross_fit_site(scored, cases.log_odds, fold, settings, evidence)
-        return cls(cases, settings, fit_site(scored, cases.log_odds, settings, evidence), fold + 1, folds)
+    def of(
+        cls, cases: Triaged, settings: PolicySettings, evidence: Evidence, seed: int, label_sources: Sequence[str] = ()
+    ) -> "SiteStudy":
+        scored, strata = cases.for_policy(), np.where(cases.unknown, 2, cases.label)
+        fold = assign_parts(strata, cases.patient, [1 / _FOLDS] * _FOLDS, seed)
+        fit = fit_site(scored, cases.log_odds, settings, evidence)
+        fit = replace(fit, policy=fit.policy.model_copy(update={"label_sources": list(label_sources)}))
+        return cls(cases, settings, fit, fold + 1, cross_fit_site(scored, cases.log_odds, fold, settings, evidence))
 
     @property
     def final(self) -> Trial:
@@ -82,7 +84,10 @@ class SiteThresholds(Thresholds):
 
 
 def _forecast(study: SiteStudy, seed: int) -> LabellingForecast:
-    units, closed = study.cases.units, [name for name, tier in study.fit.policy.tiers.items() if not tier.is_open]
+    units, closed = (
+        study.cases.labelled.units,
+        [name for name, tier in study.fit.policy.tiers.items() if not tier.is_open],
+    )
     risk = smoothed_risk(units.label, np.nan_to_num(expit(mapped_log_odds(study.fit.site_map, units.log_odds))))
     outlook = forecast(risk, units.stopped_by != "", study.settings, seed)
     needed = {name: outlook.needed(name, len(units)) for name in closed}
@@ -108,7 +113,8 @@ def site_thresholds(study: SiteStudy, seed: int) -> SiteThresholds:
     site_map = study.fit.site_map
     found = thresholds(study.fit.policy, study.final, study.trials, study.settings, as_deployed=True)
     outlook = None
-    if site_map and study.settings.kind == "certified":
+    # The forecast is of cohorts in which every case has a label, so it would promise too much to one with gaps.
+    if site_map and study.settings.kind == "certified" and not study.fit.policy.unknown:
         outlook = _forecast(study, seed)
         closed = {name: [why, _more_labels(outlook, name), advice] for name, (why, advice) in found.closed.items()}
         found = found.model_copy(update={"closed": closed})

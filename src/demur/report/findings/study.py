@@ -12,6 +12,8 @@ from demur.data.cohort import Cohort, Problem
 from demur.data.labels import unify
 from demur.data.patients import Patients
 from demur.data.performance import Record
+from demur.data.policy import LABEL_SOURCES, NOT_RECORDED
+from demur.io.tables.table import is_missing, key
 from demur.model.card import Source
 from demur.report.findings.breakdown import Breakdown, as_numbers, column
 from demur.report.findings.cases import Triaged
@@ -69,6 +71,17 @@ def class_table(names: Sequence[str], patients: Patients) -> list[ClassCount]:
 
 def sources_of(cohort: Cohort) -> list[Source]:
     return sources(cohort.name, cohort.cases.site, cohort.identified, cohort.descriptions)
+
+
+def label_sources(extra: pd.DataFrame) -> list[str]:
+    """The distinct values of the column `label_source`, for `Policy.label_sources`. Empty if there are none.
+
+    `extra` has a cohort's other columns, for the cases whose labels set the thresholds.
+    """
+    usual = {key(name): name for name in LABEL_SOURCES}
+    cells = {str(cell).strip() for header in extra if key(header) == key("label_source") for cell in extra[header]}
+    found = {NOT_RECORDED if is_missing(cell) else usual.get(key(cell), cell) for cell in cells}
+    return [] if found == {NOT_RECORDED} else sorted(found)
 
 
 def describe(cases: CheckedCohort) -> Description:

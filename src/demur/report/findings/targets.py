@@ -57,8 +57,8 @@ class TargetRow(Record):
     flags: str = Field(serialization_alias="set")
 
 
-def _available(metric: str, positives: int, units: int) -> int:
-    return positives if metric in ("sensitivity", "ppv") else units - positives
+def _available(metric: str, positives: int, negatives: int) -> int:
+    return positives if metric in ("sensitivity", "ppv") else negatives
 
 
 def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> str:
@@ -79,7 +79,10 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
     """What so many patients could certify at best, before any model exists."""
     lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
     for name, goal in settings.goals.items():
-        have, need = _available(goal.metric, positives, patients), trials_needed(goal.target, goal.confidence)
+        have, need = (
+            _available(goal.metric, positives, patients - positives),
+            trials_needed(goal.target, goal.confidence),
+        )
         if _is_on_average(goal, settings):
             need, opening = (
                 trials_for_average(goal.target),
@@ -104,9 +107,9 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
 
 def pooled_rates(trials: Sequence[Trial], settings: PolicySettings, closed: Sequence[str] = ()) -> Rates:
     """Cases that a fold puts in a `closed` tier go to review."""
-    label = np.concatenate([trial.test.label for trial in trials])
+    cases = Scored.joined([trial.test for trial in trials])
     tier = np.concatenate([trial.tiers(settings) for trial in trials])
-    return rates(label, np.where(np.isin(tier, closed), "review", tier))
+    return rates(cases.label, np.where(np.isin(tier, closed), "review", tier), unknown=cases.unknown)
 
 
 def _customary_goals(settings: PolicySettings) -> Iterator[tuple[TierName, RuleOut | RuleIn]]:
@@ -147,17 +150,22 @@ def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings
 
 
 def _opens_alone(name: TierName, final: Trial, settings: PolicySettings) -> bool:
-    units = final.basis[final.basis.independent & ~final.basis.stopped]
+    units = final.basis.units
     if settings.kind == "paper":
         return False
     return choose_tier(
-        units.label, units.probability, settings.goals[name], settings.kind, even_odds(final.site_map)
+        units.label, units.probability, settings.goals[name], settings.kind, even_odds(final.site_map), units.unknown
     ).is_open
 
 
 def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySettings) -> str:
     tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
     goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    if policy.unknown and final._replace(basis=final.basis.labelled).policy(settings).tiers[name].is_open:
+        return (
+            f"{opening} {policy.unknown} labels are missing or were not given blind, and each counts as the worst "
+            f"outcome. The other cases alone would show {goal}, so get those labels, blind to the model's answers."
+        )
     if _opens_alone(name, final, settings):
         return (
             f"{opening} the tier that shows {goal} takes cases that the other tier takes too, and no narrower one is "
@@ -174,7 +182,7 @@ def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
         return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few":
         need = trials_needed(tier.target, tier.confidence) if tier.confidence else trials_for_average(tier.target)
-        have = _available(tier.metric, policy.positives, policy.units)
+        have = _available(tier.metric, policy.positives, policy.negatives)
         return (
             f"{opening} there are too few patients for {goal}. It needs at least "
             f"{need} {_COUNTED[tier.metric]}, and only {have} "
@@ -205,7 +213,7 @@ def _what_is_supported(
         best = max(supported, key=lambda row: (row.metric == tier.metric, row.target))
         return _picked_afterwards(best.target, best.metric, best.flags)
     text = "These cases support none of the customary targets for it."
-    by_count = best_target(_available(tier.metric, policy.positives, policy.units), settings.goals[name].confidence)
+    by_count = best_target(_available(tier.metric, policy.positives, policy.negatives), settings.goals[name].confidence)
     if tier.closed_because != "too_few" or not by_count:
         return text
     goal = settings.goals[name].model_copy(update={"target": by_count})

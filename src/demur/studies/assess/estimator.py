@@ -15,6 +15,7 @@ from demur.errors import InputError
 from demur.io.rows import ReadOptions
 from demur.io.tables.scores import read_scores
 from demur.report.findings.targets import Trial, why_closed
+from demur.report.text import LABELLED_ALIKE
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import Floats, Words
 from demur.stats.policy import assign, fit_site
@@ -76,7 +77,7 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
     Args:
         rule_out_metric: `sensitivity` or `npv`.
         rule_out_target: What that metric must reach.
-        rule_in_metric: `ppv` or `specificity`.
+        rule_in_metric: `specificity`, or `ppv`, which holds only near the prevalence of these cases.
         rule_in_target: What that metric must reach.
         confidence: Of each tier's bound.
         ceiling: The highest risk allowed in a rule-out tier that is set by sensitivity.
@@ -100,7 +101,7 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
         *,
         rule_out_metric: str = "sensitivity",
         rule_out_target: float = 0.99,
-        rule_in_metric: str = "ppv",
+        rule_in_metric: str = "specificity",
         rule_in_target: float = 0.95,
         confidence: float = 0.95,
         ceiling: float = 0.10,
@@ -163,6 +164,8 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
             open_tier_sentence(name, tier, policy) if tier.is_open else why_closed(name, every_case, policy, settings)
             for name, tier in policy.tiers.items()
         ]
+        if any(tier.is_open for tier in policy.tiers.values()):
+            self.summary_.append(LABELLED_ALIKE)
         if len(classes) > 2:
             self.summary_.append(f"Counted as negative: {listed([name for name in classes if name not in positive])}.")
         if groups is not None:

@@ -9,7 +9,7 @@ from demur.data.performance import Number, PolicyRates, Record
 from demur.data.policy import TIERS, Gate, Policy, SiteMap, Strata, TierName
 from demur.report.summary import Thousand, thousands_from
 from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share
-from demur.report.verdicts import open_tier_sentence
+from demur.report.verdicts import label_verdicts, open_tier_sentence
 from demur.stats.arrays import Bools, Floats, Ints, Words, divide
 from demur.stats.chosen import Answers
 from demur.studies.label_plan.next_step import NextStep, next_step_verdicts
@@ -132,12 +132,7 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
         seen = f"Planned patients in it: {tier.in_tier}, counting {tier.errors} of the other class or with no label."
         status: Literal["holds", "too_few"] = "holds" if found.policy.evidence == "exact" else "too_few"
         verdicts.append(Verdict(status, f"{open_tier_sentence(name, tier, found.policy)} {seen}"))
-    if found.missing:
-        text = (
-            f"{found.missing} of the {found.cases + found.missing} planned labels are missing, and each counts against "
-            "its tier."
-        )
-        verdicts.append(Verdict("too_few", text))
+    verdicts += label_verdicts(found.policy)
     if found.site_map is None:
         verdicts.append(Verdict("too_few", "Nothing is recalibrated, as one class has too few labels."))
     elif found.strata:
