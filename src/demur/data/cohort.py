@@ -1,6 +1,7 @@
 """A cohort: cases, the views of each, and what is wrong with them."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,10 @@ import numpy as np
 import pandas as pd
 
 from demur.data.case import View
+from demur.data.labels import amount, class_key, class_names
 from demur.data.patients import CaseKey, Marks
+
+_MOST_CLASSES_SHOWN = 12
 
 
 @dataclass(frozen=True, order=True)
@@ -31,15 +35,63 @@ class SetAside(NamedTuple):
 
 @dataclass(frozen=True)
 class Account:
+    """What an input was taken for, and what became of the files that are no cases."""
+
     layout: str = ""
     masks: frozenset[Path] = frozenset()
     annotations: frozenset[Path] = frozenset()
     set_aside: Sequence[SetAside] = ()
 
 
-@dataclass(frozen=True)
+def _classes_in_words(labels: Sequence[str], positive: Collection[str], known: Collection[str]) -> str:
+    """Each class with its count, and whether it is positive, negative, or not among those `known` to a model."""
+    counts, names, wanted = Counter(labels), class_names(labels), {class_key(name) for name in positive}
+    if not names:
+        return "no labels"
+    keys = {class_key(name) for name in names}
+    wanted = wanted or ({"1"} if keys <= {"0", "1"} else set())
+    sides = {
+        name: "" if not wanted else " (positive)" if class_key(name) in wanted else " (negative)" for name in names
+    }
+    if known:
+        sides |= {name: " (unknown to the model)" for name in names if class_key(name) not in map(class_key, known)}
+    parts = [f"{counts[name]:,} {name!r}{sides[name]}" for name in names[:_MOST_CLASSES_SHOWN]]
+    if len(names) > _MOST_CLASSES_SHOWN:
+        parts.append(f"{len(names) - _MOST_CLASSES_SHOWN} more classes")
+    if counts[""]:
+        parts.append(f"{counts['']:,} with no label")
+    return ", ".join(parts) if wanted else f"{', '.join(parts)}; no class is named positive"
+
+
+def counts_in_words(
+    labels: Sequence[str],
+    patients: Sequence[object],
+    boxes: int | None,
+    positive: Collection[str],
+    known: Collection[str] = (),
+) -> str:
+    """The numbers of cases, patients, boxes and classes. A case's patient is false where it has none."""
+    named, unnamed = len(set(filter(None, patients))), sum(not patient for patient in patients)
+    who = amount(named, "patient") if named else "no patient ids"
+    if named and unnamed:
+        who += f" and {amount(unnamed, 'case')} with no patient"
+    counts = [amount(len(labels), "case"), who] + ([] if boxes is None else [amount(boxes, "box")])
+    return f"{', '.join(counts)}; {_classes_in_words(labels, positive, known)}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class Cohort:
-    """`cases` has the text columns id, image, label, patient, split and site; empty text is unknown."""
+    """Cases that have been read once. Every function that takes a cohort's path takes this too.
+
+    `len(cohort)` is the number of cases. To change the cases, edit the manifest or its DataFrame and read that.
+
+    Attributes:
+        name: What reports call it.
+        cases: A row for each case, with the text columns `id`, `image`, `patient`, `label`, `split` and `site`.
+            Empty text is unknown.
+        extra: The manifest's other columns, row for row with `cases`.
+        questions: Doubts about its labels or patients. They stop any function that rests on those.
+    """
 
     name: str
     cases: pd.DataFrame
@@ -57,9 +109,24 @@ class Cohort:
     account: Account
     descriptions: Mapping[str, str] = field(default_factory=dict)
     """What the user said of the cohort or of its sites, by name."""
+    questions: Sequence[str] = ()
+    sources: Sequence[Path] = ()
+    """The absolute paths that it was read from."""
+    as_read: object = None
+    """What `io.reading` needs to use it again without opening its files. A part of a cohort has none."""
 
     def __len__(self) -> int:
         return len(self.views)
+
+    def __repr__(self) -> str:
+        doubts = f"; {amount(len(self.questions), 'open question')}" if self.questions else ""
+        return f"<Cohort {self.name}: {self.describe()}{doubts}>"
+
+    def describe(self, positive: Collection[str] = (), known: Collection[str] = ()) -> str:
+        """Its numbers of cases, patients and boxes, and of each class."""
+        patients = [(key.source, key.patient) if key.patient else None for key in self.keys]
+        boxes = sum(view.box is not None for views in self.views for view in views)
+        return counts_in_words(self.cases.label.tolist(), patients, boxes, positive, known)
 
     def take(self, rows: Any) -> "Cohort":
         kept = np.arange(len(self))[rows]
@@ -74,12 +141,12 @@ class Cohort:
             unnamed=self.unnamed[kept],
             identified=self.identified[kept],
             in_another_split=self.in_another_split[kept],
+            as_read=None,
         )
 
     def without_boxes(self) -> "Cohort":
-        return replace(
-            self, views=[tuple(replace(view, box=None, stated_size=None) for view in own) for own in self.views]
-        )
+        views = [tuple(replace(view, box=None, stated_size=None) for view in own) for own in self.views]
+        return replace(self, views=views, as_read=None)
 
     @property
     def has_box(self) -> Marks:

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeAlias, cast
@@ -14,40 +14,19 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from demur.data.boxes import Box
-from demur.data.cohort import Account, Cohort, SetAside
-from demur.data.labels import amount, class_key, class_names, listed, unify
-from demur.errors import ArgumentError, InputError
+from demur.data.cohort import Account, Cohort, SetAside, counts_in_words
+from demur.data.labels import class_key, listed, unify
+from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
 from demur.io.images.pictures import picture_of
 from demur.io.layouts.choosing import is_single_image, list_images, list_path, list_table
+from demur.io.layouts.folders import labels_from_folders
 from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble
 from demur.io.sites import Naming, each_numbers_its_own, in_a_row, sites_in_column, sites_in_words
 from demur.progress import Notices
 
-_MOST_CLASSES_SHOWN = 12
-
-CohortSource: TypeAlias = PathLike | pd.DataFrame
-
-
-def _classes_in_words(labels: Sequence[str], positive: Collection[str], known: Collection[str]) -> str:
-    """With several classes, each one that counts as negative is named too."""
-    counts, names, wanted = Counter(labels), class_names(labels), {class_key(name) for name in positive}
-    if not names:
-        return "no labels"
-    keys = {class_key(name) for name in names}
-    wanted = wanted or ({"1"} if keys <= {"0", "1"} else set())
-    sides = {
-        name: "" if not wanted else " (positive)" if class_key(name) in wanted else " (negative)" for name in names
-    }
-    if known:
-        sides |= {name: " (unknown to the model)" for name in names if class_key(name) not in map(class_key, known)}
-    parts = [f"{counts[name]:,} {name!r}{sides[name]}" for name in names[:_MOST_CLASSES_SHOWN]]
-    if len(names) > _MOST_CLASSES_SHOWN:
-        parts.append(f"{len(names) - _MOST_CLASSES_SHOWN} more classes")
-    if counts[""]:
-        parts.append(f"{counts['']:,} with no label")
-    return ", ".join(parts) if wanted else f"{', '.join(parts)}; no class is named positive"
+CohortSource: TypeAlias = PathLike | pd.DataFrame | Cohort
 
 
 def introduction(
@@ -56,16 +35,10 @@ def introduction(
     labels: Sequence[str],
     patients: Sequence[object],
     boxes: int | None,
-    positive: Collection[str],
-    known: Collection[str] = (),
+    positive: Sequence[str],
 ) -> str:
-    """One line. `patients` has each case's, which is false where it has none. Only `known` classes get a side."""
-    named, unnamed = len(set(filter(None, patients))), sum(not patient for patient in patients)
-    who = amount(named, "patient") if named else "no patient ids"
-    if named and unnamed:
-        who += f" and {amount(unnamed, 'case')} with no patient"
-    counts = [amount(len(labels), "case"), who] + ([] if boxes is None else [amount(boxes, "box")])
-    return f"Read {name} as {layout}: {', '.join(counts)}; {_classes_in_words(labels, positive, known)}."
+    """The line that says what was read, for a table that is no `Cohort`."""
+    return f"Read {name} as {layout}: {counts_in_words(labels, patients, boxes, positive)}."
 
 
 def shown(what: Path | str) -> str:
@@ -110,25 +83,78 @@ def as_sources(inputs: Sequence[object]) -> list[Source]:
         is_stack = isinstance(given, np.ndarray) and (given.ndim == 4 or given.dtype.kind in "OU")
         if is_stack or isinstance(given, list | tuple | Iterator | pd.Series):
             sources += as_sources(list(cast(Iterable[object], given)))
-        elif isinstance(given, str | os.PathLike | pd.DataFrame | np.ndarray | Image.Image):
+        elif isinstance(given, str | os.PathLike | pd.DataFrame | Cohort | np.ndarray | Image.Image):
             sources.append(given)
         else:
             raise ArgumentError(
-                f"An input is a path, a DataFrame, a NumPy array or a PIL image, not of type {type(given).__name__}."
+                "An input is a path, a DataFrame, a Cohort, a NumPy array or a PIL image, not of type "
+                f"{type(given).__name__}."
             )
     return sources
 
 
 def paths_among(sources: Sequence[object]) -> list[Path]:
-    return [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    """The paths that were given, and those that a `Cohort` was read from."""
+    given = (own for source in sources for own in (source.sources if isinstance(source, Cohort) else [source]))
+    return [Path(own) for own in given if isinstance(own, str | os.PathLike)]
 
 
 def _source_name(source: Source) -> str:
     """Files get their folder too, since so many manifests are called cohort.csv."""
+    if isinstance(source, Cohort):
+        return source.name
     if not isinstance(source, str | os.PathLike):
         return "a DataFrame" if isinstance(source, pd.DataFrame) else "an array"
     path = Path(source).resolve()
     return "/".join(path.parts[-2:]) if path.is_file() else path.name
+
+
+@dataclass(frozen=True)
+class _AsRead:
+    """A cohort's rows with their masks already boxed, and what that reading depended on."""
+
+    listing: Listing
+    cases: pd.DataFrame
+    extra: pd.DataFrame
+    mask_components: bool
+    working_folder: Path
+
+
+def _read_before(cohort: Cohort, options: ReadOptions, purpose: Purpose) -> Listing:
+    """A copy of the cohort's listing. It is refused if its path would have been read otherwise for this purpose."""
+    before, default = cohort.as_read, ReadOptions()
+    if given := [own.name for own in fields(options) if getattr(options, own.name) != getattr(default, own.name)]:
+        raise ArgumentError(
+            f"The Cohort {cohort.name} has already been read, so {in_a_row(given)} can't apply. Give reading options "
+            "to read_cohort, or give the path instead of the Cohort."
+        )
+    if not (isinstance(before, _AsRead) and cohort.cases.equals(before.cases) and cohort.extra.equals(before.extra)):
+        raise InputError(
+            f"The Cohort {cohort.name} was changed after it was read. Edit its manifest, or a DataFrame of it, and "
+            "give that instead."
+        )
+    if cohort.account.masks and before.mask_components != purpose.mask_components:
+        read, needed = ("components", "whole") if before.mask_components else ("whole", "components")
+        raise InputError(
+            f"The Cohort {cohort.name} was read with mask_cases={read!r}, and this model or recipe needs {needed!r}. "
+            "Read it again that way, or give its path instead."
+        )
+    listing, needed_classes = before.listing, [*purpose.positive, *purpose.classes]
+    for paths, expected in listing.class_folders:
+        if labels_from_folders(paths, expected) != labels_from_folders(paths, [*expected, *needed_classes]):
+            raise InputError(
+                f"The classes {listed(list(dict.fromkeys(needed_classes)))} are at a level of folders that the Cohort "
+                f"{cohort.name} did not take its labels from. Read it again with {option('class_level')}, or give "
+                "its path instead."
+            )
+    start = Path() if Path.cwd() == before.working_folder else before.working_folder
+    return replace(
+        listing,
+        rows=[replace(row, path=start / row.path, mask=None) for row in listing.rows],
+        masks={start / path for path in listing.masks},
+        annotations={start / path for path in listing.annotations},
+        set_aside=[SetAside(start / what if isinstance(what, Path) else what, why) for what, why in listing.set_aside],
+    )
 
 
 def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose) -> Iterator[tuple[str, Listing]]:
@@ -143,7 +169,9 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
             yield _source_name(paths[0]), list_images(paths, options)
             continue
         for number, source in run:
-            if isinstance(source, pd.DataFrame):
+            if isinstance(source, Cohort):
+                listing = _read_before(source, options, purpose)
+            elif isinstance(source, pd.DataFrame):
                 listing = list_table(source, options)
             elif isinstance(source, np.ndarray | Image.Image):
                 name = f"image-{number}"
@@ -153,8 +181,8 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
             yield _source_name(source), listing
 
 
-def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose, notices: Notices) -> Listing:
-    """One source alone needs no key, so renaming its file changes no result."""
+def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose) -> Listing:
+    """The listings as one. Rows name their source only if there are several, so renaming one file changes nothing."""
     whole = Listing(" and ".join(dict.fromkeys(listing.layout for _, listing in named)), [])
     uses = Counter(name for name, _ in named)
     for number, (name, listing) in enumerate(named):
@@ -162,12 +190,16 @@ def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose, notices: Not
             raise InputError(" ".join([f"{name} holds no images.", *set_aside_in_words(listing.set_aside)]))
         if listing.questions and purpose.rests_on_labels:
             raise InputError(f"{name}: {' '.join(listing.questions)}")
+        source = name if uses[name] == 1 else f"{name} {number}"
         for row in listing.rows if len(named) > 1 else ():
-            row.source = name if uses[name] == 1 else f"{name} {number}"
+            row.source = f"{source}/{row.source}" if row.source else source
         whole.rows += listing.rows
         whole.annotations |= listing.annotations
         whole.set_aside += listing.set_aside
-        notices.add(*listing.notes, *listing.questions)
+        whole.masks |= listing.masks
+        whole.class_folders += listing.class_folders
+        whole.notes += [*listing.notes, *listing.questions]
+        whole.questions += listing.questions
     return whole
 
 
@@ -178,7 +210,7 @@ def _name_sites(listings: Sequence[Listing], sources: Sequence[Source], naming: 
     named = naming.of_inputs(sources)
     for name, listing in zip(named, listings, strict=True):
         for row in listing.rows if len(named) > 1 else ():
-            row.site = name
+            row.site = row.site or name
     return named
 
 
@@ -209,7 +241,7 @@ def _keep_split(listing: Listing, split: str) -> None:
 def _spell_labels(rows: Sequence[Row], options: ReadOptions, notices: Notices) -> None:
     written = [row.label for row in rows]
     if unused := [old for old in options.label_map if class_key(old) not in map(class_key, set(written))]:
-        notices.add(f"--label-map names {listed(unused)}, which no case has.")
+        notices.add(f"{option('label_map')} names {listed(unused)}, which no case has.")
     for row, label in zip(rows, unify(written, options.label_map), strict=True):
         row.label = label
 
@@ -221,14 +253,15 @@ def read_cohort(
     purpose: Purpose = Purpose(),
     box: Box | None = None,
 ) -> Cohort:
-    """Read manifests, folders or single images as one cohort. `box` is for a single image."""
+    """Read manifests, folders, single images or cohorts already read as one cohort. `box` is for a single image."""
     notes = Notices(quiet=True)
     listings, naming = list(_listings(sources, options, purpose)), purpose.naming
     named = _name_sites([listing for _, listing in listings], sources, naming) if naming else {}
-    listing = _joined(listings, purpose, notes)
+    listing = _joined(listings, purpose)
+    notes.add(*listing.notes)
     if box:
-        if len(listing.rows) > 1 or listing.rows[0].box or listing.rows[0].mask:
-            raise InputError("--box is for one image file. For several, list their boxes in a manifest.")
+        if len(listing.rows) > 1 or listing.rows[0].box or listing.rows[0].mask or listing.masks:
+            raise InputError(f"{option('box')} is for one image file. For several, list their boxes in a manifest.")
         listing.rows[0].box = box
     if options.split is not None:
         _keep_split(listing, options.split)
@@ -237,22 +270,24 @@ def read_cohort(
     _spell_labels(listing.rows, options, notes)
     for row in listing.rows:
         row.mpp = row.mpp or options.mpp
-    rows = boxes_from_masks(listing.rows, purpose.mask_components, notes)
-    masks = frozenset(row.mask for row in rows if row.mask)
-    account = Account(listing.layout, masks, frozenset(listing.annotations), listing.set_aside)
+    listing.rows = boxes_from_masks(listing.rows, purpose.mask_components, notes)
+    listing.masks |= {row.mask for row in listing.rows if row.mask}
+    listing.notes = list(notes)
+    account = Account(listing.layout, frozenset(listing.masks), frozenset(listing.annotations), listing.set_aside)
     name = ", ".join([*map(_source_name, sources[:3]), *(["..."] if len(sources) > 3 else [])])
-    cohort = assemble(name, rows, notes, account, paths_among(sources))
-    if len(rows) > len(cohort):
-        notes.add(f"Rows that share a lesion are views of one case, so {len(rows):,} rows make {len(cohort):,} cases.")
-    patients = [(key.source, key.patient) if key.patient else None for key in cohort.keys]
-    boxes = sum(view.box is not None for views in cohort.views for view in views)
+    cohort = assemble(name, listing.rows, notes, account, paths_among(sources))
+    if (rows := len(listing.rows)) > len(cohort):
+        notes.add(f"Rows that share a lesion are views of one case, so {rows:,} rows make {len(cohort):,} cases.")
     known = () if purpose.rests_on_labels else purpose.classes
-    notices.tell(
-        introduction(name, account.layout, cohort.cases.label.tolist(), patients, boxes, purpose.positive, known)
-    )
+    notices.tell(f"Read {name} as {account.layout}: {cohort.describe(purpose.positive, known)}.")
     if cohort.sites:
         notices.tell(sites_in_words(cohort.cases.site.tolist()))
     notices.add(*notes, *set_aside_in_words(account.set_aside))
     if naming and (naming.names or len(sources) > 1):
-        return replace(cohort, name=in_a_row(list(named)), descriptions=named)
-    return replace(cohort, descriptions={name: "".join(named.values())})
+        name, descriptions = in_a_row(list(named)), named
+    elif isinstance(sources[0], Cohort) and not any(named.values()):
+        descriptions = dict(sources[0].descriptions)
+    else:
+        descriptions = {name: "".join(named.values())}
+    as_read = _AsRead(listing, cohort.cases.copy(), cohort.extra.copy(), purpose.mask_components, Path.cwd())
+    return replace(cohort, name=name, descriptions=descriptions, questions=listing.questions, as_read=as_read)

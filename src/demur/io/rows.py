@@ -1,7 +1,7 @@
 """The rows that every layout's reader produces, and how they are joined into cases."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, TypedDict
@@ -116,6 +116,10 @@ class Listing:
 
     They stop a command that rests on those. `predict` goes on, so the rows must leave out what is in doubt.
     """
+    masks: set[Path] = field(default_factory=set)
+    """The masks that have been turned into boxes."""
+    class_folders: list[tuple[list[Path], list[str]]] = field(default_factory=list)
+    """Where folders gave the labels: the images' relative paths, and the class names that chose the level."""
 
 
 def _join_views(rows: Sequence[Row]) -> list[list[Row]]:
@@ -202,7 +206,7 @@ def _other_columns(group: Sequence[Row]) -> dict[str, str]:
 
 
 def assemble(
-    name: str, rows: Sequence[Row], notices: Notices, account: Account, sources: Iterable[Path] = ()
+    name: str, rows: Sequence[Row], notices: Notices, account: Account, sources: Sequence[Path] = ()
 ) -> Cohort:
     """Join rows into cases. A case's image is that of its first row."""
     groups = _join_views(rows)
@@ -224,6 +228,7 @@ def assemble(
     identified = np.array([bool(row.hidden_patient or (row.patient and not row.only_grouped)) for row in firsts], bool)
     unused_images = (what for what, _ in account.set_aside if isinstance(what, Path) and known_suffix(what))
     files = {row.path for row in rows} | account.masks | account.annotations | {*unused_images, *sources}
+    keys, given = _keys(groups), [path.absolute() for path in sources]
     return Cohort(
-        name, cases, extra, all_views, _keys(groups), unnamed, identified, elsewhere, frozenset(files), account
+        name, cases, extra, all_views, keys, unnamed, identified, elsewhere, frozenset(files), account, sources=given
     )

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from demur.data.cohort import Cohort
 from demur.data.labels import is_missing, listed, unify
 from demur.errors import InputError
 from demur.io.tables.table import key
@@ -27,7 +28,8 @@ def checked_text(text: str, flag: str, limit: int) -> str:
 
 def _names_from_paths(sources: Sequence[object]) -> list[str]:
     """Each one's stem. Where those repeat, as cohort.csv does, their folders' names."""
-    paths = [Path(own).resolve() if isinstance(own, str | os.PathLike) else None for own in sources]
+    given = (own.sources[0] if isinstance(own, Cohort) and len(own.sources) == 1 else own for own in sources)
+    paths = [Path(own).resolve() if isinstance(own, str | os.PathLike) else None for own in given]
     if repeated := [path for path, count in Counter(paths).items() if path and count > 1]:
         raise InputError(f"{repeated[0]} is given twice.")
     stems = [(path.stem if path.is_file() else path.name) if path else "" for path in paths]

@@ -68,7 +68,7 @@ def _unless_nested(paths: Sequence[PurePath], folders: _Folders, level: int) -> 
     return Labels(labels)
 
 
-def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], level: int | None) -> Labels:
+def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], level: int | None = None) -> Labels:
     """`level` counts folders from 1 as the user sees them. Without it, a class that is `expected` shows the level.
 
     Folders that name a split, or that only say `images`, are passed over, and so is one that wraps all the rest.
@@ -173,7 +173,10 @@ def read_folders(
         for row in listing.rows
     ]
     paths = [path.relative_to(root) if path.is_relative_to(root) else Path("disc") for path in paths]
-    labels, question = labels_from_folders(paths, [*expected, *options.label_map], options.class_level)
+    class_names = [*expected, *options.label_map]
+    labels, question = labels_from_folders(paths, class_names, options.class_level)
+    if options.class_level is None:
+        listing.class_folders.append((paths, class_names))
     for row, path, label in zip(listing.rows, paths, labels, strict=True):
         row.label, row.split = label, split_in(path)
     _without_strays(listing)
