@@ -36,7 +36,7 @@ def fill(folder: Path, model: Path, cases: int) -> Path:
                 State(details=Details(id=f"case-{at}", patient=f"P{at // 2}"), pictures=(picture,)), ""
             )
             result = result or workspace.triage._score(case.state)
-            workspace.triage.store(workspace.predictor.id, case.number, case.state, result)
+            workspace.triage.store(workspace.predictor.answer_key, case.number, case.state, result)
     return folder
 
 

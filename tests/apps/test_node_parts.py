@@ -39,9 +39,9 @@ def triaged(workspace):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"dicom_port": 0, "workspace": None}, "needs --workspace"),
-        ({"dicom_port": 0, "dicom_host": "0.0.0.0"}, "--dicom-allow"),
-        ({"send_to": "A@127.0.0.1:104"}, "--dicom-port"),
+        ({"dicom_port": 0, "workspace": None}, "needs workspace="),
+        ({"dicom_port": 0, "dicom_host": "0.0.0.0"}, "dicom_allow="),
+        ({"send_to": "A@127.0.0.1:104"}, "which dicom_port starts"),
         ({"dicom_port": 0, "send_to": "127.0.0.1:104"}, "TITLE@HOST:PORT"),
         ({"dicom_port": 0, "dicom_title": "x" * 17}, "1 to 16"),
         ({"dicom_port": 0, "dicom_allow": "10.0.0.5"}, "PACS@10.0.0.5"),
@@ -98,6 +98,22 @@ def test_retention_deletes_pixels_and_keeps_results(workspace, rows, tmp_path):
         kept.append(len(list((workspace.folder / "images").iterdir())))
     workspace.triage.images_arrived()
     assert kept == [1, 1, 0] and triaged(workspace) == results and results[0].answer
+
+
+def test_a_new_answer_key_sends_nothing_again_and_lets_no_other_image_take_a_cases_place(workspace, rows, tmp_path):
+    def send(image):
+        file = ultrasound(tmp_path / "one.dcm", [image], SOPInstanceUID="1.2.3", StudyInstanceUID="1.2")
+        take_in(workspace, uid.UltrasoundImageStorage, "1.2.3", file.read_bytes(), True)
+
+    send(rows.image[0])
+    outbox, case = Outbox(workspace), workspace.cases[1]
+    for parcel in outbox.parcels(1):
+        outbox.sent(parcel)
+    workspace.database.write("UPDATE results SET model = ?", workspace.predictor.id)
+    workspace.expire_pixels(0)
+    send(rows.image[1])
+    assert triaged(workspace)[0].absent and workspace.cases[1] == case
+    assert not outbox.ready() and workspace.database.column("SELECT state FROM outbox") == ["sent", "sent"]
 
 
 def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, rows, tmp_path, monkeypatch):

@@ -84,7 +84,7 @@ def test_a_cine_by_keyboard_and_then_an_error(visit, server, tmp_path):
         page.keyboard.press(key)
     expect(page.locator("#case-result")).to_contain_text("for frame 1")
     page.locator(".frame:visible").press("ArrowLeft")
-    expect(page.locator("#case-tier")).to_contain_text("The image is blank")
+    expect(page.locator("#case-tier")).to_contain_text("Reason for review: blank.")
     page.set_input_files("#case-file", {"name": MARKUP, "mimeType": "image/png", "buffer": b"no picture"})
     expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP} is not a PNG")
     expect(page.locator("#case-tier")).to_contain_text("No answer")
@@ -108,7 +108,7 @@ def test_frames_follow_the_slider_and_a_box_belongs_to_the_frame_on_screen(visit
 def test_an_unfamiliar_image_gets_no_probability(visit, server, tmp_path):
     page = opened(visit(server), save(tmp_path / "stripes.png", np.tile(np.uint8([0] * 8 + [255] * 8), (176, 14))))
     drag(page, [20, 20, 200, 160])
-    expect(page.locator("#case-tier")).to_contain_text("unlike those")
+    expect(page.locator("#case-tier")).to_contain_text("unlike the training images")
     assert "%" not in page.locator("#page-case").inner_text()
 
 

@@ -62,9 +62,9 @@ def add(page, files, note):
     press(page, "Close the notes")
 
 
-def exported(page, file, choice="All cases"):
+def exported(page, file):
     press(page, "Export")
-    file.write_bytes(downloaded(page, choice))
+    file.write_bytes(downloaded(page, "All cases"))
     return pd.read_csv(file, dtype=str, keep_default_na=False).set_index("id").sort_index()
 
 
@@ -95,13 +95,13 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
     site.start()
     ada.reload()
     expect(ada.locator("#list-name")).to_have_text("c3")
-    table = exported(ada, tmp_path / "labels.csv", "Labelled cases")
-    assert table[["label", "labelled_by", "labelled_blind", "ward"]].values.tolist() == [
+    table = exported(ada, tmp_path / "labels.csv")
+    assert table.loc[table.label != "", ["label", "labelled_by", "labelled_blind", "ward"]].values.tolist() == [
         ["1", "Ada", "no", "'=A1"],  # She settled it after she had seen the answer.
         ["0", "Bo", "yes", "'=A1"],
     ]
     assert table.loc["c3", EDGES].tolist() == ["80", "60", "150", "120"]
-    tested = demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out").predictions.set_index("id")
+    tested = demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out", skip_bad=True).predictions.set_index("id")
     assert tested.probability["c3"] == pytest.approx(
         model.predict(table.image["c3"], box=[80, 60, 150, 120]).probability[0]
     )
@@ -122,7 +122,8 @@ def test_keys_do_what_they_say(visit, site, tmp_path):
     press(page, "Remove case")
     saved(page)
     table = exported(page, tmp_path / "all.csv")
-    assert table.label[table.label != ""].to_dict() == {"c0": "0", "c1": "1", "c2": "0"} and "c10" not in table.index
+    assert table.label[table.label != ""].to_dict() == {"c0": "0", "c1": "1", "c2": "0"}
+    assert table.label_withheld["c10"] == "removed"
 
 
 def test_two_patients_files_of_one_name_and_two_tabs(visit, plain, rows, tmp_path):

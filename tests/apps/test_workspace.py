@@ -16,6 +16,7 @@ import demur
 from demur.apps.server import guard
 from demur.apps.server.app import create_app
 from demur.apps.workbench import routes
+from demur.apps.workbench.cases import StoredResult
 from demur.apps.workbench.database import MIGRATIONS
 from demur.apps.workbench.drops import take_drop, upload_image
 from demur.apps.workbench.merging import open_cohort
@@ -23,6 +24,7 @@ from demur.apps.workbench.workspace import DATABASE, Workspace
 from demur.errors import InputError, StorageError
 from demur.io.tables.cells import Upload
 from demur.model.loaded import predictor_of
+from demur.report.text import REASONS
 
 
 @pytest.fixture
@@ -143,6 +145,55 @@ def test_a_label_does_not_pass_to_another_file_of_the_same_name(workspace, model
     assert ada.client.get("cases/1/views/0").status_code == 422
     with pytest.raises(InputError, match="not the file that this row was labelled on"):
         demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out")
+
+
+def test_every_case_is_exported_so_that_adapt_sees_which_labels_are_missing(workspace, model, rows, tmp_path):
+    table = rows[:4].assign(id=["kept", "unlabelled", "removed", "faulty"], label=["benign", "", "malignant", "benign"])
+    table.loc[3, "xmax"] = table.xmin[3] - 1
+    opened(workspace, table, tmp_path / "m.csv")
+    ada, (removed,) = Reader(workspace), workspace.cases.where("id = 'removed'")
+    ada.post(f"cases/{removed.number}/removed", removed=True).raise_for_status()
+    expected = {
+        "kept": ["benign", ""],
+        "unlabelled": ["", ""],
+        "removed": ["", "removed"],
+        "faulty": ["", "faulty annotation"],
+    }
+    for _ in range(2):
+        exported = ada.export(tmp_path / "m.csv", labelled=True).set_index("id")
+        assert exported[["label", "label_withheld"]].T.to_dict("list") == expected
+        open_cohort(workspace, read(tmp_path / "m.csv"), tmp_path / "m.csv")
+    assert "faulty (faulty annotation)" in ada.get("export")["notes"][0]
+    assert (read(tmp_path / "m.csv").cases.label == "").sum() == 3
+    ada.post(f"cases/{removed.number}/removed", removed=False)
+    assert ada.export(tmp_path / "again.csv").set_index("id").label["removed"] == "malignant"
+
+
+def test_a_case_that_a_plan_draws_stays_in_the_export_of_its_pool(workspace, rows, tmp_path):
+    opened(workspace, rows[:3].assign(id=["a", "b", "c"], label=""), tmp_path / "pool.csv")
+    drawn = ["chosen-0123abcd-1", "chosen-0123abcd-2"]
+    opened(workspace, rows[2:4].assign(id=drawn, label="benign"), tmp_path / "to-label.csv")
+    ada = Reader(workspace)
+    assert ada.export(tmp_path / "all.csv").set_index("id").label.to_dict() == {"a": "", "b": "", "c": "benign"}
+    assert sorted(ada.export(tmp_path / "plan.csv", plan="chosen-0123abcd").id) == drawn
+
+
+def test_a_result_under_the_models_id_alone_is_only_an_earlier_answer(workspace, rows, tmp_path):
+    opened(workspace, rows[:1], tmp_path / "m.csv")
+    old = {"tier": "rule_out", "reason": "", "probability": -1, "model": workspace.predictor.id}
+    workspace.triage.store(workspace.predictor.id, 1, workspace.cases[1].state, StoredResult(answer=old))
+    bo = Reader(workspace, "Bo", "no")
+    assert bo.get("rows", number=1)[0]["tier"] is None and bo.get("order", show="rule_out") == []
+    case = bo.get("cases/1")
+    assert case["earlier"] == [old] and bo.get("rows", number=1)[0]["probability"] == case["answer"]["probability"] > 0
+    assert Reader(workspace).get("cases/1")["earlier"] == []
+
+
+def test_the_page_and_the_schema_know_every_reason(workspace):
+    ada = Reader(workspace)
+    schemas = ada.get("http://localhost/openapi.json")["components"]["schemas"]
+    assert ada.get("about")["reasons"] == REASONS
+    assert all(words in schemas["Prediction"]["properties"]["reason"]["description"] for words in REASONS.values())
 
 
 def test_a_dropped_manifest_reaches_no_file_on_the_server(workspace, rows):

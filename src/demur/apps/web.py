@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from PIL import Image
+from pydantic import TypeAdapter
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
@@ -25,18 +26,6 @@ from demur.workers import workers
 
 UPLOAD_BYTES = 128 * 2**20
 _MAX_VIEWS = 16
-_TRUTH = {
-    "true": True,
-    "1": True,
-    "yes": True,
-    "on": True,
-    "false": False,
-    "0": False,
-    "no": False,
-    "off": False,
-    "": False,
-}
-
 _PREVIEW_SIDE = 2560
 
 
@@ -53,9 +42,10 @@ class Form:
 
     def flag(self, name: str) -> bool:
         text = self.fields.get(name, [""])[0]
-        if text.lower() not in _TRUTH:
-            raise InputError(f"{name} is true or false, not {text!r}.")
-        return _TRUTH[text.lower()]
+        try:
+            return TypeAdapter(bool).validate_python(text or False)
+        except ValueError:
+            raise InputError(f"{name} is true or false, not {text!r}.") from None
 
     def _number(self, name: str, view: int) -> float | None:
         given = self.fields.get(name, [""] * len(self.files))

@@ -104,6 +104,11 @@ class Predictor:
         return self.under("found"), cohort.without_boxes()
 
     @property
+    def answer_key(self) -> str:
+        """What a stored answer is filed under. It changes whenever the same case might get another answer."""
+        return f"{self.id}-{self.scorer.runtime.precision}"
+
+    @property
     def finds(self) -> bool:
         return self.finder is not None and not self.cropped and self.boxes != "given"
 

@@ -80,7 +80,8 @@ def _is_repeat(workspace: Workspace, key: str, digest: str) -> bool:
         return True
     case = workspace.cases[number]
     (result,) = workspace.triage.results([(number, case.state)])
-    if result.error or workspace.database.value("SELECT 1 FROM outbox WHERE number = ? AND state = 'unfit'", number):
+    unfit = workspace.database.value("SELECT 1 FROM outbox WHERE number = ? AND state = 'unfit'", number)
+    if unfit or (result.error and not workspace.triage.was_answered(case)):
         return False
     _count(workspace, digest, "another version of an image that is already a case")
     return True

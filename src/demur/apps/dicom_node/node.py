@@ -19,7 +19,7 @@ from demur.apps.dicom_node.outbox import Sender
 from demur.apps.dicom_node.settings import NodeSettings
 from demur.apps.dicom_node.state import DriftWatch, Live, NodeState, node_state
 from demur.apps.workbench.workspace import Workspace
-from demur.errors import InputError, StorageError
+from demur.errors import InputError, StorageError, option
 from demur.io.dicom.frames import DECODED_SYNTAXES
 from demur.progress import say
 
@@ -39,7 +39,7 @@ def _silence_libraries() -> None:
     for name in ("pynetdicom", "pydicom", "highdicom"):
         logger = logging.getLogger(name)
         logger.propagate, logger.handlers = False, [logging.NullHandler()]
-    warnings.filterwarnings("ignore", module=r"pynetdicom|pydicom|highdicom|demur\.pacs")
+    warnings.filterwarnings("ignore", module=r"pynetdicom|pydicom|highdicom|demur\.apps\.dicom_node")
 
 
 class _Meter:
@@ -69,9 +69,13 @@ def _contexts(proposed: list[Any]) -> list[Any]:
     return [build_context(sop_class, list(dict.fromkeys(own))) for sop_class, own in syntaxes.items() if own]
 
 
-class Listener:
-    def __init__(self, workspace: Workspace, settings: NodeSettings, live: Live) -> None:
-        self._workspace, self._settings, self._live = workspace, settings, live
+class Node:
+    """It listens, and sends if it has an archive, from when it is made until it is stopped."""
+
+    def __init__(self, workspace: Workspace, settings: NodeSettings) -> None:
+        _silence_libraries()
+        self._workspace, self._settings = workspace, settings
+        self._live, self._drift = Live(), DriftWatch(workspace)
         for number, sop_class in enumerate(RETIRED_ULTRASOUND):
             if uid_to_service_class(sop_class) is not StorageServiceClass:
                 register_uid(sop_class, f"RetiredUltrasound{number}", StorageServiceClass)
@@ -94,12 +98,24 @@ class Listener:
         except OSError as error:
             raise InputError(
                 f"Can't listen for DICOM on {settings.host} port {settings.port}: {error.strerror}. "
-                "Try another --dicom-port."
+                f"Try another {option('dicom_port')}."
             ) from None
         self._server.daemon_threads = True
         self._handshakes = threading.Semaphore(2 * ASSOCIATIONS)
         self.port: int = self._server.server_address[1]
         threading.Thread(target=self._server.serve_forever, name="demur-dicom", daemon=True).start()
+        self._sender = Sender(workspace, settings, settings.archive, self._live) if settings.archive else None
+
+    @property
+    def summary(self) -> str:
+        settings, sending = self._settings, "It is silent: nothing is sent anywhere."
+        if archive := settings.archive:
+            sending = f"Results go to {archive.title} at {archive.host} port {archive.port}."
+        secure = ", with TLS" if settings.tls else ""
+        return f"DICOM node {settings.title} listens on {settings.host} port {self.port}{secure}. {sending}"
+
+    def state(self) -> NodeState:
+        return node_state(self._workspace, self._live, self.summary, self._sender is not None, self._drift.verdicts())
 
     def _connect(self, connection: socket.socket, address: tuple[str, int], server: Any) -> None:
         """On the connection's own thread, so that a stalled TLS handshake holds up no one else."""
@@ -133,7 +149,8 @@ class Listener:
         else:
             self._live.rejected += 1
             say(
-                f"DICOM node: a caller at {association.requestor.address} has a title that --dicom-allow does not name."
+                f"DICOM node: a caller at {association.requestor.address} has a title "
+                f"that {option('dicom_allow')} does not name."
             )
             association.acse.send_reject(*_UNKNOWN_CALLER)
             association.kill()
@@ -153,27 +170,5 @@ class Listener:
         socketserver.BaseServer.shutdown(self._server)
         self._server.server_close()
         self._entity.shutdown()
-
-
-class Node:
-    def __init__(self, workspace: Workspace, settings: NodeSettings) -> None:
-        _silence_libraries()
-        self._workspace, self._live, self._drift = workspace, Live(), DriftWatch(workspace)
-        self._listener, archive = Listener(workspace, settings, self._live), settings.archive
-        self._sender = Sender(workspace, settings, archive, self._live) if archive else None
-        self.port = self._listener.port
-        sending = (
-            f"Results go to {archive.title} at {archive.host} port {archive.port}."
-            if archive
-            else "It is silent: nothing is sent anywhere."
-        )
-        secure = ", with TLS" if settings.tls else ""
-        self.summary = f"DICOM node {settings.title} listens on {settings.host} port {self.port}{secure}. {sending}"
-
-    def state(self) -> NodeState:
-        return node_state(self._workspace, self._live, self.summary, self._sender is not None, self._drift.verdicts())
-
-    def stop(self) -> None:
-        self._listener.stop()
         if self._sender:
             self._sender.stop()

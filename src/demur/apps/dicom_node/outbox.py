@@ -56,10 +56,10 @@ class Outbox:
         try:
             view = workspace.images.view(state.pictures[0])
             source = read_elements(io.BytesIO(view.content or b""), "")
-            finding = AnsweredImage.of(number, source, view, result.answer, workspace.predictor.card)
+            image = AnsweredImage.of(number, source, view, result.answer, workspace.predictor.card)
             if not all(source.get(name) for name in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")):
                 return "unfit", {}
-            return "packed", {"report": structured_report(finding), "picture": secondary_capture(finding)}
+            return "packed", {"report": structured_report(image), "picture": secondary_capture(image)}
         except Exception:  # noqa: BLE001 (one odd header must not hold up every later result)
             return "unfit", {}
 

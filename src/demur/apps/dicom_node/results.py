@@ -23,7 +23,7 @@ from demur.io.images.pixels import Decoded
 from demur.io.loading import picture
 from demur.model.answers import Answer, as_answered
 from demur.model.card import RESEARCH_NOTICE, ModelCard
-from demur.report.text import Terms, share
+from demur.report.text import REASONS, Terms, share
 from demur.version import __version__
 
 RESEARCH_ONLY = "RESEARCH USE ONLY"
@@ -62,8 +62,8 @@ class AnsweredImage:
 
     @classmethod
     def of(cls, number: int, source: Any, view: View, answer: Answer, card: ModelCard) -> "AnsweredImage":
-        answered = as_answered(view, answer)
-        return cls(number, source, answered, picture(answered), answer, card)
+        placed = as_answered(view, answer)
+        return cls(number, source, placed, picture(placed), answer, card)
 
     @property
     def probability(self) -> float | None:
@@ -97,11 +97,11 @@ class AnsweredImage:
         }
 
 
-def filed_with_source(result: Dataset, finding: AnsweredImage) -> bytes:
+def filed_with_source(result: Dataset, image: AnsweredImage) -> bytes:
     """Patient and study are copied unchecked: an archive must find them as it has them, valid or not."""
-    for name in (*OF_THE_STUDY, *(own for own in _IF_PRESENT if own in finding.source)):
+    for name in (*OF_THE_STUDY, *(own for own in _IF_PRESENT if own in image.source)):
         result[name] = DataElement(
-            name, dictionary_VR(name), text_of(finding.source, name), validation_mode=config.IGNORE
+            name, dictionary_VR(name), text_of(image.source, name), validation_mode=config.IGNORE
         )
     result.save_as(file := io.BytesIO(), enforce_file_format=True)
     return file.getvalue()
@@ -111,34 +111,34 @@ def _own_code(value: str, meaning: str) -> Code:
     return Code(value.upper(), _SCHEME, meaning[:64].replace("\\", "/"))
 
 
-def _contents(finding: AnsweredImage) -> dict[str, Any]:
-    answer, card = finding.answer, finding.card
+def _contents(image: AnsweredImage) -> dict[str, Any]:
+    answer, card = image.answer, image.card
     evaluations = [
-        sr.QualitativeEvaluation(_own_code(name, meaning), _own_code(value, value))
+        sr.QualitativeEvaluation(_own_code(name, meaning), _own_code(value, REASONS.get(value, value)))
         for name, meaning in (("tier", "Triage tier"), ("reason", "Reason for review"))
         if (value := answer[name])
     ]
     name = _own_code("probability", f"Probability of {Terms.of(card).positive_class}")
-    measured = [] if finding.probability is None else [sr.Measurement(name, finding.probability, _NO_UNITS)]
+    measured = [] if image.probability is None else [sr.Measurement(name, image.probability, _NO_UNITS)]
     return {
-        "tracking_identifier": sr.TrackingIdentifier(finding.uid("lesion"), f"{MAKER} case {finding.number}"),
+        "tracking_identifier": sr.TrackingIdentifier(image.uid("lesion"), f"{MAKER} case {image.number}"),
         "algorithm_id": sr.AlgorithmIdentification(card.name, answer["model"]),
         "measurements": measured or None,
         "qualitative_evaluations": evaluations,
     }
 
 
-def _group(finding: AnsweredImage) -> Any:
-    frames = [finding.decoded.frame + 1] if finding.decoded.frames > 1 else None
-    image = finding.source.SOPClassUID, finding.source.SOPInstanceUID, frames
-    if (box := finding.view.box) is None:
+def _group(image: AnsweredImage) -> Any:
+    frames = [image.decoded.frame + 1] if image.decoded.frames > 1 else None
+    reference = image.source.SOPClassUID, image.source.SOPInstanceUID, frames
+    if (box := image.view.box) is None:
         return sr.MeasurementsAndQualitativeEvaluations(
-            source_images=[sr.SourceImageForMeasurementGroup(*image)], **_contents(finding)
+            source_images=[sr.SourceImageForMeasurementGroup(*reference)], **_contents(image)
         )
     left, top, right, bottom = box
     corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], float)
-    region = sr.ImageRegion("POLYLINE", corners, sr.SourceImageForRegion(*image))
-    return sr.PlanarROIMeasurementsAndQualitativeEvaluations(referenced_region=region, **_contents(finding))
+    region = sr.ImageRegion("POLYLINE", corners, sr.SourceImageForRegion(*reference))
+    return sr.PlanarROIMeasurementsAndQualitativeEvaluations(referenced_region=region, **_contents(image))
 
 
 def _evidence(source: Any) -> Dataset:
@@ -150,17 +150,17 @@ def _evidence(source: Any) -> Dataset:
     return evidence
 
 
-def structured_report(finding: AnsweredImage) -> bytes:
-    device = sr.DeviceObserverIdentifyingAttributes(derived_uid(finding.answer["model"]), f"{MAKER} {__version__}")
+def structured_report(image: AnsweredImage) -> bytes:
+    device = sr.DeviceObserverIdentifyingAttributes(derived_uid(image.answer["model"]), f"{MAKER} {__version__}")
     context = sr.ObservationContext(observer_device_context=sr.ObserverContext(_DEVICE, device))
-    group = _group(finding)
-    for comment in (f"{RESEARCH_ONLY}. {finding.tier_words}. {RESEARCH_NOTICE}", *finding.answer["notices"]):
+    group = _group(image)
+    for comment in (f"{RESEARCH_ONLY}. {image.tier_words}. {RESEARCH_NOTICE}", *image.answer["notices"]):
         group[0].ContentSequence.append(sr.TextContentItem(_COMMENT, comment, "CONTAINS"))
     content = sr.MeasurementReport(context, _IMAGING, [group])
-    report = sr.ComprehensiveSR([_evidence(finding.source)], content[0], is_complete=True, **finding.identity("report"))
+    report = sr.ComprehensiveSR([_evidence(image.source)], content[0], is_complete=True, **image.identity("report"))
     report.CodingSchemeIdentificationSequence = [scheme := Dataset()]
     scheme.CodingSchemeDesignator, scheme.CodingSchemeName = _SCHEME, "demur triage"
-    return filed_with_source(report, finding)
+    return filed_with_source(report, image)
 
 
 @cache
@@ -168,22 +168,22 @@ def _font() -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
     return ImageFont.load_default(16)
 
 
-def _sentences(finding: AnsweredImage) -> list[str]:
-    answer, decoded = finding.answer, finding.decoded
-    reason = f" ({answer['reason'].replace('_', ' ')})" if answer["reason"] else ""
-    sentences = [f"{RESEARCH_ONLY}. Not for diagnosis.", finding.tier_words + reason]
-    if finding.probability is not None:
-        sentences.append(f"Probability of {Terms.of(finding.card).positive_class}: {share(finding.probability)}")
+def _sentences(image: AnsweredImage) -> list[str]:
+    answer, decoded = image.answer, image.decoded
+    reason = f" ({REASONS[answer['reason']]})" if answer["reason"] else ""
+    sentences = [f"{RESEARCH_ONLY}. Not for diagnosis.", image.tier_words + reason]
+    if image.probability is not None:
+        sentences.append(f"Probability of {Terms.of(image.card).positive_class}: {share(image.probability)}")
     frame = f", frame {decoded.frame + 1} of {decoded.frames}" if decoded.frames > 1 else ""
     return [*sentences, f"demur model {answer['model']}{frame}"]
 
 
-def _annotated(finding: AnsweredImage) -> Image.Image:
-    image, box = finding.decoded.image, finding.view.box
-    frame = outlined(image, [box] if box else [], None, int(np.clip(max(image.size), *_SIDES)))
-    frame = frame.resize((max(round(frame.width * finding.decoded.pixel_aspect), 1), frame.height))
+def _annotated(image: AnsweredImage) -> Image.Image:
+    whole, box = image.decoded.image, image.view.box
+    frame = outlined(whole, [box] if box else [], None, int(np.clip(max(whole.size), *_SIDES)))
+    frame = frame.resize((max(round(frame.width * image.decoded.pixel_aspect), 1), frame.height))
     width = max(frame.width, _LEAST_WIDTH)
-    lines = [line for own in _sentences(finding) for line in textwrap.wrap(own, (width - 2 * _MARGIN) // _LETTER)]
+    lines = [line for own in _sentences(image) for line in textwrap.wrap(own, (width - 2 * _MARGIN) // _LETTER)]
     page = Image.new("RGB", (width, frame.height + _LINE * len(lines) + 2 * _MARGIN))
     page.paste(frame, ((width - frame.width) // 2, 0))
     pen = ImageDraw.Draw(page)
@@ -192,20 +192,20 @@ def _annotated(finding: AnsweredImage) -> Image.Image:
     return page
 
 
-def secondary_capture(finding: AnsweredImage) -> bytes:
-    source = finding.source
+def secondary_capture(image: AnsweredImage) -> bytes:
+    source = image.source
     capture = sc.SCImage(
-        np.asarray(_annotated(finding)),
+        np.asarray(_annotated(image)),
         "RGB",
         8,
         "PATIENT",
         source.StudyInstanceUID,
         patient_orientation=("L", "F"),
-        **finding.identity("picture"),
+        **image.identity("picture"),
     )
     capture.PatientOrientation = ""  # highdicom wants one, and an ultrasound frame's is not known.
     capture.Laterality = side if (side := source.get("Laterality")) in ("L", "R") else ""
     capture.BurnedInAnnotation, capture.ImageComments = "YES", RESEARCH_ONLY
     capture.SourceImageSequence = [reference := Dataset()]
     reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID = source.SOPClassUID, source.SOPInstanceUID
-    return filed_with_source(capture, finding)
+    return filed_with_source(capture, image)

@@ -7,10 +7,9 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
-from pathlib import Path
 
 from demur.apps.web import is_loopback
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.files import PathLike
 from demur.progress import say
 from demur.studies.options import Names, names
@@ -20,22 +19,25 @@ _TITLE = re.compile(r"[ -\[\]-~]{1,16}")
 _ARCHIVE = re.compile(r"(?P<title>.+)@\[?(?P<host>[^@\[\]\s]+?)\]?:(?P<port>[0-9]{1,5})")
 
 
-def checked_title(text: str, flag: str) -> str:
+def checked_title(text: str, keyword: str) -> str:
     if not _TITLE.fullmatch(text.strip()):
-        raise InputError(f"{flag}: a DICOM title has 1 to 16 ASCII characters and no backslash, unlike {text!r}.")
+        raise InputError(
+            f"{option(keyword)}: a DICOM title has 1 to 16 ASCII characters and no backslash, unlike {text!r}."
+        )
     return text.strip()
 
 
 def _networks(host: str) -> tuple[Network, ...]:
+    allow = option("dicom_allow")
     try:
         return (ipaddress.ip_network(host.strip("[]"), strict=False),)
     except ValueError:
         if not re.fullmatch(r"[\w.-]*[A-Za-z][\w.-]*", host):
-            raise InputError(f"--dicom-allow: {host!r} is no address, network or host name. Give no port.") from None
+            raise InputError(f"{allow}: {host!r} is no address, network or host name. Give no port.") from None
     try:
         return tuple(ipaddress.ip_network(found[4][0]) for found in socket.getaddrinfo(host, None))
     except (OSError, ValueError):
-        raise InputError(f"--dicom-allow: the host {host!r} is not known here. Give its IP address.") from None
+        raise InputError(f"{allow}: the host {host!r} is not known here. Give its IP address.") from None
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Caller:
     def parse(cls, text: str) -> "Caller":
         title, at, host = text.rpartition("@") if "@" in text else (text, "", "")
         if not at and re.fullmatch(r"[0-9.]+\.[0-9/]+", text.strip()):
-            raise InputError(f"--dicom-allow takes TITLE@ADDRESS, such as PACS@{text.strip()}.")
-        return cls(checked_title(title, "--dicom-allow"), _networks(host.strip()) if at else ())
+            raise InputError(f"{option('dicom_allow')} takes TITLE@ADDRESS, such as PACS@{text.strip()}.")
+        return cls(checked_title(title, "dicom_allow"), _networks(host.strip()) if at else ())
 
     def is_at(self, address: str) -> bool:
         return not self.networks or any(ipaddress.ip_address(address) in network for network in self.networks)
@@ -65,8 +67,10 @@ class Archive:
     @classmethod
     def parse(cls, text: str) -> "Archive":
         if not (found := _ARCHIVE.fullmatch(text.strip())) or not 0 < int(found["port"]) < 2**16:
-            raise InputError(f"--send-to takes TITLE@HOST:PORT, such as ORTHANC@127.0.0.1:4242, not {text!r}.")
-        return cls(checked_title(found["title"], "--send-to"), found["host"], int(found["port"]))
+            raise InputError(
+                f"{option('send_to')} takes TITLE@HOST:PORT, such as ORTHANC@127.0.0.1:4242, not {text!r}."
+            )
+        return cls(checked_title(found["title"], "send_to"), found["host"], int(found["port"]))
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Tls:
     sending: ssl.SSLContext
 
     @classmethod
-    def load(cls, certificate: Path, key: Path | None, authority: Path | None) -> "Tls":
+    def load(cls, certificate: PathLike, key: PathLike | None, authority: PathLike | None) -> "Tls":
         """With an `authority`, callers and the archive must show a certificate that it signed."""
         try:
             listening = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority)
@@ -84,8 +88,8 @@ class Tls:
                 context.load_cert_chain(certificate, key, password="")
         except OSError as error:
             raise InputError(
-                f"--dicom-cert, --dicom-key or --dicom-ca can't be used ({error.strerror}). They are PEM files, and "
-                "the key is the certificate's own, with no passphrase."
+                f"{option('dicom_cert')}, {option('dicom_key')} or {option('dicom_ca')} can't be used "
+                f"({error.strerror}). They are PEM files, and the key is the certificate's own, with no passphrase."
             ) from None
         listening.verify_mode = ssl.CERT_REQUIRED if authority else ssl.CERT_NONE
         return cls(listening, sending)
@@ -105,10 +109,6 @@ class NodeSettings:
         return not self.callers or any(own.is_at(address) and title in (None, own.title) for own in self.callers)
 
 
-def _path(given: PathLike | None) -> Path | None:
-    return None if given is None else Path(given)
-
-
 @dataclass(frozen=True)
 class NodeOptions:
     dicom_port: int | None = None
@@ -126,7 +126,8 @@ class NodeOptions:
             return callers
         if not callers:
             raise InputError(
-                f"Listening on {self.dicom_host} lets other machines in. Name each with --dicom-allow TITLE@ADDRESS."
+                f"Listening on {self.dicom_host} lets other machines in. "
+                f"Name each with {option('dicom_allow', 'TITLE@ADDRESS')}."
             )
         if not all(caller.networks for caller in callers):
             say("Note: A caller with no address is let in by its title alone, and anyone can claim a title.")
@@ -134,20 +135,20 @@ class NodeOptions:
 
     def _tls(self) -> Tls | None:
         if self.dicom_cert is not None:
-            return Tls.load(Path(self.dicom_cert), _path(self.dicom_key), _path(self.dicom_ca))
+            return Tls.load(self.dicom_cert, self.dicom_key, self.dicom_ca)
         if self.dicom_key or self.dicom_ca:
-            raise InputError("--dicom-key and --dicom-ca need --dicom-cert.")
+            raise InputError(f"{option('dicom_key')} and {option('dicom_ca')} need {option('dicom_cert')}.")
         return None
 
     def settings(self, has_workspace: bool) -> NodeSettings | None:
         if self.dicom_port is None:
             if stray := [own.name for own in fields(self) if (getattr(self, own.name) or None) != own.default]:
-                raise InputError(f"--{stray[0].replace('_', '-')} is for the DICOM node, which --dicom-port starts.")
+                raise InputError(f"{option(stray[0])} is for the DICOM node, which {option('dicom_port')} starts.")
             return None
         if not has_workspace:
-            raise InputError("The DICOM node stores what it receives, so it needs --workspace FOLDER.")
+            raise InputError(f"The DICOM node stores what it receives, so it needs {option('workspace', 'FOLDER')}.")
         if not (find_spec("pynetdicom") and find_spec("highdicom")):
             raise InputError("The DICOM node needs the extra pacs: pip install 'demur[pacs]'.")
-        title, archive = checked_title(self.dicom_title, "--dicom-title"), self.send_to
+        title, archive = checked_title(self.dicom_title, "dicom_title"), self.send_to
         sends_to = None if archive is None else Archive.parse(archive)
         return NodeSettings(self.dicom_host, self.dicom_port, title, self._callers(), sends_to, self._tls())

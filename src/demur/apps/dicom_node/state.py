@@ -71,7 +71,7 @@ class NodeState(BaseModel):
 
 def node_state(workspace: Workspace, live: Live, summary: str, sends: bool, drift: list[Verdict]) -> NodeState:
     rows = workspace.database.rows
-    received, waiting, failed, repeated = map(int, rows(_IMAGES, workspace.predictor.id)[0])
+    received, waiting, failed, repeated = map(int, rows(_IMAGES, workspace.predictor.answer_key)[0])
     outbox = dict(rows("SELECT state, count(*) FROM outbox GROUP BY state"))
     unsent, unfit = outbox.get("due", 0) + outbox.get("packed", 0), outbox.get("unfit", 0) // 2
     ((twice,),) = rows(_UNDER_TWO_PATIENTS)
@@ -137,7 +137,7 @@ class DriftWatch:
     def verdicts(self) -> list[Verdict]:
         if self._workspace.predictor.needs_box:
             return [Verdict("closed", _NOT_WATCHED)]
-        firsts = self._workspace.database.rows(_FIRSTS, self._workspace.predictor.id)
+        firsts = self._workspace.database.rows(_FIRSTS, self._workspace.predictor.answer_key)
         rows = [row for row, tier in takewhile(lambda first: first[0], firsts) if tier not in ("failed", "absent")]
         looks = [self._look(at + 1, tuple(rows[at * BLOCK : (at + 1) * BLOCK])) for at in range(len(rows) // BLOCK)]
         method = (

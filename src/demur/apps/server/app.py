@@ -3,29 +3,115 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
 
 from demur.apps.server.guard import Admission, Guard
-from demur.apps.server.schemas import PREDICT_REQUEST, REFUSALS, FoundBoxInfo, ModelInfo, Prediction
 from demur.apps.web import explanation, on_a_worker, read_form
 from demur.apps.workbench import routes
 from demur.apps.workbench.drops import QuestionError
 from demur.apps.workbench.workspace import UsualWorkspace, Workspace
 from demur.data.boxes import Box
 from demur.data.case import UNUSABLE, View
+from demur.data.performance import Metrics
+from demur.data.policy import Gate, Policy
 from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError
 from demur.model.answers import answer_for
-from demur.model.card import RESEARCH_NOTICE
+from demur.model.card import RESEARCH_NOTICE, TierWords
 from demur.model.predictor import Predictor
 from demur.report.model_card import card_rows
-from demur.report.text import EVIDENCE
+from demur.report.text import EVIDENCE, REASONS
 from demur.version import __version__
 
 QUEUE = 32
 _STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
+
+_REASONS = "; ".join(f"`{name}` ({words})" for name, words in REASONS.items())
+
+
+class ExplanationImages(BaseModel):
+    """PNG data URIs of one size. Lay `heat` over `crop`. Grad-CAM is qualitative."""
+
+    crop: str
+    heat: str
+
+
+class Prediction(BaseModel):
+    """A row of predictions.csv. It also has member_1, member_2 and so on, any probability_CLASS, and a found box."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str
+    image: str
+    label: int | None
+    patient: str
+    probability: float | None
+    predicted_class: str
+    mutual_information: float | None
+    variance: float | None
+    entropy: float | None
+    unfamiliarity: float | None
+    tier: Literal["rule_out", "rule_in", "review"]
+    reason: str = Field(description=f"Why a case goes to review; empty otherwise. The list may grow: {_REASONS}.")
+    model: str = Field(description="The id of the model that gave this answer.")
+    notices: list[str]
+    explanation: ExplanationImages | None
+
+
+class FoundBoxInfo(BaseModel):
+    policy: Policy
+    gate: Gate
+    adapted: bool
+
+
+class ModelInfo(BaseModel):
+    id: str
+    name: str
+    classes: list[str]
+    positive: list[str]
+    wording: TierWords
+    policy: Policy
+    gate: Gate
+    trained_on_boxes: bool
+    found_boxes: FoundBoxInfo | None = Field(
+        description="What applies to a case with no box, if the model finds lesions."
+    )
+    adapted: bool = Field(description="If so, `probability` is recalibrated for a site and the members' are not.")
+    evidence: str = Field(description="What stands behind the thresholds, in words.")
+    card: list[tuple[str, str]]
+    metrics: Metrics
+    notice: str
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    408: {"model": Refusal, "description": "The upload stalled."},
+    413: {"model": Refusal, "description": "Past a limit on bytes, pixels or frames."},
+    422: {"model": Refusal, "description": "Bad input. The detail names the cause."},
+    503: {"model": Refusal, "description": "The queue is full. See Retry-After."},
+}
+_FIELDS = {
+    "image": {
+        "type": "string",
+        "format": "binary",
+        "description": "Repeat it, and the fields, for several views of one lesion.",
+    },
+    **{
+        edge: {"type": "number", "description": "In pixels of the upright image, 0-based and half-open."}
+        for edge in Box._fields
+    },
+    "frame": {"type": "integer", "minimum": 0, "description": "Of a cine. The middle one by default."},
+    "cropped": {"type": "boolean", "default": False, "description": "With no box: the image is a crop of the lesion."},
+    "explain": {"type": "boolean", "default": False},
+}
+_FORM = {"type": "object", "required": ["image"], "properties": _FIELDS, "additionalProperties": False}
+PREDICT_REQUEST = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
 
 
 def describe(predictor: Predictor) -> ModelInfo:

@@ -3,11 +3,11 @@
 from pydantic import BaseModel
 
 from demur.apps.workbench.standing import VerdictGroup
-from demur.data.policy import Tier, TierName
+from demur.data.policy import GATE_REASONS, Tier, TierName
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.targets import stored_reason
 from demur.report.model_card import card_rows
-from demur.report.text import EVIDENCE, METRIC_NAMES, Terms, Verdict, percent, share, supported
+from demur.report.text import EVIDENCE, METRIC_NAMES, REASONS, Terms, Verdict, percent, share, supported
 
 _IN_SENTENCES = ("Name", "Policy", "Finder", "Trained on")
 """Rows of the model card that the sentences replace."""
@@ -24,6 +24,9 @@ class About(BaseModel):
     learned: list[str]
     promises: list[VerdictGroup]
     facts: list[tuple[str, str]]
+    reasons: dict[str, str] = REASONS
+    gate_reasons: tuple[str, ...] = GATE_REASONS
+    """A case that goes to review for one of these is shown without a probability."""
 
 
 def _meaning(tier: Tier, terms: Terms) -> str:

@@ -28,7 +28,8 @@ from demur.io.tables.patient_ids import is_placeholder
 from demur.progress import Notices
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx")
-_WITH_A_FLAG = re.compile(r"(?:^|(?<=[.?] ))(?:(?![.?] ).)* --[a-z].*?(?:[.?] |$)")
+_OPTION = r" (?:--[a-z]|[a-z_]+=)"
+_WITH_AN_OPTION = re.compile(rf"(?:^|(?<=[.?] ))(?:(?![.?] ).)*{_OPTION}.*?(?:[.?] |$)")
 _PAGE_ADVICE = (
     "The page takes a UTF-8 or Excel table, with columns called image, id, label, patient, lesion, frame, xmin, "
     "ymin, xmax and ymax."
@@ -56,16 +57,12 @@ class DropOutcome:
     """Tables with rows whose images are still to come."""
 
 
-def is_table(name: str) -> bool:
-    return name.casefold().endswith(_TABLES) and not is_clutter(base_name(name))
-
-
 def _for_the_page(text: str) -> str:
-    """Messages are written for the command line, whose options a reader does not have."""
-    shortened = _WITH_A_FLAG.sub("", text).strip()
+    """A message without its sentences about options, which a reader of the page does not have."""
+    shortened = _WITH_AN_OPTION.sub("", text).strip()
     if shortened == text:
         return text
-    return f"{shortened or text.partition(' --')[0].rpartition(',')[0] + '.'} {_PAGE_ADVICE}"
+    return f"{shortened or re.split(_OPTION, text)[0].rpartition(',')[0] + '.'} {_PAGE_ADVICE}"
 
 
 def _why_no_image(path: PurePosixPath, content: bytes) -> str:

@@ -63,7 +63,7 @@ class ListRow(BaseModel):
 def counts(workspace: Workspace, reader: Reader) -> ListCounts:
     totals = (f"total({_CONDITIONS[name]})" for name in ("failed", "labelled", "conflict", "review"))
     sums = ", ".join(["count(*)", "count(tier)", *totals])
-    (row,) = workspace.database.rows(f"SELECT {sums} FROM {_LISTED} WHERE NOT removed", workspace.predictor.id)
+    (row,) = workspace.database.rows(f"SELECT {sums} FROM {_LISTED} WHERE NOT removed", workspace.predictor.answer_key)
     found = ListCounts(**dict(zip(ListCounts.model_fields, map(int, row), strict=True)))
     return found.model_copy(
         update={"triaged": found.triaged - found.failed, "review": None if reader.blind else found.review}
@@ -84,7 +84,7 @@ def order(workspace: Workspace, reader: Reader, show: Show, sort: Sort, search: 
     query = (
         f"SELECT cases.number FROM {_LISTED} WHERE {' AND '.join(conditions)} ORDER BY {_ORDERS[sort]}, cases.number"
     )
-    return workspace.database.column(query, workspace.predictor.id, *values)
+    return workspace.database.column(query, workspace.predictor.answer_key, *values)
 
 
 def rows(workspace: Workspace, reader: Reader, numbers: Sequence[int]) -> list[ListRow]:
@@ -92,7 +92,7 @@ def rows(workspace: Workspace, reader: Reader, numbers: Sequence[int]) -> list[L
     query = f"SELECT {columns} FROM {_LISTED} WHERE cases.number IN (SELECT value FROM json_each(?))"
     found = [
         ListRow.model_validate(dict(zip(ListRow.model_fields, row, strict=True)))
-        for row in workspace.database.rows(query, workspace.predictor.id, json.dumps(list(numbers)))
+        for row in workspace.database.rows(query, workspace.predictor.answer_key, json.dumps(list(numbers)))
     ]
     hidden = {"tier": "hidden", "reason": None, "probability": None}
     return [

@@ -19,6 +19,8 @@ from demur.io.layouts.manifest import BLIND, READER, TIME
 _SAME_LESION = 0.1
 """The least overlap at which two boxes on one image are taken for one lesion."""
 _READERS_COLUMNS = READER, TIME, BLIND
+WITHHELD = "label_withheld"
+"""The export's column that says why a case's label is left empty."""
 
 
 def _places(pictures: Sequence[Picture]) -> list[str]:
@@ -90,7 +92,7 @@ def _opinion(new: Listed, source: str) -> Opinion:
 
 def _details(new: Details, old: Details | None) -> Details:
     """What the file leaves empty stays as it was."""
-    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, "box_source")}
+    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, WITHHELD, "box_source")}
     if old is None:
         return new.model_copy(update={"extra": extra})
     given = {name: value for name, value in new if value}
@@ -108,7 +110,8 @@ def _merged(old: State, new: Listed, source: str) -> State:
     erases_boxes = not any(own.box or own.fault for own in new.pictures) and any(own.box for own in pictures)
     moved = _places(new.pictures) != _places(before.pictures if before else pictures)
     other_faults = before and [own.fault for own in before.pictures] != [own.fault for own in new.pictures]
-    if ((moved and not erases_boxes) or other_faults) and not _drawn_on(old, new):
+    hides_fault = new.details.extra.get(WITHHELD)  # An export has no cell for the fault itself.
+    if ((moved and not erases_boxes) or (other_faults and not hides_fault)) and not _drawn_on(old, new):
         pictures = new.pictures
     if new.label not in ("", old.label, before and before.label):
         opinions = (*(own for own in opinions if not own.by_file), _opinion(new, source))

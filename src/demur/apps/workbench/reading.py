@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from demur.apps.workbench.cases import Case, Cases, Change, Details, Kind, Opinion, Picture, Reader, State, now
-from demur.apps.workbench.database import Database
+from demur.apps.workbench.cases import Case, Change, Details, Kind, Opinion, Picture, Reader, State, now
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.errors import ConflictError, InputError
@@ -26,19 +25,28 @@ def undoable(history: Sequence[Change], reader: Reader) -> Change | None:
 
 @dataclass(frozen=True)
 class Desk:
-    database: Database
-    cases: Cases
+    """One reader at one workspace."""
+
+    workspace: Workspace
     reader: Reader
+
+    @property
+    def stamp(self) -> str:
+        """What an open page must still agree with."""
+        return f"{self.workspace.predictor.answer_key}.{self.workspace.id}"
 
     def note_answers_shown(self) -> None:
         """Called before a reader who is not blind sees the list. No later label of theirs on those cases is blind."""
-        newest = self.database.value("SELECT max(number) FROM cases") or 0
+        newest = self.workspace.database.value("SELECT max(number) FROM cases") or 0
         if not self.reader.blind and newest > self._saw_answers_to():
-            self.database.write("REPLACE INTO readers VALUES (?, ?)", self.reader.name.casefold(), newest)
+            self.workspace.database.write("REPLACE INTO readers VALUES (?, ?)", self.reader.name.casefold(), newest)
 
     def _saw_answers_to(self) -> int:
         return (
-            self.database.value("SELECT saw_answers_to FROM readers WHERE name = ?", self.reader.name.casefold()) or 0
+            self.workspace.database.value(
+                "SELECT saw_answers_to FROM readers WHERE name = ?", self.reader.name.casefold()
+            )
+            or 0
         )
 
     def _is_own(self, opinion: Opinion) -> bool:
@@ -52,21 +60,21 @@ class Desk:
 
     def reveal(self, number: int) -> Case:
         """For a blind reader who asks for the answer. A label that they change afterwards is no longer blind."""
-        if not self.may_see_answer(case := self.cases[number]):
+        if not self.may_see_answer(case := self.workspace.cases[number]):
             raise InputError("Give your own label first.")
-        self.database.write("REPLACE INTO revealed VALUES (?, ?)", self.reader.name.casefold(), number)
+        self.workspace.database.write("REPLACE INTO revealed VALUES (?, ?)", self.reader.name.casefold(), number)
         return case
 
     def note_standing_shown(self) -> None:
         """The standing moves with each label, which can give that case's tier away."""
         if self.reader.blind:
-            with self.database.transaction():
-                for case in filter(self.own_label, self.cases.where("label != '' OR conflict")):
+            with self.workspace.database.transaction():
+                for case in filter(self.own_label, self.workspace.cases.where("label != '' OR conflict")):
                     self.reveal(case.number)
 
     def was_revealed(self, case: Case) -> bool:
         query = "SELECT 1 FROM revealed WHERE name = ? AND number = ?"
-        return bool(self.database.value(query, self.reader.name.casefold(), case.number))
+        return bool(self.workspace.database.value(query, self.reader.name.casefold(), case.number))
 
     def has_seen_answer(self, case: Case) -> bool:
         return not self.reader.blind or case.number <= self._saw_answers_to() or self.was_revealed(case)
@@ -75,16 +83,16 @@ class Desk:
         if value == getattr(case.state, _PART[kind]) and not undoes:
             return case
         state = case.state.model_copy(update={_PART[kind]: value})
-        return self.cases.change(case.number, kind, state, self.reader.name, undoes)
+        return self.workspace.cases.change(case.number, kind, state, self.reader.name, undoes)
 
     def _as_seen(self, case: Case, seen: int) -> Change:
-        history = self.cases.history(case.number)
+        history = self.workspace.cases.history(case.number)
         return next((change for change in reversed(history) if change.revision <= seen), history[0])
 
     def label(self, number: int, label: str, seen: int, settles: bool = False) -> Case:
         """It replaces only labels that the reader had before them: their own, or to settle a conflict, all."""
-        with self.database.transaction():
-            case = self.cases[number]
+        with self.workspace.database.transaction():
+            case = self.workspace.cases[number]
             known = self._as_seen(case, seen).state.opinions
             mine, differing = list(filter(self._is_own, known)), [own for own in known if own.label != label]
             replaced = [*mine, *differing] if settles else [own for own in mine if own in differing]
@@ -96,7 +104,7 @@ class Desk:
             return self._changed(case, "label", tuple(kept))
 
     def _editable(self, number: int, view: int, seen: int) -> Case:
-        case = self.cases[number]
+        case = self.workspace.cases[number]
         if not 0 <= view < len(case.state.pictures):
             raise InputError(f"This case has no view {view + 1}.")
         if case.state.pictures != self._as_seen(case, seen).state.pictures:
@@ -109,7 +117,7 @@ class Desk:
         return self._changed(case, kind, tuple(pictures))
 
     def set_box(self, number: int, view: int, box: Box | None, frame: int | None, seen: int) -> Case:
-        with self.database.transaction():
+        with self.workspace.database.transaction():
             case = self._editable(number, view, seen)
             if case.state.details.plan:
                 raise InputError("A plan chose this case by its score with this box, so the box can't be changed.")
@@ -117,18 +125,18 @@ class Desk:
             return self._with_picture(case, "box", view, drawn)
 
     def replace_image(self, number: int, view: int, digest: str, name: str, seen: int) -> Case:
-        with self.database.transaction():
+        with self.workspace.database.transaction():
             return self._with_picture(
                 self._editable(number, view, seen), "image", view, {"digest": digest, "name": name}
             )
 
     def set_removed(self, number: int, removed: bool) -> Case:
-        with self.database.transaction():
-            return self._changed(self.cases[number], "removed", removed)
+        with self.workspace.database.transaction():
+            return self._changed(self.workspace.cases[number], "removed", removed)
 
     def undo(self, number: int) -> Case:
-        with self.database.transaction():
-            case, history = self.cases[number], self.cases.history(number)
+        with self.workspace.database.transaction():
+            case, history = self.workspace.cases[number], self.workspace.cases.history(number)
             if (change := undoable(history, self.reader)) is None:
                 raise InputError("You have made no change to this case that could be undone.")
             part, before = _PART[change.kind], history[history.index(change) - 1]
@@ -162,7 +170,7 @@ class ShownCase(BaseModel):
     """The reader is blind, so `answer`, `earlier` and the further columns are empty."""
     answer: Answer | None
     earlier: list[Answer]
-    """What other models said."""
+    """What other models said, and this one in another precision or release."""
 
 
 def _new_labels(state: State, before: State | None) -> str:
@@ -191,16 +199,14 @@ def _event(change: Change, before: State | None) -> Event:
     return Event(what=f"Undo. {what}" if change.undoes else what, author=change.author, at=change.at)
 
 
-def is_hidden(desk: Desk, case: Case) -> bool:
-    return desk.reader.blind and not (desk.may_see_answer(case) and desk.was_revealed(case))
-
-
-def show_case(workspace: Workspace, desk: Desk, case: Case) -> ShownCase:
+def show_case(desk: Desk, case: Case) -> ShownCase:
     desk.note_answers_shown()
-    state, history, hidden = case.state, workspace.cases.history(case.number), is_hidden(desk, case)
+    workspace, state = desk.workspace, case.state
+    history = workspace.cases.history(case.number)
+    hidden = desk.reader.blind and not (desk.may_see_answer(case) and desk.was_revealed(case))
     (result,) = workspace.triage.results([(case.number, state)])
     extra = {} if hidden else state.details.extra  # Any column may hold some model's answer.
-    earlier: list[Any] = [] if hidden else [own.answer for own in workspace.triage.by_other_models(case.number)]
+    earlier: list[Any] = [] if hidden else [own.answer for own in workspace.triage.earlier_results(case.number)]
     return ShownCase(
         number=case.number,
         revision=case.revision,

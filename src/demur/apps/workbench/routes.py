@@ -3,20 +3,20 @@
 import pathlib
 from base64 import b64encode
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
-from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Path, Query, Request
+from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Path, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
-from pydantic import Base64Bytes, BaseModel, Field
+from pydantic import Base64Bytes, BaseModel
 
 from demur.apps.web import explanation, on_a_worker, preview, read_form
 from demur.apps.workbench import browser_lists, drops, export, listing
 from demur.apps.workbench.about import About, about
-from demur.apps.workbench.cases import Case, Reader
+from demur.apps.workbench.cases import Reader
 from demur.apps.workbench.reading import Desk, ShownCase, show_case
 from demur.apps.workbench.standing import Standing, standing
 from demur.apps.workbench.workspace import Workspace
@@ -30,48 +30,27 @@ from demur.model.predictor import Predictor
 _STATIC = pathlib.Path(__file__).with_name("static")
 router = APIRouter()
 
-Number = Annotated[int, Path(ge=0, lt=2**63)]
 
-
-@dataclass(frozen=True)
-class Visit:
-    workspace: Workspace
-    desk: Desk
-
-    @property
-    def stamp(self) -> str:
-        return f"{self.workspace.predictor.id}.{self.workspace.id}"
-
-
-def _visit(
+def _desk(
     request: Request,
     demur_reader: Annotated[str, Header(max_length=600)] = "",
     demur_blind: Annotated[Literal["yes", "no", "auto"], Header()] = "auto",
     demur_stamp: Annotated[str, Header()] = "",
-) -> Visit:
+) -> Desk:
     """A page that was opened on another model or workspace is turned away: its case 5 may be another patient."""
     workspace = request.app.state.workspace()
     blind = bool(listing.plans(workspace)) if demur_blind == "auto" else demur_blind == "yes"
-    reader = Reader(" ".join(unquote(demur_reader).split()) or "unnamed reader", blind)
-    visit = Visit(workspace, Desk(workspace.database, workspace.cases, reader))
-    if demur_stamp not in ("", visit.stamp):
+    desk = Desk(workspace, Reader(" ".join(unquote(demur_reader).split()) or "unnamed reader", blind))
+    if demur_stamp not in ("", desk.stamp):
         raise HTTPException(412, "The server now has another model or workspace.")
-    return visit
+    return desk
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
-
-
-class ListState(BaseModel):
-    stamp: str
-    workspace: str
-    has_folder: bool
-    has_node: bool
-    blind: bool
-    plans: list[str]
-    counts: listing.ListCounts
-    revision: int
-    trouble: str
+AtDesk = Annotated[Desk, Depends(_desk)]
+Number = Annotated[int, Path(ge=0, lt=2**63)]
+Revision = Annotated[int, Body()]
+Text = Annotated[str, Body()]
+Switch = Annotated[bool, Body(embed=True)]
 
 
 class DroppedTable(BaseModel):
@@ -79,103 +58,81 @@ class DroppedTable(BaseModel):
     content: Base64Bytes
 
 
-class Drop(BaseModel):
-    images: list[drops.DroppedImage]
-    tables: list[DroppedTable]
-    agreed: bool | None = None
-
-
-class BrowserList(BaseModel):
-    model: str
-    cases: list[browser_lists.OldCase]
-
-
-class NewLabel(BaseModel):
-    label: str
-    seen: int
-    settles: bool = False
-
-
-class NewBox(BaseModel):
-    box: tuple[float, float, float, float] | None
-    frame: int | None = Field(ge=0)
-    seen: int
-
-
-class Removal(BaseModel):
-    removed: bool
-
-
 @router.get("/state")
-def state(visit: Visiting, request: Request) -> ListState:
-    workspace = visit.workspace
-    return ListState(
-        stamp=visit.stamp,
-        workspace=workspace.id,
-        has_folder=workspace.folder is not None,
-        has_node=request.app.state.node is not None,
-        blind=visit.desk.reader.blind,
-        plans=listing.plans(workspace),
-        counts=listing.counts(workspace, visit.desk.reader),
-        revision=workspace.database.value("SELECT max(revision) FROM changes") or 0,
-        trouble=workspace.triage.trouble,
-    )
+def state(desk: AtDesk, request: Request) -> dict[str, Any]:
+    workspace = desk.workspace
+    return {
+        "stamp": desk.stamp,
+        "workspace": workspace.id,
+        "has_folder": workspace.folder is not None,
+        "has_node": request.app.state.node is not None,
+        "blind": desk.reader.blind,
+        "plans": listing.plans(workspace),
+        "counts": listing.counts(workspace, desk.reader),
+        "revision": workspace.database.value("SELECT max(revision) FROM changes") or 0,
+        "trouble": workspace.triage.trouble,
+    }
 
 
 @router.get("/order")
 def order(
-    visit: Visiting,
+    desk: AtDesk,
     show: listing.Show = "all",
     sort: listing.Sort = "added",
     search: Annotated[str, Query(max_length=200)] = "",
 ) -> list[int]:
-    visit.desk.note_answers_shown()
-    return listing.order(visit.workspace, visit.desk.reader, show, sort, search)
+    desk.note_answers_shown()
+    return listing.order(desk.workspace, desk.reader, show, sort, search)
 
 
 @router.get("/rows")
-def rows(visit: Visiting, number: Annotated[list[int], Query(max_length=500)]) -> list[listing.ListRow]:
-    visit.desk.note_answers_shown()
-    return listing.rows(visit.workspace, visit.desk.reader, number)
+def rows(desk: AtDesk, number: Annotated[list[int], Query(max_length=500)]) -> list[listing.ListRow]:
+    desk.note_answers_shown()
+    return listing.rows(desk.workspace, desk.reader, number)
 
 
 @router.post("/files")
-async def upload(visit: Visiting, request: Request) -> drops.DroppedImage:
+async def upload(desk: AtDesk, request: Request) -> drops.DroppedImage:
     form = await read_form(request, "image", "path")
     path = form.fields.get("path", [form.files[0].name])[0]
-    return await run_in_threadpool(drops.upload_image, visit.workspace, path, form.files[0].content)
+    return await run_in_threadpool(drops.upload_image, desk.workspace, path, form.files[0].content)
 
 
 @router.post("/drop")
-def drop(visit: Visiting, body: Drop) -> drops.DropOutcome:
-    tables = [Upload(table.name, table.content) for table in body.tables]
-    return drops.take_drop(visit.workspace, body.images, tables, visit.desk.reader.name, body.agreed)
+def drop(
+    desk: AtDesk,
+    images: list[drops.DroppedImage],
+    tables: list[DroppedTable],
+    agreed: Annotated[bool | None, Body()] = None,
+) -> drops.DropOutcome:
+    uploads = [Upload(table.name, table.content) for table in tables]
+    return drops.take_drop(desk.workspace, images, uploads, desk.reader.name, agreed)
 
 
 @router.post("/browser-list")
-def browser_list(visit: Visiting, body: BrowserList) -> str:
-    return browser_lists.bring_over(visit.workspace, body.model, body.cases)
+def browser_list(desk: AtDesk, model: Text, cases: list[browser_lists.OldCase]) -> str:
+    return browser_lists.bring_over(desk.workspace, model, cases)
 
 
 @router.post("/clear")
-def clear(visit: Visiting) -> None:
-    visit.workspace.clear()
+def clear(desk: AtDesk) -> None:
+    desk.workspace.clear()
 
 
 @router.get("/export")
-def manifest(visit: Visiting, labelled: bool = True, plan: str = "") -> dict[str, object]:
-    found = export.manifest(visit.workspace, labelled, plan)
-    return {"content": b64encode(found.content).decode(), "left_out": found.left_out}
+def manifest(desk: AtDesk, plan: str = "") -> dict[str, object]:
+    content, notes = export.manifest(desk.workspace, plan)
+    return {"content": b64encode(content).decode(), "notes": notes}
 
 
 @router.get("/standing")
-def verdicts(visit: Visiting) -> Standing:
-    visit.desk.note_standing_shown()
-    return standing(visit.workspace)
+def verdicts(desk: AtDesk) -> Standing:
+    desk.note_standing_shown()
+    return standing(desk.workspace)
 
 
 @router.get("/node")
-def node(request: Request, _: Visiting) -> object:
+def node(request: Request, _: AtDesk) -> object:
     return request.app.state.node and request.app.state.node()
 
 
@@ -190,76 +147,78 @@ async def preview_upload(request: Request) -> JSONResponse:
     return JSONResponse(await on_a_worker(preview, form.views()[0]))
 
 
-def _shown(visit: Visit, case: Case) -> ShownCase:
-    return show_case(visit.workspace, visit.desk, case)
-
-
-def _view(visit: Visit, number: int, view: int) -> View:
-    pictures = visit.workspace.cases[number].state.pictures
+def _view(desk: Desk, number: int, view: int) -> View:
+    pictures = desk.workspace.cases[number].state.pictures
     if view >= len(pictures):
         raise InputError(f"This case has no view {view + 1}.")
-    return visit.workspace.images.view(pictures[view])
+    return desk.workspace.images.view(pictures[view])
 
 
 @router.get("/cases/{number}")
-def show(visit: Visiting, number: Number) -> ShownCase:
-    return _shown(visit, visit.workspace.cases[number])
+def show(desk: AtDesk, number: Number) -> ShownCase:
+    return show_case(desk, desk.workspace.cases[number])
 
 
 @router.get("/cases/{number}/views/{view}")
-def view_picture(visit: Visiting, number: Number, view: Number, frame: int | None = None) -> dict[str, Any]:
-    own = _view(visit, number, view)
+def view_picture(desk: AtDesk, number: Number, view: Number, frame: int | None = None) -> dict[str, Any]:
+    own = _view(desk, number, view)
     return preview(own if frame is None else replace(own, frame=frame))
 
 
 @router.get("/cases/{number}/explanation")
-def grad_cam(visit: Visiting, number: Number) -> dict[str, str] | None:
-    answer = show(visit, number).answer
-    return explanation(visit.workspace.predictor, _view(visit, number, 0), answer) if answer else None
+def grad_cam(desk: AtDesk, number: Number) -> dict[str, str] | None:
+    answer = show(desk, number).answer
+    return explanation(desk.workspace.predictor, _view(desk, number, 0), answer) if answer else None
 
 
 @router.post("/cases/{number}/label")
-def label(visit: Visiting, number: Number, body: NewLabel) -> ShownCase:
-    given = [own.label for own in visit.workspace.cases[number].state.opinions]
-    if body.label not in ("", *visit.workspace.predictor.card.classes, *given):
-        raise InputError(f"The model has no class {body.label!r}.")
-    return _shown(visit, visit.desk.label(number, body.label, body.seen, body.settles))
+def set_label(desk: AtDesk, number: Number, label: Text, seen: Revision, settles: Switch = False) -> ShownCase:
+    given = [own.label for own in desk.workspace.cases[number].state.opinions]
+    if label not in ("", *desk.workspace.predictor.card.classes, *given):
+        raise InputError(f"The model has no class {label!r}.")
+    return show_case(desk, desk.label(number, label, seen, settles))
 
 
 @router.post("/cases/{number}/views/{view}/box")
-def box(visit: Visiting, number: Number, view: Number, body: NewBox) -> ShownCase:
-    decoded = picture(replace(_view(visit, number, view), frame=body.frame))
-    fitted = fit_to_image(checked_box("The box", *body.box), decoded.image.size) if body.box else None
-    frame = body.frame if decoded.frames > 1 else None
-    return _shown(visit, visit.desk.set_box(number, view, fitted, frame, body.seen))
+def set_box(
+    desk: AtDesk,
+    number: Number,
+    view: Number,
+    seen: Revision,
+    box: Annotated[tuple[float, float, float, float] | None, Body()] = None,
+    frame: Annotated[int | None, Body(ge=0)] = None,
+) -> ShownCase:
+    decoded = picture(replace(_view(desk, number, view), frame=frame))
+    fitted = fit_to_image(checked_box("The box", *box), decoded.image.size) if box else None
+    return show_case(desk, desk.set_box(number, view, fitted, frame if decoded.frames > 1 else None, seen))
 
 
 @router.post("/cases/{number}/views/{view}/image")
-async def image(visit: Visiting, number: Number, view: Number, seen: int, request: Request) -> ShownCase:
+async def replace_image(desk: AtDesk, number: Number, view: Number, seen: int, request: Request) -> ShownCase:
     (file, *_) = (await read_form(request, "image")).files
 
     def replaced() -> ShownCase:
-        digest = visit.workspace.images.put(file.content, file.name)
-        case = visit.desk.replace_image(number, view, digest, file.name, seen)
-        visit.workspace.triage.images_arrived()
-        return _shown(visit, case)
+        digest = desk.workspace.images.put(file.content, file.name)
+        case = desk.replace_image(number, view, digest, file.name, seen)
+        desk.workspace.triage.images_arrived()
+        return show_case(desk, case)
 
     return await run_in_threadpool(replaced)
 
 
 @router.post("/cases/{number}/removed")
-def removed(visit: Visiting, number: Number, body: Removal) -> ShownCase:
-    return _shown(visit, visit.desk.set_removed(number, body.removed))
+def set_removed(desk: AtDesk, number: Number, removed: Switch) -> ShownCase:
+    return show_case(desk, desk.set_removed(number, removed))
 
 
 @router.post("/cases/{number}/undo")
-def undo(visit: Visiting, number: Number) -> ShownCase:
-    return _shown(visit, visit.desk.undo(number))
+def undo(desk: AtDesk, number: Number) -> ShownCase:
+    return show_case(desk, desk.undo(number))
 
 
 @router.post("/cases/{number}/reveal")
-def reveal(visit: Visiting, number: Number) -> ShownCase:
-    return _shown(visit, visit.desk.reveal(number))
+def reveal(desk: AtDesk, number: Number) -> ShownCase:
+    return show_case(desk, desk.reveal(number))
 
 
 def mount(

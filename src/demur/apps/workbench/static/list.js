@@ -45,7 +45,7 @@ export class List {
       element("span", {}, element("b", { className: "name", title: row.id }, row.id), element("small", {}, whose)),
       element("span", { className: `label ${row.conflict ? "conflict" : ""}` }, label),
       element("span", { className: `chip ${row.tier}` }, this.#tier(row)),
-      element("small", {}, !(row.tier in STATES) && row.tier && hasProbability(row) && percent(row.probability)),
+      element("small", {}, hasProbability(this.model, row) && percent(row.probability)),
     ];
   }
 

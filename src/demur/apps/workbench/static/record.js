@@ -58,10 +58,10 @@ function repair(shown, act) {
 }
 
 function earlierAnswers(model, answers) {
-  const said = (own) => tierName(model, own.tier) + (hasProbability(own) ? `, ${percent(own.probability)}` : "");
+  const said = (own) => tierName(model, own.tier) + (hasProbability(model, own) ? `, ${percent(own.probability)}` : "");
   return (
     answers.length > 0 && [
-      heading("Other models"),
+      heading("Earlier answers"),
       facts(answers.map((own) => [`Model ${own.model.slice(0, 8)}`, said(own)])),
     ]
   );
@@ -88,7 +88,7 @@ export function record(model, shown, act) {
       button("Undo", act.undo, { disabled: !shown.can_undo }),
       button(shown.removed ? "Put back" : "Remove case", () => act.remove(!shown.removed)),
     ),
-    shown.removed && note("This case is removed. It is in no export."),
+    shown.removed && note("This case is removed. It is exported without its label."),
     shown.plan && muted("A plan chose this case with this box, so the box is fixed."),
     shown.error && repair(shown, act),
     shown.hidden && shown.own_label && !shown.error && element("p", {}, button("Show the model's answer", act.reveal)),

@@ -4,16 +4,7 @@ import { EDGES } from "./api.js";
 import { button, download, element, figures, fill, heading, muted, note, percent } from "./dom.js";
 
 const SIGNS = { rule_out: "▼", review: "◆", rule_in: "▲" };
-const REASONS = {
-  gray_zone: "The probability lies between the thresholds.",
-  tier_closed: "There was too little evidence to open the tier on this side.",
-  disagreement: "The ensemble's members disagree.",
-  unfamiliar: "The image is unlike those that the model was trained on.",
-  blank: "The image is blank.",
-  no_box: "There is no box round the lesion, and the thresholds say nothing of whole frames.",
-  no_lesion_found: "No lesion was found. That does not rule one out: draw a box if you see one.",
-};
-const NO_PROBABILITY = ["unfamiliar", "no_box", "no_lesion_found"];
+const ADVICE = { no_lesion_found: " That does not rule one out: draw a box if you see one." };
 const BEFORE_ADAPTATION =
   "The members are shown before this site's recalibration, so the probability is not their mean.";
 const DECIDED = {
@@ -22,9 +13,11 @@ const DECIDED = {
 };
 
 export const tierName = (model, tier) => `${SIGNS[tier]} ${model.wording[tier]}`;
-const reasonText = (result) => DECIDED[result.tier] ?? REASONS[result.reason] ?? result.reason;
+const reasonText = (model, { tier, reason }) =>
+  DECIDED[tier] ?? `Reason for review: ${model.reasons[reason] ?? reason}.${ADVICE[reason] ?? ""}`;
 export const className = (model, name) => (Object.hasOwn(model.class_names, name) ? model.class_names[name] : name);
-export const hasProbability = (result) => result.probability !== null && !NO_PROBABILITY.includes(result.reason);
+export const hasProbability = (model, result) =>
+  result.probability !== null && !model.gate_reasons.includes(result.reason);
 
 // A found box is only shown. Sent back unasked, it would pass for a person's, and get their thresholds.
 export function foundBox(result) {
@@ -85,7 +78,7 @@ function explanation({ crop, heat }) {
 function scores(model, result) {
   const limit = model.gate.enabled ? ` (limit ${model.gate.cutoff.toFixed(2)})` : "";
   const unfamiliarity = [`Unfamiliarity${limit}`, result.unfamiliarity?.toFixed(2)];
-  if (!hasProbability(result)) {
+  if (!hasProbability(model, result)) {
     const why = note("No probability is shown, as the model's would mean nothing for this image.");
     return [why, result.reason === "unfamiliar" && figures([unfamiliarity])];
   }
@@ -116,8 +109,8 @@ export function showHeadline(node, kind, title, text) {
 }
 
 export function showTier(node, model, result) {
-  showHeadline(node, result.tier, tierName(model, result.tier), reasonText(result));
-  if (hasProbability(result)) node.firstElementChild.append(element("span", {}, percent(result.probability)));
+  showHeadline(node, result.tier, tierName(model, result.tier), reasonText(model, result));
+  if (hasProbability(model, result)) node.firstElementChild.append(element("span", {}, percent(result.probability)));
 }
 
 function gradCam(explain) {
@@ -143,7 +136,7 @@ export function resultDetails(model, result, explain) {
     element(
       "div",
       { className: "group wraps" },
-      hasProbability(result) && gradCam(explain),
+      hasProbability(model, result) && gradCam(explain),
       button("Download JSON", save),
     ),
   ];
