@@ -16,9 +16,9 @@ from demur.data.settings import load_recipe
 from demur.model.cache import Cache
 from demur.model.engine import int8
 from demur.model.engine.dinov2 import Dinov2
-from demur.model.engine.finder import Proposer
 from demur.model.engine.graph import Graph
-from demur.model.engine.heads import TokenHeads
+from demur.model.engine.old_formats import TokenHeads
+from demur.model.networks import Proposer
 from demur.model.runtime import PLAIN
 from demur.model.specs import FinderSpec, HeadSpec, Member
 from demur.progress import Notices

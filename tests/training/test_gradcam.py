@@ -9,7 +9,7 @@ from demur.data.case import View
 from demur.io.loading import load_view
 from demur.training.crossval import fit_partitions
 from demur.training.freeze import network_of
-from demur.training.nets.gradcam import gradcam
+from demur.training.nets.network import gradcam
 from demur.training.partitions import partition
 from demur.workers import parallel_map
 

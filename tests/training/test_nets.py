@@ -16,11 +16,9 @@ from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
 from demur.studies.screen import PAPER_BACKBONES
 from demur.training.members import head_spec
-from demur.training.nets import hub, packed
-from demur.training.nets.augment import augment
-from demur.training.nets.checkpoint import Checkpoint
-from demur.training.nets.examples import Examples
-from demur.training.nets.finetune import Finetuner, best_epoch, epoch_order, rate_factor, should_stop
+from demur.training.nets import backbones, packed
+from demur.training.nets.finetune import Finetuner, augment, best_epoch, epoch_order, rate_factor, should_stop
+from demur.training.nets.fitting import Checkpoint, Examples
 from demur.training.nets.heads import new_head
 from demur.training.nets.onnx_graph import write_onnx
 from demur.training.nets.trunk import pretrained_trunk
@@ -118,8 +116,8 @@ def test_weights_that_cannot_be_had_never_become_random(monkeypatch):
     def closed_network(*_, **__):
         raise ConnectionError
 
-    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
-    monkeypatch.setattr(hub, "hf_hub_download", closed_network)
+    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(backbones, "hf_hub_download", closed_network)
     with pytest.raises(WeightsError, match=r"closed network.*--set weights=FILE"):
         pretrained_trunk("dinov2-small", "", Crop(), [])
 

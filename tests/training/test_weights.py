@@ -13,10 +13,9 @@ from demur.errors import InputError, WeightsError
 from demur.model.runtime import Runtime
 from demur.model.specs import TrunkSpec
 from demur.progress import Notices
-from demur.training.nets import hub
+from demur.training.nets import backbones
 from demur.training.nets.backbones import create_backbone, locate_weights
-from demur.training.nets.patches import fitted_size
-from demur.training.nets.trunk import Trunk, pretrained_trunk
+from demur.training.nets.trunk import Trunk, fitted_size, pretrained_trunk
 from demur.training.nets.weights import save_tensors
 
 VIT = "test_vit"
@@ -139,8 +138,8 @@ def publish(tmp_path, monkeypatch):
             raise EntryNotFoundError(file)
         return tmp_path / file
 
-    monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
-    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr(backbones, "hf_hub_download", download)
     return lambda **config: (tmp_path / "config.json").write_text(json.dumps(config))
 
 

@@ -48,7 +48,7 @@ class Explainer:
         """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
         from matplotlib import colormaps
 
-        from demur.training.nets.gradcam import gradcam
+        from demur.training.nets.network import gradcam
 
         trunks = self._stored.trunks
         first = trunks[0].crop

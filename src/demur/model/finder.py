@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from demur.data.boxes import Box, Size
 from demur.data.case import CaseCheck, View, ViewCheck
 from demur.io.loading import load_view
-from demur.model.engine.finder import Proposer
 from demur.model.extraction import Extractor
+from demur.model.networks import Proposer
 from demur.model.scoring import CaseScore, Scorer, crop_piece
 from demur.workers import parallel_map
 

@@ -11,11 +11,10 @@ from demur.errors import ModelError
 from demur.io.images.crops import cut, log_aspect
 from demur.model.card import ModelCard
 from demur.model.engine import int8
-from demur.model.engine.finder import Proposer
 from demur.model.extraction import Extractor
 from demur.model.finder import LesionFinder
 from demur.model.folder import FINDER_FILES
-from demur.model.networks import FrozenTrunk, StoredNetwork, frozen_trunk
+from demur.model.networks import FrozenTrunk, Proposer, StoredNetwork, frozen_trunk
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import CroppedView, Scorer
 from demur.stats.arrays import Floats

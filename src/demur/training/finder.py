@@ -13,10 +13,10 @@ from demur.data.checked import CheckedCohort
 from demur.errors import InputError
 from demur.model.decisions import Decisions, Measured
 from demur.model.doubt import fit_fallback, with_doubt
-from demur.model.engine.finder import Proposer
 from demur.model.extraction import Extractor
 from demur.model.finder import FoundScore, LesionFinder, score_frames
 from demur.model.found import Risk, lesion_distances, measure_found
+from demur.model.networks import Proposer
 from demur.model.runtime import Runtime
 from demur.model.specs import FinderSpec
 from demur.progress import say, track
@@ -27,8 +27,8 @@ from demur.training.crop_table import CropTable, Records
 from demur.training.crossval import Fitted, FittedGate, fit_thresholds
 from demur.training.jobs import Job, LabelledRows
 from demur.training.members import Trainer
-from demur.training.nets.examples import Trained
-from demur.training.nets.fit_finder import Frames, fit_finder
+from demur.training.nets.finder import Frames, fit_finder
+from demur.training.nets.fitting import Trained
 from demur.training.partitions import Partition
 from demur.training.tokens import TokenTable
 from demur.training.trunks import StoredTrunk

@@ -14,9 +14,8 @@ from demur.data.performance import Performance
 from demur.data.policy import Gate, Reference
 from demur.data.recipe import Recipe
 from demur.model.card import Certificate, Finder, Inputs, ModelCard, Named, Provenance, StoredPolicySettings, TierWords
-from demur.model.engine.finder import Proposer
 from demur.model.folder import FINDER_FILES, head_file, trunk_file, write_folder
-from demur.model.networks import StoredNetwork, frozen_trunk
+from demur.model.networks import Proposer, StoredNetwork, frozen_trunk
 from demur.model.probe import probe_box, probe_logits
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import Scorer

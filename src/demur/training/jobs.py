@@ -23,10 +23,10 @@ from demur.model.specs import HeadSpec, Member
 from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records
-from demur.training.nets.examples import Examples, Trained
 from demur.training.nets.fewshot import train_prototypical
 from demur.training.nets.finetune import History, finetune
-from demur.training.nets.fit_head import fit_head
+from demur.training.nets.fitting import Examples, Trained
+from demur.training.nets.heads import fit_head
 from demur.training.nets.weights import save_tensors
 from demur.training.trunks import StoredTrunk
 from demur.workers import one_thread

@@ -16,7 +16,7 @@ from demur.model.scoring import batched
 from demur.progress import track
 from demur.stats.arrays import Bools, Ints
 from demur.training.crop_table import CropTable, Records
-from demur.training.nets.tokens import token_bytes
+from demur.training.nets.heads import token_bytes
 from demur.workers import parallel_map
 
 

@@ -77,5 +77,6 @@ def store_trunks(recipe: Recipe, cache: Cache, notices: Notices) -> list[StoredT
     return [_store(backbone, crop, layers, recipe, cache, notices) for backbone, crop in pairs]
 
 
-def store_finder_trunk(recipe: Recipe, cache: Cache, notices: Notices) -> StoredTrunk:
-    return _store(recipe.backbone[0], whole_frame(recipe.finder.size), recipe.heads.layers, recipe, cache, notices)
+def store_frame_trunk(recipe: Recipe, size: int, cache: Cache, notices: Notices) -> StoredTrunk:
+    """The first backbone, frozen, for whole frames of `size` px."""
+    return _store(recipe.backbone[0], whole_frame(size), recipe.heads.layers, recipe, cache, notices)

@@ -25,8 +25,7 @@ from demur.studies.benchmark.measures import Outcome
 from demur.training.crossval import fit_decider, fit_gate, fit_partitions, relative_to_cutoff
 from demur.training.freeze import network_of, trunk_files
 from demur.training.members import Trainer
-from demur.training.nets.episodes import draw_episode
-from demur.training.nets.fewshot import embed_crops, episode_logits
+from demur.training.nets.fewshot import draw_episode, embed_crops, episode_logits
 from demur.training.nets.trunk import Trunk
 from demur.training.partitions import Partition
 from demur.workers import parallel_map

@@ -52,7 +52,7 @@ from demur.training.finder import FinderTrainer
 from demur.training.freeze import freeze, network_of
 from demur.training.members import Trainer, check_resources, loose_crops
 from demur.training.partitions import Partition, fold_tests, partitions, plan_sites
-from demur.training.trunks import store_finder_trunk, store_trunks
+from demur.training.trunks import store_frame_trunk, store_trunks
 
 _HIGHEST_MI = 0.05
 _TEST_PREDICTIONS, _SITE_PREDICTIONS = "test_predictions.csv", "site_predictions.csv"
@@ -277,7 +277,7 @@ def train(
         notices.add(*asked.check(other_columns(read)))
         request = _Request(about, asked, kept_columns(read.extra, names(keep)), images)
         trunks = store_trunks(plan, store, notices)
-        finder_trunk = store_finder_trunk(plan, store, notices) if plan.find_lesions else None
+        finder_trunk = store_frame_trunk(plan, plan.finder.size, store, notices) if plan.find_lesions else None
         crops = [trunk.spec.crop for trunk in (*trunks, finder_trunk) if trunk]
         crops += loose_crops(plan, trunks) if read.boxed else []
         checks, table = crop_cohort(read, crops, plan.slides, scratch)

@@ -1,24 +1,64 @@
-"""Prototypical networks (Snell et al., 2017): episodic training, and classification from a few examples."""
+"""Prototypical networks (Snell et al., 2017): few-shot tasks, episodic training, and classification."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from demur.data.patients import Numbers
 from demur.data.recipe import Augment, FewShot
+from demur.errors import InputError
 from demur.io.images.pixels import Pixels
 from demur.model.runtime import Runtime
 from demur.stats.arrays import Floats, Ints
-from demur.training.nets.augment import augment
-from demur.training.nets.checkpoint import Checkpoint
-from demur.training.nets.episodes import Episode, draw_episode
-from demur.training.nets.examples import Examples, Trained
-from demur.training.nets.finetune import History, apply_in_batches, best_epoch, crops_of, seeded
+from demur.training.nets.finetune import History, apply_in_batches, augment, best_epoch, crops_of, seeded
+from demur.training.nets.fitting import Checkpoint, Examples, Trained
 from demur.training.nets.network import as_batch, embed
 from demur.training.nets.trunk import Trunk
+
+_ATTEMPTS = 50
+
+
+class Episode(NamedTuple):
+    """`support` is `(ways, shots)` rows. `answers` gives each query's place in `classes`."""
+
+    classes: Numbers
+    support: Numbers
+    query: Numbers
+    answers: Numbers
+
+
+def _attempt(
+    classes: Numbers, groups: Numbers, chosen: Numbers, shots: int, queries: int | None, rng: np.random.Generator
+) -> Episode | None:
+    # Taking whole patients in turn uses up as few of them as it can, which leaves more to query.
+    patient = np.unique(groups, return_inverse=True)[1]
+    order = np.lexsort((rng.random(len(groups)), rng.permutation(patient.max() + 1)[patient]))
+    support = [order[classes[order] == kind][:shots] for kind in chosen]
+    free = ~np.isin(groups, groups[np.concatenate(support)])
+    query = [rng.permutation(np.flatnonzero(free & (classes == kind)))[:queries] for kind in chosen]
+    if not all(map(len, query)):
+        return None
+    answers = np.repeat(np.arange(len(chosen)), list(map(len, query)))
+    return Episode(chosen, np.stack(support), np.concatenate(query), answers)
+
+
+def draw_episode(
+    classes: Numbers, groups: Numbers, ways: int, shots: int, queries: int | None, rng: np.random.Generator
+) -> Episode:
+    """Up to `queries` queries for each class; None takes all. Support and query never share a patient."""
+    present = np.unique(classes)
+    for _ in range(_ATTEMPTS if len(present) >= ways else 0):
+        if episode := _attempt(classes, groups, np.sort(rng.choice(present, ways, replace=False)), shots, queries, rng):
+            return episode
+    raise InputError(
+        f"A {ways}-way {shots}-shot task needs {ways} classes, each with {shots} cases and one more from another "
+        f"patient. These classes have {', '.join(str(np.sum(classes == kind)) for kind in present)} cases."
+    )
 
 
 def _logits(support: Tensor, query: Tensor) -> Tensor:

@@ -1,15 +1,30 @@
-"""A light head that finds lesions in a frozen trunk's tokens of a whole frame.
+"""A light head that finds lesions in a frozen trunk's tokens of a whole frame, and its training.
 
 Each token proposes a box, and one softmax shares a belief of 1 among the tokens and "no lesion".
 Boxes here are xmin, ymin, xmax, ymax, as shares of the frame's width and height.
 """
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.model.specs import FINDER_DILATIONS, FINDER_LOG_SIZE, FinderSpec
-from demur.training.nets.heads import initialise
+from demur.data.recipe import Finding
+from demur.model.runtime import Runtime
+from demur.model.specs import FINDER_DILATIONS, FINDER_LOG_SIZE, TOKEN_STEPS, FinderSpec
+from demur.stats.arrays import Floats
+from demur.training.nets.fitting import Trained
+from demur.training.nets.heads import initialise, one_cycle
+
+_SPREAD, _LEAST_SPREAD = 1 / 6, 0.4
+"""A target's Gaussian has this share of its box's side as its SD, and at least this share of a token's."""
+_IOU_WEIGHT, _L1_WEIGHT = 2.0, 1.5
+_LEAST_SIDE = 1 / 32
 
 
 def token_centres(grid: int) -> Tensor:
@@ -50,3 +65,73 @@ class FinderHead(nn.Module):
             nothing = self.nothing(mixed.mean(dim=1))
         centre, half = self.centres + offset / 8, (log_size + FINDER_LOG_SIZE).clamp(max=0.5).exp() / 2
         return torch.cat([score[..., 0], nothing], dim=1), torch.cat([centre - half, centre + half], dim=2)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """`tokens` has each frame's. `boxes` is `(frames, lesions, 4)`, with NaN where a frame has no more."""
+
+    tokens: Sequence[NDArray[np.int8]]
+    boxes: Floats
+
+
+def _overlap(one: Tensor, other: Tensor) -> Tensor:
+    def area(low: Tensor, high: Tensor) -> Tensor:
+        return (high - low).clamp(min=0).prod(dim=-1)
+
+    shared = area(torch.maximum(one[..., :2], other[..., :2]), torch.minimum(one[..., 2:], other[..., 2:]))
+    return shared / (area(one[..., :2], one[..., 2:]) + area(other[..., :2], other[..., 2:]) - shared + 1e-9)
+
+
+def _targets(boxes: Tensor, centres: Tensor, grid: int) -> tuple[Tensor, Tensor]:
+    """The belief that each token should hold, with no lesion last, and the box that each should propose."""
+    present, boxes = boxes[..., 0].isfinite(), boxes.nan_to_num(0.5)
+    middle, spread = (boxes[..., :2] + boxes[..., 2:]) / 2, (boxes[..., 2:] - boxes[..., :2]) * _SPREAD
+    distance = (centres - middle[:, :, None]) / spread.clamp(min=_LEAST_SPREAD / grid)[:, :, None]
+    heat = (-distance.square().sum(dim=3) / 2).softmax(dim=2) * present[..., None]
+    lesions = present.sum(dim=1, keepdim=True)
+    belief = torch.cat([heat.sum(dim=1) / lesions.clamp(min=1), (lesions == 0).float()], dim=1)
+    return belief, boxes.gather(1, heat.argmax(dim=1)[..., None].expand(-1, -1, 4))
+
+
+def _loss(logits: Tensor, proposed: Tensor, belief: Tensor, wanted: Tensor) -> Tensor:
+    """An edge's error counts as a share of its box's side, as small lesions are the ones that are boxed badly."""
+    sides = (wanted[..., 2:] - wanted[..., :2]).clamp(min=_LEAST_SIDE).repeat(1, 1, 2)
+    edge_error = ((proposed - wanted).abs() / sides).sum(dim=2)
+    misfit = _IOU_WEIGHT * (1 - _overlap(proposed, wanted)) + _L1_WEIGHT * edge_error
+    return functional.cross_entropy(logits, belief) + (belief[:, :-1] * misfit).sum(dim=1).mean()
+
+
+def _mirrored(local: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The map of tokens is mirrored, and not the picture, which would take the trunk a second pass."""
+    return local.flip(2), torch.stack([1 - boxes[..., 2], boxes[..., 1], 1 - boxes[..., 0], boxes[..., 3]], dim=-1)
+
+
+def fit_finder(spec: FinderSpec, frames: Frames, settings: Finding, seed: int, runtime: Runtime) -> Trained:
+    rng, count, head = np.random.default_rng(seed), len(frames.boxes), FinderHead(spec, seed).to(runtime.device)
+    head.mix.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
+    steps = math.ceil(count / settings.batch)
+    epochs, history = max(settings.epochs, math.ceil(settings.min_steps / steps)), []
+    all_boxes = torch.tensor(frames.boxes, dtype=torch.float32, device=runtime.device)
+    stored = np.empty((settings.batch, *frames.tokens[0].shape), np.int8)
+    restored = torch.empty(stored.shape, dtype=runtime.dtype, device=runtime.device)
+    for epoch in range(epochs):
+        total = torch.zeros((), device=runtime.device)
+        for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * one_cycle((epoch + step / steps) / epochs)
+            np.stack([frames.tokens[frame] for frame in batch], out=stored[: len(batch)])
+            tokens, boxes = restored[: len(batch)].copy_(torch.from_numpy(stored[: len(batch)])), all_boxes[batch]
+            with runtime.autocast():
+                local = head.local(tokens, 1 / TOKEN_STEPS)
+                if rng.random() < 0.5:
+                    local, boxes = _mirrored(local, boxes)
+                kept = torch.rand(*local.shape[:3], 1, generator=head.generator) >= settings.token_dropout
+                logits, proposed = head.conclude(local * (kept / (1 - settings.token_dropout)).to(local))
+            loss = _loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            total += loss.detach()
+        history.append({"epoch": epoch + 1.0, "loss": float(total) / steps})
+    return Trained(head.state_dict(), history)

@@ -16,14 +16,37 @@ from demur.model.runtime import Runtime
 from demur.model.specs import TOKEN_LIMIT, TrunkSpec
 from demur.progress import Notices
 from demur.training.nets import packed
-from demur.training.nets.backbones import Backbone, create_backbone, find_backbone, locate_weights
-from demur.training.nets.patches import fitted_size, patch_size
-from demur.training.nets.pretrained import DISCARDED
+from demur.training.nets.backbones import DISCARDED, Backbone, create_backbone, find_backbone, locate_weights
 from demur.training.nets.weights import load_tensors
+
+_SMALLEST, _LARGEST = (Crop.model_json_schema()["properties"]["size"][bound] for bound in ("minimum", "maximum"))
 
 _MAX_GRID = 16
 _KERNEL_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.4}
 """The mean gap allowed between the fast kernels' tokens and timm's in fp32. Unrelated tokens are about 1 apart."""
+
+
+def _cuts_patches(layer: nn.Conv2d) -> bool:
+    kernel, stride = layer.kernel_size[0], layer.stride[0]
+    return stride > 1 and kernel % stride == 0 and layer.padding == (0, 0)
+
+
+def patch_size(network: nn.Module) -> int:
+    """The stride of the unpadded convolutions that a network begins with; 1 if it does not cut patches."""
+    size, channels = 1, 3
+    for layer in network.modules():
+        if not isinstance(layer, nn.Conv2d):
+            continue
+        if layer.in_channels != channels or not _cuts_patches(layer):
+            break
+        size, channels = size * layer.stride[0], layer.out_channels
+    return size
+
+
+def fitted_size(size: int, patch: int) -> int:
+    """The nearest size that a crop may have and that `patch` divides. A tie goes to the larger."""
+    allowed = [multiple for multiple in range(patch, _LARGEST + 1, patch) if multiple >= _SMALLEST]
+    return min(allowed, key=lambda multiple: (abs(multiple - size), -multiple))
 
 
 def _last_map(backbone: Any, images: Tensor) -> Tensor:

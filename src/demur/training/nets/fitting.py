@@ -1,16 +1,39 @@
-"""The state of a training between epochs, in one safetensors file."""
+"""What all training shares: its examples and result, the schedule of light heads, and checkpoints."""
 
 import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from demur.progress import say
+from demur.stats.arrays import Floats, Ints
 from demur.training.nets.weights import load_tensors, save_tensors
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`inputs` and `aspect` have a row for every view. Labels exist only for the rows that may use them."""
+
+    inputs: NDArray[Any]
+    aspect: Floats
+    train: Ints
+    train_classes: Ints
+    stop: Ints
+    stop_classes: Ints
+    positive: list[int]
+
+
+@dataclass
+class Trained:
+    head: dict[str, Tensor]
+    history: list[dict[str, float]]
+    trunk: dict[str, Tensor] = field(default_factory=dict)
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
