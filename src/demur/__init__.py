@@ -12,6 +12,7 @@ from demur.version import __version__
 
 if TYPE_CHECKING:
     from demur.apps.server.serve import serve
+    from demur.data.cohort import Cohort
     from demur.model.loaded import Model, load
     from demur.progress import quiet
     from demur.studies.adapt.adapt import adapt
@@ -29,8 +30,10 @@ if TYPE_CHECKING:
     from demur.studies.output import Result
     from demur.studies.predict.predict import predict
     from demur.studies.screen import screen
+    from demur.studies.study import read_cohort
 
 __all__ = [
+    "Cohort",
     "DemurError",
     "Model",
     "Result",
@@ -49,11 +52,13 @@ __all__ = [
     "plan",
     "predict",
     "quiet",
+    "read_cohort",
     "screen",
     "serve",
     "train",
 ]
 _MODULES = {
+    "Cohort": "data.cohort",
     "Model": "model.loaded",
     "Result": "studies.output",
     "TriagePolicy": "studies.assess.estimator",
@@ -70,6 +75,7 @@ _MODULES = {
     "plan": "studies.label_plan.plan",
     "predict": "studies.predict.predict",
     "quiet": "progress",
+    "read_cohort": "studies.study",
     "screen": "studies.screen",
     "serve": "apps.server.serve",
     "train": "studies.develop.train",

@@ -1,32 +1,51 @@
-"""Check the Python API's arguments, so that a wrong one gets a message and not a traceback from deep inside."""
+"""The types that an option can have, and public functions made from a record of options.
 
+`demur.options` declares the records. This module is imported for `demur --help`, so it imports nothing heavy.
+"""
+
+import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection, Mapping
+import textwrap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
 
-import numpy as np
-import pandas as pd
+from demur.errors import ArgumentError, option
+from demur.files import PathLike
 
-from demur.errors import ArgumentError
+if TYPE_CHECKING:
+    from demur.io.reading import CohortSource, Source
+    from demur.model.loaded import Model
 
 P = ParamSpec("P")
-R = TypeVar("R")
+Options = TypeVar("Options")
+Returned = TypeVar("Returned")
+Owner = TypeVar("Owner")
 
 
-class _Expected(NamedTuple):
+class Takes(NamedTuple):
+    """The values that an option accepts from Python, and the type that the command line parses it as."""
+
     description: str
     accepts: Callable[[Any], bool]
+    parsed_as: Any = str
+    metavar: str | None = None
 
 
-def _instance(description: str, *types: type) -> _Expected:
-    return _Expected(description, lambda value: isinstance(value, types))
+class Help(NamedTuple):
+    """What an option does. On the command line, a required option without a `metavar` is a positional argument."""
+
+    text: str
+    metavar: str | None = None
+    envvar: str | None = None
 
 
-def _optional(expected: _Expected) -> _Expected:
-    return _Expected(expected.description, lambda value: value is None or expected.accepts(value))
+def _is_a(value: object, *class_names: str) -> bool:
+    """`isinstance` for classes that are slow to import."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
 
 
 def _all_are(values: Any, *types: type) -> bool:
@@ -34,102 +53,148 @@ def _all_are(values: Any, *types: type) -> bool:
     return listed and all(isinstance(value, types) for value in values)
 
 
-_PATH = _instance("a path", str, os.PathLike)
-_TABLE = _instance("a path or a DataFrame", str, os.PathLike, pd.DataFrame)
-_TEXT = _instance("text", str)
-_TABLES = _Expected(
-    "a path or a DataFrame, or a list or a dict of them",
-    lambda value: (
-        _TABLE.accepts(value)
-        or (
-            isinstance(value, Mapping | list | tuple)
-            and len(value) > 0
-            and all(map(_TABLE.accepts, value.values() if isinstance(value, Mapping) else value))
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_cohort(value: object) -> bool:
+    return _is_path(value) or _is_a(value, "DataFrame", "Cohort")
+
+
+def _is_cohorts(value: object) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return len(value) > 0 and all(map(_is_cohort, value)) if isinstance(value, list | tuple) else _is_cohort(value)
+
+
+def _is_names(value: object) -> bool:
+    return isinstance(value, str | Integral) or _all_are(value, str, Integral)
+
+
+def _is_pairs(value: object) -> bool:
+    return isinstance(value, Mapping) and _all_are([*value, *value.values()], str, Integral)
+
+
+def _whole(description: str, allowed: range) -> Takes:
+    return Takes(description, lambda value: isinstance(value, Integral) and int(value) in allowed, int)
+
+
+def one_of(*words: str) -> Takes:
+    description = f"{', '.join(words[:-1])} or {words[-1]}"
+    return Takes(description, lambda value: isinstance(value, str) and value in words, metavar="|".join(words))
+
+
+Text = Annotated[str, Takes("text", lambda value: isinstance(value, str))]
+Switch = Annotated[bool, Takes("True or False", lambda v: isinstance(v, Integral) or _is_a(v, "bool", "bool_"), bool)]
+AboveZero = Annotated[float, Takes("a number above 0", lambda v: isinstance(v, Real) and float(v) > 0, float)]
+FromZero = Annotated[int, _whole("a whole number from 0", range(2**63))]
+FromOne = Annotated[int, _whole("a whole number from 1", range(1, 2**63))]
+Port = Annotated[int, _whole("a port from 0 to 65535", range(2**16))]
+Location = Annotated[PathLike, Takes("a path", _is_path, Path)]
+NameOrPath = Annotated[PathLike, Takes("a name or a path", _is_path)]
+Names = Annotated[str | Collection[str] | None, Takes("a name or a list of names", _is_names, list[str])]
+Grades = Annotated[
+    str | float | Collection[str] | None,
+    Takes("a grade or a number", lambda value: isinstance(value, float) or _is_names(value), list[str]),
+]
+Pairs = Annotated[Mapping[str, str], Takes("a dict of names", _is_pairs, dict[str, str])]
+Changes = Annotated[
+    Mapping[str, Any] | Sequence[str],
+    Takes("a dict of settings, or a list of key=value", lambda v: isinstance(v, str) or _all_are(v, str), list[str]),
+]
+Edges = Annotated[
+    Sequence[float],
+    Takes("four numbers: xmin, ymin, xmax, ymax", lambda v: _all_are(v, Real) and len(v) == 4, list[float]),
+]
+OneCohort = Annotated["CohortSource", Takes("a path, a DataFrame or a Cohort", _is_cohort, Path)]
+Cohorts = Annotated[
+    "CohortSource | Sequence[CohortSource] | Mapping[str, CohortSource]",
+    Takes("a path, a DataFrame or a Cohort, or a list or a dict of them", _is_cohorts, list[Path]),
+]
+AnyModel = Annotated[
+    "Model | PathLike", Takes("a model folder or a Model", lambda value: _is_path(value) or _is_a(value, "Model"), Path)
+]
+_REST = Takes("paths, DataFrames, Cohorts, NumPy arrays or PIL images, or lists of them", lambda _: True, list[Path])
+Inputs = Annotated["Source | Sequence[Source]", _REST]
+"""All remaining positional arguments. The reader checks them."""
+
+
+class Declared(NamedTuple):
+    """One field of a record of options."""
+
+    parameter: inspect.Parameter
+    takes: Takes
+    help: Help
+
+
+def _metadata(annotation: object) -> Iterator[object]:
+    for part in get_args(annotation):
+        yield part
+        yield from _metadata(part)
+
+
+def declared(record: Any) -> dict[str, Declared]:
+    """A record's options by name, the positional ones first."""
+    options = {}
+    for name, parameter in inspect.signature(record).parameters.items():
+        metadata = {type(part): part for part in _metadata(parameter.annotation)}
+        takes, text = metadata[Takes], metadata[Help]
+        assert isinstance(takes, Takes) and isinstance(text, Help)
+        kind = parameter.VAR_POSITIONAL if takes is _REST else parameter.kind
+        options[name] = Declared(parameter.replace(kind=kind, annotation=parameter.empty), takes, text)
+    return options
+
+
+def values_of(options: object, group: Any) -> dict[str, Any]:
+    """The keywords of one group, as they were given to a command."""
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(group)}
+
+
+def _check(function: str, wanted: Declared, value: object) -> None:
+    if not (value is wanted.parameter.default or wanted.takes.accepts(value)):
+        found = repr(value) if isinstance(value, str | Real | tuple | None) else f"a {type(value).__name__}"
+        raise ArgumentError(
+            f"{function}: {option(wanted.parameter.name)} takes {wanted.takes.description}, not {found}."
         )
-    ),
-)
-_SWITCH = _optional(_instance("True or False", Integral, np.bool_))
-_NAMES = _Expected("a name or a list of names", lambda v: isinstance(v, str | Integral) or _all_are(v, str, Integral))
-_PAIRS = _Expected("a dict of names", lambda v: isinstance(v, Mapping) and _all_are([*v, *v.values()], str, Integral))
-_ABOVE_ZERO = _Expected("a number above 0", lambda value: isinstance(value, Real) and float(value) > 0)
-_PORT = _Expected("a port from 0 to 65535", lambda value: isinstance(value, Integral) and 0 <= int(value) < 2**16)
-READING = {
-    "split": _optional(_TEXT),
-    "columns": _optional(_PAIRS),
-    "encoding": _optional(_TEXT),
-    "label_map": _optional(_PAIRS),
-    "mpp": _optional(_ABOVE_ZERO),
-    "image_dir": _optional(_PATH),
-    "mask_dir": _optional(_PATH),
-    "class_level": _optional(
-        _Expected("a whole number from 0", lambda value: isinstance(value, Integral) and int(value) >= 0)
-    ),
-}
-_EXPECTED = {
-    **READING,
-    **dict.fromkeys(("out", "path", "recipe", "suite"), _PATH),
-    **dict.fromkeys(("cache", "dicom_ca", "dicom_cert", "dicom_key", "explain", "plan", "workspace"), _optional(_PATH)),
-    **dict.fromkeys(("cohort", "pool", "scores"), _TABLE),
-    **dict.fromkeys(("device", "dicom_host", "dicom_title", "precision", "host"), _TEXT),
-    **dict.fromkeys(
-        ("cluster", "description", "explain_with", "name", "resize", "send_to", "site", "token"), _optional(_TEXT)
-    ),
-    **dict.fromkeys(
-        (
-            "clear",
-            "cropped",
-            "find",
-            "force",
-            "images",
-            "independent",
-            "logits",
-            "robustness",
-            "sequential",
-            "skip_bad",
-        ),
-        _SWITCH,
-    ),
-    **dict.fromkeys(
-        ("backbone", "by", "cohort_description", "cohort_name", "compare", "dicom_allow", "keep", "positive"),
-        _optional(_NAMES),
-    ),
-    "compare_from": _optional(_Expected("a grade or a number", lambda v: isinstance(v, float) or _NAMES.accepts(v))),
-    **dict.fromkeys(("against", "no_lesion"), _optional(_TABLE)),
-    "box": _optional(_Expected("four numbers: xmin, ymin, xmax, ymax", lambda v: _all_are(v, Real) and len(v) == 4)),
-    "labels": _Expected("a whole number from 1", lambda value: isinstance(value, Integral) and int(value) >= 1),
-    "model": _Expected("a model folder or a Model", lambda value: _PATH.accepts(value) or hasattr(value, "card")),
-    "overrides": _optional(
-        _Expected("a dict of settings, or a list of key=value", lambda v: isinstance(v, str) or _all_are(v, str))
-    ),
-    "keep_days": _optional(_ABOVE_ZERO),
-    **dict.fromkeys(("port", "dicom_port"), _PORT),
-}
 
 
-def checks_arguments(function: Callable[P, R]) -> Callable[P, R]:
-    """A parameter's name decides what it takes, as each name means one thing throughout the API."""
-    signature = inspect.signature(function)
-    name = function.__qualname__.removesuffix(".__init__")
-    known = [own for own in signature.parameters if own not in ("self", "reading")]
-    if "reading" in signature.parameters:
-        known += READING
-    optional = [own.name for own in signature.parameters.values() if own.default is None]
-    expectations = _EXPECTED | dict.fromkeys(("cohort", "scores") if "site" in known else (), _TABLES)
+def _docstring(body: Callable[..., object], options: Mapping[str, Declared]) -> str:
+    lines = (f"{name}: {own.help.text} Takes {own.takes.description}." for name, own in options.items())
+    wrapped = (textwrap.fill(line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8) for line in lines)
+    return "\n".join([inspect.getdoc(body) or "", "", "Args:", *wrapped])
 
-    @functools.wraps(function)
-    def checked(*positional: P.args, **keywords: P.kwargs) -> R:
-        if unknown := [keyword for keyword in keywords if keyword not in known]:
-            raise ArgumentError(f"{name} has no argument {unknown[0]}. It takes: {', '.join(known)}.")
+
+def _public(record: Callable[..., object], body: Callable[..., Returned], *leading: str) -> Callable[..., Returned]:
+    options, name = declared(record), body.__qualname__.removesuffix(".__init__")
+    passed_on = [inspect.Parameter(own, inspect.Parameter.POSITIONAL_OR_KEYWORD) for own in leading]
+    signature = inspect.Signature([*passed_on, *(own.parameter for own in options.values())])
+
+    @functools.wraps(body, assigned=("__module__", "__name__", "__qualname__"))
+    def public(*positional: object, **keywords: object) -> Returned:
+        if unknown := [keyword for keyword in keywords if keyword not in options]:
+            raise ArgumentError(f"{name} has no argument {unknown[0]}. It takes: {', '.join(options)}.")
         try:
-            given = signature.bind(*positional, **keywords).arguments | keywords
+            bound = signature.bind(*positional, **keywords)
         except TypeError as error:
             raise ArgumentError(f"{name}: {error}.") from None
-        for parameter, value in given.items():
-            if value is None and parameter in optional:
-                continue
-            if (expected := expectations.get(parameter)) and not expected.accepts(value):
-                found = repr(value) if isinstance(value, str | Real | tuple | None) else f"a {type(value).__name__}"
-                raise ArgumentError(f"{name}: {parameter} takes {expected.description}, not {found}.")
-        return function(*positional, **keywords)
+        bound.apply_defaults()
+        given = {keyword: bound.arguments[keyword] for keyword in options}
+        for keyword, value in given.items():
+            _check(name, options[keyword], value)
+        return body(*positional[: len(leading)], record(**given))
 
-    return checked
+    public.__doc__ = _docstring(body, options)
+    public.__signature__ = signature  # type: ignore[attr-defined]
+    return public
+
+
+def command(record: Callable[P, Options]) -> Callable[[Callable[[Options], Returned]], Callable[P, Returned]]:
+    """Turn a function of one record into a function of the record's fields, which checks and documents them."""
+    return lambda body: _public(record, body)
+
+
+def method(
+    record: Callable[P, Options],
+) -> Callable[[Callable[[Owner, Options], Returned]], Callable[Concatenate[Owner, P], Returned]]:
+    """`command`, for a method."""
+    return lambda body: _public(record, body, "self")

@@ -60,7 +60,7 @@ def test_arrays_and_pil_images_give_their_files_answer(model, rows):
         (lambda model, out: model.predict(pd.DataFrame({"file": ["a"]})), "no image column"),
         (lambda model, out: demur.train("a.csv", out, recipie="fast"), "no argument recipie"),
         (lambda model, out: demur.train("a.csv"), "missing a required argument: 'out'"),
-        (lambda model, out: demur.train(None, out), "cohort takes a path or a DataFrame"),
+        (lambda model, out: demur.train(None, out), "cohort takes a path, a DataFrame"),
         (lambda model, out: demur.train("a.csv", out, overrides=3), "overrides takes"),
         (lambda model, out: demur.evaluate(model, "a.csv", out, columns=["image"]), "columns takes a dict"),
         (lambda model, out: demur.evaluate(3, "a.csv", out), "model takes"),
@@ -98,11 +98,11 @@ def test_messages_can_be_silenced_and_are_still_kept(model, rows, capsys):
     assert "no box" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", sorted(set(demur.__all__) - {"__version__", "DemurError"}))
+@pytest.mark.parametrize("name", sorted(set(demur.__all__) - {"__version__", "Cohort", "DemurError"}))
 def test_every_public_parameter_is_documented(name):
     public = getattr(demur, name)
     text = f"{public.__doc__} {public.__init__.__doc__}"
-    assert [own for own in inspect.signature(public).parameters if own != "reading" and f"{own}: " not in text] == []
+    assert [own for own in inspect.signature(public).parameters if f"{own}: " not in text] == []
 
 
 def test_the_estimator_gives_the_thresholds_of_assess(tmp_path):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from demur.data.patients import CaseKey, Marks
 from demur.errors import InputError
 from demur.files import PathLike
 from demur.io.formats import known_suffix
+from demur.options import Reading
 from demur.progress import Notices
 
 
@@ -53,19 +54,6 @@ class Row:
         return (self.hidden_patient or self.patient).casefold()
 
 
-class Reading(TypedDict, total=False):
-    """The keywords that say how to read a cohort."""
-
-    split: str | None
-    columns: Mapping[str, str] | None
-    encoding: str
-    label_map: Mapping[str, str] | None
-    mpp: float | None
-    image_dir: PathLike | None
-    mask_dir: PathLike | None
-    class_level: int | None
-
-
 @dataclass(frozen=True)
 class ReadOptions:
     """The options that every command that takes a cohort shares."""
@@ -90,14 +78,14 @@ class ReadOptions:
             return None if given is None else Path(given)
 
         return cls(
-            split=reading.get("split"),
-            columns=as_text(reading.get("columns")),
-            encoding=reading.get("encoding") or "utf-8",
-            label_map=as_text(reading.get("label_map")),
-            mpp=reading.get("mpp"),
-            image_dir=as_folder(reading.get("image_dir"), "--image-dir"),
-            mask_dir=as_folder(reading.get("mask_dir"), "--mask-dir"),
-            class_level=reading.get("class_level"),
+            split=reading.split,
+            columns=as_text(reading.columns),
+            encoding=reading.encoding,
+            label_map=as_text(reading.label_map),
+            mpp=reading.mpp,
+            image_dir=as_folder(reading.image_dir, "--image-dir"),
+            mask_dir=as_folder(reading.mask_dir, "--mask-dir"),
+            class_level=reading.class_level,
         )
 
 

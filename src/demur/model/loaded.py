@@ -1,52 +1,41 @@
 """A loaded model, as programs see it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 from pathlib import Path
-from typing import Unpack
 
 import pandas as pd
 
-from demur.arguments import checks_arguments
-from demur.documented import documented
+from demur.arguments import command, method
 from demur.errors import ModelError
 from demur.files import PathLike
-from demur.io.reading import Source, as_sources
-from demur.io.rows import Reading, ReadOptions
+from demur.io.reading import as_sources
+from demur.io.rows import ReadOptions
 from demur.model.card import RESEARCH_NOTICE
 from demur.model.predictor import Predictor
 from demur.model.table import prediction_table
+from demur.options import LoadOptions, ModelPredictOptions
 from demur.progress import Notices
 
 
 class Model:
     """A model folder, checked and ready. `card` is its `model.json`, and `id` a hash of that."""
 
-    @checks_arguments
-    @documented()
-    def __init__(self, path: PathLike, *, device: str = "auto", precision: str = "auto") -> None:
+    @method(LoadOptions)
+    def __init__(self, options: LoadOptions) -> None:
         """Open a model folder."""
-        self._predictor = Predictor.load(Path(path), device, precision)
+        self._predictor = Predictor.load(Path(options.path), options.device, options.precision)
         self.path, self.card, self.id = self._predictor.path, self._predictor.card, self._predictor.id
 
-    @checks_arguments
-    @documented()
-    def predict(
-        self,
-        *inputs: Source | Sequence[Source],
-        box: Sequence[float] | None = None,
-        cropped: bool = False,
-        skip_bad: bool = False,
-        **reading: Unpack[Reading],
-    ) -> pd.DataFrame:
+    @method(ModelPredictOptions)
+    def predict(self, options: ModelPredictOptions) -> pd.DataFrame:
         """Triage cases, and return the rows of `predictions.csv`. Nothing is stored.
 
         A case that can't be read keeps its row and goes to review. The notes are in `attrs["notices"]`.
         """
-        notices, predictor = Notices(), predictor_of(self, cropped=cropped)
-        sources = as_sources(inputs)
-        cohort = predictor.read(sources, ReadOptions.of(reading), notices, box, skip_bad)
+        notices, predictor = Notices(), predictor_of(self, cropped=options.cropped)
+        sources = as_sources([options.inputs])
+        cohort = predictor.read(sources, ReadOptions.of(options), notices, options.box, options.skip_bad)
         outcome = predictor.known_outcomes(cohort, notices)
         decisions = predictor.decider.decide(predictor.run(cohort, notices)[1])
         table = prediction_table(cohort.cases, outcome, decisions, self.card.classes)
@@ -81,11 +70,10 @@ class Model:
         return f'<div class="tex2jax_ignore"><b>Model {self.id}</b><ul>{items}</ul></div>'
 
 
-@checks_arguments
-@documented()
-def load(path: PathLike, *, device: str = "auto", precision: str = "auto") -> Model:
+@command(LoadOptions)
+def load(options: LoadOptions) -> Model:
     """Open a model folder. It needs no network."""
-    return Model(path, device=device, precision=precision)
+    return Model(options.path, device=options.device, precision=options.precision)
 
 
 def predictor_of(

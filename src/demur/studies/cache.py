@@ -2,20 +2,18 @@
 
 from collections import Counter
 
-from demur.arguments import checks_arguments
-from demur.documented import documented
+from demur.arguments import command
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.model.cache import LIMIT_VARIABLE, Cache
+from demur.options import CacheCommandOptions
 from demur.studies.output import Result
 
 
-@checks_arguments
-@documented(clear="Remove everything that demur has put there. Other files are left alone.")
-def cache(cache: PathLike | None = None, *, clear: bool = False) -> Result:
+@command(CacheCommandOptions)
+def cache(options: CacheCommandOptions) -> Result:
     """Say where the cache is, what it holds and what its limit is."""
-    store, summary = Cache(cache), []
-    if clear and store.root.is_dir():
+    store, summary = Cache(options.cache), []
+    if options.clear and store.root.is_dir():
         if store.running_since() is not None:
             raise InputError(f"A run is using {store.root}. Wait for it to end, then clear the cache.")
         summary.append(f"Removed {sum(entry.size for entry in store.entries()) / 1e9:.2f} GB.")

@@ -6,13 +6,12 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.settings import Overrides, as_tables, load_recipe, merged
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
 from demur.model.loaded import load
+from demur.options import DemoOptions
 from demur.progress import say
 from demur.studies.adapt.adapt import adapt
 from demur.studies.develop.train import train
@@ -65,32 +64,38 @@ def _with_a_finder(overrides: Overrides) -> Overrides:
     return merged({"find_lesions": True}, as_tables(overrides))
 
 
-@checks_arguments
-@documented()
-def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None = None, force: bool = False) -> Result:
+@command(DemoOptions)
+def demo(options: DemoOptions) -> Result:
     """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
-    folder = Path(out)
+    folder = Path(options.out)
     if folder.is_file():
         raise InputError(f"--out names a folder here, and {folder} is a file.")
     taken = [name for name in (*_OUTPUTS, _FOUND) if (folder / name / METRICS).exists() or (folder / name).is_file()]
-    if taken and not force:
+    if taken and not options.force:
         raise already_holds(folder, taken)
     say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
-    development, new, site = _write_cohorts(folder, force)
+    development, new, site = _write_cohorts(folder, options.force)
     steps = {
         "1. Train on the first scanner": train(
-            development, folder / "train", recipe="demo", overrides=_with_a_finder(overrides), cache=cache, force=force
+            development,
+            folder / "train",
+            recipe="demo",
+            overrides=_with_a_finder(options.overrides),
+            cache=options.cache,
+            force=options.force,
         )
     }
     model = load(folder / "train" / "model")
     say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
-    steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
+    steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=options.force)
     steps["3. Monitor the second scanner, without labels"] = monitor(
-        model, site, folder / "monitor", cache=cache, force=force
+        model, site, folder / "monitor", cache=options.cache, force=options.force
     )
-    steps["4. External test there"] = evaluate(model, site, folder / "evaluate", cache=cache, force=force)
+    steps["4. External test there"] = evaluate(
+        model, site, folder / "evaluate", cache=options.cache, force=options.force
+    )
     steps["5. Adapt to it, with targets that 500 cases can certify"] = adapt(
-        model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=cache, force=force
+        model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=options.cache, force=options.force
     )
     summary = ["All of this is synthetic data, and says nothing about real patients."]
     for title, result in steps.items():
@@ -98,7 +103,7 @@ def demo(out: PathLike, *, overrides: Overrides = None, cache: PathLike | None =
         summary += ["", title, *(f"   {line}" for line in [result.summary[0], *places])]
     if model.card.finder:
         frame = min((new.parent / "images").iterdir())
-        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=force)
+        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=options.force)
         summary += ["", "6. A frame with no box: find the lesion first", *(f"   {line}" for line in found.summary)]
     return Result(
         folder,

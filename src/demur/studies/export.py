@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.arguments import checks_arguments
-from demur.documented import documented
+from demur.arguments import command
 from demur.errors import DemurError, InputError
-from demur.files import PathLike, atomic
+from demur.files import atomic
 from demur.io.images.crops import cut, log_aspect
 from demur.io.phantoms import FIRST_SCANNER, phantom
 from demur.model.card import RESEARCH_NOTICE, ModelCard
@@ -20,6 +19,7 @@ from demur.model.folder import read_card, read_weights
 from demur.model.loaded import Model
 from demur.model.probe import open_scorer, precision_notices
 from demur.model.runtime import PLAIN
+from demur.options import ExportOptions
 from demur.stats.familiarity import Familiarity
 from demur.studies.folders import new_file
 from demur.studies.output import Result
@@ -75,15 +75,14 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
     )
 
 
-@checks_arguments
-@documented(out="The ONNX file to write.")
-def export(model: Model | PathLike, out: PathLike, *, force: bool = False) -> Result:
+@command(ExportOptions)
+def export(options: ExportOptions) -> Result:
     """Write `out`, but only if ONNX Runtime gives the model's own fp32 answers with it."""
     if not all(map(find_spec, ("onnx", "onnxscript"))):
         raise InputError('export needs ONNX. Install the extra: pip install ".[onnx]"')
-    folder = model.path if isinstance(model, Model) else Path(model)
+    folder = options.model.path if isinstance(options.model, Model) else Path(options.model)
     card = read_card(folder)
-    path = new_file(out, [folder], force)
+    path = new_file(options.out, [folder], options.force)
     stored, familiarity = read_weights(folder, card)
     open_scorer(folder, card, stored, PLAIN)
     network = stored.in_torch()

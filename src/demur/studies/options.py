@@ -1,10 +1,11 @@
 """Keyword arguments that several commands share."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
 
+from demur.arguments import Names
 from demur.data.policy import PolicySettings
 from demur.data.recipe import Recipe
 from demur.data.settings import Overrides, as_tables, merged, validated
@@ -12,8 +13,6 @@ from demur.errors import InputError
 from demur.files import PathLike
 from demur.model.cache import Cache
 from demur.progress import Notices
-
-Names = str | Collection[str] | None
 
 
 def names(value: Names) -> list[str]:

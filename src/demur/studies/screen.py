@@ -2,26 +2,24 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Unpack
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import softmax
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.checked import check_classes_early, set_test_split_aside, training_cases
 from demur.data.cohort import Problem
 from demur.data.performance import Interval, Number, Record
-from demur.data.settings import Overrides, load_recipe
-from demur.documented import documented
+from demur.data.settings import load_recipe
 from demur.errors import FitError, InputError, WeightsError
-from demur.files import PathLike
-from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
-from demur.io.rows import Reading, ReadOptions
+from demur.io.reading import Purpose, paths_among, read_cohort
+from demur.io.rows import ReadOptions
 from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.predictor import RANDOM_WEIGHTS
+from demur.options import ScreenOptions
 from demur.progress import Notices, say
 from demur.report.blocks import Chart, Report, Section, Table
 from demur.report.figures import BLUE, panels
@@ -33,7 +31,7 @@ from demur.stats.calibration import positive_share
 from demur.stats.discrimination import auroc
 from demur.stats.metrics import auroc_difference, brier, discrimination, ece
 from demur.studies.folders import output_folder
-from demur.studies.options import Names, names, recipe_files
+from demur.studies.options import names, recipe_files
 from demur.studies.output import Result, publish
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, check_resources
@@ -161,39 +159,28 @@ def screening_report(found: Screening) -> Report:
     return Report("Backbone screening", subject, screening_verdicts(found), [Section("Backbones", blocks)])
 
 
-@checks_arguments
-@documented(backbone="timm backbones. Default: the thyroid paper's five.")
-def screen(
-    cohort: CohortSource,
-    out: PathLike,
-    *,
-    backbone: Names = None,
-    recipe: PathLike = "fast",
-    overrides: Overrides = None,
-    positive: Names = None,
-    skip_bad: bool = False,
-    images: bool = True,
-    cache: PathLike | None = None,
-    cluster: str | None = None,
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(ScreenOptions)
+def screen(options: ScreenOptions) -> Result:
     """Train one member on each backbone, and score it, uncalibrated, on the recipe's first fold."""
-    backbones, notices, store = list(dict.fromkeys(names(backbone) or PAPER_BACKBONES)), Notices(), Cache(cache)
-    plan = load_recipe(recipe, overrides).model_copy(update={"members": 1, "more_crops": []})
-    check_resources(plan.model_copy(update={"backbone": backbones}), cluster)
-    inputs = [*paths_among([cohort]), *recipe_files(recipe, plan)]
-    with output_folder(out, inputs, force, ["results.csv"]) as output, store.in_use() as scratch:
+    backbones, notices, store = (
+        list(dict.fromkeys(names(options.backbone) or PAPER_BACKBONES)),
+        Notices(),
+        Cache(options.cache),
+    )
+    plan = load_recipe(options.recipe, options.overrides).model_copy(update={"members": 1, "more_crops": []})
+    check_resources(plan.model_copy(update={"backbone": backbones}), options.cluster)
+    inputs = [*paths_among([options.cohort]), *recipe_files(options.recipe, plan)]
+    with output_folder(options.out, inputs, options.force, ["results.csv"]) as output, store.in_use() as scratch:
         read = read_cohort(
-            [cohort],
-            ReadOptions.of(reading),
+            [options.cohort],
+            ReadOptions.of(options),
             notices,
-            Purpose(names(positive), mask_components=plan.mask_cases == "components"),
+            Purpose(names(options.positive), mask_components=plan.mask_cases == "components"),
         )
         output.spare(read.files)
-        check_classes_early(read, names(positive))
+        check_classes_early(read, names(options.positive))
         checks, table = crop_cohort(read, plan.crops, plan.slides, scratch)
-        checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
+        checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
         cases = set_test_split_aside(checked, plan.test_split, notices)[0]
         part = partition(cases, plan, "screening", fold_tests(cases, plan)[0])
         if plan.weights == "random":
@@ -205,7 +192,7 @@ def screen(
                 (trunk,) = store_trunks(own, store, notices)
                 fits = trunk.spec.crop in table.crops  # A transformer fits the size to its patches.
                 crops = table if fits else crop_cohort(read, [trunk.spec.crop], plan.slides, scratch)[1]
-                scores[name] = _probabilities(Trainer(cases, crops, own, [trunk], store, cluster), part)
+                scores[name] = _probabilities(Trainer(cases, crops, own, [trunk], store, options.cluster), part)
             except (WeightsError, FitError, InputError) as error:
                 skipped[name] = str(error)
                 say(f"Skipping {name}. {error}")
@@ -230,5 +217,11 @@ def screen(
             **{f"probability_{name}": score for name, score in scores.items()},
         )
         return publish(
-            output, "screen", found, screening_report(found), notices, predictions.iloc[tested.input_order], images
+            output,
+            "screen",
+            found,
+            screening_report(found),
+            notices,
+            predictions.iloc[tested.input_order],
+            options.images,
         )

@@ -6,52 +6,62 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from demur.arguments import Cohorts, command
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
-from demur.errors import ArgumentError
+from demur.errors import ArgumentError, option
+from demur.io import reading
 from demur.io.reading import CohortSource
+from demur.io.rows import ReadOptions
 from demur.io.sites import DESCRIPTION_LENGTH, NAME_LENGTH, Naming, checked_text
 from demur.io.tables.table import key
 from demur.model.card import Named
+from demur.options import CohortNameOptions, ComparingOptions, NameOptions, ReadCohortOptions
+from demur.progress import Notices
 from demur.report.findings.breakdown import Questions, breakdown
 from demur.report.findings.cases import Triaged
 from demur.report.findings.sites import Sites
 from demur.report.findings.study import Characteristics, Study, characteristics, describe
-from demur.studies.options import Names, names
-
-Cohorts = CohortSource | Sequence[CohortSource] | Mapping[str, CohortSource]
-Grades = Names | float
+from demur.studies.options import names
 
 
 def named_inputs(
-    cohorts: Cohorts, site: str | None, cohort_name: Names, cohort_description: Names
+    cohorts: Cohorts, options: CohortNameOptions, site: str | None = None
 ) -> tuple[list[CohortSource], Naming]:
-    """A mapping gives each cohort's name."""
-    given = names(cohort_name)
+    """The cohorts as a list, and their names. A mapping's keys are names too."""
+    given = names(options.cohort_name)
     if isinstance(cohorts, Mapping):
         if given:
             raise ArgumentError("Name the cohorts by the dict's keys or by cohort_name, not by both.")
         given, cohorts = list(map(str, cohorts)), list(cohorts.values())
     sources = list(cohorts) if isinstance(cohorts, Sequence) and not isinstance(cohorts, str) else [cohorts]
-    naming = Naming(site, given, names(cohort_description))
+    naming = Naming(site, given, names(options.cohort_description))
     naming.of_inputs(sources)
     return sources, naming
 
 
-def model_name(name: str | None, description: str | None) -> Named:
+@command(ReadCohortOptions)
+def read_cohort(options: ReadCohortOptions) -> Cohort:
+    """Read a cohort once, to look at it and to give it to any function in place of its path."""
+    sources, naming = named_inputs(options.source, options, options.site)
+    purpose = reading.Purpose(names(options.positive), naming=naming)
+    return reading.read_cohort(sources, ReadOptions.of(options), Notices(), purpose)
+
+
+def model_name(options: NameOptions) -> Named:
     return Named(
-        name=checked_text(name or "", "--name", NAME_LENGTH),
-        description=checked_text(description or "", "--description", DESCRIPTION_LENGTH),
+        name=checked_text(options.name or "", option("name"), NAME_LENGTH),
+        description=checked_text(options.description or "", option("description"), DESCRIPTION_LENGTH),
     )
 
 
-def questions(by: Names, compare: Names, compare_from: Grades) -> Questions:
-    grades = [str(compare_from)] if isinstance(compare_from, float) else names(compare_from)
-    return Questions(names(by), names(compare), grades)
+def questions(options: ComparingOptions) -> Questions:
+    grades = [str(options.compare_from)] if isinstance(options.compare_from, float) else names(options.compare_from)
+    return Questions(names(options.by), names(options.compare), grades)
 
 
 def other_columns(cohort: Cohort) -> pd.DataFrame:
-    """Those that `--by` and `--compare` may name."""
+    """The columns that the options `by` and `compare` may name."""
     own: dict[str, Any] = {"split": cohort.cases.split, "class": cohort.cases.label}
     if cohort.sites and "site" not in map(key, cohort.extra):
         own["site"] = cohort.cases.site

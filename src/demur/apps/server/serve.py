@@ -4,7 +4,6 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
 
 import uvicorn
 
@@ -13,15 +12,13 @@ from demur.apps.server.app import create_app
 from demur.apps.web import is_loopback
 from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import Workspace
-from demur.arguments import checks_arguments
-from demur.documented import documented
+from demur.arguments import command, values_of
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.io.reading import CohortSource, Purpose, as_sources, paths_among, read_cohort
-from demur.io.rows import Reading, ReadOptions
-from demur.model.loaded import Model, predictor_of
+from demur.io.rows import ReadOptions
+from demur.model.loaded import predictor_of
+from demur.options import DicomOptions, Reading, ServeOptions
 from demur.progress import Notices, say
-from demur.studies.options import Names
 
 _SECONDS_TO_FINISH = 3
 
@@ -55,62 +52,28 @@ def _start_node(workspace: Workspace, settings: NodeSettings, stack: ExitStack) 
     return node.state
 
 
-@checks_arguments
-@documented(
-    port="0 picks a free one.",
-    host="The address to listen on.",
-    token="A secret that clients must send.",
-    workspace="A folder that keeps cases, images, results and labels.",
-    keep_days="Delete the workspace's own images after this many days. Labels and results stay.",
-    dicom_port="Start the DICOM node on this port. 0 picks a free one.",
-    dicom_host="The address that the node listens on. Any but loopback needs `dicom_allow`.",
-    dicom_title="The node's AE title.",
-    dicom_allow='The callers to let in, each as `"TITLE@ADDRESS"`.',
-    send_to='The archive that gets results, as `"TITLE@HOST:PORT"`. Without it, nothing is sent.',
-    dicom_cert="A PEM certificate, which turns TLS on in both directions.",
-    dicom_key="The certificate's private key.",
-    dicom_ca="The authority that must have signed the certificates of callers and of the archive.",
-)
-def serve(
-    model: Model | PathLike,
-    *,
-    port: int = 8000,
-    host: str = "127.0.0.1",
-    token: str | None = None,
-    workspace: PathLike | None = None,
-    cohort: CohortSource | None = None,
-    keep_days: float | None = None,
-    dicom_port: int | None = None,
-    dicom_host: str = "127.0.0.1",
-    dicom_title: str = "DEMUR",
-    dicom_allow: Names = None,
-    send_to: str | None = None,
-    dicom_cert: PathLike | None = None,
-    dicom_key: PathLike | None = None,
-    dicom_ca: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    **reading: Unpack[Reading],
-) -> None:
+@command(ServeOptions)
+def serve(options: ServeOptions) -> None:
     """Serve until interrupted. Any `host` but loopback needs a `token`."""
-    if not is_loopback(host) and not token:
+    host = options.host
+    if not is_loopback(host) and not options.token:
         raise InputError(f"Serving on {host} lets other machines in, so it needs a secret: set DEMUR_TOKEN or --token.")
-    if workspace is None and (cohort is not None or keep_days is not None):
+    if options.workspace is None and (options.cohort is not None or options.keep_days is not None):
         raise InputError("--cohort and --keep-days need --workspace FOLDER, where the labels are kept.")
-    options = NodeOptions(dicom_port, dicom_host, dicom_title, dicom_allow, send_to, dicom_cert, dicom_key, dicom_ca)
-    settings, predictor = options.settings(workspace is not None), predictor_of(model, device, precision)
+    settings = NodeOptions(**values_of(options, DicomOptions)).settings(options.workspace is not None)
+    predictor = predictor_of(options.model, options.device, options.precision)
     with ExitStack() as stack:
-        listener, opened, node = stack.enter_context(_listen(host, port)), None, None
-        if workspace is not None:
-            opened = Workspace(predictor, Path(workspace))
+        listener, opened, node = stack.enter_context(_listen(host, options.port)), None, None
+        if options.workspace is not None:
+            opened = Workspace(predictor, Path(options.workspace))
             stack.callback(opened.close)
-            if cohort is not None:
-                _open_cohort(opened, cohort, reading)
+            if options.cohort is not None:
+                _open_cohort(opened, options.cohort, options)
             opened.triage.start()
-            if keep_days is not None:
-                opened.keep_pixels_for(keep_days)
+            if options.keep_days is not None:
+                opened.keep_pixels_for(options.keep_days)
             node = _start_node(opened, settings, stack) if settings else None
-        app = create_app(predictor, token, not is_loopback(host), workspace=opened, node=node)
+        app = create_app(predictor, options.token, not is_loopback(host), workspace=opened, node=node)
         say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]} until Ctrl-C.")
         # With no logging settings, uvicorn leaves the host program's loggers as they are.
         config = uvicorn.Config(

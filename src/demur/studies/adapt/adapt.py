@@ -2,28 +2,25 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.performance import Performance
 from demur.data.problems import drawn_by_a_plan, refuse_chosen
-from demur.data.settings import Overrides
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike
-from demur.io.reading import CohortSource, paths_among
-from demur.io.rows import Reading, ReadOptions
+from demur.io.reading import paths_among
+from demur.io.rows import ReadOptions
 from demur.model.card import ModelCard, Named
 from demur.model.decide import Decider
 from demur.model.decisions import Decisions, Measured
-from demur.model.loaded import Model, predictor_of
+from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
+from demur.options import AdaptOptions
 from demur.progress import Notices
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.cases import Triaged
@@ -46,7 +43,7 @@ from demur.studies.label_plan.next_step import (
     reading_flags,
 )
 from demur.studies.label_plan.report import planned_report
-from demur.studies.options import Names, changed_policy, names
+from demur.studies.options import changed_policy, names
 from demur.studies.output import Result, publish
 from demur.studies.scored import keep_labelled, refuse_doubtful_labels, require_labels, score_cohort
 from demur.studies.site_model import (
@@ -58,7 +55,7 @@ from demur.studies.site_model import (
     site_gate,
     write_site_model,
 )
-from demur.studies.study import Grades, model_name, named_inputs, other_columns, questions, study_of
+from demur.studies.study import model_name, named_inputs, other_columns, questions, study_of
 
 
 @dataclass(frozen=True)
@@ -66,14 +63,10 @@ class _Request:
     """What `adapt` was asked, and where its results go."""
 
     predictor: Predictor
-    overrides: Overrides
-    positive: list[str]
+    options: AdaptOptions
     about: Named
     asked: Questions
     kept: list[str]
-    skip_bad: bool
-    images: bool
-    cache: PathLike | None
     commands: Commands
     output: Output
     notices: Notices
@@ -111,7 +104,7 @@ def _cross_fitted_table(
 
 def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
     predictor, notices, parent = request.predictor, request.notices, request.predictor.card
-    settings = changed_policy(request.commands.inherited, request.overrides)
+    settings = changed_policy(request.commands.inherited, request.options.overrides)
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
     refuse_chosen(read.cases.id, read.extra)
@@ -120,11 +113,11 @@ def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
             "demur plan drew these cases. Without --plan, its targets are not used and nothing shows that no row was "
             "deleted, so the evidence is unverified. Add --plan plan.json."
         )
-    read, left_out = keep_labelled(read, request.skip_bad, notices)
+    read, left_out = keep_labelled(read, request.options.skip_bad, notices)
     notices.add(*request.asked.check(other_columns(read)))
-    outcome = models_own_outcome(read, parent, request.positive)
+    outcome = models_own_outcome(read, parent, names(request.options.positive))
     require_boxes(read, predictor)
-    checked, measured = score_cohort(predictor, read, outcome, left_out, request.cache, notices)
+    checked, measured = score_cohort(predictor, read, outcome, left_out, request.options.cache, notices)
     checked, measured = new_cases(checked, measured, parent.training_images, "trained", notices)
     gate = site_gate(checked, measured, parent, settings, notices)
     # A new site map replaces an old one; they never stack.
@@ -155,18 +148,18 @@ def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
     report = adaptation_report(found, frozen_cases, adapted, other_columns(checked.cohort), card)
     table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
     table = with_cohort_columns(table, checked, request.kept)
-    return publish(request.output, "adapt", found, report, notices, table, request.images, predictor.boxes)
+    return publish(request.output, "adapt", found, report, notices, table, request.options.images, predictor.boxes)
 
 
 def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
     predictor, notices = request.predictor, request.notices
     if request.asked.by or request.asked.compare:
         raise InputError("--by and --compare need a fair sample, so they can't go with --plan. Use demur evaluate.")
-    settings, evidence = planned_settings(plan, request.overrides, notices)
+    settings, evidence = planned_settings(plan, request.options.overrides, notices)
     require_labels(read)
     refuse_doubtful_labels(read, predictor.card)
-    outcome = models_own_outcome(read, predictor.card, request.positive)
-    checked, measured = score_cohort(predictor, read, outcome, [], request.cache, notices)
+    outcome = models_own_outcome(read, predictor.card, names(request.options.positive))
+    checked, measured = score_cohort(predictor, read, outcome, [], request.options.cache, notices)
     places = places_in_plan(checked, plan)
     study = PlannedStudy.of(plan, checked, places, settings, evidence)
     card = study.card(predictor, request.about, checked.fingerprints)
@@ -177,75 +170,42 @@ def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
     table = table.assign(weight=study.weights[places][checked.input_order], plan=plan.name)
     table = with_cohort_columns(table, checked, [name for name in request.kept if name != "plan"])
     return publish(
-        request.output, "adapt", found, planned_report(found, card), notices, table, request.images, predictor.boxes
+        request.output,
+        "adapt",
+        found,
+        planned_report(found, card),
+        notices,
+        table,
+        request.options.images,
+        predictor.boxes,
     )
 
 
-@checks_arguments
-@documented(
-    plan="The `plan.json` that `cohort` was drawn by.",
-    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
-)
-def adapt(
-    model: Model | PathLike,
-    cohort: CohortSource,
-    out: PathLike,
-    *,
-    plan: PathLike | None = None,
-    overrides: Overrides = None,
-    positive: Names = None,
-    by: Names = None,
-    compare: Names = None,
-    compare_from: Grades = None,
-    keep: Names = None,
-    name: str | None = None,
-    description: str | None = None,
-    cohort_name: str | None = None,
-    cohort_description: str | None = None,
-    cropped: bool = False,
-    find: bool = False,
-    skip_bad: bool = False,
-    images: bool = True,
-    cache: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(AdaptOptions)
+def adapt(options: AdaptOptions) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
-    sources, naming = named_inputs(cohort, None, cohort_name, cohort_description)
-    asked, about = questions(by, compare, compare_from), model_name(name, description)
-    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    plan_path = None if plan is None else plan_file(Path(plan))
+    sources, naming = named_inputs(options.cohort, options)
+    asked, about = questions(options), model_name(options)
+    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    plan_path = None if options.plan is None else plan_file(Path(options.plan))
     planned = plan_path and read_plan(plan_path, predictor.id)
-    flags = reading_flags(reading, names(positive), cropped=cropped, find=find, skip_bad=skip_bad)
+    flags = reading_flags(
+        options, names(options.positive), cropped=options.cropped, find=options.find, skip_bad=options.skip_bad
+    )
     inputs = paths_among([*sources, predictor.path, plan_path])
-    with output_folder(out, inputs, force, ["model", "summary.html"]) as output:
+    with output_folder(options.out, inputs, options.force, ["model", "summary.html"]) as output:
         read = predictor.read(
             sources,
-            ReadOptions.of(reading),
+            ReadOptions.of(options),
             notices,
-            skip_bad=skip_bad,
-            positive=names(positive),
+            skip_bad=options.skip_bad,
+            positive=names(options.positive),
             naming=naming,
-            find=find,
+            find=options.find,
         )
         output.spare(read.files)
         predictor, read = predictor.for_cohort(read, notices)
-        commands = next_commands(predictor.path, predictor.card, cohort, Path(out), flags, plan_path)
-        kept = kept_columns(read.extra, names(keep))
-        request = _Request(
-            predictor,
-            overrides,
-            names(positive),
-            about,
-            asked,
-            kept,
-            skip_bad,
-            images,
-            cache,
-            commands,
-            output,
-            notices,
-        )
+        commands = next_commands(predictor.path, predictor.card, options.cohort, Path(options.out), flags, plan_path)
+        kept = kept_columns(read.extra, names(options.keep))
+        request = _Request(predictor, options, about, asked, kept, commands, output, notices)
         return _from_a_plan(read, planned, request) if planned else _from_a_fair_sample(read, request)

@@ -3,25 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
 import pandas as pd
 
-from demur.arguments import checks_arguments
+from demur.arguments import command, values_of
 from demur.data.labels import class_names, positive_classes
 from demur.data.policy import PolicySettings
 from demur.data.problems import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.recipe import Recipe, Wording
-from demur.data.settings import Overrides
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.io.reading import CohortSource, introduction, paths_among, set_aside_in_words
-from demur.io.rows import Reading, ReadOptions
+from demur.io.rows import ReadOptions
 from demur.io.sites import Naming, in_a_row, sites_in_words
 from demur.io.tables.scores import ScoreTable, join_sites, read_scores
 from demur.model.card import TierWords
+from demur.options import AssessOptions, Reading, TableReading
 from demur.progress import Notices
 from demur.report.findings.breakdown import breakdown
 from demur.report.findings.cases import Triaged
@@ -34,9 +31,9 @@ from demur.stats.uncertainty import binary_entropy
 from demur.studies.assess.given import as_given, evidence_of
 from demur.studies.assess.report import Assessment, assessment_report
 from demur.studies.folders import output_folder
-from demur.studies.options import Names, changed_policy, names
+from demur.studies.options import changed_policy, names
 from demur.studies.output import Result, publish
-from demur.studies.study import Cohorts, Grades, model_name, named_inputs, questions
+from demur.studies.study import model_name, named_inputs, questions
 
 
 def _notes(scores: ScoreTable, independent: bool) -> list[str]:
@@ -94,63 +91,37 @@ def _read(
     return read[0], name, {name: "".join(named.values())}
 
 
-@checks_arguments
-@documented(
-    scores=(
-        "A table or a DataFrame with `label`, and `probability` or `member_1`, `member_2` and so on. Several are a "
-        "site each."
-    ),
-    logits="The scores are log odds.",
-    independent="These cases played no part in training or selecting the model.",
-    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
-)
-def assess(
-    scores: Cohorts,
-    out: PathLike,
-    *,
-    logits: bool = False,
-    independent: bool = False,
-    overrides: Overrides = None,
-    positive: Names = None,
-    by: Names = None,
-    compare: Names = None,
-    compare_from: Grades = None,
-    site: str | None = None,
-    cohort_name: Names = None,
-    cohort_description: Names = None,
-    name: str | None = None,
-    description: str | None = None,
-    skip_bad: bool = False,
-    images: bool = True,
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(AssessOptions)
+def assess(options: AssessOptions) -> Result:
     """Measure the scores as given, then show what recalibration and a certified policy would give."""
-    settings, notices, seed = changed_policy(PolicySettings(), overrides), Notices(), Recipe().seed
-    tables, naming = named_inputs(scores, site, cohort_name, cohort_description)
-    asked, about = questions(by, compare, compare_from), model_name(name, description)
-    with output_folder(out, paths_among(tables), force) as output:
-        read, cohort, said = _read(tables, naming, ReadOptions.of(reading), logits, [*asked.by, *asked.compare], seed)
+    settings, notices, seed = changed_policy(PolicySettings(), options.overrides), Notices(), Recipe().seed
+    tables, naming = named_inputs(options.scores, options, options.site)
+    asked, about = questions(options), model_name(options)
+    reading = ReadOptions.of(Reading(**values_of(options, TableReading)))
+    with output_folder(options.out, paths_among(tables), options.force) as output:
+        read, cohort, said = _read(tables, naming, reading, options.logits, [*asked.by, *asked.compare], seed)
         patients, place = [key.patient and (key.source, key.patient) for key in read.keys], read.cases.site.to_numpy()
         notices.tell(
-            introduction(cohort, "a table of scores", read.cases.label.tolist(), patients, None, names(positive))
+            introduction(
+                cohort, "a table of scores", read.cases.label.tolist(), patients, None, names(options.positive)
+            )
         )
         if place.any():
             notices.tell(sites_in_words(place.tolist()))
         notices.add(*read.notes, *set_aside_in_words(read.set_aside))
-        if not skip_bad or read.cases.empty:
+        if not options.skip_bad or read.cases.empty:
             refuse(read.problems)
         refuse_chosen(read.cases.id, read.extra)
         notices.add(*asked.check(read.extra))
         classes = class_names(read.cases.label)
-        positives = positive_classes(classes, names(positive))
+        positives = positive_classes(classes, names(options.positive))
         given = as_given(read, positives)
         if settings.kind == "paper" and not np.nan_to_num(given.variance).any():
             raise InputError(
                 "The paper's policy gates on disagreement, so it needs the columns member_1, member_2 and so on."
             )
-        notices.add(*_notes(read, independent))
-        study = SiteStudy.of(given, settings, evidence_of(read, independent), seed)
+        notices.add(*_notes(read, options.independent))
+        study = SiteStudy.of(given, settings, evidence_of(read, options.independent), seed)
         recalibrated = study.cross_fitted()
         given = replace(given, tier=recalibrated.tier, reason=recalibrated.reason)
         found = Assessment(
@@ -173,4 +144,4 @@ def assess(
             found, given, recalibrated, read.extra, Terms(TierWords.taken_from(Wording()), classes, positives), about
         )
         table = _table(read, given, recalibrated)
-        return publish(output, "assess", found, report, notices, table, images)
+        return publish(output, "assess", found, report, notices, table, options.images)

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
-from typing import Unpack
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.case import UNUSABLE
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Problem
@@ -16,13 +15,12 @@ from demur.data.labels import class_key, class_names, positive_classes
 from demur.data.patients import Patients
 from demur.data.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, nothing_usable
 from demur.data.recipe import Recipe
-from demur.data.settings import Overrides, load_recipe
-from demur.documented import documented
-from demur.files import PathLike
+from demur.data.settings import load_recipe
 from demur.io.loading import load_view, picture
-from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
-from demur.io.rows import Reading, ReadOptions
+from demur.io.reading import Purpose, paths_among, read_cohort
+from demur.io.rows import ReadOptions
 from demur.io.tables.cells import write_csv
+from demur.options import AuditOptions
 from demur.progress import Notices, say
 from demur.report.findings.study import class_table
 from demur.report.findings.targets import capacity
@@ -35,7 +33,7 @@ from demur.studies.audit.report import Audit, audit_report
 from demur.studies.audit.shortcuts import shortcuts
 from demur.studies.audit.survey import Survey, survey
 from demur.studies.folders import output_folder
-from demur.studies.options import Names, names, recipe_files
+from demur.studies.options import names, recipe_files
 from demur.studies.output import Result, publish
 
 _SHEET = 48
@@ -92,36 +90,24 @@ def _twins(seen: Survey, copies: Copies) -> list[tuple[Image.Image, str]]:
     ]
 
 
-@checks_arguments
-@documented(against="Another cohort, to look for shared images and patients in.")
-def audit(
-    cohort: CohortSource,
-    out: PathLike,
-    *,
-    against: CohortSource | None = None,
-    recipe: PathLike = "fast",
-    overrides: Overrides = None,
-    positive: Names = None,
-    images: bool = True,
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(AuditOptions)
+def audit(options: AuditOptions) -> Result:
     """Write a report, `findings.csv`, `files.csv`, and `manifest.csv`: the usable cases with their copies grouped."""
-    plan, notices, options = load_recipe(recipe, overrides), Notices(), ReadOptions.of(reading)
-    inputs = [*paths_among([cohort, against]), *recipe_files(recipe, plan)]
-    with output_folder(out, inputs, force, ("findings.csv", "manifest.csv", "files.csv")) as output:
-        purpose = Purpose(names(positive), mask_components=plan.mask_cases == "components")
-        read, second = read_cohort([cohort], options, notices, purpose), None
+    plan, notices, reading = load_recipe(options.recipe, options.overrides), Notices(), ReadOptions.of(options)
+    inputs = [*paths_among([options.cohort, options.against]), *recipe_files(options.recipe, plan)]
+    with output_folder(options.out, inputs, options.force, ("findings.csv", "manifest.csv", "files.csv")) as output:
+        purpose = Purpose(names(options.positive), mask_components=plan.mask_cases == "components")
+        read, second = read_cohort([options.cohort], reading, notices, purpose), None
         output.spare(read.files)
-        if against is not None:
+        if options.against is not None:
             second = read_cohort(
-                [against],
-                ReadOptions(encoding=options.encoding, mpp=options.mpp),
+                [options.against],
+                ReadOptions(encoding=reading.encoding, mpp=reading.mpp),
                 notices,
                 Purpose(rests_on_labels=False),
             )
             output.spare(second.files)
-        positives = _positive(class_names(read.cases.label), names(positive))
+        positives = _positive(class_names(read.cases.label), names(options.positive))
         seen = survey(read, plan)
         problems = _case_problems(seen.cases, notices)
         bad = {problem.id for problem in problems if problem.problem in (*UNUSABLE, "missing_label")}
@@ -158,7 +144,7 @@ def audit(
         )
         write_csv(audited_manifest(usable, patients, output.folder), output.staging / "manifest.csv")
         write_csv(file_table(read, output.folder), output.staging / "files.csv")
-        pictures = (_contact_sheet(seen, kept, plan), _twins(seen, copies)) if images else ([], [])
+        pictures = (_contact_sheet(seen, kept, plan), _twins(seen, copies)) if options.images else ([], [])
         result = publish(
             output,
             "audit",
@@ -166,6 +152,6 @@ def audit(
             audit_report(found, problems, read.account.set_aside, *pictures),
             notices,
             None,
-            images,
+            options.images,
         )
         return replace(result, summary=[*result.summary, f"Manifest for train: {output.folder / 'manifest.csv'}"])

@@ -9,15 +9,13 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.crop import Crop, Tiling
-from demur.data.settings import Overrides
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.predictor import RANDOM_WEIGHTS
+from demur.options import BenchmarkOptions
 from demur.progress import Notices, say
 from demur.report.findings.study import class_table
 from demur.studies.benchmark.cohorts import Cropped, SuiteData, crop_suite, read_suite_cohorts
@@ -75,25 +73,18 @@ def _gallery(tests: dict[str, Cropped]) -> list[tuple[Image.Image, str]]:
     return pictures
 
 
-@checks_arguments
-@documented(suite="A suite file in TOML.", overrides='Keys of the suite to change, as in `{"data_root": "DIR"}`.')
-def benchmark(
-    suite: PathLike,
-    out: PathLike,
-    *,
-    overrides: Overrides = None,
-    skip_bad: bool = False,
-    images: bool = True,
-    cache: PathLike | None = None,
-    cluster: str | None = None,
-    force: bool = False,
-) -> Result:
+@command(BenchmarkOptions)
+def benchmark(options: BenchmarkOptions) -> Result:
     """Run a suite file, and write `results.csv` and a report. Members already in the cache are reused."""
-    (plan, recipes), notices, store = load_suite(Path(suite), overrides), Notices(), Cache(cache)
+    (plan, recipes), notices, store = (
+        load_suite(Path(options.suite), options.overrides),
+        Notices(),
+        Cache(options.cache),
+    )
     for recipe in recipes.values():
-        check_resources(recipe, cluster)
-    inputs = [suite, *(recipe.weights for recipe in recipes.values() if recipe.weights)]
-    with output_folder(out, inputs, force, ["results.csv"]) as output, store.in_use() as scratch:
+        check_resources(recipe, options.cluster)
+    inputs = [options.suite, *(recipe.weights for recipe in recipes.values() if recipe.weights)]
+    with output_folder(options.out, inputs, options.force, ["results.csv"]) as output, store.in_use() as scratch:
         cohorts = read_suite_cohorts(plan, notices)
         output.spare(file for cohort in cohorts.values() for file in cohort.files)
         trunks = {
@@ -105,7 +96,7 @@ def benchmark(
 
         @remembered
         def cropped(crops: tuple[Crop, ...], tiling: Tiling) -> SuiteData:
-            return crop_suite(plan, cohorts, crops, tiling, scratch, skip_bad, notices)
+            return crop_suite(plan, cohorts, crops, tiling, scratch, options.skip_bad, notices)
 
         data_of = {
             name: cropped(
@@ -118,7 +109,10 @@ def benchmark(
         for name, recipe in recipes.items():
             say(f"Method {name}")
             data = data_of[name]
-            trainer, part = Trainer(*data.training, recipe, trunks[name], store, cluster), replace(data.part, name=name)
+            trainer, part = (
+                Trainer(*data.training, recipe, trunks[name], store, options.cluster),
+                replace(data.part, name=name),
+            )
             if name == FEW_SHOT:
                 results += _few_shot(FewShotMethod.trained(trainer, part), data.tests, notices)
                 continue
@@ -133,7 +127,7 @@ def benchmark(
         write_csv(pd.DataFrame([row.model_dump() for row in results], columns=_COLUMNS), output.staging / "results.csv")
         found = Benchmark(
             cases=len(data.training.cases),
-            suite=Path(suite).name,
+            suite=Path(options.suite).name,
             cohorts=_cohort_table(plan, data),
             methods={
                 name: own.model_dump(mode="json", exclude={"weights", "more_crops"}) for name, own in recipes.items()
@@ -142,5 +136,5 @@ def benchmark(
             results=results,
             left_out=[problem for own in data.tests.values() for problem in own.cases.left_out],
         )
-        report = shift_report(found, recipes, entropies, _gallery(data.tests) if images else [])
-        return publish(output, "benchmark", found, report, notices, None, images)
+        report = shift_report(found, recipes, entropies, _gallery(data.tests) if options.images else [])
+        return publish(output, "benchmark", found, report, notices, None, options.images)

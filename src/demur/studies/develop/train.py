@@ -3,19 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
 from scipy.special import softmax
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.checked import CheckedCohort, check_classes_early, set_test_split_aside, training_cases
 from demur.data.problems import refuse_chosen
-from demur.data.settings import Overrides, load_recipe
-from demur.documented import documented
-from demur.files import PathLike, content_key
-from demur.io.reading import CohortSource, Purpose, paths_among, read_cohort
-from demur.io.rows import Reading, ReadOptions
+from demur.data.settings import load_recipe
+from demur.files import content_key
+from demur.io.reading import Purpose, paths_among, read_cohort
+from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
 from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
@@ -23,6 +21,7 @@ from demur.model.card import Named
 from demur.model.explain import Explainer
 from demur.model.predictor import RANDOM_WEIGHTS, Predictor
 from demur.model.table import table_in_input_order
+from demur.options import TrainOptions
 from demur.progress import Notices, say
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.cases import Triaged
@@ -43,9 +42,9 @@ from demur.studies.develop.folds import both_policies, classification_by_fold
 from demur.studies.develop.report import Development, Panel, training_report
 from demur.studies.folders import Output, output_folder
 from demur.studies.kept_columns import kept_columns, with_cohort_columns
-from demur.studies.options import Names, names, recipe_files
+from demur.studies.options import names, recipe_files
 from demur.studies.output import Result, publish
-from demur.studies.study import Cohorts, Grades, model_name, named_inputs, other_columns, questions, study_of
+from demur.studies.study import model_name, named_inputs, other_columns, questions, study_of
 from demur.training.crop_table import crop_cohort
 from demur.training.crossval import Fitted, OutOfFold, fit_studies
 from demur.training.finder import FinderTrainer
@@ -224,68 +223,40 @@ def _study(
     )
 
 
-@checks_arguments
-@documented(
-    cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
-    no_lesion="Frames without a lesion, for the finder to learn from.",
-)
-def train(
-    cohort: Cohorts,
-    out: PathLike,
-    *,
-    recipe: PathLike = "fast",
-    overrides: Overrides = None,
-    positive: Names = None,
-    by: Names = None,
-    compare: Names = None,
-    compare_from: Grades = None,
-    keep: Names = None,
-    site: str | None = None,
-    cohort_name: Names = None,
-    cohort_description: Names = None,
-    name: str | None = None,
-    description: str | None = None,
-    no_lesion: CohortSource | None = None,
-    cropped: bool = False,
-    skip_bad: bool = False,
-    images: bool = True,
-    cache: PathLike | None = None,
-    cluster: str | None = None,
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(TrainOptions)
+def train(options: TrainOptions) -> Result:
     """Write `out/model`, the out-of-fold predictions and a report. Run it again to resume after a break."""
-    plan, notices, store = load_recipe(recipe, overrides), Notices(), Cache(cache)
-    check_resources(plan, cluster)
-    sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
-    asked, about = questions(by, compare, compare_from), model_name(name, description)
+    plan, notices, store = load_recipe(options.recipe, options.overrides), Notices(), Cache(options.cache)
+    check_resources(plan, options.cluster)
+    sources, naming = named_inputs(options.cohort, options, options.site)
+    asked, about = questions(options), model_name(options)
     written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, FOUND_PREDICTIONS, FOUND_SITE_PREDICTIONS
-    inputs = [*paths_among([*sources, no_lesion]), *recipe_files(recipe, plan)]
-    with output_folder(out, inputs, force, written) as output, store.in_use() as scratch:
+    inputs = [*paths_among([*sources, options.no_lesion]), *recipe_files(options.recipe, plan)]
+    with output_folder(options.out, inputs, options.force, written) as output, store.in_use() as scratch:
         read = read_cohort(
             sources,
-            ReadOptions.of(reading),
+            ReadOptions.of(options),
             notices,
-            Purpose(names(positive), mask_components=plan.mask_cases == "components", naming=naming),
+            Purpose(names(options.positive), mask_components=plan.mask_cases == "components", naming=naming),
         )
-        empty = read_empty_frames(no_lesion, plan.find_lesions, notices)
+        empty = read_empty_frames(options.no_lesion, plan.find_lesions, notices)
         output.spare(read.files | (empty.files if empty else set()))
         if plan.find_lesions:
-            check_can_find(read, cropped)
+            check_can_find(read, options.cropped)
         refuse_chosen(read.cases.id, read.extra)
-        check_classes_early(read, names(positive))
+        check_classes_early(read, names(options.positive))
         notices.add(*asked.check(other_columns(read)))
-        request = _Request(about, asked, kept_columns(read.extra, names(keep)), images)
+        request = _Request(about, asked, kept_columns(read.extra, names(options.keep)), options.images)
         trunks = store_trunks(plan, store, notices)
         finder_trunk = store_frame_trunk(plan, plan.finder.size, store, notices) if plan.find_lesions else None
         crops = [trunk.spec.crop for trunk in (*trunks, finder_trunk) if trunk]
         crops += loose_crops(plan, trunks) if read.boxed else []
         checks, table = crop_cohort(read, crops, plan.slides, scratch)
-        checked = training_cases(read, checks, names(positive), plan.seed, skip_bad, notices)
+        checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
         development, test = set_test_split_aside(checked, plan.test_split, notices)
         boxed = development.take(development.cohort.has_box) if finder_trunk else development
-        trainer = Trainer(boxed, table, plan, trunks, store, cluster, cropped)
+        trainer = Trainer(boxed, table, plan, trunks, store, options.cluster, options.cropped)
         finders = None
         if finder_trunk:
-            finders = finder_trainer(trainer, finder_trunk, development, table, empty, skip_bad, notices)
+            finders = finder_trainer(trainer, finder_trunk, development, table, empty, options.skip_bad, notices)
         return _study(trainer, finders, test, output, notices, request)

@@ -1,27 +1,24 @@
 """`demur evaluate`: the external test of a frozen model."""
 
-from typing import Unpack
-
 import numpy as np
 from PIL import Image
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.problems import refuse_chosen
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.io.loading import load_view
 from demur.io.reading import paths_among
-from demur.io.rows import Reading, ReadOptions
+from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
 from demur.model.card import ModelCard
 from demur.model.decisions import Decisions
 from demur.model.found import as_placed
-from demur.model.loaded import Model, predictor_of
+from demur.model.loaded import predictor_of
 from demur.model.predictor import NO_FINDER, Predictor
 from demur.model.table import table_in_input_order
+from demur.options import EvaluateOptions
 from demur.progress import Notices
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import frozen_test
@@ -32,7 +29,7 @@ from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results
 from demur.studies.folders import output_folder
 from demur.studies.kept_columns import kept_columns, with_cohort_columns
-from demur.studies.options import Names, names
+from demur.studies.options import names
 from demur.studies.output import Result, publish
 from demur.studies.scored import (
     cohort_outcome,
@@ -43,7 +40,7 @@ from demur.studies.scored import (
     require_labels,
     score_cohort,
 )
-from demur.studies.study import Cohorts, Grades, named_inputs, other_columns, questions, study_of
+from demur.studies.study import named_inputs, other_columns, questions, study_of
 
 _GALLERY = 12
 
@@ -86,79 +83,52 @@ def _arrivals(everyone: CheckedCohort, decisions: Decisions, notices: Notices) -
     return Arrivals(everyone.label, ~everyone.label & (labels != ""), decisions.tier)[first]
 
 
-@checks_arguments
-@documented(
-    cohort="A manifest, a folder or a DataFrame. Several, in a list or a dict by name, are a site each.",
-    sequential="Give verdicts on the targets that stay valid however often this is run as cases arrive.",
-    robustness="Also score up to 500 cases with other boxes, gain, resolution and painted calipers.",
-    resize="`stretch` or `letterbox`, in place of the model's own way.",
-)
-def evaluate(
-    model: Model | PathLike,
-    cohort: Cohorts,
-    out: PathLike,
-    *,
-    positive: Names = None,
-    by: Names = None,
-    compare: Names = None,
-    compare_from: Grades = None,
-    keep: Names = None,
-    site: str | None = None,
-    cohort_name: Names = None,
-    cohort_description: Names = None,
-    sequential: bool = False,
-    robustness: bool = False,
-    resize: str | None = None,
-    cropped: bool = False,
-    find: bool = False,
-    skip_bad: bool = False,
-    images: bool = True,
-    cache: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(EvaluateOptions)
+def evaluate(options: EvaluateOptions) -> Result:
     """Test a model as it is, on labelled cases from elsewhere."""
-    if resize not in (None, "stretch", "letterbox"):
-        raise InputError(f"--resize is stretch or letterbox, not {resize!r}.")
-    sources, naming = named_inputs(cohort, site, cohort_name, cohort_description)
-    asked = questions(by, compare, compare_from)
-    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    if resize and any(crop.resize != resize for crop in predictor.scorer.crops):
-        predictor = predictor.resized(resize)
+    sources, naming = named_inputs(options.cohort, options, options.site)
+    asked = questions(options)
+    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    if options.resize and any(crop.resize != options.resize for crop in predictor.scorer.crops):
+        predictor = predictor.resized(options.resize)
         notices.add(
-            f"Crops are resized by {resize}, as asked, which is not how the model was trained or how predict cuts them."
+            f"Crops are resized by {options.resize}, as asked, which is not how the model was trained or how "
+            "predict cuts them."
         )
-    with output_folder(out, paths_among([*sources, predictor.path]), force, ["summary.html"]) as output:
+    with output_folder(options.out, paths_among([*sources, predictor.path]), options.force, ["summary.html"]) as output:
         read = predictor.read(
-            sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, positive=names(positive), naming=naming
+            sources,
+            ReadOptions.of(options),
+            notices,
+            skip_bad=options.skip_bad,
+            positive=names(options.positive),
+            naming=naming,
         )
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
-        if sequential and len(read.sites) > 1:
+        if options.sequential and len(read.sites) > 1:
             raise InputError("--sequential follows one site's arrivals. Test each site on its own.")
         require_labels(read)
-        if sequential:
+        if options.sequential:
             refuse_doubtful_labels(read, predictor.card)
-        read, left_out = (read, []) if sequential else keep_labelled(read, skip_bad, notices)
-        read, unboxed = keep_boxed(read, notices) if predictor.finds and not find else (read, [])
+        read, left_out = (read, []) if options.sequential else keep_labelled(read, options.skip_bad, notices)
+        read, unboxed = keep_boxed(read, notices) if predictor.finds and not options.find else (read, [])
         notices.add(*asked.check(other_columns(read)))
-        kept = kept_columns(read.extra, names(keep))
+        kept = kept_columns(read.extra, names(options.keep))
         as_read = read
-        if find and not predictor.finds:
+        if options.find and not predictor.finds:
             raise InputError(NO_FINDER)
-        predictor, read = predictor.for_cohort(read.without_boxes() if find else read, notices)
+        predictor, read = predictor.for_cohort(read.without_boxes() if options.find else read, notices)
         card = predictor.card
-        outcome = cohort_outcome(read, card, names(positive))
+        outcome = cohort_outcome(read, card, names(options.positive))
         if flipped := contradiction(outcome, card):
             notices.add(flipped)
-        everyone, measured = score_cohort(predictor, read, outcome, left_out + unboxed, cache, notices)
+        everyone, measured = score_cohort(predictor, read, outcome, left_out + unboxed, options.cache, notices)
         decisions, awaited = predictor.decider.decide(measured), (everyone.cohort.cases.label == "").to_numpy()
         checked = everyone.without(awaited, "missing_label", "Its label is awaited.")
         cases = Triaged.of(checked, decisions[~awaited])
         test, so_far = frozen_test(cases, card), None
-        if sequential:
+        if options.sequential:
             so_far = sequential_test(
                 _arrivals(everyone, decisions, notices), card.policy, card.policy_settings.rule_out.ceiling
             )
@@ -174,9 +144,9 @@ def evaluate(
             development=card.provenance.performance,
             warnings=_overlap_warnings(card, everyone),
             sequential=so_far,
-            robustness=disturbed_results(predictor, checked, as_read) if robustness else [],
+            robustness=disturbed_results(predictor, checked, as_read) if options.robustness else [],
         )
-        mistakes = _mistakes(predictor, checked.cohort, cases, decisions.placement[~awaited]) if images else []
+        mistakes = _mistakes(predictor, checked.cohort, cases, decisions.placement[~awaited]) if options.images else []
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
         table = with_cohort_columns(table_in_input_order(everyone, decisions, card.classes), everyone, kept)
-        return publish(output, "evaluate", found, report, notices, table, images, predictor.boxes)
+        return publish(output, "evaluate", found, report, notices, table, options.images, predictor.boxes)

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.arguments import values_of
 from demur.data.performance import Record
 from demur.data.policy import PolicySettings, SiteMap, TierName
-from demur.io.rows import Reading
 from demur.model.card import ModelCard
+from demur.options import Reading
 from demur.report.findings.targets import Trial, pooled_rates
 from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share, supported
 from demur.stats.arrays import Bools, Floats
@@ -156,7 +157,7 @@ def sibling(folder: Path, ending: str) -> Path:
 def reading_flags(reading: Reading, positive: Sequence[str], **switches: bool) -> list[str]:
     """The options that read a cohort as it was just read."""
     flags = [f"--positive={name}" for name in positive]
-    for name, value in reading.items():
+    for name, value in values_of(reading, Reading).items():
         flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
         if isinstance(value, Mapping):
             flags += [f"{flag}={old}={new}" for old, new in value.items()]

@@ -1,24 +1,21 @@
 """`demur plan`: choose which cases to label, and say what they will probably certify."""
 
 from dataclasses import replace
-from typing import Unpack
 
 import numpy as np
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.checked import CheckedCohort
 from demur.data.labels import listed
 from demur.data.problems import refuse_chosen
-from demur.data.settings import Overrides
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike
-from demur.io.reading import CohortSource, paths_among
-from demur.io.rows import Reading, ReadOptions
+from demur.io.reading import paths_among
+from demur.io.rows import ReadOptions
 from demur.io.tables.cells import write_csv
 from demur.model.card import StoredPolicySettings
 from demur.model.decisions import Decisions
-from demur.model.loaded import Model, predictor_of
+from demur.model.loaded import predictor_of
+from demur.options import PlanOptions
 from demur.progress import Notices
 from demur.report.findings.study import sources_of
 from demur.stats.chosen import stratum_of
@@ -57,40 +54,22 @@ def _pool_sample(checked: CheckedCohort, decisions: Decisions) -> PoolSample:
     )
 
 
-@checks_arguments
-@documented(
-    pool="Unlabelled cases like those that the model will meet: a manifest, a folder or a DataFrame.",
-    labels="How many patients you can get labelled.",
-    overrides='Settings under `policy` to change, as in `{"policy.rule_out.target": 0.95}`.',
-)
-def plan(
-    model: Model | PathLike,
-    pool: CohortSource,
-    out: PathLike,
-    *,
-    labels: int,
-    overrides: Overrides = None,
-    cohort_name: str | None = None,
-    cohort_description: str | None = None,
-    cropped: bool = False,
-    find: bool = False,
-    skip_bad: bool = False,
-    cache: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(PlanOptions)
+def plan(options: PlanOptions) -> Result:
     """Write `out/to-label.csv`, to be filled in, and `out/plan.json`, with which `adapt` certifies from it."""
-    sources, naming = named_inputs(pool, None, cohort_name, cohort_description)
-    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    with output_folder(out, paths_among([*sources, predictor.path]), force, [PLAN_FILE, TO_LABEL]) as output:
+    sources, naming = named_inputs(options.pool, options)
+    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    with output_folder(
+        options.out, paths_among([*sources, predictor.path]), options.force, [PLAN_FILE, TO_LABEL]
+    ) as output:
         refuse_to_lose_labels(output.folder / TO_LABEL)
-        read = predictor.read(sources, ReadOptions.of(reading), notices, skip_bad=skip_bad, naming=naming, find=find)
+        read = predictor.read(
+            sources, ReadOptions.of(options), notices, skip_bad=options.skip_bad, naming=naming, find=options.find
+        )
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
         predictor, read = predictor.for_cohort(read, notices)
-        card, settings = predictor.card, changed_policy(inherited_settings(predictor.card), overrides)
+        card, settings = predictor.card, changed_policy(inherited_settings(predictor.card), options.overrides)
         if settings.kind != "certified":
             raise InputError(
                 f"A plan is for a certified policy. For policy.kind={settings.kind}, label a random sample."
@@ -98,21 +77,21 @@ def plan(
         require_boxes(read, predictor)
         if labelled := int((read.cases.label != "").sum()):
             notices.add(f"{labelled} cases of the pool have a label. The plan does not look at those, or copy them.")
-        checked, measured = score_cohort(predictor, read, {}, [], cache, notices)
+        checked, measured = score_cohort(predictor, read, {}, [], options.cache, notices)
         checked, measured = new_cases(checked, measured, card.training_images, "trained", notices)
         checked, measured = new_cases(checked, measured, card.adaptation_images, "adapted", notices)
         gate = site_gate(checked, measured, card, settings, notices)
         decisions = replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured)
         eligible = np.flatnonzero(checked.patients.independent & (decisions.stopped_by == ""))
-        if labels > len(eligible):
-            raise InputError(f"--labels {labels}: only {len(eligible)} of the pool's patients pass the gates.")
+        if options.labels > len(eligible):
+            raise InputError(f"--labels {options.labels}: only {len(eligible)} of the pool's patients pass the gates.")
 
         planner, patients = (
             Planner.of(decisions.probability[eligible], card.seed, card.site_map),
             int(checked.patients.independent.sum()),
         )
-        design, passing = planner.choose(labels, settings).design, len(eligible) / patients
-        places, strata = planner.draw(design, labels)
+        design, passing = planner.choose(options.labels, settings).design, len(eligible) / patients
+        places, strata = planner.draw(design, options.labels)
         drawn, scores = checked.take(eligible[places]), planner.score[places]
         made = Plan(
             model=predictor.id,
@@ -137,8 +116,13 @@ def plan(
                 "see, such as a reader's grade."
             )
 
-        forecast = Forecast.of(planner.forecast(design, labels, settings), labels, settings, passing)
-        files = output.folder / TO_LABEL, "--plan", output.folder / PLAN_FILE, *(["--cropped"] if cropped else [])
+        forecast = Forecast.of(planner.forecast(design, options.labels, settings), options.labels, settings, passing)
+        files = (
+            output.folder / TO_LABEL,
+            "--plan",
+            output.folder / PLAN_FILE,
+            *(["--cropped"] if options.cropped else []),
+        )
         found = Planning(
             model=predictor.id,
             cohort=read.name,
@@ -149,10 +133,10 @@ def plan(
             strata=strata,
             labels_by_stratum=np.bincount(stratum_of(scores, strata.cuts), minlength=3).tolist()
             if strata
-            else [labels],
+            else [options.labels],
             forecast=forecast,
             budgets=other_budgets(planner, forecast, settings, passing),
-            targets=other_targets(planner, labels, settings, passing),
+            targets=other_targets(planner, options.labels, settings, passing),
             left_out=checked.left_out,
             adapt_command=command_line("adapt", predictor.path, *files, "--out", sibling(output.folder, "adapted")),
         )

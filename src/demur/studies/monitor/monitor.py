@@ -1,16 +1,13 @@
 """`demur monitor`: has the input drifted? It needs no labels."""
 
-from typing import Unpack
-
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.problems import refuse_chosen
-from demur.documented import documented
-from demur.files import PathLike
-from demur.io.reading import CohortSource, paths_among
-from demur.io.rows import Reading, ReadOptions
+from demur.io.reading import paths_among
+from demur.io.rows import ReadOptions
 from demur.io.sites import Naming
-from demur.model.loaded import Model, predictor_of
+from demur.model.loaded import predictor_of
 from demur.model.table import table_in_input_order
+from demur.options import MonitorOptions
 from demur.progress import Notices
 from demur.stats.drift import Batch
 from demur.studies.folders import output_folder
@@ -20,40 +17,26 @@ from demur.studies.output import Result, publish
 from demur.studies.scored import score_cohort
 
 
-@checks_arguments
-@documented()
-def monitor(
-    model: Model | PathLike,
-    cohort: CohortSource,
-    out: PathLike,
-    *,
-    cohort_name: str | None = None,
-    cropped: bool = False,
-    find: bool = False,
-    skip_bad: bool = False,
-    images: bool = True,
-    cache: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(MonitorOptions)
+def monitor(options: MonitorOptions) -> Result:
     """Compare a batch with the model's reference. The result's `alarm` says whether it has moved."""
-    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    with output_folder(out, paths_among([cohort, predictor.path]), force) as output:
+    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    with output_folder(options.out, paths_among([options.cohort, predictor.path]), options.force) as output:
         read = predictor.read(
-            [cohort],
-            ReadOptions.of(reading),
+            [options.cohort],
+            ReadOptions.of(options),
             notices,
-            skip_bad=skip_bad,
-            naming=Naming(names=names(cohort_name)),
-            find=find,
+            skip_bad=options.skip_bad,
+            naming=Naming(None, names(options.cohort_name), names(options.cohort_description)),
+            find=options.find,
         )
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
         predictor, read = predictor.for_cohort(read, notices)
         card = predictor.card
-        checked, measured = score_cohort(predictor, read, predictor.known_outcomes(read, notices), [], cache, notices)
+        checked, measured = score_cohort(
+            predictor, read, predictor.known_outcomes(read, notices), [], options.cache, notices
+        )
         if seen := checked.seen_in(card.training_images).sum():
             notices.add(
                 f"{seen} cases were in the training set. They look more familiar than new ones, which can "
@@ -71,5 +54,12 @@ def monitor(
         )
         table = table_in_input_order(checked, decisions, card.classes)
         return publish(
-            output, "monitor", found, monitoring_report(found, batch, card), notices, table, images, predictor.boxes
+            output,
+            "monitor",
+            found,
+            monitoring_report(found, batch, card),
+            notices,
+            table,
+            options.images,
+            predictor.boxes,
         )

@@ -1,26 +1,24 @@
 """`demur predict`: triage cohorts, folders or single images into a CSV file."""
 
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
 
-from demur.arguments import checks_arguments
+from demur.arguments import command
 from demur.data.policy import TIERS
-from demur.documented import documented
 from demur.errors import InputError
-from demur.files import PathLike, atomic
-from demur.io.reading import Source, as_sources
-from demur.io.rows import Reading, ReadOptions
+from demur.files import atomic
+from demur.io.reading import as_sources
+from demur.io.rows import ReadOptions
 from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
-from demur.model.loaded import Model, predictor_of
+from demur.model.loaded import predictor_of
 from demur.model.table import prediction_table
+from demur.options import PredictOptions
 from demur.progress import Notices
 from demur.studies.folders import new_file, spare_inputs
 from demur.studies.kept_columns import kept_columns, with_columns
-from demur.studies.options import Names, names
+from demur.studies.options import names
 from demur.studies.output import Result
 from demur.studies.predict.maps import write_explanations, write_heat_maps
 
@@ -43,45 +41,23 @@ def _summary(tiers: Counter[str], reasons: Counter[str]) -> list[str]:
     return lines
 
 
-@checks_arguments
-@documented(
-    out="The CSV file to write.",
-    explain="A folder for Grad-CAM pictures. Slides' heat maps go there too, or else beside `out`.",
-    explain_with="`member` (the first) or `ensemble` (the mean). Default: the recipe's.",
-    cache="A folder to keep features in, and reuse them from. Without it, none are stored.",
-)
-def predict(
-    model: Model | PathLike,
-    *inputs: Source | Sequence[Source],
-    out: PathLike,
-    box: Sequence[float] | None = None,
-    keep: Names = None,
-    cropped: bool = False,
-    find: bool = False,
-    explain: PathLike | None = None,
-    explain_with: str | None = None,
-    skip_bad: bool = False,
-    cache: PathLike | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    force: bool = False,
-    **reading: Unpack[Reading],
-) -> Result:
+@command(PredictOptions)
+def predict(options: PredictOptions) -> Result:
     """Stream predictions to a CSV file."""
-    if explain_with not in (None, "member", "ensemble"):
-        raise InputError(f"--explain-with is member or ensemble, not {explain_with!r}.")
-    predictor, notices = predictor_of(model, device, precision, cropped), Notices()
-    cohort = predictor.read(as_sources(inputs), ReadOptions.of(reading), notices, box, skip_bad, find=find)
+    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    cohort = predictor.read(
+        as_sources([options.inputs]), ReadOptions.of(options), notices, options.box, options.skip_bad, find=options.find
+    )
     read_only, outcome = cohort.files | {predictor.path}, predictor.known_outcomes(cohort, notices)
-    kept = cohort.extra[kept_columns(cohort.extra, names(keep))]
-    path = new_file(out, read_only, force)
-    pictures = Path(explain) if explain else path.with_name(f"{path.stem}_heatmaps")
-    if explain or pictures.exists():
-        _check_picture_folder(pictures, read_only, force)
+    kept = cohort.extra[kept_columns(cohort.extra, names(options.keep))]
+    path = new_file(options.out, read_only, options.force)
+    pictures = Path(options.explain) if options.explain else path.with_name(f"{path.stem}_heatmaps")
+    if options.explain or pictures.exists():
+        _check_picture_folder(pictures, read_only, options.force)
     tiers, reasons = Counter[str](), Counter[str]()
     with atomic(path) as scratch, ExitStack() as stack:
-        if cache is not None:
-            stack.enter_context((store := Cache(cache)).in_use())
+        if options.cache is not None:
+            stack.enter_context((store := Cache(options.cache)).in_use())
             predictor = predictor.with_cache(store)
         for chunk in predictor.stream(cohort, notices):
             cases, decisions = cohort.cases.iloc[chunk.rows], predictor.decider.decide(chunk.measured)
@@ -93,14 +69,14 @@ def predict(
                 if score.tiles:
                     notices.add(_SLIDE_TIERS)
                     write_heat_maps(predictor, case, score, pictures)
-            if explain:
-                whole = (explain_with or predictor.card.explain) == "ensemble"
+            if options.explain:
+                whole = (options.explain_with or predictor.card.explain) == "ensemble"
                 explained = zip(
                     cases.id, decisions.predicted_class, cohort.views[chunk.rows], decisions.placement, strict=True
                 )
                 write_explanations(predictor, explained, pictures, whole)
     summary = [*_summary(tiers, reasons), f"Predictions: {path}"]
-    if explain or _SLIDE_TIERS in notices:
+    if options.explain or _SLIDE_TIERS in notices:
         summary.append(f"Maps (qualitative): {pictures}")
     return Result(
         path, summary, {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)}

@@ -1,0 +1,382 @@
+"""Every option of every command, declared once.
+
+A command's record inherits the groups of options that it shares with others. The Python function's signature, checks
+and help come from the record (see `demur.arguments`), and so does the command line, whose help for a command is the
+record's docstring. To give several commands a new option, add a field to a group that they share.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from demur.arguments import (
+    AboveZero,
+    AnyModel,
+    Changes,
+    Cohorts,
+    Edges,
+    FromOne,
+    FromZero,
+    Grades,
+    Help,
+    Inputs,
+    Location,
+    NameOrPath,
+    Names,
+    OneCohort,
+    Pairs,
+    Port,
+    Switch,
+    Text,
+    one_of,
+)
+
+ModelArgument = Annotated[AnyModel, Help("A model folder, such as run/model.")]
+CohortArgument = Annotated[OneCohort, Help("A manifest, a folder of images or classes, or a labelling tool's export.")]
+SitesArgument = Annotated[Cohorts, Help("A manifest, a folder or a labelling tool's export. Several are a site each.")]
+InputsArgument = Annotated[Inputs, Help("Cohorts, folders, images or slides.")]
+OutFolder = Annotated[Location, Help("The folder for the results.", "DIR")]
+CacheFolder = Annotated[
+    Location | None, Help("For features and members. Default: DEMUR_CACHE, or your cache folder.", "DIR")
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableReading:
+    """How to read a table."""
+
+    split: Annotated[Text | None, Help("Keep only this split.", "NAME")] = None
+    columns: Annotated[
+        Pairs | None, Help("Give a role to a column of another name. The name none takes the role away.", "ROLE=NAME")
+    ] = None
+    label_map: Annotated[Pairs | None, Help("Give a class a new name.", "OLD=NEW")] = None
+    encoding: Annotated[Text, Help("The encoding of text files.", "NAME")] = "utf-8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading(TableReading):
+    """How to read a cohort."""
+
+    mpp: Annotated[AboveZero | None, Help("Slides' microns per pixel, in place of what they state.", "NUMBER")] = None
+    image_dir: Annotated[Location | None, Help("Where the images lie, if more than one place fits.", "DIR")] = None
+    mask_dir: Annotated[Location | None, Help("Where the masks lie, if more than one place fits.", "DIR")] = None
+    class_level: Annotated[FromZero | None, Help("Which level of folders names the classes. 0 for none.", "N")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SkipOptions:
+    skip_bad: Annotated[Switch, Help("Go on past bad cases, and list them.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseOptions(SkipOptions, Reading):
+    """What a case is, for all that trains or applies a model."""
+
+    cropped: Annotated[Switch, Help("Images with no box are crops of the lesion, not whole frames.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PositiveOptions:
+    positive: Annotated[Names, Help("A positive class. Not needed for 0/1 or benign/malignant.", "NAME")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparingOptions(PositiveOptions):
+    """What to measure on labelled cases."""
+
+    by: Annotated[Names, Help("Also report each subgroup of this column.", "COLUMN")] = None
+    compare: Annotated[Names, Help("Compare with the score in this column.", "COLUMN")] = None
+    compare_from: Annotated[
+        Grades, Help("The compared reader acts from this grade, such as 4a or birads=4a.", "GRADE")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SiteOptions:
+    site: Annotated[Text | None, Help("The column that holds each case's hospital.", "COLUMN")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepOptions:
+    keep: Annotated[Names, Help("Copy this column, or all, into the predictions.", "COLUMN")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CohortNameOptions:
+    cohort_name: Annotated[Names, Help("What reports call the cohort. One for each.", "TEXT")] = None
+    cohort_description: Annotated[Names, Help("A sentence on the cohort. One for each.", "TEXT")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NameOptions(CohortNameOptions):
+    name: Annotated[Text | None, Help("What reports and pages call the model.", "TEXT")] = None
+    description: Annotated[Text | None, Help("A sentence on what the model is for.", "TEXT")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverrideOptions:
+    overrides: Annotated[
+        Changes | None, Help("Change a setting, such as policy.rule_out.target=0.95.", "KEY=VALUE")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions(OverrideOptions):
+    recipe: Annotated[
+        NameOrPath, Help("fast, breast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file.", "NAME|FILE")
+    ] = "fast"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertifyingOptions(OverrideOptions):
+    """For commands that set a model's thresholds at a new site."""
+
+    independent: Annotated[Switch, Help("Each case is another patient's: one image for each patient.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheOptions:
+    cache: CacheFolder = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(CacheOptions):
+    cluster: Annotated[Text | None, Help("A Dask scheduler to train on, or local.", "ADDRESS")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceOptions:
+    device: Annotated[Text, Help("auto, cpu, cuda, cuda:N or mps.", "NAME")] = "auto"
+    precision: Annotated[str, one_of("auto", "bf16", "fp32", "int8"), Help("The networks' arithmetic.")] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(DeviceOptions, CacheOptions, CaseOptions):
+    """How a saved model is applied to a cohort."""
+
+    find: Annotated[Switch, Help("Find every box, even where one is given.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForceOptions:
+    force: Annotated[Switch, Help("Replace finished results.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(ForceOptions):
+    images: Annotated[Switch, Help("Show patient pixels in the report.")] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxOptions:
+    box: Annotated[Edges | None, Help("The box of a single image, in pixels.", "XMIN,YMIN,XMAX,YMAX")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DicomOptions:
+    dicom_port: Annotated[Port | None, Help("Start the DICOM node on this port. 0 picks a free one.", "N")] = None
+    dicom_host: Annotated[
+        Text, Help("Where the node listens. Any but loopback needs a list of callers.", "ADDRESS")
+    ] = "127.0.0.1"
+    dicom_title: Annotated[Text, Help("The node's AE title.", "TITLE")] = "DEMUR"
+    dicom_allow: Annotated[Names, Help("A caller to let in, as TITLE@ADDRESS.", "CALLER")] = None
+    send_to: Annotated[
+        Text | None, Help("Send results to this archive, as TITLE@HOST:PORT. Default: send nothing.", "ARCHIVE")
+    ] = None
+    dicom_cert: Annotated[Location | None, Help("The node's certificate. It turns TLS on.", "PEM")] = None
+    dicom_key: Annotated[Location | None, Help("That certificate's private key.", "PEM")] = None
+    dicom_ca: Annotated[Location | None, Help("Trust only callers and an archive that this signed.", "PEM")] = None
+
+
+@dataclass(frozen=True)
+class DemoOptions(ForceOptions, CacheOptions, OverrideOptions):
+    """Tell the whole story on synthetic phantoms."""
+
+    out: OutFolder
+
+
+@dataclass(frozen=True)
+class AuditOptions(ReportOptions, Reading, PositiveOptions, RecipeOptions):
+    """Find what is wrong with a cohort before training on it."""
+
+    cohort: CohortArgument
+    out: OutFolder
+    _: KW_ONLY
+    against: Annotated[OneCohort | None, Help("Look for images and patients shared with this cohort.", "COHORT")] = None
+
+
+@dataclass(frozen=True)
+class TrainOptions(
+    ReportOptions, ClusterOptions, CaseOptions, NameOptions, KeepOptions, SiteOptions, ComparingOptions, RecipeOptions
+):
+    """Cross-validate, calibrate, set the policy and freeze a model."""
+
+    cohort: SitesArgument
+    out: OutFolder
+    _: KW_ONLY
+    no_lesion: Annotated[OneCohort | None, Help("Frames without a lesion, for the finder to learn from.", "PATH")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class PredictOptions(ForceOptions, ScoringOptions, KeepOptions, BoxOptions):
+    """Triage cohorts, folders or single images."""
+
+    model: ModelArgument
+    inputs: InputsArgument
+    _: KW_ONLY
+    out: Annotated[Location, Help("The CSV file to write.", "FILE")]
+    explain: Annotated[Location | None, Help("Write Grad-CAM pictures, and slides' heat maps, here.", "DIR")] = None
+    explain_with: Annotated[
+        str | None, one_of("member", "ensemble"), Help("Explain the first member or the mean. Default: the recipe's.")
+    ] = None
+    cache: Annotated[Location | None, Help("Keep features here, and reuse them. Default: keep none.", "DIR")] = None
+
+
+@dataclass(frozen=True)
+class EvaluateOptions(ReportOptions, ScoringOptions, CohortNameOptions, KeepOptions, SiteOptions, ComparingOptions):
+    """Test a frozen model on a labelled cohort from elsewhere."""
+
+    model: ModelArgument
+    cohort: SitesArgument
+    out: OutFolder
+    _: KW_ONLY
+    sequential: Annotated[Switch, Help("Give verdicts that stay valid however often you look as cases arrive.")] = False
+    robustness: Annotated[Switch, Help("Also try other boxes, gain, resolution and calipers on up to 500 cases.")] = (
+        False
+    )
+    resize: Annotated[
+        str | None, one_of("stretch", "letterbox"), Help("Resize crops this way, in place of the model's own.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class PlanOptions(ForceOptions, ScoringOptions, CohortNameOptions, CertifyingOptions):
+    """Choose which cases to label, and forecast what they will certify."""
+
+    model: ModelArgument
+    pool: Annotated[OneCohort, Help("Unlabelled cases like those that the model will meet.")]
+    out: OutFolder
+    _: KW_ONLY
+    labels: Annotated[FromOne, Help("How many patients you can get labelled.", "N")]
+
+
+@dataclass(frozen=True)
+class AdaptOptions(ReportOptions, ScoringOptions, NameOptions, KeepOptions, ComparingOptions, CertifyingOptions):
+    """Recalibrate and re-certify a model for one site."""
+
+    model: ModelArgument
+    cohort: CohortArgument
+    out: OutFolder
+    _: KW_ONLY
+    plan: Annotated[Location | None, Help("The plan.json that the cohort was drawn by.", "FILE")] = None
+
+
+@dataclass(frozen=True)
+class MonitorOptions(ReportOptions, ScoringOptions, CohortNameOptions):
+    """Check a batch for drift, without labels. Exits with 3 on an alarm."""
+
+    model: ModelArgument
+    cohort: CohortArgument
+    out: OutFolder
+
+
+@dataclass(frozen=True)
+class AssessOptions(
+    ReportOptions, SkipOptions, TableReading, NameOptions, SiteOptions, ComparingOptions, OverrideOptions
+):
+    """Run the statistics on any model's scores."""
+
+    scores: Annotated[
+        Cohorts, Help("A table with label, and probability or member_1, member_2... Several are a site each.")
+    ]
+    out: OutFolder
+    _: KW_ONLY
+    logits: Annotated[Switch, Help("The scores are log odds.")] = False
+    independent: Annotated[Switch, Help("These cases played no part in training or selecting the model.")] = False
+
+
+@dataclass(frozen=True)
+class ScreenOptions(ReportOptions, ClusterOptions, SkipOptions, Reading, PositiveOptions, RecipeOptions):
+    """Compare backbones under one recipe."""
+
+    cohort: CohortArgument
+    out: OutFolder
+    _: KW_ONLY
+    backbone: Annotated[Names, Help("timm backbones. Default: the thyroid paper's five.", "NAME...")] = None
+
+
+@dataclass(frozen=True)
+class BenchmarkOptions(ReportOptions, ClusterOptions, SkipOptions):
+    """Compare uncertainty methods under dataset shift."""
+
+    suite: Annotated[Location, Help("A suite file in TOML.")]
+    out: OutFolder
+    _: KW_ONLY
+    overrides: Annotated[Changes | None, Help("Change a key of the suite, such as data_root=DIR.", "KEY=VALUE")] = None
+
+
+@dataclass(frozen=True)
+class ExportOptions(ForceOptions):
+    """Write the calibrated ensemble as one ONNX file."""
+
+    model: ModelArgument
+    out: Annotated[Location, Help("The ONNX file to write.", "FILE")]
+
+
+@dataclass(frozen=True)
+class CacheCommandOptions:
+    """Show what the cache holds, or clear it."""
+
+    cache: CacheFolder = None
+    _: KW_ONLY
+    clear: Annotated[Switch, Help("Remove all that demur has put there. Other files are left alone.")] = False
+
+
+@dataclass(frozen=True)
+class ServeOptions(DeviceOptions, Reading, DicomOptions):
+    """Serve the web workbench, the HTTP API and the DICOM node."""
+
+    model: ModelArgument
+    _: KW_ONLY
+    port: Annotated[Port, Help("The port to listen on. 0 picks a free one.", "N")] = 8000
+    host: Annotated[Text, Help("Where to listen. Any but loopback needs a token.", "ADDRESS")] = "127.0.0.1"
+    token: Annotated[Text | None, Help("A secret that clients must send.", "TEXT", envvar="DEMUR_TOKEN")] = None
+    workspace: Annotated[Location | None, Help("Keep cases, images, results and labels here.", "DIR")] = None
+    cohort: Annotated[OneCohort | None, Help("Open this cohort in the workspace, in place.", "PATH")] = None
+    keep_days: Annotated[
+        AboveZero | None, Help("Delete stored images after this many days. Labels and results stay.", "DAYS")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions, PositiveOptions):
+    source: SitesArgument
+
+
+@dataclass(frozen=True)
+class LoadOptions(DeviceOptions):
+    path: Annotated[Location, Help("A model folder, such as run/model.")]
+
+
+@dataclass(frozen=True)
+class ModelPredictOptions(CaseOptions, BoxOptions):
+    inputs: InputsArgument
+
+
+COMMANDS: dict[str, type] = {
+    "demo": DemoOptions,
+    "audit": AuditOptions,
+    "train": TrainOptions,
+    "predict": PredictOptions,
+    "evaluate": EvaluateOptions,
+    "plan": PlanOptions,
+    "adapt": AdaptOptions,
+    "monitor": MonitorOptions,
+    "assess": AssessOptions,
+    "screen": ScreenOptions,
+    "benchmark": BenchmarkOptions,
+    "export": ExportOptions,
+    "cache": CacheCommandOptions,
+    "serve": ServeOptions,
+}
