@@ -3,10 +3,12 @@
 import json
 import re
 import shlex
+import shutil
 
 import pandas as pd
 import pytest
-from helpers import ROOT, run
+from helpers import ROOT, TINY, TINY_FINDER, flags, run
+from servers import Server
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -44,3 +46,32 @@ def test_links_lead_somewhere(page):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         assert not anchor or re.search(rf"^#+ {anchor.replace('-', '[- ]')}$", target.read_text(), re.M | re.I), anchor
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_phantoms, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source, name in ((phantoms, "cohort.csv"), (shifted_phantoms, "other-site.csv")):
+        shutil.copytree(source.parent / "images", "images", dirs_exist_ok=True)
+        shutil.copy(source, name)
+    shutil.copytree(like_phantoms.parent / "images", "new-cases")
+    lines = re.findall(r"^    demur (.*)$", (ROOT / "README.md").read_text(), re.M)
+    commands = [shlex.split(line, comments=True) for line in lines]
+    assert {"audit", "train", "predict", "evaluate", "adapt", "serve"} <= {words[0] for words in commands}
+
+    policy = {key: value for key, value in TINY.items() if key.startswith("policy.")}
+    settings = {
+        "audit": TINY,
+        "train": TINY_FINDER | {"heads.loose_boxes": 0, "finder.epochs": 4, "finder.min_steps": 100, "folds": 2},
+        "adapt": policy,
+    }
+    for words in commands:
+        if words[0] == "serve":
+            with Server(*words[1:]) as server:
+                assert server.client.get(f"{server.address}/healthz").json() == {"status": "ok"}
+        else:
+            assert run(*words, *flags(settings.get(words[0], {}))) == 0, words
+
+    for promised in ("audit/report.html", "run/report.html", "external/report.html", "site/model/model.json"):
+        assert (tmp_path / promised).is_file()
+    assert pd.read_csv("triage.csv").probability.notna().sum() == len(pd.read_csv(like_phantoms))

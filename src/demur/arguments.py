@@ -134,7 +134,7 @@ def _metadata(annotation: object) -> Iterator[object]:
 
 
 def declared(record: Any) -> dict[str, Declared]:
-    """A record's options by name, the positional ones first."""
+    """A record's options by name, its own before those of its groups."""
     options = {}
     for name, parameter in inspect.signature(record).parameters.items():
         metadata = {type(part): part for part in _metadata(parameter.annotation)}
@@ -142,7 +142,8 @@ def declared(record: Any) -> dict[str, Declared]:
         assert isinstance(takes, Takes) and isinstance(text, Help)
         kind = parameter.VAR_POSITIONAL if takes is _REST else parameter.kind
         options[name] = Declared(parameter.replace(kind=kind, annotation=parameter.empty), takes, text)
-    return options
+    own = inspect.get_annotations(record)
+    return dict(sorted(options.items(), key=lambda item: item[0] not in own))
 
 
 def values_of(options: object, group: Any) -> dict[str, Any]:

@@ -31,7 +31,13 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
     row = pd.read_csv(like_phantoms).iloc[77]
     assert (
         run(
-            "predict", model.path, like_phantoms.parent / row.image, "--box", *row[EDGES], "--out", tmp_path / "one.csv"
+            "predict",
+            model.path,
+            like_phantoms.parent / row.image,
+            "--box",
+            ",".join(map(str, row[EDGES])),
+            "--out",
+            tmp_path / "one.csv",
         )
         == 0
     )

@@ -4,7 +4,6 @@ import errno
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -18,17 +17,14 @@ from demur.training.nets.allocator import keep_freed_memory
 BAD_INPUT = 2
 ALARM = 3
 
-_PANELS = {
-    field.name: title
-    for title, groups in {
-        "Names": [options.NameOptions],
-        "Reading the input": [options.CaseOptions],
-        "Running": [options.ClusterOptions, options.DeviceOptions],
-        "DICOM node": [options.DicomOptions],
-    }.items()
-    for group in groups
-    for field in fields(group)
-}
+_GROUPS = (
+    ("Names", options.NameOptions),
+    ("Reading the input", options.CaseOptions),
+    ("Running", options.ClusterOptions),
+    ("Running", options.DeviceOptions),
+    ("DICOM node", options.DicomOptions),
+)
+_PANELS = {name: title for title, group in _GROUPS for name in declared(group)}
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
