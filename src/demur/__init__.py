@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from demur.errors import DemurError
-from demur.version import __version__
 
 if TYPE_CHECKING:
     from demur.apps.server.serve import serve
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from demur.studies.screen import screen
     from demur.studies.study import read_cohort
 
+__version__ = "0.2.0"
 __all__ = [
     "Cohort",
     "DemurError",

@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Concatenate, NamedTuple, Param
 from demur.errors import ArgumentError, option
 from demur.files import PathLike
 
-if TYPE_CHECKING:
-    from demur.io.reading import CohortSource, Source
-    from demur.model.loaded import Model
-
 P = ParamSpec("P")
 Options = TypeVar("Options")
 Returned = TypeVar("Returned")
 Owner = TypeVar("Owner")
+
+if TYPE_CHECKING:
+    from demur.io.reading import CohortSource, Source
+    from demur.model.loaded import Model
 
 
 class Takes(NamedTuple):
@@ -199,3 +199,10 @@ def method(
 ) -> Callable[[Callable[[Owner, Options], Returned]], Callable[Concatenate[Owner, P], Returned]]:
     """`command`, for a method."""
     return lambda body: _public(record, body, "self")
+
+
+def names(value: Names) -> list[str]:
+    """One name or several."""
+    if value is None:
+        return []
+    return [str(value)] if isinstance(value, str | Integral) else list(map(str, value))

@@ -21,7 +21,7 @@ from demur.stats.discrimination import Ranking, confusion, fpr_at_tpr, net_benef
 from demur.stats.metrics import bin_of, ece, ece_floor
 from demur.stats.site import fit_intercept, fit_line
 from demur.stats.uncertainty import Ensemble, RiskCoverage
-from demur.studies.assess.given import as_given
+from demur.studies.assess.assess import as_given
 
 seeds = st.integers(0, 10**6)
 

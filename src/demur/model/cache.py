@@ -17,9 +17,9 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from demur import __version__
 from demur.errors import InputError
 from demur.files import PathLike, content_key
-from demur.version import __version__
 
 LIMIT_VARIABLE = "DEMUR_CACHE_GB"
 _DEFAULT_LIMIT_GB = 20

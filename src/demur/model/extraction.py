@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from demur import __version__
 from demur.files import content_key
 from demur.io.images.pixels import Pixels
 from demur.model.cache import Cache, read_sealed, write_sealed
@@ -17,7 +18,6 @@ from demur.model.engine.graph import Array
 from demur.model.networks import FrozenTrunk
 from demur.model.runtime import Runtime
 from demur.model.specs import TrunkSpec
-from demur.version import __version__
 
 
 def feature_type(spec: TrunkSpec, views: int) -> np.dtype[Any]:

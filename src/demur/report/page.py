@@ -15,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from PIL import Image
 
+from demur import __version__
 from demur.files import atomic
 from demur.io.tables.cells import write_csv
 from demur.model.card import RESEARCH_NOTICE
@@ -22,7 +23,6 @@ from demur.report.blocks import Chart, Gallery, Report, Section, Table
 from demur.report.figures import STYLE
 from demur.report.summary import Summary, icon_array
 from demur.report.text import NONE
-from demur.version import __version__
 
 _GALLERY_SIDE = 224
 _PRINT_DPI = 300

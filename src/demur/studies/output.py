@@ -1,6 +1,7 @@
 """How a command's report, metrics and predictions are written."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,15 +11,20 @@ from typing import Any
 
 import pandas as pd
 
+from demur import __version__
+from demur.data.boxes import Box
+from demur.data.case import View
+from demur.data.checked import CheckedCohort
 from demur.data.performance import Record
 from demur.errors import InputError
 from demur.io.tables.cells import tidy, write_csv
+from demur.io.tables.table import key
 from demur.model.card import BoxKind
 from demur.report.blocks import Report
+from demur.report.findings.breakdown import column
 from demur.report.page import write_report
 from demur.report.verdicts import certificate_verdict
 from demur.studies.folders import METRICS, Output
-from demur.version import __version__
 
 METRICS_FORMAT = 1
 
@@ -108,3 +114,46 @@ def publish(
         summary.append(f"Model: {output.folder / 'model'}")
     output.commit()
     return Result(output.folder, summary, json.loads(text))
+
+
+def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:
+    """The headers that `keep` names, or all of them for `all`."""
+    if "all" in keep and "all" not in extra:
+        return list(extra)
+    for name in keep:
+        column(extra, name, "--keep")
+    return [header for header in extra if key(header) in map(key, keep)]
+
+
+def with_columns(table: pd.DataFrame, extra: pd.DataFrame) -> pd.DataFrame:
+    """The cohort's columns go last. One that has the name of one of ours gets `cohort_` in front."""
+    taken = {*map(key, table), "fold"}
+    named = extra.rename(
+        columns=lambda name: (
+            f"cohort_{name}" if key(name) in taken or key(name).startswith(("member", "probability")) else name
+        )
+    )
+    return pd.concat([table, named.set_axis(table.index)], axis=1)
+
+
+def with_cohort_columns(table: pd.DataFrame, checked: CheckedCohort, kept: Sequence[str]) -> pd.DataFrame:
+    """`table` is in the order of the input. It gains the site, where there are sites."""
+    cohort = checked.cohort.take(checked.input_order)
+    if not cohort.sites:
+        return with_columns(table, cohort.extra[list(kept)])
+    other = [name for name in kept if not (key(name) == "site" and cohort.extra[name].equals(cohort.cases.site))]
+    return with_columns(table.assign(site=cohort.cases.site.to_numpy()), cohort.extra[other])
+
+
+def relative_path(folder: Path, path: Path) -> str:
+    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.10g}"
+
+
+def view_cells(view: View, folder: Path) -> dict[str, str]:
+    """The cells that say what a row of a manifest in `folder` shows."""
+    cells = {"image": relative_path(folder, view.path), "frame": _number(view.frame), "mpp": _number(view.mpp)}
+    return cells | dict(zip(Box._fields, map(_number, view.box or [None] * 4), strict=True))

@@ -15,7 +15,7 @@ from demur.model.card import ModelCard
 from demur.model.decisions import Measured
 from demur.model.predictor import Predictor
 from demur.progress import Notices
-from demur.studies.options import optional_cache
+from demur.studies.cache import optional_cache
 
 
 def cohort_outcome(cohort: Cohort, card: ModelCard, positive: list[str]) -> dict[str, bool]:

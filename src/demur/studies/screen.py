@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import softmax
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.checked import check_classes_early, set_test_split_aside, training_cases
 from demur.data.cohort import Problem
 from demur.data.performance import Interval, Number, Record
@@ -31,8 +31,8 @@ from demur.stats.calibration import positive_share
 from demur.stats.discrimination import auroc
 from demur.stats.metrics import auroc_difference, brier, discrimination, ece
 from demur.studies.folders import output_folder
-from demur.studies.options import names, recipe_files
 from demur.studies.output import Result, publish
+from demur.studies.study import recipe_files
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, check_resources
 from demur.training.partitions import Partition, fold_tests, partition

@@ -1,15 +1,20 @@
 """The steps that `train`, `evaluate`, `adapt` and `assess` share once they have labelled predictions."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from demur.arguments import Cohorts, command
+from demur.arguments import Cohorts, command, names
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
-from demur.errors import ArgumentError, option
+from demur.data.policy import PolicySettings
+from demur.data.recipe import Recipe
+from demur.data.settings import Overrides, as_tables, merged, validated
+from demur.errors import ArgumentError, InputError, option
+from demur.files import PathLike
 from demur.io import reading
 from demur.io.reading import CohortSource
 from demur.io.rows import ReadOptions
@@ -22,7 +27,6 @@ from demur.report.findings.breakdown import Questions, breakdown
 from demur.report.findings.cases import Triaged
 from demur.report.findings.sites import Sites
 from demur.report.findings.study import Characteristics, Study, characteristics, describe
-from demur.studies.options import names
 
 
 def named_inputs(
@@ -88,3 +92,17 @@ def study_of(
         sites=sites,
         characteristics=_characteristics(checked, cases),
     )
+
+
+def recipe_files(recipe: PathLike, plan: Recipe) -> list[Path]:
+    """What a recipe reads, which no output may replace."""
+    return [Path(recipe), Path(plan.weights).expanduser()] if plan.weights else [Path(recipe)]
+
+
+def changed_policy(settings: PolicySettings, overrides: Overrides) -> PolicySettings:
+    """For commands that train nothing, so that only the policy's keys can be set."""
+    tables = as_tables(overrides)
+    changed = validated(Recipe, merged({"policy": settings.model_dump()}, tables), "--set").policy
+    if others := sorted(tables.keys() - {"policy"}):
+        raise InputError(f"--set {others[0]}: nothing is trained here, so only keys under policy can be set.")
+    return changed

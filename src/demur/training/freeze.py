@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from demur import __version__
 from demur.data.checked import CheckedCohort
 from demur.data.crop import Crop
 from demur.data.performance import Performance
@@ -26,7 +27,6 @@ from demur.training.crossval import Fitted, pooled_over_folds
 from demur.training.finder import FinderTrainer, FoundStudy
 from demur.training.jobs import uncalibrated_member
 from demur.training.members import Trainer
-from demur.version import __version__
 
 
 def today() -> str:

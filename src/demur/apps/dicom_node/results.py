@@ -15,6 +15,7 @@ from pydicom.datadict import dictionary_VR
 from pydicom.dataelem import DataElement
 from pydicom.sr.coding import Code
 
+from demur import __version__
 from demur.apps.dicom_node.intake import MAKER, text_of
 from demur.data.case import View
 from demur.data.policy import GATE_REASONS
@@ -24,7 +25,6 @@ from demur.io.loading import picture
 from demur.model.answers import Answer, as_answered
 from demur.model.card import RESEARCH_NOTICE, ModelCard
 from demur.report.text import REASONS, Terms, share
-from demur.version import __version__
 
 RESEARCH_ONLY = "RESEARCH USE ONLY"
 UTF_8 = "ISO_IR 192"

@@ -9,11 +9,10 @@ from dataclasses import dataclass, fields
 from importlib.util import find_spec
 
 from demur.apps.web import is_loopback
-from demur.arguments import Names
+from demur.arguments import Names, names
 from demur.errors import InputError, option
 from demur.files import PathLike
 from demur.progress import say
-from demur.studies.options import names
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 _TITLE = re.compile(r"[ -\[\]-~]{1,16}")

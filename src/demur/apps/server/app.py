@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from demur import __version__
 from demur.apps.server.guard import Admission, Guard
 from demur.apps.web import explanation, on_a_worker, read_form
 from demur.apps.workbench import routes
@@ -24,7 +25,6 @@ from demur.model.card import RESEARCH_NOTICE, TierWords
 from demur.model.predictor import Predictor
 from demur.report.model_card import card_rows
 from demur.report.text import EVIDENCE, REASONS
-from demur.version import __version__
 
 QUEUE = 32
 _STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}

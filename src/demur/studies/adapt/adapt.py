@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.performance import Performance
@@ -30,7 +30,6 @@ from demur.report.findings.study import sources_of
 from demur.stats import drift
 from demur.studies.adapt.report import Adaptation, adaptation_report
 from demur.studies.folders import Output, output_folder
-from demur.studies.kept_columns import kept_columns, with_cohort_columns
 from demur.studies.label_plan.certify import PlannedStudy, planned_settings
 from demur.studies.label_plan.files import Plan, places_in_plan, plan_file, read_plan
 from demur.studies.label_plan.next_step import (
@@ -43,8 +42,7 @@ from demur.studies.label_plan.next_step import (
     reading_flags,
 )
 from demur.studies.label_plan.report import planned_report
-from demur.studies.options import changed_policy, names
-from demur.studies.output import Result, publish
+from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
 from demur.studies.scored import keep_labelled, refuse_doubtful_labels, require_labels, score_cohort
 from demur.studies.site_model import (
     known_to_be_new,
@@ -55,7 +53,7 @@ from demur.studies.site_model import (
     site_gate,
     write_site_model,
 )
-from demur.studies.study import model_name, named_inputs, other_columns, questions, study_of
+from demur.studies.study import changed_policy, model_name, named_inputs, other_columns, questions, study_of
 
 
 @dataclass(frozen=True)

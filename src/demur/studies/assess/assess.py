@@ -1,4 +1,4 @@
-"""`demur assess`: the statistics and the report for anyone's scores. It never imports torch."""
+"""Anyone's scores as cases to analyse. For `assess` and `TriagePolicy`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.arguments import command, values_of
+from demur.arguments import command, names, values_of
 from demur.data.labels import class_names, positive_classes
-from demur.data.policy import PolicySettings
+from demur.data.policy import GATE_REASONS, Evidence, PolicySettings
 from demur.data.problems import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.recipe import Recipe, Wording
 from demur.errors import InputError
@@ -27,13 +27,41 @@ from demur.report.findings.site import SiteStudy, site_thresholds
 from demur.report.findings.sites import one_policy_at_each
 from demur.report.findings.study import characteristics, class_table, sources
 from demur.report.text import Terms
-from demur.stats.uncertainty import binary_entropy
-from demur.studies.assess.given import as_given, evidence_of
+from demur.stats.arrays import logit
+from demur.stats.uncertainty import Ensemble, binary_entropy
 from demur.studies.assess.report import Assessment, assessment_report
 from demur.studies.folders import output_folder
-from demur.studies.options import changed_policy, names
 from demur.studies.output import Result, publish
-from demur.studies.study import model_name, named_inputs, questions
+from demur.studies.study import changed_policy, model_name, named_inputs, questions
+
+
+def as_given(scores: ScoreTable, positive: list[str]) -> Triaged:
+    """No tier is open yet. Cases that the table's `reason` column shows a gate to have stopped stay stopped."""
+    cases, unknown = scores.cases, np.full(len(scores.cases), np.nan)
+    spread = None if scores.members is None else Ensemble.of(scores.members)
+    stopped_by = cases.reason.where(cases.reason.isin(GATE_REASONS), "").to_numpy(dtype=object)
+    return Triaged(
+        label=cases.label.isin(positive).to_numpy(),
+        patient=scores.patients.group,
+        attributed=~scores.patients.unattributed,
+        independent=scores.patients.independent,
+        probability=scores.probability,
+        log_odds=logit(scores.probability) if scores.log_odds is None else scores.log_odds,
+        ranking=scores.probability if scores.log_odds is None else scores.log_odds,
+        mutual_information=spread.mutual_information if spread else unknown,
+        variance=spread.variance if spread else unknown,
+        stopped_by=stopped_by,
+        tier=np.full(len(cases), "review", dtype=object),
+        reason=stopped_by,
+    )
+
+
+def evidence_of(scores: ScoreTable, independent: bool) -> Evidence:
+    """`independent` is the user's word that these cases played no part in making the model."""
+    if scores.has_folds:
+        return "cross-validated"
+    is_fair = scores.patients.fairly_drawn and not drawn_by_a_plan(scores.cases.id, scores.extra)
+    return "exact" if independent and is_fair else "unverified"
 
 
 def _notes(scores: ScoreTable, independent: bool) -> list[str]:

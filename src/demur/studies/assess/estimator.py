@@ -19,7 +19,7 @@ from demur.report.text import LABELLED_ALIKE
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import Floats, Words
 from demur.stats.policy import assign, fit_site
-from demur.studies.assess.given import as_given, evidence_of
+from demur.studies.assess.assess import as_given, evidence_of
 
 
 def _name(label: object) -> str:

@@ -1,22 +1,25 @@
-"""`demur audit`: everything that is wrong with a cohort, at once. It needs no network and no weights."""
+"""The tables that `audit` writes: a manifest for training, and what became of every file."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.case import UNUSABLE
 from demur.data.checked import CheckedCohort
-from demur.data.cohort import Problem
+from demur.data.cohort import Cohort, Problem
 from demur.data.labels import class_key, class_names, positive_classes
 from demur.data.patients import Patients
 from demur.data.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, nothing_usable
 from demur.data.recipe import Recipe
 from demur.data.settings import load_recipe
+from demur.files import content_key
 from demur.io.loading import load_view, picture
+from demur.io.locating import is_file
 from demur.io.reading import Purpose, paths_among, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.tables.cells import write_csv
@@ -27,17 +30,66 @@ from demur.report.findings.targets import capacity
 from demur.report.model_card import problem_rows
 from demur.report.text import number
 from demur.stats.arrays import Bools
-from demur.studies.audit.duplicates import Copies, find_copies
-from demur.studies.audit.manifest import audited_manifest, file_table
+from demur.studies.audit.checks import Copies, Survey, find_copies, shortcuts, survey
 from demur.studies.audit.report import Audit, audit_report
-from demur.studies.audit.shortcuts import shortcuts
-from demur.studies.audit.survey import Survey, survey
 from demur.studies.folders import output_folder
-from demur.studies.options import names, recipe_files
-from demur.studies.output import Result, publish
+from demur.studies.output import Result, publish, relative_path, view_cells
+from demur.studies.study import recipe_files
 
 _SHEET = 48
 _PAIRS = 6
+
+
+def _group_names(cases: CheckedCohort, patients: Patients) -> list[str]:
+    """Named by their pictures, so that two audited manifests can be joined without merging strangers.
+
+    A case that may be any patient's gets no name, so that no bound counts it later either.
+    """
+    pictures: dict[int, set[str]] = defaultdict(set)
+    for group, check in zip(patients.group, cases.checks, strict=True):
+        pictures[group] |= check.fingerprints
+    names = {group: f"group-{content_key(min(own))[:12]}" for group, own in pictures.items()}
+    return [
+        "" if unknown else names[group] for group, unknown in zip(patients.group, patients.unattributed, strict=True)
+    ]
+
+
+def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> pd.DataFrame:
+    """A row for each view of these usable cases. Masks have become boxes, and `group` stands in for the patient."""
+    cohort, groups, rows = cases.cohort, _group_names(cases, patients), []
+    records, extras = list(cohort.cases.itertuples()), cohort.extra.to_numpy()
+    for place in cases.input_order:
+        case, views = records[place], cohort.views[place]
+        for view in views:
+            shown = view_cells(view, folder)
+            row = {
+                "image": shown["image"],
+                "id": case.id,
+                "label": case.label,
+                "group": groups[place],
+                "lesion": case.id if len(views) > 1 else "",
+                "split": case.split,
+                "source_patient": case.patient,
+                **shown,
+            }
+            for name, value in zip(cohort.extra, extras[place], strict=True):
+                row[f"source_{name}" if name.casefold() in row else name] = value
+            rows.append(row)
+    table = pd.DataFrame(rows, columns=None if rows else ["image"], dtype=object)
+    return table.loc[:, (table != "").any() | (table.columns == "image")]
+
+
+def file_table(cohort: Cohort, folder: Path) -> pd.DataFrame:
+    """What each file was taken for, and why any file or row was set aside. Paths start from `folder`."""
+    account = cohort.account
+    images = (view.path for views in cohort.views for view in views if is_file(view.path))
+    used = {"case": dict.fromkeys(images), "mask": sorted(account.masks), "annotation": sorted(account.annotations)}
+    rows = [(relative_path(folder, path), role, "") for role, paths in used.items() for path in paths]
+    rows += [
+        (relative_path(folder, what) if isinstance(what, Path) else what, "set_aside", reason)
+        for what, reason in account.set_aside
+    ]
+    return pd.DataFrame(rows, columns=["file", "role", "reason"])
 
 
 def _positive(classes: list[str], named: list[str]) -> list[str]:

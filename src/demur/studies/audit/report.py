@@ -12,7 +12,7 @@ from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table
 from demur.report.findings.study import ClassCount
 from demur.report.model_card import problem_rows
 from demur.report.text import Verdict, estimate, number, worst_first
-from demur.studies.audit.shortcuts import Shortcut
+from demur.studies.audit.checks import Shortcut
 
 Pictures = Sequence[tuple[Image.Image, str]]
 

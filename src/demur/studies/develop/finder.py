@@ -29,7 +29,7 @@ from demur.report.findings.performance import performance
 from demur.report.findings.sites import across_sites, site_result
 from demur.report.findings.targets import Trial, thresholds
 from demur.studies.develop.found_boxes import FoundBoxes, Pictures, empty_frames, localisation, overlaps
-from demur.studies.kept_columns import with_cohort_columns
+from demur.studies.output import with_cohort_columns
 from demur.training.crop_table import CropTable, crop_cohort
 from demur.training.crossval import Fitted, OutOfFold
 from demur.training.finder import FinderTrainer, FoundStudy, FrameSet

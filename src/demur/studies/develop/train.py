@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.checked import CheckedCohort, check_classes_early, set_test_split_aside, training_cases
 from demur.data.problems import refuse_chosen
 from demur.data.settings import load_recipe
@@ -41,10 +41,8 @@ from demur.studies.develop.finder import (
 from demur.studies.develop.folds import both_policies, classification_by_fold
 from demur.studies.develop.report import Development, Panel, training_report
 from demur.studies.folders import Output, output_folder
-from demur.studies.kept_columns import kept_columns, with_cohort_columns
-from demur.studies.options import names, recipe_files
-from demur.studies.output import Result, publish
-from demur.studies.study import model_name, named_inputs, other_columns, questions, study_of
+from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
+from demur.studies.study import model_name, named_inputs, other_columns, questions, recipe_files, study_of
 from demur.training.crop_table import crop_cohort
 from demur.training.crossval import Fitted, OutOfFold, fit_studies
 from demur.training.finder import FinderTrainer

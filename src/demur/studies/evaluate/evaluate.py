@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.problems import refuse_chosen
@@ -28,9 +28,7 @@ from demur.stats.arrays import Words
 from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results
 from demur.studies.folders import output_folder
-from demur.studies.kept_columns import kept_columns, with_cohort_columns
-from demur.studies.options import names
-from demur.studies.output import Result, publish
+from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
 from demur.studies.scored import (
     cohort_outcome,
     contradiction,

@@ -26,8 +26,8 @@ from demur.studies.label_plan.findings import (
     why_closed_by_plan,
 )
 from demur.studies.label_plan.next_step import Commands, NextStep, best_first, flags_for, from_chosen_labels
-from demur.studies.options import changed_policy
 from demur.studies.site_model import site_card
+from demur.studies.study import changed_policy
 
 
 def planned_settings(plan: Plan, overrides: Overrides, notices: Notices) -> tuple[PolicySettings, Evidence]:

@@ -18,7 +18,7 @@ from demur.files import content_key
 from demur.io.tables.table import read_table
 from demur.model.card import Source, StoredPolicySettings
 from demur.stats.arrays import Ints
-from demur.studies.audit.manifest import view_cells
+from demur.studies.output import view_cells
 
 PLAN_FILE, TO_LABEL = "plan.json", "to-label.csv"
 SHOWS_A_SCORE = re.compile(

@@ -35,11 +35,10 @@ from demur.studies.label_plan.files import (
 from demur.studies.label_plan.forecast import Forecast, Planning, other_budgets, other_targets
 from demur.studies.label_plan.next_step import command_line, sibling
 from demur.studies.label_plan.report import planning_report
-from demur.studies.options import changed_policy
 from demur.studies.output import Result, publish
 from demur.studies.scored import score_cohort
 from demur.studies.site_model import inherited_settings, known_to_be_new, new_cases, require_boxes, site_gate
-from demur.studies.study import named_inputs
+from demur.studies.study import changed_policy, named_inputs
 
 _POOL_KEPT = 5000
 

@@ -1,6 +1,6 @@
 """`demur monitor`: has the input drifted? It needs no labels."""
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.problems import refuse_chosen
 from demur.io.reading import paths_among
 from demur.io.rows import ReadOptions
@@ -12,7 +12,6 @@ from demur.progress import Notices
 from demur.stats.drift import Batch
 from demur.studies.folders import output_folder
 from demur.studies.monitor.report import Monitoring, drift_findings, monitoring_report
-from demur.studies.options import names
 from demur.studies.output import Result, publish
 from demur.studies.scored import score_cohort
 

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.policy import TIERS
 from demur.errors import InputError
 from demur.files import atomic
@@ -17,9 +17,7 @@ from demur.model.table import prediction_table
 from demur.options import PredictOptions
 from demur.progress import Notices
 from demur.studies.folders import new_file, spare_inputs
-from demur.studies.kept_columns import kept_columns, with_columns
-from demur.studies.options import names
-from demur.studies.output import Result
+from demur.studies.output import Result, kept_columns, with_columns
 from demur.studies.predict.maps import write_explanations, write_heat_maps
 
 _SLIDE_TIERS = "A slide's tier comes from the mean of its tiles. A policy certified on tiles does not speak for slides."

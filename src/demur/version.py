@@ -1,3 +1,0 @@
-"""The release number."""
-
-__version__ = "0.2.0"
