@@ -1,5 +1,7 @@
-"""The manual's commands run as written, on the real DINOv2."""
+"""The manual's examples run as written, and all that it names exists."""
 
+import ast
+import inspect
 import json
 import re
 import shlex
@@ -10,7 +12,18 @@ import pytest
 from helpers import ROOT, TINY, TINY_FINDER, flags, run
 from servers import Server
 
+import demur
+from demur.arguments import declared
+from demur.data.recipe import Recipe
+from demur.errors import flag
+from demur.options import COMMANDS
+from demur.studies.benchmark.suite import Suite
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [page for page in PAGES if page.name not in ("upgrading.md", "contributing.md")]
+FLAGS = {name: {"--help", *map(flag, declared(record))} for name, record in COMMANDS.items()}
+ALL_FLAGS = set().union(*FLAGS.values())
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
 
 def blocks(language):
@@ -75,3 +88,73 @@ def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_ph
     for promised in ("audit/report.html", "run/report.html", "external/report.html", "site/model/model.json"):
         assert (tmp_path / promised).is_file()
     assert pd.read_csv("triage.csv").probability.notna().sum() == len(pd.read_csv(like_phantoms))
+
+
+def code_in(page):
+    """Each line of the page's code blocks, and each span of code in its prose."""
+    pieces = page.read_text().split("```")
+    prose = "".join(pieces[::2])
+    lines = [*"".join(pieces[1::2]).splitlines(), *re.findall(r"^    (.*)", prose, re.M)]
+    return [code.strip() for code in (*lines, *re.findall(r"`([^`]+)`", prose))]
+
+
+def dotted_keys(values):
+    for name, value in values.items():
+        yield name
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in dotted_keys(value))
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_every_flag_shown_exists_on_its_command(page):
+    for code in code_in(page):
+        if not re.search(r"\bdask (scheduler|worker)|job_extra_directives", code):
+            command = re.match(r"(?:\$ )?(?:demur )?(\w*)", code)[1]
+            assert set(FLAG.findall(code)) <= FLAGS.get(command, ALL_FLAGS | {"--version"}), code
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_every_public_name_and_keyword_shown_exists(page):
+    text = page.read_text()
+    assert set(re.findall(r"(?<![\w/.-])demur\.([A-Za-z_]+)", text)) - {"service"} <= set(demur.__all__)
+    for name, arguments in re.findall(r"\bdemur\.(\w+)\(((?:[^()]|\([^()]*\))*)\)", text):
+        keywords = re.findall(r"(\w+)=", re.sub(r'\([^()]*\)|"[^"]*"', "", arguments))
+        assert set(keywords) <= set(inspect.signature(getattr(demur, name)).parameters), name
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_every_recipe_key_shown_exists(page):
+    text, recipe = page.read_text().replace("TIER", "rule_in"), set(dotted_keys(Recipe().model_dump()))
+    shown = set(re.findall(r"--set ([\w.]+)=", text)) - {"key", *Suite.model_fields}
+    shown |= set(re.findall(r'[`"]((?:crop|heads|finetune|augment|wording|policy\.rule_\w+)\.[\w.]+)[`"=]', text))
+    table = re.search(r"^\| Key \| Default \| Meaning \|\n((?:\|.*\n)+)", text, re.M)
+    for row in table[1].splitlines() if table and page.name != "shift.md" else ():
+        keys = re.findall(r"`([\w.]+)`", row.split("|")[1])
+        shown |= {keys[0].rpartition(".")[0] + key if key.startswith(".") else key for key in keys}
+    assert {key for key in shown if not key.endswith(".py")} - recipe == set()
+
+
+def texts_in(node):
+    """Each string literal under `node`. An f-string is one text, with a blank for each value."""
+    if isinstance(node, ast.JoinedStr):
+        yield "".join(part.value if isinstance(part, ast.Constant) else "_" for part in node.values)
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value
+    if not (isinstance(node, ast.Call) and getattr(node.func, "id", "") == "command_line"):
+        for child in ast.iter_child_nodes(node):
+            if not (isinstance(node, ast.JoinedStr) and isinstance(child, ast.Constant)):
+                yield from texts_in(child)
+
+
+def test_only_the_command_line_spells_flags():
+    """Other modules name an option through `demur.errors.option`, unless they offer a whole command to run."""
+    package, whole_command = ROOT / "src/demur", re.compile(rf"\bdemur ({'|'.join(COMMANDS)})( \S*[^\s.,])+")
+    spelt = [
+        f"{path.relative_to(package)}: {found}"
+        for path in sorted(package.rglob("*.py"))
+        if path.parent.name != "cli" and path != package / "errors.py"
+        for text in texts_in(ast.parse(path.read_text()))
+        for found in FLAG.findall(whole_command.sub("", text))
+        if found in ALL_FLAGS
+    ]
+    assert not spelt, "\n".join(spelt)

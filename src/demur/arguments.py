@@ -4,11 +4,11 @@
 """
 
 import dataclasses
-import functools
 import inspect
 import os
 import textwrap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial, wraps
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Concatenate, NamedTuple, Param
 from demur.errors import ArgumentError, option
 from demur.files import PathLike
 
+if TYPE_CHECKING:
+    from demur.io.reading import CohortSource, Source
+    from demur.model.loaded import Model
+
 P = ParamSpec("P")
 Options = TypeVar("Options")
 Returned = TypeVar("Returned")
 Owner = TypeVar("Owner")
-
-if TYPE_CHECKING:
-    from demur.io.reading import CohortSource, Source
-    from demur.model.loaded import Model
 
 
 class Takes(NamedTuple):
@@ -57,14 +57,18 @@ def _is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def _is_table(value: object) -> bool:
+    return _is_path(value) or _is_a(value, "DataFrame")
+
+
 def _is_cohort(value: object) -> bool:
-    return _is_path(value) or _is_a(value, "DataFrame", "Cohort")
+    return _is_table(value) or _is_a(value, "Cohort")
 
 
-def _is_cohorts(value: object) -> bool:
+def _one_or_more(accepts: Callable[[object], bool], value: object) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
-    return len(value) > 0 and all(map(_is_cohort, value)) if isinstance(value, list | tuple) else _is_cohort(value)
+    return len(value) > 0 and all(map(accepts, value)) if isinstance(value, list | tuple) else accepts(value)
 
 
 def _is_names(value: object) -> bool:
@@ -109,7 +113,12 @@ Edges = Annotated[
 OneCohort = Annotated["CohortSource", Takes("a path, a DataFrame or a Cohort", _is_cohort, Path)]
 Cohorts = Annotated[
     "CohortSource | Sequence[CohortSource] | Mapping[str, CohortSource]",
-    Takes("a path, a DataFrame or a Cohort, or a list or a dict of them", _is_cohorts, list[Path]),
+    Takes(
+        "a path, a DataFrame or a Cohort, or a list or a dict of them", partial(_one_or_more, _is_cohort), list[Path]
+    ),
+]
+Tables = Annotated[
+    Cohorts, Takes("a path or a DataFrame, or a list or a dict of them", partial(_one_or_more, _is_table), list[Path])
 ]
 AnyModel = Annotated[
     "Model | PathLike", Takes("a model folder or a Model", lambda value: _is_path(value) or _is_a(value, "Model"), Path)
@@ -117,6 +126,13 @@ AnyModel = Annotated[
 _REST = Takes("paths, DataFrames, Cohorts, NumPy arrays or PIL images, or lists of them", lambda _: True, list[Path])
 Inputs = Annotated["Source | Sequence[Source]", _REST]
 """All remaining positional arguments. The reader checks them."""
+
+
+def names(value: Names) -> list[str]:
+    """An option of the type `Names`, as a list."""
+    if value is None:
+        return []
+    return [str(value)] if isinstance(value, str | Integral) else list(map(str, value))
 
 
 class Declared(NamedTuple):
@@ -170,7 +186,7 @@ def _public(record: Callable[..., object], body: Callable[..., Returned], *leadi
     passed_on = [inspect.Parameter(own, inspect.Parameter.POSITIONAL_OR_KEYWORD) for own in leading]
     signature = inspect.Signature([*passed_on, *(own.parameter for own in options.values())])
 
-    @functools.wraps(body, assigned=("__module__", "__name__", "__qualname__"))
+    @wraps(body, assigned=("__module__", "__name__", "__qualname__"))
     def public(*positional: object, **keywords: object) -> Returned:
         if unknown := [keyword for keyword in keywords if keyword not in options]:
             raise ArgumentError(f"{name} has no argument {unknown[0]}. It takes: {', '.join(options)}.")
@@ -199,10 +215,3 @@ def method(
 ) -> Callable[[Callable[[Owner, Options], Returned]], Callable[Concatenate[Owner, P], Returned]]:
     """`command`, for a method."""
     return lambda body: _public(record, body, "self")
-
-
-def names(value: Names) -> list[str]:
-    """One name or several."""
-    if value is None:
-        return []
-    return [str(value)] if isinstance(value, str | Integral) else list(map(str, value))

@@ -26,6 +26,7 @@ from demur.arguments import (
     Pairs,
     Port,
     Switch,
+    Tables,
     Text,
     one_of,
 )
@@ -288,7 +289,7 @@ class AssessOptions(
     """Run the statistics on any model's scores."""
 
     scores: Annotated[
-        Cohorts, Help("A table with label, and probability or member_1, member_2... Several are a site each.")
+        Tables, Help("A table with label, and probability or member_1, member_2... Several are a site each.")
     ]
     out: OutFolder
     _: KW_ONLY
@@ -352,6 +353,10 @@ class ServeOptions(DeviceOptions, Reading, DicomOptions):
 @dataclass(frozen=True)
 class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions, PositiveOptions):
     source: SitesArgument
+    _: KW_ONLY
+    mask_cases: Annotated[
+        str, one_of("whole", "components"), Help("Whether a mask is one case, or each of its parts is, as in a recipe.")
+    ] = "whole"
 
 
 @dataclass(frozen=True)

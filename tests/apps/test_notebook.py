@@ -24,6 +24,21 @@ def test_a_dataframe_serves_as_its_saved_table_does(model, rows, tmp_path):
     assert found.patient[:3].tolist() == ["7", "7", ""] and found.label.tolist() == rows.label.astype(int).tolist()
 
 
+def test_a_cohort_serves_as_its_dataframe_does(model, rows):
+    cohort = demur.read_cohort(rows[:6].rename(columns={"image": "scan"}), columns={"image": "scan"})
+    assert isinstance(cohort, demur.Cohort) and len(cohort) == 6
+    pd.testing.assert_frame_equal(model.predict(cohort), model.predict(rows[:6]))
+
+
+def test_a_result_holds_its_predictions_when_the_file_is_gone(model, rows, tmp_path):
+    result = demur.predict(model, rows[:3], rows[3:6], out=tmp_path / "p.csv")
+    written = pd.read_csv(result.out, float_precision="round_trip")
+    result.out.unlink()
+    table = result.predictions
+    assert list(table) == list(written) and table.probability.tolist() == written.probability.tolist()
+    assert table.label.dtype == "Int64" and table.index.tolist() == list(range(6))
+
+
 def test_answers_keep_their_rows_index_and_a_box_its_names(model, rows):
     shuffled = rows[:6].sort_values("xmin")
     assert shuffled.assign(answered=model.predict(shuffled).image).eval("image == answered").all()
@@ -102,7 +117,7 @@ def test_messages_can_be_silenced_and_are_still_kept(model, rows, capsys):
 def test_every_public_parameter_is_documented(name):
     public = getattr(demur, name)
     text = f"{public.__doc__} {public.__init__.__doc__}"
-    assert [own for own in inspect.signature(public).parameters if f"{own}: " not in text] == []
+    assert [own for own in inspect.signature(public).parameters if own[0] != "_" and f"{own}: " not in text] == []
 
 
 def test_the_estimator_gives_the_thresholds_of_assess(tmp_path):

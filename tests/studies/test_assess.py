@@ -108,8 +108,8 @@ def test_help_assess_and_the_estimator_never_import_torch(tmp_path):
     table = scores(tmp_path, label=[0, 1], probability=[0.2, 0.7])
     program = """
 import contextlib, sys
-from demur.cli.main import main
-for arguments in (["--help"], sys.argv[1:]):
+from demur.apps.cli.main import main
+for arguments in (["--help"], ["train", "--help"], sys.argv[1:]):
     with contextlib.suppress(SystemExit):
         main(arguments)
 import demur

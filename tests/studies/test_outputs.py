@@ -37,7 +37,11 @@ def stage(output, command, text, without=()):
     for name in ("report.html", "figures", "predictions.csv", *NAMES[command]):
         if name not in without:
             put(output.staging / INSIDE.get(name, name), text)
-    put(output.staging / "metrics.json", json.dumps({"demur": "0.1.0", "command": command, "text": text}))
+    files = sorted(path.name for path in output.staging.iterdir())
+    put(
+        output.staging / "metrics.json",
+        json.dumps({"demur": "0.2.0", "command": command, "files": files, "text": text}),
+    )
 
 
 def write_run(folder, command="train", text="old", force=False, without=(), inputs=()):
@@ -152,7 +156,7 @@ def test_a_first_run_killed_at_any_rename_resumes_without_force(tmp_path):
 
 def test_a_restored_run_is_still_not_replaced_without_force(half_swapped):
     folder, old = half_swapped
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="add force=True"):
         write_run(folder, text="newer")
     assert visible(folder) == old
 
@@ -201,13 +205,6 @@ def test_something_in_the_way_of_the_swap_is_found_before_the_work(tmp_path, nam
     put(tmp_path / name)
     with pytest.raises(InputError, match="is in the way"):
         look_in(tmp_path)
-
-
-def test_results_that_the_first_release_set_aside_are_not_deleted(tmp_path):
-    only_copy = put(tmp_path / ".staging/replaced/model/model.json")
-    with pytest.raises(InputError, match="the earlier ones are in"):
-        write_run(tmp_path, force=True)
-    assert only_copy.exists()
 
 
 @pytest.mark.parametrize(
@@ -271,6 +268,14 @@ def test_force_leaves_no_mix_of_two_commands(tmp_path, first, second, stale):
     assert visible(tmp_path) == old
 
 
+def test_results_that_do_not_list_their_files_are_still_known(tmp_path):
+    write_run(tmp_path)
+    put(tmp_path / "metrics.json", json.dumps({"demur": "0.1.0", "command": "train"}))
+    with pytest.raises(InputError, match="demur train, and its model"):
+        write_run(tmp_path, "evaluate", force=True)
+    assert write_new_run(tmp_path)[Path("figures/roc.png")] == b"new"
+
+
 def test_the_users_own_model_and_manifest_are_no_mix(tmp_path):
     put(tmp_path / "model/model.json")
     put(tmp_path / "manifest.csv")
@@ -301,7 +306,7 @@ def test_a_linked_output_is_replaced_only_by_force_and_never_followed(tmp_path):
     (folder / "predictions.csv").symlink_to(tmp_path / "unmounted")
     with pytest.raises(InputError, match="already holds predictions"):
         write_run(folder)
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="add force=True"):
         new_file(folder / "predictions.csv", [], force=False)
     (folder / "model").symlink_to(elsewhere.parent)
     (folder / ".staging").symlink_to(elsewhere.parent)

@@ -56,9 +56,8 @@ def test_the_same_seed_gives_the_same_answers_from_a_cold_cache_on_two_threads(t
     ):
         command = [sys.executable, "-m", "demur", *arguments]
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)
-    again = demur.Result(tmp_path / "run", [])
-    pd.testing.assert_frame_equal(again.predictions, trained.predictions, check_exact=True)
-    assert not (again.out / "figures/gradcam.png").exists()
+    assert (tmp_path / "run/predictions.csv").read_text() == (trained.out / "predictions.csv").read_text()
+    assert not (tmp_path / "run/figures/gradcam.png").exists()
     demur.predict(model, phantoms, out=tmp_path / "here.csv")
     assert (tmp_path / "two.csv").read_text() == (tmp_path / "here.csv").read_text()
 

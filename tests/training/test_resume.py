@@ -33,12 +33,14 @@ def cohort(tmp_path_factory):
 def unbroken(cohort, like_phantoms, tmp_path_factory):
     with without_figures():
         result = demur.train(cohort, tmp_path_factory.mktemp("unbroken"), overrides=SETTINGS)
-    expected = result.predictions, demur.load(result.out / "model").predict(like_phantoms)
+    saved, answers = (
+        (result.out / "predictions.csv").read_text(),
+        demur.load(result.out / "model").predict(like_phantoms),
+    )
 
     def assert_same(folder):
-        found = demur.Result(folder, []).predictions, demur.load(folder / "model").predict(like_phantoms)
-        for ours, theirs in zip(found, expected, strict=True):
-            pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
+        assert (folder / "predictions.csv").read_text() == saved
+        pd.testing.assert_frame_equal(demur.load(folder / "model").predict(like_phantoms), answers, check_exact=True)
 
     return assert_same
 

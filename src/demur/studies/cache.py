@@ -1,4 +1,4 @@
-"""Keyword arguments that several commands share."""
+"""`demur cache`, and the cache of the commands that can do without one."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 
 from demur.arguments import command
 from demur.data.settings import Overrides, as_tables, load_recipe, merged
-from demur.errors import InputError
 from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
 from demur.model.loaded import load
 from demur.options import DemoOptions
@@ -16,7 +15,7 @@ from demur.progress import say
 from demur.studies.adapt.adapt import adapt
 from demur.studies.develop.train import train
 from demur.studies.evaluate.evaluate import evaluate
-from demur.studies.folders import METRICS, already_holds
+from demur.studies.folders import METRICS, already_holds, as_folder
 from demur.studies.monitor.monitor import monitor
 from demur.studies.output import Result
 from demur.studies.predict.predict import predict
@@ -56,8 +55,8 @@ def _write_cohorts(folder: Path, force: bool) -> list[Path]:
     return [folder / manifest for manifest in manifests]
 
 
-def _with_a_finder(overrides: Overrides) -> Overrides:
-    """Unless the user's own settings rule one out."""
+def _training_overrides(overrides: Overrides) -> Overrides:
+    """The user's settings, with `find_lesions` on unless they rule that out."""
     recipe = load_recipe("demo", overrides)
     if (recipe.method, recipe.protocol) != ("heads", "cross-fit"):
         return overrides
@@ -67,43 +66,35 @@ def _with_a_finder(overrides: Overrides) -> Overrides:
 @command(DemoOptions)
 def demo(options: DemoOptions) -> Result:
     """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
-    folder = Path(options.out)
-    if folder.is_file():
-        raise InputError(f"--out names a folder here, and {folder} is a file.")
+    folder, cache, force = as_folder(options.out), options.cache, options.force
+    overrides = _training_overrides(options.overrides)
     taken = [name for name in (*_OUTPUTS, _FOUND) if (folder / name / METRICS).exists() or (folder / name).is_file()]
-    if taken and not options.force:
+    if taken and not force:
         raise already_holds(folder, taken)
     say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
-    development, new, site = _write_cohorts(folder, options.force)
+    development, new, site = _write_cohorts(folder, force)
     steps = {
         "1. Train on the first scanner": train(
-            development,
-            folder / "train",
-            recipe="demo",
-            overrides=_with_a_finder(options.overrides),
-            cache=options.cache,
-            force=options.force,
+            development, folder / "train", recipe="demo", overrides=overrides, cache=cache, force=force
         )
     }
     model = load(folder / "train" / "model")
     say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
-    steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=options.force)
+    steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
     steps["3. Monitor the second scanner, without labels"] = monitor(
-        model, site, folder / "monitor", cache=options.cache, force=options.force
+        model, site, folder / "monitor", cache=cache, force=force
     )
-    steps["4. External test there"] = evaluate(
-        model, site, folder / "evaluate", cache=options.cache, force=options.force
-    )
+    steps["4. External test there"] = evaluate(model, site, folder / "evaluate", cache=cache, force=force)
     steps["5. Adapt to it, with targets that 500 cases can certify"] = adapt(
-        model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=options.cache, force=options.force
+        model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=cache, force=force
     )
     summary = ["All of this is synthetic data, and says nothing about real patients."]
     for title, result in steps.items():
         places = [line for line in result.summary if line.startswith(("Report:", "Model:", "Predictions:"))]
         summary += ["", title, *(f"   {line}" for line in [result.summary[0], *places])]
-    if model.card.finder:
+    if load_recipe("demo", overrides).find_lesions:
         frame = min((new.parent / "images").iterdir())
-        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=options.force)
+        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=force)
         summary += ["", "6. A frame with no box: find the lesion first", *(f"   {line}" for line in found.summary)]
     return Result(
         folder,

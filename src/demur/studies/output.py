@@ -1,8 +1,7 @@
-"""How a command's report, metrics and predictions are written."""
+"""What a command returns, and how its report, metrics and tables are written."""
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
@@ -16,8 +15,8 @@ from demur.data.boxes import Box
 from demur.data.case import View
 from demur.data.checked import CheckedCohort
 from demur.data.performance import Record
-from demur.errors import InputError
-from demur.io.tables.cells import tidy, write_csv
+from demur.errors import InputError, option
+from demur.io.tables.cells import write_csv
 from demur.io.tables.table import key
 from demur.model.card import BoxKind
 from demur.report.blocks import Report
@@ -27,12 +26,6 @@ from demur.report.verdicts import certificate_verdict
 from demur.studies.folders import METRICS, Output
 
 METRICS_FORMAT = 1
-
-_NUMBER_COLUMNS = re.compile(
-    r"[xy]m(in|ax)|box_confidence|box_frame|iou|"
-    r"label|mutual_information|variance|entropy|unfamiliarity|member_\d+|(frozen_|recalibrated_)?probability(_.*)?",
-    re.S,
-)
 
 
 @dataclass(frozen=True)
@@ -48,6 +41,7 @@ class Result:
     out: Path
     summary: list[str]
     findings: dict[str, Any] = field(default_factory=dict, repr=False)
+    _predictions: pd.DataFrame | None = field(default=None, repr=False, compare=False)
 
     @property
     def alarm(self) -> bool:
@@ -56,19 +50,11 @@ class Result:
 
     @property
     def predictions(self) -> pd.DataFrame:
-        """The `predictions.csv` that was written."""
-        path = self.out / "predictions.csv" if self.out.is_dir() else self.out
-        if not path.is_file() or path.suffix == ".onnx":
+        """The rows of `predictions.csv`. They stay as they were computed, whatever becomes of the file."""
+        if self._predictions is None:
             raise InputError(f"There are no predictions in {self.out}.")
-        table = pd.read_csv(path, dtype=object, keep_default_na=False)
-        for name in table:
-            if name == "fold":
-                table[name] = pd.to_numeric(table[name], errors="coerce")
-            elif _NUMBER_COLUMNS.fullmatch(name):
-                table[name] = [float(cell or "nan") for cell in table[name]]
-            else:
-                table[name] = table[name].map(tidy)
-        return table.astype({"label": "Int64"})
+        table = self._predictions.reset_index(drop=True).astype({"label": "Int64"})
+        return table.assign(fold=pd.to_numeric(table.fold, errors="coerce")) if "fold" in table else table
 
     def _repr_html_(self) -> str:
         lines = "".join(f"<p>{escape(line)}</p>" for line in self.summary if line)
@@ -113,7 +99,7 @@ def publish(
     if (output.staging / "model").exists():
         summary.append(f"Model: {output.folder / 'model'}")
     output.commit()
-    return Result(output.folder, summary, json.loads(text))
+    return Result(output.folder, summary, json.loads(text), predictions)
 
 
 def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:
@@ -121,7 +107,7 @@ def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:
     if "all" in keep and "all" not in extra:
         return list(extra)
     for name in keep:
-        column(extra, name, "--keep")
+        column(extra, name, option("keep"))
     return [header for header in extra if key(header) in map(key, keep)]
 
 
@@ -146,6 +132,7 @@ def with_cohort_columns(table: pd.DataFrame, checked: CheckedCohort, kept: Seque
 
 
 def relative_path(folder: Path, path: Path) -> str:
+    """`path` as a manifest in `folder` would name it."""
     return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
 
 

@@ -1,4 +1,4 @@
-"""The steps that `train`, `evaluate`, `adapt` and `assess` share once they have labelled predictions."""
+"""What the studies share: turning their options into inputs and settings, and describing the labelled cases."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -48,7 +48,8 @@ def named_inputs(
 def read_cohort(options: ReadCohortOptions) -> Cohort:
     """Read a cohort once, to look at it and to give it to any function in place of its path."""
     sources, naming = named_inputs(options.source, options, options.site)
-    purpose = reading.Purpose(names(options.positive), naming=naming)
+    by_component = options.mask_cases == "components"
+    purpose = reading.Purpose(names(options.positive), (), by_component, rests_on_labels=False, naming=naming)
     return reading.read_cohort(sources, ReadOptions.of(options), Notices(), purpose)
 
 
@@ -100,9 +101,11 @@ def recipe_files(recipe: PathLike, plan: Recipe) -> list[Path]:
 
 
 def changed_policy(settings: PolicySettings, overrides: Overrides) -> PolicySettings:
-    """For commands that train nothing, so that only the policy's keys can be set."""
+    """`settings` with `overrides` applied. These commands train nothing, so only the policy's keys can be set."""
     tables = as_tables(overrides)
-    changed = validated(Recipe, merged({"policy": settings.model_dump()}, tables), "--set").policy
+    changed = validated(Recipe, merged({"policy": settings.model_dump()}, tables), option("overrides")).policy
     if others := sorted(tables.keys() - {"policy"}):
-        raise InputError(f"--set {others[0]}: nothing is trained here, so only keys under policy can be set.")
+        raise InputError(
+            f"{option('overrides')} {others[0]}: nothing is trained here, so only keys under policy can be set."
+        )
     return changed

@@ -1,5 +1,6 @@
-"""Anyone's scores as cases to analyse. For `assess` and `TriagePolicy`."""
+"""`demur assess`: the statistics and the report for anyone's scores. It never imports torch."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from demur.data.labels import class_names, positive_classes
 from demur.data.policy import GATE_REASONS, Evidence, PolicySettings
 from demur.data.problems import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.recipe import Recipe, Wording
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.reading import CohortSource, introduction, paths_among, set_aside_in_words
 from demur.io.rows import ReadOptions
 from demur.io.sites import Naming, in_a_row, sites_in_words
@@ -36,7 +37,7 @@ from demur.studies.study import changed_policy, model_name, named_inputs, questi
 
 
 def as_given(scores: ScoreTable, positive: list[str]) -> Triaged:
-    """No tier is open yet. Cases that the table's `reason` column shows a gate to have stopped stay stopped."""
+    """The table's cases, all in review. Those whose `reason` names a gate stay stopped by it."""
     cases, unknown = scores.cases, np.full(len(scores.cases), np.nan)
     spread = None if scores.members is None else Ensemble.of(scores.members)
     stopped_by = cases.reason.where(cases.reason.isin(GATE_REASONS), "").to_numpy(dtype=object)
@@ -57,7 +58,7 @@ def as_given(scores: ScoreTable, positive: list[str]) -> Triaged:
 
 
 def evidence_of(scores: ScoreTable, independent: bool) -> Evidence:
-    """`independent` is the user's word that these cases played no part in making the model."""
+    """How far a certificate from these scores can be trusted. `independent` is the user's word on that."""
     if scores.has_folds:
         return "cross-validated"
     is_fair = scores.patients.fairly_drawn and not drawn_by_a_plan(scores.cases.id, scores.extra)
@@ -72,12 +73,13 @@ def _notes(scores: ScoreTable, independent: bool) -> list[str]:
         )
     if repeats := int(np.sum(~scores.patients.drawn & (scores.cases.patient == ""))):
         notes.append(f"{repeats} rows repeat another's id or image and name no patient, so they count as one with it.")
+    refused = f"{option('independent', True)} is not granted"
     if independent and scores.has_folds:
-        notes.append("--independent is not granted: the table has a fold column, so its scores are cross-validated.")
+        notes.append(f"{refused}: the table has a fold column, so its scores are cross-validated.")
     elif independent and drawn_by_a_plan(scores.cases.id, scores.extra):
-        notes.append("--independent is not granted: demur plan drew these cases, to recalibrate a model on.")
+        notes.append(f"{refused}: demur plan drew these cases, to recalibrate a model on.")
     elif independent and not scores.patients.fairly_drawn:
-        notes.append("--independent is not granted, as too many rows name no patient.")
+        notes.append(f"{refused}, as too many rows name no patient.")
     if scores.log_odds is not None and (rounded := int(np.sum(scores.probability == 1))):
         notes.append(
             f"{rounded} logits are so large that their probability rounds to 1. The metrics tell them apart, but "
@@ -108,7 +110,7 @@ def _read(
     tables: Sequence[CohortSource], naming: Naming, options: ReadOptions, logits: bool, keep: Sequence[str], seed: int
 ) -> tuple[ScoreTable, str, dict[str, str]]:
     """The tables as one, its name, and what the user said of each."""
-    given = [own if isinstance(own, pd.DataFrame) else Path(own) for own in tables]
+    given = [Path(own) if isinstance(own, str | os.PathLike) else own for own in tables]
     read, named = (
         [read_scores(own, options, logits, keep, seed, naming.column) for own in given],
         naming.of_inputs(given),

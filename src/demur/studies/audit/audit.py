@@ -1,4 +1,4 @@
-"""The tables that `audit` writes: a manifest for training, and what became of every file."""
+"""`demur audit`: all that is wrong with a cohort, and a manifest to train on. It needs no network and no weights."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace

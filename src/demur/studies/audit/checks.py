@@ -1,4 +1,4 @@
-"""Look once at every picture of a cohort, for `audit`."""
+"""What `audit` looks for: bad pictures, copies, and things other than the disease that tell the classes apart."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The benchmark's methods: each is trained once on one partition, then meets every cohort."""
+"""`demur benchmark`: train each uncertainty method once, then test it on every shifted cohort."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -73,21 +73,21 @@ class Classifier:
     familiarity: Familiarity
     training: Floats
 
-    def meet(self, cohort: Cropped) -> Outcome:
+    def test(self, cohort: Cropped) -> Outcome:
         scores = self.score(cohort)
         measured = _measured(scores, self.familiarity)
         decisions = self.decider.decide(measured)
-        strangeness = {"entropy": decisions.entropy, "msp": msp_uncertainty(decisions.probability)}
+        ood_scores = {"entropy": decisions.entropy, "msp": msp_uncertainty(decisions.probability)}
         if scores.logits.shape[1] > 1:
-            strangeness["mutual_information"] = decisions.mutual_information
-        strangeness |= {
+            ood_scores["mutual_information"] = decisions.mutual_information
+        ood_scores |= {
             "energy": energy(scores.logits),
             "nearest_neighbour": nearest_neighbour_distance(scores.embeddings, self.training),
             "unfamiliarity": measured.unfamiliarity,
         }
         ungated = replace(self.decider, cutoff=None).decide(measured).tier
         return Outcome(
-            Triaged.of(cohort.cases, decisions), cohort.cases.cohort.cases.label.to_numpy(), ungated, strangeness
+            Triaged.of(cohort.cases, decisions), cohort.cases.cohort.cases.label.to_numpy(), ungated, ood_scores
         )
 
 
@@ -245,7 +245,7 @@ def benchmark(options: BenchmarkOptions) -> Result:
             method = (
                 colour_method(data.training, recipe, part) if name == MEAN_COLOUR else network_method(trainer, part)
             )
-            outcomes = {cohort: method.meet(own) for cohort, own in data.tests.items()}
+            outcomes = {cohort: method.test(own) for cohort, own in data.tests.items()}
             entropies[name] = {cohort: outcome.scores["entropy"] for cohort, outcome in outcomes.items()}
             policies[name] = method.decider.policy
             for cohort, outcome in outcomes.items():

@@ -1,4 +1,4 @@
-"""A benchmark suite: one training cohort, the methods, and the shifted cohorts."""
+"""A benchmark suite: its file, and its cohorts, checked before anything trains and kept apart from the training set."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from demur.data.labels import class_key, class_names, listed, positive_classes
 from demur.data.patients import split
 from demur.data.recipe import Natural, Recipe
 from demur.data.settings import Overrides, as_tables, load_recipe, merged, nearest, read_toml, validated
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.progress import Notices
@@ -37,7 +37,7 @@ _METHODS: dict[str, dict[str, Any]] = {
 
 
 class Source(Strict):
-    """A cohort. `classes` keeps only those named, and `columns` maps roles to headers as `--column` does."""
+    """A cohort. `classes` keeps only those named, and the other keys are the reading options of their names."""
 
     cohort: str
     positive: list[str] = Field(default_factory=list)
@@ -134,7 +134,8 @@ def read_suite_cohorts(suite: Suite, notices: Notices) -> dict[str, Cohort]:
     root, sources = (Path(suite.data_root), {INTERNAL: suite.train} | {shift.name: shift for shift in suite.shifts})
     if missing := dict.fromkeys(str(root / s.cohort) for s in sources.values() if not (root / s.cohort).exists()):
         raise InputError(
-            f"These cohorts do not exist: {', '.join(missing)}. Point to your data with --set data_root=DIR."
+            f"These cohorts do not exist: {', '.join(missing)}. Point to your data with "
+            f"{option('overrides', {'data_root': 'DIR'})}."
         )
     return {name: _read(source, root, notices) for name, source in sources.items()}
 

@@ -4,9 +4,11 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
+import pandas as pd
+
 from demur.arguments import command, names
 from demur.data.policy import TIERS
-from demur.errors import InputError
+from demur.errors import InputError, on_command_line
 from demur.files import atomic
 from demur.io.reading import as_sources
 from demur.io.rows import ReadOptions
@@ -52,7 +54,7 @@ def predict(options: PredictOptions) -> Result:
     pictures = Path(options.explain) if options.explain else path.with_name(f"{path.stem}_heatmaps")
     if options.explain or pictures.exists():
         _check_picture_folder(pictures, read_only, options.force)
-    tiers, reasons = Counter[str](), Counter[str]()
+    tiers, reasons, tables = Counter[str](), Counter[str](), []
     with atomic(path) as scratch, ExitStack() as stack:
         if options.cache is not None:
             stack.enter_context((store := Cache(options.cache)).in_use())
@@ -60,7 +62,10 @@ def predict(options: PredictOptions) -> Result:
         for chunk in predictor.stream(cohort, notices):
             cases, decisions = cohort.cases.iloc[chunk.rows], predictor.decider.decide(chunk.measured)
             table = prediction_table(cases, outcome, decisions, predictor.card.classes)
-            write_csv(with_columns(table, kept.iloc[chunk.rows]), scratch, append=bool(tiers))
+            table = with_columns(table, kept.iloc[chunk.rows])
+            write_csv(table, scratch, append=bool(tiers))
+            if not on_command_line.is_set():  # The command shows no rows, so its memory stays flat.
+                tables.append(table)
             tiers.update(decisions.tier)
             reasons.update(filter(None, decisions.reason))
             for case, score in zip(cases.id, chunk.scores, strict=True):
@@ -76,6 +81,5 @@ def predict(options: PredictOptions) -> Result:
     summary = [*_summary(tiers, reasons), f"Predictions: {path}"]
     if options.explain or _SLIDE_TIERS in notices:
         summary.append(f"Maps (qualitative): {pictures}")
-    return Result(
-        path, summary, {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)}
-    )
+    findings = {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)}
+    return Result(path, summary, findings, pd.concat(tables) if tables else None)
