@@ -114,7 +114,7 @@ def _own_code(value: str, meaning: str) -> Code:
 def _contents(image: AnsweredImage) -> dict[str, Any]:
     answer, card = image.answer, image.card
     evaluations = [
-        sr.QualitativeEvaluation(_own_code(name, meaning), _own_code(value, REASONS.get(value, value)))
+        sr.QualitativeEvaluation(_own_code(name, meaning), _own_code(value, REASONS.get(value) or value))
         for name, meaning in (("tier", "Triage tier"), ("reason", "Reason for review"))
         if (value := answer[name])
     ]
