@@ -13,10 +13,11 @@ import numpy as np
 import psutil
 import pydicom
 import pytest
-from helpers import save_dicom, texture
+from dicom_files import GREY, changed, deflated, holed, item, jpeg, packed, plain
+from helpers import texture
 from PIL import Image
 from pydicom import Dataset, uid
-from pydicom.encaps import encapsulate, generate_frames
+from pydicom.encaps import generate_frames
 from pydicom.pixels import convert_color_space, pack_bits
 
 from demur.data.boxes import Box
@@ -25,33 +26,14 @@ from demur.data.crop import Crop
 from demur.errors import InputError, LimitError
 from demur.io import limits
 from demur.io.dicom.header import other_object
-from demur.io.images.decoding import decode_dicom, stored_values
+from demur.io.images.decoding import decode, decode_frames
+from demur.io.images.isolation import frame_in_child
 from demur.io.loading import load_view
 
-GREY = texture() // 2 + 60
 DEEP = GREY.astype(np.uint16)
 COLOUR = np.dstack([texture(seed) for seed in range(3)])
 LOSSLESS = {"JPEG": uid.JPEGLosslessSV1, "JPEG-LS": uid.JPEGLSLossless, "JPEG 2000": uid.JPEG2000Lossless}
 LOSSLESS["RLE"] = uid.RLELossless
-
-
-def changed(content, **elements):
-    dataset, out = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
-    dataset.update(elements)
-    dataset.save_as(out)
-    return out.getvalue()
-
-
-def plain(pixels=GREY, photometric="MONOCHROME2", bits=8, **elements):
-    return save_dicom(io.BytesIO(), pixels, photometric, bits, **elements).getvalue()
-
-
-def packed(frames, syntax=uid.JPEGBaseline8Bit, like=GREY, photometric="MONOCHROME2", **elements):
-    dataset, out = pydicom.dcmread(io.BytesIO(plain(like, photometric))), io.BytesIO()
-    dataset.file_meta.TransferSyntaxUID = syntax
-    dataset.update({"PixelData": encapsulate(frames), "NumberOfFrames": len(frames)} | elements)
-    dataset.save_as(out)
-    return out.getvalue()
 
 
 def compressed(folder, content, syntax):
@@ -70,18 +52,6 @@ def compressed(folder, content, syntax):
     return frames.read_bytes()
 
 
-def jpeg(pixels=GREY, **options):
-    out = io.BytesIO()
-    Image.fromarray(pixels).save(out, "JPEG", quality=95, **options)
-    return out.getvalue()
-
-
-def item(**elements):
-    dataset = Dataset()
-    dataset.update(elements)
-    return dataset
-
-
 def table(entries, bits, first=0, dtype="<u2"):
     own = Dataset()
     own.add_new("LUTDescriptor", "US", [len(entries), first, bits])
@@ -90,7 +60,11 @@ def table(entries, bits, first=0, dtype="<u2"):
 
 
 def shown(content, frame=None):
-    return np.asarray(decode_dicom(io.BytesIO(content), "scan.dcm", frame).image).astype(int)
+    return np.asarray(decode(io.BytesIO(content), "scan.dcm", frame).image).astype(int)
+
+
+def stored_values(content, frame=None):
+    return frame_in_child("dicom_values", io.BytesIO(content), "scan.dcm", frame).values
 
 
 def grey(content, frame=None):
@@ -101,10 +75,6 @@ def refusal(content, frame=None):
     with pytest.raises(InputError, match=r"^scan\.dcm ") as caught:
         shown(content, frame)
     return str(caught.value)
-
-
-def holed(content, start, length=256):
-    return content[:start] + bytes(length) + content[start + length :]
 
 
 def decoders(parent=None):
@@ -120,7 +90,7 @@ class Interrupting(io.BytesIO):
         self.number, self.times = number, times
 
     def read(self, size):
-        if self.times:
+        if self.times and size != 512:  # The parent reads the first 512 bytes to tell the format.
             self.times -= 1
             for child in decoders():
                 child.send_signal(self.number)
@@ -129,17 +99,17 @@ class Interrupting(io.BytesIO):
 
 def test_a_crash_costs_one_file_and_only_if_it_happens_again():
     assert (grey(plain()) == GREY).all()
-    once = decode_dicom(Interrupting(plain(), signal.SIGSEGV, 1), "scan.dcm", None)
+    once = decode(Interrupting(plain(), signal.SIGSEGV, 1), "scan.dcm", None)
     assert (np.asarray(once.image)[..., 0] == GREY).all()
     with pytest.raises(InputError, match="crashed its decoder"):
-        decode_dicom(Interrupting(plain(), signal.SIGABRT, 9), "scan.dcm", None)
+        decode(Interrupting(plain(), signal.SIGABRT, 9), "scan.dcm", None)
     assert (grey(plain()) == GREY).all()
 
 
 def test_a_decoder_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(limits, "DECODE_SECONDS", 0.2)
     with pytest.raises(InputError, match="was not decoded in"):
-        decode_dicom(Interrupting(plain(), signal.SIGSTOP, 1), "scan.dcm", None)
+        decode(Interrupting(plain(), signal.SIGSTOP, 1), "scan.dcm", None)
     for child in decoders():
         child.kill()
 
@@ -155,8 +125,8 @@ def test_a_bare_script_may_fork_and_its_decoder_dies_with_it(tmp_path):
     (tmp_path / "scan.dcm").write_bytes(plain())
     (tmp_path / "script.py").write_text(
         "import os, sys\n"
-        "from demur.io.images.decoding import decode_dicom\n"
-        "def size(): return decode_dicom(open('scan.dcm', 'rb'), 'scan', None).image.size\n"
+        "from demur.io.images.decoding import decode\n"
+        "def size(): return decode(open('scan.dcm', 'rb'), 'scan', None).image.size\n"
         "size()\n"
         "if not os.fork(): sys.exit(size() != (128, 96))\n"
         "print(os.wait()[1], size(), flush=True)\n"
@@ -192,7 +162,7 @@ def _is_alive(process):
 @pytest.mark.parametrize("kind", LOSSLESS)
 def test_lossless_codings(tmp_path, kind):
     deep = compressed(tmp_path, plain(DEEP * 16, bits=12), LOSSLESS[kind])
-    assert np.array_equal(stored_values(io.BytesIO(deep), "scan.dcm", None), DEEP * 16)
+    assert np.array_equal(stored_values(deep), DEEP * 16)
     colour = compressed(tmp_path, plain(COLOUR, "RGB"), LOSSLESS[kind])
     for planar in (0, 1):
         assert (shown(changed(colour, PlanarConfiguration=planar)) == COLOUR).all()
@@ -362,13 +332,6 @@ def test_pixels_of_two_shapes_or_of_an_absurd_one_are_refused():
     assert "times as long" in check.problems["unreadable"]
 
 
-def deflated(content):
-    dataset, out = pydicom.dcmread(io.BytesIO(content)), io.BytesIO()
-    dataset.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
-    dataset.save_as(out)
-    return out.getvalue()
-
-
 def test_a_deflated_cine_costs_the_memory_of_a_frame():
     frames, frame = 300, bytes(2**20)
     small = deflated(plain(np.zeros((2, 2), np.uint8), Rows=1024, Columns=1024, NumberOfFrames=frames))
@@ -399,7 +362,9 @@ def test_a_deflated_header_has_a_limit():
     ],
 )
 def test_other_objects_are_refused_by_name(sop_class, name):
-    assert name in other_object(sop_class) and other_object(sop_class) in refusal(plain(SOPClassUID=sop_class))
+    assert name in other_object(sop_class)
+    with pytest.raises(InputError, match=other_object(sop_class)):
+        frame_in_child("dicom", io.BytesIO(plain(SOPClassUID=sop_class)), "scan.dcm", None)
 
 
 def test_no_class_of_image_is_taken_for_another_object():
@@ -411,4 +376,49 @@ def test_stored_values_of_single_bits_that_start_inside_a_byte():
     masks = np.stack([texture(seed, (9, 11)) > 128 for seed in range(4)]).astype(np.uint8)
     bits = {"BitsAllocated": 1, "BitsStored": 1, "HighBit": 0, "PixelData": pack_bits(masks.ravel())}
     content = plain(masks, SOPClassUID=uid.SegmentationStorage, **bits)
-    assert np.array_equal([stored_values(io.BytesIO(content), "mask", frame) for frame in range(4)], masks)
+    assert np.array_equal([stored_values(content, frame) for frame in range(4)], masks)
+
+
+CINE = np.stack([texture(seed, (192, 256)) for seed in range(12)])
+CINES = {
+    "native": lambda: plain(CINE),
+    "deflated": lambda: deflated(plain(CINE)),
+    "JPEG": lambda: packed([jpeg(frame) for frame in CINE], like=CINE[0]),
+    "a window for the first frame only": lambda: plain(
+        CINE, PerFrameFunctionalGroupsSequence=[item(FrameVOILUTSequence=[item(**window(90, 40))]), *[item()] * 11]
+    ),
+}
+
+
+class Counting(io.BytesIO):
+    given = 0
+
+    def read(self, size):
+        self.given += len(found := super().read(size))
+        return found
+
+
+@pytest.mark.parametrize("kind", CINES)
+def test_all_frames_come_in_one_pass_as_each_does_alone(kind):
+    content = CINES[kind]()
+    found = list(decode_frames(file := Counting(content), "scan.dcm"))
+    assert found == [decode(io.BytesIO(content), "scan.dcm", frame) for frame in range(12)]
+    assert np.abs(np.asarray(found[-1].image)[..., 0].astype(int) - CINE[-1]).mean() < 2
+    assert file.given < 4 * len(content)
+
+
+def test_a_damaged_frame_stops_the_pass_where_it_lies():
+    frames = decode_frames(io.BytesIO(packed([jpeg(), holed(jpeg(), 2000), jpeg()])), "scan.dcm")
+    assert next(frames).frame == 0
+    with pytest.raises(InputError, match="damaged"):
+        next(frames)
+
+
+def test_passes_may_overlap_or_be_dropped():
+    passes = [decode_frames(io.BytesIO(plain(CINE[start:])), "scan.dcm") for start in range(3)]
+    assert np.array_equal([np.asarray(next(own).image)[..., 0] for own in passes], CINE[:3])
+    assert (grey(plain()) == GREY).all()
+    before = len(decoders())
+    for own in passes:
+        own.close()
+    assert len(decoders()) == before - 3 and (grey(plain()) == GREY).all()

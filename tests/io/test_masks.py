@@ -18,9 +18,8 @@ from pydicom.sr.codedict import codes
 from pydicom.uid import UltrasoundMultiFrameImageStorage, generate_uid
 from scipy.ndimage import binary_dilation, gaussian_filter
 
-from demur.errors import InputError, LimitError
+from demur.errors import DemurError, InputError, LimitError
 from demur.io.masks.reading import EmptyMaskError, UnreadImageError, looks_like_mask, mask_boxes, segmented_instances
-from demur.io.masks.volumes import MaskSetupError
 
 FIRST, SECOND, BOTH = (13, 11, 43, 31), (43, 25, 81, 61), (13, 11, 81, 61)
 """Two lesions that touch."""
@@ -330,8 +329,9 @@ def test_volumes_that_are_refused(tmp_path, image):
 def test_the_extra_is_named(tmp_path, image, monkeypatch, name, library):
     mask = save_with_itk(tmp_path / name, LABELS, image)
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(MaskSetupError, match=r"\[masks\]"):
+    with pytest.raises(DemurError, match=r"\[masks\]") as raised:
         boxes(mask, image)
+    assert not isinstance(raised.value, InputError)
 
 
 @needs_data

@@ -1,3 +1,4 @@
+import importlib
 import io
 import struct
 import sys
@@ -5,14 +6,14 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from dicom_files import holed, packed
 from helpers import texture
 from pydicom import uid
-from test_dicom import holed, packed
 
 from demur.errors import InputError
-from demur.io.images.decoding import decode_dicom, decode_video
+from demur.io.images.decoding import decode, decode_frames
+from demur.io.images.isolation import frame_in_child
 from demur.io.images.pixels import UnreadableError
-from demur.io.images.video import read_video
 
 av = pytest.importorskip("av")
 
@@ -35,7 +36,7 @@ def video(container="mp4", codec="libx264", frames=FRAMES, options=None, **setti
     return out.getvalue()
 
 
-def decoded(content, frame=None, decode=decode_video):
+def decoded(content, frame=None):
     return decode(io.BytesIO(content), "cine", frame)
 
 
@@ -51,6 +52,8 @@ def test_frames_are_exact_and_counted_from_zero(kind):
         assert found[1:] == (index, 9, 1.0) and distance(found, FRAMES[index]) < 4
     with pytest.raises(InputError, match="frames are 0 to 8"):
         decoded(content, 9)
+    frames = list(decode_frames(io.BytesIO(content), "cine"))
+    assert [own.frame for own in frames] == list(range(9)) and frames[4] == decoded(content)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -86,7 +89,9 @@ def test_a_video_with_a_hole_is_refused(kind):
     with av.open(io.BytesIO(content)) as container:
         first = next(container.demux())
     with pytest.raises(InputError, match="damaged"):
-        decoded(holed(content, first.pos + first.size // 2))
+        decoded(damaged := holed(content, first.pos + first.size // 2))
+    with pytest.raises(InputError, match="damaged"):
+        list(decode_frames(io.BytesIO(damaged), "cine"))
 
 
 @pytest.mark.parametrize(
@@ -135,9 +140,10 @@ def test_video_inside_dicom(container, codec, syntax):
         elements = {"NumberOfFrames": frames, "PhotometricInterpretation": "YBR_PARTIAL_420"}
         return packed([content[:1000], content[1000:]], syntax, FRAMES[0], "RGB", **elements)
 
-    assert distance(decoded(wrapped(9), 7, decode_dicom), FRAMES[7]) < 6
+    assert distance(decoded(wrapped(9), 7), FRAMES[7]) < 6
+    assert list(decode_frames(io.BytesIO(wrapped(9)), "cine"))[7] == decoded(wrapped(9), 7)
     with pytest.raises(InputError, match="it says 10 frame"):
-        decoded(wrapped(10), 0, decode_dicom)
+        decoded(wrapped(10), 0)
 
 
 def test_a_list_of_other_files_is_not_followed(tmp_path):
@@ -145,10 +151,11 @@ def test_a_list_of_other_files_is_not_followed(tmp_path):
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{tmp_path}/other.ts\n#EXT-X-ENDLIST\n"
     for text in (playlist, f"ffconcat version 1.0\nfile {tmp_path}/other.ts\n"):
         with pytest.raises(InputError, match="not a readable MP4"):
-            decoded(text.encode())
+            frame_in_child("video", io.BytesIO(text.encode()), "cine", None)
 
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.delitem(sys.modules, "demur.io.images.video", raising=False)
     with pytest.raises(UnreadableError, match=r"\[video\]"):
-        read_video(io.BytesIO(), "cine", None)
+        importlib.import_module("demur.io.images.video")

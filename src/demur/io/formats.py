@@ -1,4 +1,4 @@
-"""Kinds of file, by name: those that demur reads, and what to do about those that it does not."""
+"""Kinds of file, by name and by content: those that demur reads, and what to do about those that it does not."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,16 +7,15 @@ from typing import IO, Literal
 
 from demur.errors import InputError
 
+Container = Literal["picture", "dicom", "video", "other"]
+
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp")
 DICOM_SUFFIXES = (".dcm", ".dicom")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi")
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".mrxs", ".bif", ".btf", ".tf8")
 VOLUME_SUFFIXES = (".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
 """These are read as masks only."""
-
-_AS_PICTURES = "Save its pictures as PNG or TIFF, with ImageJ or QuPath for one."
-
-Container = Literal["picture", "dicom", "video", "other"]
+IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *DICOM_SUFFIXES, *VIDEO_SUFFIXES, *SLIDE_SUFFIXES)
 
 _HEAD_BYTES = 512
 _PICTURE_MARKS = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM")
@@ -25,7 +24,7 @@ _STILL_BRANDS = {
     **dict.fromkeys((b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"), ".heic"),
     **dict.fromkeys((b"avif", b"avis"), ".avif"),
 }
-IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *DICOM_SUFFIXES, *VIDEO_SUFFIXES, *SLIDE_SUFFIXES)
+_AS_PICTURES = "Save its pictures as PNG or TIFF, with ImageJ or QuPath for one."
 _UNREAD = {
     (".nii.gz", ".nii", ".seg.nrrd", ".nrrd"): (
         "a NIfTI or NRRD image",
@@ -68,6 +67,15 @@ def why_unread(path: Path) -> str:
     return ""
 
 
+@contextmanager
+def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"{name} could not be read: {error.strerror}.") from None
+
+
 def head_of(file: IO[bytes]) -> bytes:
     file.seek(0)
     head = file.read(_HEAD_BYTES)
@@ -92,16 +100,9 @@ def is_dicom(path: Path) -> bool:
         return container_of(file) == "dicom"
 
 
-def refuse_unread_format(file: IO[bytes], name: str) -> None:
-    """By its name, or as a phone's HEIC or AVIF picture that was given another."""
-    if reason := why_unread(Path(name + _STILL_BRANDS.get(head_of(file)[8:12], ""))):
+def readable_container(file: IO[bytes], name: str) -> Container:
+    """As `container_of`, but a known format that demur does not read is refused, even HEIC or AVIF by another name."""
+    container = container_of(file)
+    if container == "other" and (reason := why_unread(Path(name + _STILL_BRANDS.get(head_of(file)[8:12], "")))):
         raise InputError(f"{name} is {reason}")
-
-
-@contextmanager
-def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
-    try:
-        with path.open("rb") as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"{name} could not be read: {error.strerror}.") from None
+    return container

@@ -15,8 +15,8 @@ from PIL import Image
 from demur.data.boxes import Size
 from demur.data.case import Tile, View
 from demur.data.crop import Tiling
-from demur.errors import DemurError, InputError
-from demur.io.dicom.header import dicom_header
+from demur.errors import DemurError, InputError, option
+from demur.io.dicom.header import dicom_header, reading_elements
 from demur.io.images import tiff
 from demur.io.images.decoding import holds_slide
 from demur.io.images.pictures import flatten
@@ -36,7 +36,7 @@ class SlideSetupError(DemurError):
 
 
 def is_slide(path: Path) -> bool:
-    """By its vendor's suffix or by its content. A file that can't be opened is left for decoding to report."""
+    """Whether a file is a slide, by its suffix or its content. False if it can't be opened: decoding reports that."""
     try:
         with path.open("rb") as file:
             return holds_slide(file, path.name)
@@ -46,8 +46,6 @@ def is_slide(path: Path) -> bool:
 
 def _check_dicom_level(path: Path, slide: "OpenSlide") -> None:
     """OpenSlide opens the whole slide from any of its files, so all but the finest level would repeat it."""
-    from demur.io.dicom.header import reading_elements
-
     header = dicom_header(path)
     with reading_elements(path.name):
         width, kinds = header.get("TotalPixelMatrixColumns"), header.get("ImageType") or ()
@@ -87,7 +85,7 @@ def _opened(path: Path) -> Iterator["OpenSlide"]:
 
 
 def slide_size(path: Path) -> Size:
-    """Of the finest level."""
+    """Width and height at the finest level."""
     with _opened(path) as slide:
         return slide.dimensions
 
@@ -113,8 +111,8 @@ def tile_side(view: View, tiling: Tiling) -> int:
     if not _PLAUSIBLE_MPP[0] <= stated <= _PLAUSIBLE_MPP[1]:
         found = f"{stated:.4g} microns per pixel, which is not plausible" if stated else "no resolution"
         raise SlideSetupError(
-            f"The slide {view.path.name} has {found}. Give its microns per pixel with --mpp (about 0.5 at "
-            "20x and 0.25 at 40x), or in a manifest column called mpp."
+            f"The slide {view.path.name} has {found}. Give its microns per pixel with {option('mpp')} (about "
+            "0.5 at 20x and 0.25 at 40x), or in a manifest column called mpp."
         )
     return max(1, round(tiling.tile * tiling.mpp / stated))
 
@@ -122,7 +120,7 @@ def tile_side(view: View, tiling: Tiling) -> int:
 def _blocks(path: Path, side: int, cell: int) -> Iterator[tuple[int, int, Image.Image]]:
     """The slide at `cell` pixels a tile, in bounded blocks, each with its first column and row of tiles."""
     with _opened(path) as slide:
-        columns, rows = (math.ceil(length / side) for length in slide.dimensions)
+        rows, columns = grid_shape(path, side)
         downsample = slide.level_downsamples[slide.get_best_level_for_downsample(1.02 * side / cell)]
         step = max(1, int(_BLOCK_PIXELS * downsample / side))
         for row in range(0, rows, step):

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from itertools import product
 from typing import IO, Any
 
 from pydicom import Dataset, filereader, uid
@@ -10,7 +11,7 @@ from pydicom.multival import MultiValue
 from demur.errors import LimitError
 from demur.io import limits
 from demur.io.images.pixels import cut_short
-from demur.io.images.streams import Inflater, Span, file_over, read_span
+from demur.io.images.streams import Span, file_over, inflated, read_span
 
 _PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
 _UNDEFINED_LENGTH = 0xFFFFFFFF
@@ -72,8 +73,8 @@ def open_dicom(file: IO[bytes], name: str, last_tag: int = 0xFFFFFFFF) -> DicomF
     meta = filereader.read_dataset(file, **explicit, stop_when=lambda tag, vr, length: tag.group != 2)
     syntax = uid.UID(first_of(meta, "TransferSyntaxUID", ""))
     if syntax == uid.DeflatedExplicitVRLittleEndian:  # pydicom would inflate the whole file at once.
-        inflater, limit = Inflater(file, file.tell()), limits.DEFLATED_HEADER_BYTES
-        stream, file = file_over(inflater.read_at, limit), file_over(inflater.read_at, limit + _UNDEFINED_LENGTH)
+        read_at, limit = inflated(file, file.tell()), limits.DEFLATED_HEADER_BYTES
+        stream, file = file_over(read_at, limit), file_over(read_at, limit + _UNDEFINED_LENGTH)
         try:
             header = filereader.read_dataset(stream, **explicit, stop_when=stop)
         finally:
@@ -103,12 +104,13 @@ def fragments(stream: IO[bytes], start: int) -> list[Span]:
     return found
 
 
-def lift_frame_settings(header: Dataset, frame: int) -> None:
-    """Enhanced multi-frame files keep the rescale, the window and the spacing in functional groups."""
-    for groups, index in (("SharedFunctionalGroupsSequence", 0), ("PerFrameFunctionalGroupsSequence", frame)):
-        for group in list(header.get(groups) or [])[index : index + 1]:
-            for macro in _FRAME_MACROS:
-                for item in list(group.get(macro) or [])[:1]:
-                    for element in item:
-                        if not element.is_empty:
-                            header.add(element)
+def frame_header(header: Dataset, frame: int) -> Dataset:
+    """The header with one frame's rescale, window and spacing, which enhanced files keep in functional groups."""
+    shared, per_frame = (header.get(f"{own}FunctionalGroupsSequence") or [] for own in ("Shared", "PerFrame"))
+    groups = [*shared[:1], *per_frame[frame : frame + 1]]
+    merged = header[:] if groups else header
+    for group, macro in product(groups, _FRAME_MACROS):
+        for element in next(iter(group.get(macro) or []), []):
+            if not element.is_empty:
+                merged.add(element)
+    return merged

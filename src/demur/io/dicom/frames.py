@@ -1,4 +1,4 @@
-"""One frame's stored values, from pixel data that agree with their header."""
+"""The stored values of DICOM frames, from pixel data that agree with their header."""
 
 import math
 import os
@@ -29,15 +29,14 @@ _SYNTAX_OF = {
     "JPEG 2000": uid.JPEG2000,
 }
 _JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, uid.JPEG2000Lossless, uid.JPEG2000)
-_CONVERT = "Export it uncompressed, or convert it: gdcmconv --raw FILE out.dcm"
-
-_SAMPLE = 2**19
 DECODED_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_JPEG_FAMILY, uid.RLELossless)
+_CONVERT = "Export it uncompressed, or convert it: gdcmconv --raw FILE out.dcm"
+_SAMPLED_PIXELS = 2**19
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The header's account of the pixel data."""
+    """The size, colours and depth of the pixel data, as the header states them."""
 
     rows: int
     columns: int
@@ -49,7 +48,7 @@ class Layout:
     signed: bool
 
     def decoder_options(self) -> dict[str, Any]:
-        """Every allocated bit is kept, to see first whether those that are said to be unused are."""
+        """Options for pydicom. It keeps the unused bits, so that they can be checked before they are dropped."""
         return {
             "rows": self.rows,
             "columns": self.columns,
@@ -67,7 +66,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Stored:
-    """`layout` is true of `values`. Its `colours` are RGB or YBR_FULL if there are three samples."""
+    """A frame's values and their layout, whose `colours` are RGB or YBR_FULL if there are three samples."""
 
     values: NDArray[Any]
     layout: Layout
@@ -101,8 +100,8 @@ def read_layout(dicom: DicomFile, name: str) -> Layout:
     return layout
 
 
-def _labelled(layout: Layout) -> Layout:
-    """The colours that decoded samples have by the header's word. JPEG 2000's own transforms are undone by then."""
+def _as_decoded(layout: Layout) -> Layout:
+    """The layout once decoding has undone chroma subsampling and JPEG 2000's own colour transforms."""
     if layout.colours.startswith("YBR_PARTIAL"):
         raise UnreadableError(f"has the colours {layout.colours}, which belong to video. Export it as RGB.")
     plain = {"YBR_FULL_422": "YBR_FULL", "YBR_ICT": "RGB", "YBR_RCT": "RGB"}
@@ -110,7 +109,7 @@ def _labelled(layout: Layout) -> Layout:
 
 
 def _check_native_length(stream: IO[bytes], span: Span, layout: Layout) -> None:
-    """The data hold every frame, and after them at most some zeros that other rows could not explain."""
+    """Refuse data that are too short, or too long by anything but some zeros that could not be further rows."""
     samples = 2 if layout.colours == "YBR_FULL_422" else layout.samples
     row_bits = layout.columns * samples * layout.bits_allocated
     needed = math.ceil(row_bits * layout.rows * layout.frames / 8)
@@ -129,7 +128,7 @@ def _check_native_length(stream: IO[bytes], span: Span, layout: Layout) -> None:
 
 
 def _single_bits(stream: IO[bytes], start: int, layout: Layout, index: int) -> NDArray[np.uint8]:
-    """Such frames follow each other bit by bit, so one may start inside a byte."""
+    """A 1-bit frame as 0 and 1. It may start inside a byte."""
     count = layout.rows * layout.columns
     first_byte, skipped = divmod(index * count, 8)
     packed = read_span(stream, Span(start + first_byte, math.ceil((skipped + count) / 8)))
@@ -138,7 +137,6 @@ def _single_bits(stream: IO[bytes], start: int, layout: Layout, index: int) -> N
 
 
 def _native(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) -> Stored:
-    _check_native_length(dicom.stream, pixels.span, layout)
     if layout.bits_allocated == 1:
         return Stored(_single_bits(dicom.stream, pixels.span.start, layout, index), layout)
     options = layout.decoder_options() | {"pixel_keyword": pixels.keyword, "pixel_vr": pixels.vr}
@@ -146,27 +144,27 @@ def _native(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) 
         options["planar_configuration"] = first_of(dicom.header, "PlanarConfiguration", 0)
     dicom.stream.seek(pixels.span.start)
     values = get_decoder(dicom.syntax).as_array(dicom.stream, index=index, **options)[0]
-    return Stored(values, _labelled(layout))
+    return Stored(values, _as_decoded(layout))
 
 
 @contextmanager
-def complaints_refused() -> Iterator[None]:
-    """GDCM and the libraries in it print what they find wrong, and hand back a picture all the same.
+def _refusing_stderr() -> Iterator[None]:
+    """Take anything printed for damage: GDCM prints what it finds wrong, and returns a picture all the same.
 
     This takes over the process's standard error, so it is for the decoding process alone.
     """
-    heard, spoken = os.pipe()
-    os.set_blocking(spoken, False)
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
     before = os.dup(2)
-    os.dup2(spoken, 2)
-    os.close(spoken)
+    os.dup2(writing, 2)
+    os.close(writing)
     try:
         yield
     finally:
         os.dup2(before, 2)
         os.close(before)
-        complaint = os.read(heard, 4096)
-        os.close(heard)
+        complaint = os.read(reading, 4096)
+        os.close(reading)
     if complaint.strip():
         raise reported_damage()
 
@@ -176,7 +174,7 @@ def _decompress(content: bytes, syntax: uid.UID, layout: Layout) -> NDArray[Any]
     if syntax == uid.RLELossless:
         options["decoding_plugin"] = "pydicom"
     count = layout.rows * layout.columns
-    with complaints_refused(), warnings.catch_warnings():
+    with _refusing_stderr(), warnings.catch_warnings():
         warnings.filterwarnings("error", f"The decoded RLE segment(?!.* {count + 1} vs)")
         try:
             values: NDArray[Any] = get_decoder(syntax).as_array(encapsulate([content]), index=0, **options)[0]
@@ -200,13 +198,13 @@ def _from_codestream(content: bytes, layout: Layout) -> Stored:
     if stream.samples == 3 and stream.colours:
         layout = replace(layout, colours=stream.colours)
     container = next(bits for bits in (8, 16, 32, 64) if bits >= stream.precision)
-    layout = replace(_labelled(layout), bits_allocated=container, bits_stored=min(layout.bits_stored, container))
+    layout = replace(_as_decoded(layout), bits_allocated=container, bits_stored=min(layout.bits_stored, container))
     coded = replace(layout, bits_stored=max(layout.bits_stored, stream.precision))
     return Stored(_decompress(content, _SYNTAX_OF[stream.coding], coded), layout)
 
 
-def _frame_content(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) -> bytes:
-    """Frames are told apart by their own openings, since a table of offsets is optional and may be wrong."""
+def _frame_fragments(dicom: DicomFile, pixels: PixelElement, layout: Layout) -> list[list[Span]]:
+    """Each frame's fragments. Frames are told by their first bytes, since a table of offsets may be absent or wrong."""
     frames: list[list[Span]] = []
     for fragment in fragments(dicom.stream, pixels.span.start):
         if dicom.syntax == uid.RLELossless or read_span(dicom.stream, Span(fragment.start, 8)).startswith(OPENINGS):
@@ -216,13 +214,13 @@ def _frame_content(dicom: DicomFile, pixels: PixelElement, layout: Layout, index
         frames[-1].append(fragment)
     if len(frames) != layout.frames:
         raise disagreement(f"it says {layout.frames:,} frame(s), and there are {len(frames):,}")
-    return joined(dicom.stream, frames[index]).read()
+    return frames
 
 
 def _middle(values: NDArray[Any]) -> NDArray[np.float64]:
     """The middle rows of the first sample, end to end."""
     plane = values if values.ndim == 2 else values[..., 0]
-    count = max(_SAMPLE // plane.shape[1], 8)
+    count = max(_SAMPLED_PIXELS // plane.shape[1], 8)
     start = max(len(plane) - count, 0) // 2
     return plane[start : start + count].astype(np.float64).ravel()
 
@@ -231,7 +229,7 @@ def _roughness(line: NDArray[np.float64], step: int) -> float:
     return float(np.abs(line[step:] - line[:-step]).mean()) if 0 < step < len(line) else np.inf
 
 
-def high_bits_are_picture(values: NDArray[Any], kept: NDArray[Any], bits: int) -> bool:
+def _high_bits_are_picture(values: NDArray[Any], kept: NDArray[Any], bits: int) -> bool:
     """Dropping an overlay or stray bits leaves a smoother picture. Dropping its top bits leaves jumps, or noise."""
     whole, rest = _roughness(_middle(values), 1), _roughness(_middle(kept), 1)
     return rest > whole or rest > 2**bits / 6
@@ -250,38 +248,34 @@ def _without_unused_bits(stored: Stored, high_bit: int) -> Stored:
     above = layout.bits_allocated - 1 - high_bit
     if 0 <= above < unused and (values.min() < 0 or values.max() >= 2**layout.bits_stored):
         return Stored((values << above) >> unused, layout)
-    if high_bits_are_picture(values, kept, layout.bits_stored):
+    if _high_bits_are_picture(values, kept, layout.bits_stored):
         raise disagreement(f"it says {layout.bits_stored} bits, and their values reach {values.max()}")
     return Stored(kept, layout)
 
 
-def _within_depth(stored: Stored, high_bit: int) -> Stored:
+def _is_near_depth(stored: Stored) -> bool:
     """Lossy JPEG 2000 and JPEG-LS overshoot a little, which is no sign of unused bits."""
     top = 2 ** (stored.layout.bits_stored - stored.layout.signed)
-    if -1.25 * top <= stored.values.min() and stored.values.max() <= 1.25 * top:
-        return stored
-    return _without_unused_bits(stored, high_bit)
-
-
-def fits_another_width(values: NDArray[Any], width: int) -> bool:
-    """Pixels are far more like those `width` further on than those below them, and about as like as those beside."""
-    line = _middle(values)
-    beside, below, otherwise = (_roughness(line, step) for step in (1, values.shape[1], width))
-    return min(values.shape[0], width) >= 16 and otherwise < 4 * beside and otherwise < below / 1.5
+    return bool(-1.25 * top <= stored.values.min() and stored.values.max() <= 1.25 * top)
 
 
 def check_width(stored: Stored, pixels: PixelElement) -> None:
-    """Uncompressed and RLE data do not say how wide they are, but their rows show it."""
-    layout = stored.layout
+    """Refuse uncompressed or RLE data, which state no width, if their rows line up at another than the header's.
+
+    Then pixels are far more like those `width` further on than those below them, and about as like as those beside.
+    """
+    layout, line = stored.layout, _middle(stored.values)
     widths = {layout.rows}
     if not pixels.is_encapsulated:
         widths.add(pixels.span.length * 8 // (layout.frames * layout.rows * layout.samples * layout.bits_allocated))
     for width in widths - {layout.columns}:
-        if fits_another_width(stored.values, width):
+        beside, below, otherwise = (_roughness(line, step) for step in (1, layout.columns, width))
+        if min(layout.rows, width) >= 16 and otherwise < 4 * beside and otherwise < below / 1.5:
             raise disagreement(f"it says {layout.columns} columns, and they line up as {width}")
 
 
-def read_stored(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) -> Stored:
+def stored_frames(dicom: DicomFile, pixels: PixelElement, layout: Layout, numbers: range) -> Iterator[Stored]:
+    """The frames with these numbers. The length of all the pixel data is checked first, whichever they are."""
     syntax, high_bit = dicom.syntax, int(first_of(dicom.header, "HighBit", layout.bits_stored - 1))
     is_native = syntax in uid.UncompressedTransferSyntaxes
     if syntax not in DECODED_SYNTAXES:
@@ -290,28 +284,16 @@ def read_stored(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: i
     if is_native == pixels.is_encapsulated:
         raise disagreement(f"it says {syntax.name}, and they are not stored so")
     if is_native:
-        return _without_unused_bits(_native(dicom, pixels, layout, index), high_bit)
-    content = _frame_content(dicom, pixels, layout, index)
-    if syntax == uid.RLELossless:
-        layout = _labelled(layout)
-        return _without_unused_bits(Stored(_decompress(content, syntax, layout), layout), high_bit)
-    stored = _from_codestream(content, layout)
-    return (_without_unused_bits if syntax in uid.JPEGTransferSyntaxes else _within_depth)(stored, high_bit)
-
-
-# MERGED: Signs in the pixels that their header is wrong, where the data hold no second account of themselves.
-# MERGED: Each rests on neighbouring pixels being alike or on grey being common, and is used only to refuse a file.
-
-
-def looks_like_ybr(values: NDArray[np.uint8]) -> bool:
-    """Most pixels are grey if they are YBR, and so teal or red as RGB."""
-    luma, blue, red = np.moveaxis(values[::4, ::4].astype(np.int16) - 128, 2, 0)
-    neutral = (abs(blue) <= 3) & (abs(red) <= 3)
-    return bool(neutral.mean() > 0.5 and (neutral & (abs(luma) > 16)).mean() > 0.25)
-
-
-def looks_like_rgb(values: NDArray[np.uint8]) -> bool:
-    """Most pixels are grey if they are RGB, and so green or pink as YBR."""
-    red, green, blue = np.moveaxis(values[::4, ::4].astype(np.int16) - 128, 2, 0)
-    neutral = (abs(red - green) <= 3) & (abs(red - blue) <= 3)
-    return bool(neutral.mean() > 0.5 and (neutral & (abs(red) > 16)).mean() > 0.25)
+        _check_native_length(dicom.stream, pixels.span, layout)
+        yield from (_without_unused_bits(_native(dicom, pixels, layout, index), high_bit) for index in numbers)
+        return
+    frames = _frame_fragments(dicom, pixels, layout)
+    for index in numbers:
+        content = joined(dicom.stream, frames[index]).read()
+        if syntax == uid.RLELossless:
+            layout = _as_decoded(layout)
+            stored = Stored(_decompress(content, syntax, layout), layout)
+        else:
+            stored = _from_codestream(content, layout)
+        may_overshoot = syntax != uid.RLELossless and syntax not in uid.JPEGTransferSyntaxes
+        yield stored if may_overshoot and _is_near_depth(stored) else _without_unused_bits(stored, high_bit)

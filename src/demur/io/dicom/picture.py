@@ -1,4 +1,8 @@
-"""From a DICOM file to one frame. This runs in the decoding process: elsewhere, call `dicom`."""
+"""From a DICOM file to frames as a viewer shows them (PS3.3 C.11 and C.7.6.3), and the shape of their pixels.
+
+This runs in the decoding process: elsewhere, call `images.decoding`. Lookup tables are read here, as pydicom
+fails on packed tables, on 12-bit modality tables and on tables that start below zero.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,28 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, pixels, uid
 
-from demur.io.dicom.file import DicomFile, PixelElement, first_of, fragments, lift_frame_settings, open_dicom, values_of
-from demur.io.dicom.frames import Layout, Stored, check_width, looks_like_rgb, looks_like_ybr, read_layout, read_stored
+from demur.io.dicom.file import DicomFile, PixelElement, first_of, fragments, frame_header, open_dicom, values_of
+from demur.io.dicom.frames import Layout, Stored, check_width, read_layout, stored_frames
 from demur.io.dicom.header import WHOLE_SLIDE, kind_and_advice, other_object, reading_elements
 from demur.io.images.pixels import (
     AGAIN,
     Frame,
     Pixels,
     UnreadableError,
-    choose_frame,
+    Wanted,
     disagreement,
+    frame_numbers,
     to_8_bits,
     value_range,
 )
 from demur.io.images.streams import joined
 
-_SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "ImagePlanePixelSpacing")
-_TWO_DIMENSIONAL, _CENTIMETRES = 1, 3
-_AGREEMENT = 0.03
-
 Values = NDArray[Any]
+Step = Callable[[Values], Values]
 
-_DAMAGED = "is not a readable DICOM image: it is damaged or cut short"
 _STRIP_PIXELS = 2**20
 _STATED_ENDS = (
     "SmallestPixelValueInSeries",
@@ -40,78 +41,10 @@ _STATED_ENDS = (
     "LargestImagePixelValue",
 )
 _PRIMARIES = ("Red", "Green", "Blue")
-
-
-def _refuse_other_object(dicom: DicomFile) -> None:
-    is_tiled = bool(first_of(dicom.header, "TotalPixelMatrixColumns")) and not other_object(dicom.sop_class)
-    kind, advice = kind_and_advice(WHOLE_SLIDE if is_tiled else dicom.sop_class)
-    if kind:
-        raise UnreadableError(f"is {kind}, not a single picture. {advice}")
-
-
-def _pixel_element(dicom: DicomFile) -> PixelElement:
-    if dicom.pixels and dicom.pixels.span.length:
-        return dicom.pixels
-    _refuse_other_object(dicom)
-    raise UnreadableError(f"is a DICOM file with no pixel data: it is cut short, or holds no picture. {AGAIN}")
-
-
-def _ratio(pair: list[float]) -> float | None:
-    """Every such element gives the height first. One that is not two lengths says nothing."""
-    lengths = [abs(length) for length in pair if isinstance(length, int | float)]
-    if len(lengths) != 2 or not all(0 < length < math.inf for length in lengths):
-        return None
-    return lengths[1] / lengths[0]
-
-
-def _of_regions(header: Dataset) -> Iterator[float]:
-    """Doppler and M-mode regions have time along one side, and no shape."""
-    for region in header.get("SequenceOfUltrasoundRegions") or []:
-        units = [first_of(region, f"PhysicalUnits{axis}Direction") for axis in "XY"]
-        if first_of(region, "RegionSpatialFormat") == _TWO_DIMENSIONAL and units == [_CENTIMETRES] * 2:
-            ratio = _ratio([first_of(region, "PhysicalDeltaY"), first_of(region, "PhysicalDeltaX")])
-            if ratio:
-                yield ratio
-
-
-def _agree(one: float, other: float) -> bool:
-    return math.isclose(one, other, rel_tol=_AGREEMENT)
-
-
-def pixel_aspect(header: Dataset) -> float | None:
-    """None if the header does not say. Lengths outrank PixelAspectRatio, which is for files without them.
-
-    Converters write 1 by 1 where they know nothing, so that counts for nothing.
-    """
-    spacings = [_ratio(pair) for keyword in _SPACINGS if (pair := values_of(header, keyword)) != [1, 1]]
-    measured = [ratio for ratio in spacings if ratio][:1] + list(_of_regions(header))
-    stated = _ratio(values_of(header, "PixelAspectRatio"))
-    if stated and not _agree(stated, 1) and not (measured and _agree(measured[0], 1)):
-        measured.append(stated)
-    for other in measured[1:]:
-        if not _agree(measured[0], other):
-            raise UnreadableError(
-                f"gives its pixels two shapes: {measured[0]:.3g} and {other:.3g} times as wide as high. "
-                "Correct its header, or export the picture as PNG."
-            )
-    return measured[0] if measured else None
-
-
-def _video_frame(dicom: DicomFile, pixels: PixelElement, layout: Layout, name: str, index: int) -> Frame:
-    from demur.io.images.video import read_video
-
-    video = joined(dicom.stream, fragments(dicom.stream, pixels.span.start))
-    found = read_video(video, name, index, stated_frames=layout.frames)
-    rows, columns = found.values.shape[:2]
-    if sorted((rows, columns)) != sorted((layout.rows, layout.columns)):
-        raise disagreement(f"it says {layout.columns} x {layout.rows}, and they are {columns} x {rows}")
-    aspect = pixel_aspect(dicom.header)
-    if aspect is None:
-        return found
-    return found._replace(pixel_aspect=aspect if rows == layout.rows else 1 / aspect)
-
-
-Step = Callable[[Values], Values]
+_SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "ImagePlanePixelSpacing")
+_TWO_DIMENSIONAL, _CENTIMETRES = 1, 3
+_AGREEMENT = 0.03
+_NOT_FINITE = "has pixel values that are not finite. Export it with whole numbers."
 
 
 def _strips(values: Values) -> Iterator[slice]:
@@ -128,7 +61,7 @@ def _by_strips(step: Step, values: Values, shape: tuple[int, ...]) -> Pixels:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _LookupTable:
     entries: Values
     first: int
     bits: int
@@ -147,11 +80,11 @@ class _Table:
 
 
 def _as_signed(value: int) -> int:
-    """For elements that are US or SS as the pixels are, which writers and implicit VR get wrong."""
+    """The 16 bits as a signed number. Writers, and implicit VR, often give US where SS is meant."""
     return value - 2**16 if value >= 2**15 else value
 
 
-def _read_table(header: Dataset, descriptor: list[int], content: Any, signed_input: bool) -> _Table:
+def _read_table(header: Dataset, descriptor: list[int], content: Any, signed_input: bool) -> _LookupTable:
     count, first, bits = descriptor[0] % 2**16 or 2**16, descriptor[1], descriptor[2]
     if isinstance(content, bytes):
         words = np.frombuffer(content, ">u2" if header.original_encoding[1] is False else "<u2")
@@ -161,10 +94,10 @@ def _read_table(header: Dataset, descriptor: list[int], content: Any, signed_inp
     entries = words.astype("<u2").view(np.uint8) if is_packed else words
     if len(entries) < count:
         raise disagreement(f"a lookup table is said to have {count:,} entries, and has {len(words):,}")
-    return _Table(entries[:count], _as_signed(first) if signed_input else first, bits)
+    return _LookupTable(entries[:count], _as_signed(first) if signed_input else first, bits)
 
 
-def _grey_table(header: Dataset, sequence: str, signed_input: bool) -> _Table | None:
+def _grey_table(header: Dataset, sequence: str, signed_input: bool) -> _LookupTable | None:
     for item in header.get(sequence) or []:
         descriptor = values_of(item, "LUTDescriptor")
         if descriptor and "LUTData" in item and not item["LUTData"].is_empty:
@@ -182,7 +115,7 @@ def _rescale(header: Dataset) -> tuple[float, float]:
     return slope, intercept
 
 
-def _window(header: Dataset, layout: Layout, table: _Table | None) -> Dataset | None:
+def _window(header: Dataset, layout: Layout, table: _LookupTable | None) -> Dataset | None:
     """The first window, in the form that pydicom applies. The other elements set only its output's range."""
     centre, width = float(first_of(header, "WindowCenter", "nan")), float(first_of(header, "WindowWidth", "nan"))
     if not math.isfinite(centre + width) or width <= 0:
@@ -204,7 +137,7 @@ def _window(header: Dataset, layout: Layout, table: _Table | None) -> Dataset | 
 
 
 def _stated(header: Dataset, keyword: str, layout: Layout) -> float | None:
-    """An element that holds a stored value."""
+    """The value of an element that is in the pixels' own units, signed as they are."""
     value = first_of(header, keyword)
     if not isinstance(value, int):
         return value if isinstance(value, float) else None
@@ -236,7 +169,7 @@ def _range_without_window(header: Dataset, stored: Stored, modality: Step) -> tu
     """Black and white. Rescaled values are stretched. Others follow the depth, which a cohort shares."""
     layout, extremes = stored.layout, _extremes(header, stored, lambda values: values)
     if not np.isfinite(extremes).all():
-        raise UnreadableError("has pixel values that are not finite. Export it with whole numbers.")
+        raise UnreadableError(_NOT_FINITE)
     rescaled = _extremes(header, stored, modality)
     if not np.array_equal(rescaled, extremes) or not np.array_equal(modality(extremes), extremes):
         return float(rescaled[0]), float(rescaled[1])
@@ -269,7 +202,7 @@ def _grey(header: Dataset, stored: Stored) -> Pixels:
     def show(strip: Values) -> Pixels:
         values = modality(strip)
         if not (np.isfinite(values) | is_padding(strip)).all():
-            raise UnreadableError("has pixel values that are not finite. Export it with whole numbers.")
+            raise UnreadableError(_NOT_FINITE)
         shown = to_8_bits(voi(values) if voi else values, black, white)
         if is_inverse:
             shown = 255 - shown
@@ -291,11 +224,11 @@ def _palette(header: Dataset, stored: Stored) -> Pixels:
         entries = pixels.apply_color_lut(np.arange(descriptor[0] or 2**16) + first, header)[:, :3]
     else:
         raise disagreement("it says PALETTE COLOR, and has no palette")
-    palette = _Table(to_8_bits(entries, 0, 255 if entries.max() < 256 else 65535), first, 8)
+    palette = _LookupTable(to_8_bits(entries, 0, 255 if entries.max() < 256 else 65535), first, 8)
     return _by_strips(palette, stored.values, (*stored.values.shape, 3))
 
 
-def as_rgb(stored: Stored) -> Values:
+def _as_rgb(stored: Stored) -> Values:
     if stored.layout.colours != "YBR_FULL":
         return stored.values
     if stored.values.dtype != np.uint8:
@@ -305,46 +238,116 @@ def as_rgb(stored: Stored) -> Values:
     )
 
 
+def _check_colour_space(values: Pixels, colours: str) -> None:
+    """Refuse a frame that is mostly grey in the other colour space, and so would show as teal, green or pink."""
+    first, second, third = np.moveaxis(values[::4, ::4].astype(np.int16) - 128, 2, 0)
+    grey = 0 if colours == "RGB" else first
+    neutral = (abs(second - grey) <= 3) & (abs(third - grey) <= 3)
+    if neutral.mean() > 0.5 and (neutral & (abs(first) > 16)).mean() > 0.25:
+        stated, found = ("RGB", "YBR") if colours == "RGB" else ("YBR", "RGB")
+        raise disagreement(f"they are marked as {stated}, and are a grey picture in {found}")
+
+
 def _colour(stored: Stored) -> Pixels:
     values, layout = stored.values, stored.layout
     if layout.signed:
         raise disagreement("it says that their colours are signed")
     if values.dtype == np.uint8:
-        if layout.colours == "RGB" and looks_like_ybr(values):
-            raise disagreement("they are marked as RGB, and are a grey picture in YBR")
-        if layout.colours == "YBR_FULL" and looks_like_rgb(values):
-            raise disagreement("they are marked as YBR, and are a grey picture in RGB")
-    rgb = as_rgb(stored)
+        _check_colour_space(values, layout.colours)
+    rgb = _as_rgb(stored)
     if rgb.dtype == np.uint8 and layout.bits_stored == 8:
         return rgb
     return _by_strips(lambda strip: to_8_bits(strip, 0, 2**layout.bits_stored - 1), rgb, rgb.shape)
 
 
-def shades(header: Dataset, stored: Stored) -> Pixels:
+def _shown(header: Dataset, stored: Stored) -> Pixels:
     """`(rows, columns)` for grey, and `(rows, columns, 3)` for colour."""
     if stored.layout.colours == "PALETTE COLOR":
         return _palette(header, stored)
     return _grey(header, stored) if stored.layout.samples == 1 else _colour(stored)
 
 
-def read_picture(file: IO[bytes], name: str, frame: int | None) -> Frame:
-    with reading_elements(name, _DAMAGED):
-        dicom = open_dicom(file, name)
-        _refuse_other_object(dicom)
-        pixels, layout = _pixel_element(dicom), read_layout(dicom, name)
-        index = choose_frame(frame, layout.frames, name)
-        lift_frame_settings(dicom.header, index)
-        if dicom.syntax in uid.MPEGTransferSyntaxes:
-            return _video_frame(dicom, pixels, layout, name, index)
-        stored = read_stored(dicom, pixels, layout, index)
-        if not pixels.is_encapsulated or dicom.syntax == uid.RLELossless:
-            check_width(stored, pixels)
-        return Frame(shades(dicom.header, stored), index, layout.frames, pixel_aspect(dicom.header) or 1.0)
+def _ratio(pair: list[float]) -> float | None:
+    """Width over height, from an element that gives the height first. None unless it holds two lengths."""
+    lengths = [abs(length) for length in pair if isinstance(length, int | float)]
+    if len(lengths) != 2 or not all(0 < length < math.inf for length in lengths):
+        return None
+    return lengths[1] / lengths[0]
 
 
-def read_values(file: IO[bytes], name: str, frame: int | None) -> Frame:
-    with reading_elements(name, _DAMAGED):
+def _of_regions(header: Dataset) -> Iterator[float]:
+    """The pixel aspect of each ultrasound region, except Doppler and M-mode ones, which have time on one axis."""
+    for region in header.get("SequenceOfUltrasoundRegions") or []:
+        units = [first_of(region, f"PhysicalUnits{axis}Direction") for axis in "XY"]
+        if first_of(region, "RegionSpatialFormat") == _TWO_DIMENSIONAL and units == [_CENTIMETRES] * 2:
+            ratio = _ratio([first_of(region, "PhysicalDeltaY"), first_of(region, "PhysicalDeltaX")])
+            if ratio:
+                yield ratio
+
+
+def _agree(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_AGREEMENT)
+
+
+def _pixel_aspect(header: Dataset) -> float | None:
+    """A pixel's width over its height, or None if the header does not say.
+
+    Spacings outrank PixelAspectRatio. Converters write 1 by 1 where they know nothing, so that is ignored.
+    """
+    spacings = [_ratio(pair) for keyword in _SPACINGS if (pair := values_of(header, keyword)) != [1, 1]]
+    measured = [ratio for ratio in spacings if ratio][:1] + list(_of_regions(header))
+    stated = _ratio(values_of(header, "PixelAspectRatio"))
+    if stated and not _agree(stated, 1) and not (measured and _agree(measured[0], 1)):
+        measured.append(stated)
+    for other in measured[1:]:
+        if not _agree(measured[0], other):
+            raise UnreadableError(
+                f"gives its pixels two shapes: {measured[0]:.3g} and {other:.3g} times as wide as high. "
+                "Correct its header, or export the picture as PNG."
+            )
+    return measured[0] if measured else None
+
+
+def _video_frames(dicom: DicomFile, data: PixelElement, layout: Layout, name: str, wanted: Wanted) -> Iterator[Frame]:
+    from demur.io.images.video import video_frames
+
+    video = joined(dicom.stream, fragments(dicom.stream, data.span.start))
+    for found in video_frames(video, name, wanted, stated_frames=layout.frames):
+        rows, columns = found.values.shape[:2]
+        if sorted((rows, columns)) != sorted((layout.rows, layout.columns)):
+            raise disagreement(f"it says {layout.columns} x {layout.rows}, and they are {columns} x {rows}")
+        aspect = _pixel_aspect(frame_header(dicom.header, found.frame))
+        yield found if aspect is None else found._replace(pixel_aspect=aspect if rows == layout.rows else 1 / aspect)
+
+
+def _pixel_data(dicom: DicomFile, of_any_object: bool) -> PixelElement:
+    data = dicom.pixels if dicom.pixels and dicom.pixels.span.length else None
+    is_tiled = bool(first_of(dicom.header, "TotalPixelMatrixColumns")) and not other_object(dicom.sop_class)
+    kind, advice = kind_and_advice(WHOLE_SLIDE if is_tiled else dicom.sop_class)
+    if kind and not (data and of_any_object):
+        raise UnreadableError(f"is {kind}, not a single picture. {advice}")
+    if data is None:
+        raise UnreadableError(f"is a DICOM file with no pixel data: it is cut short, or holds no picture. {AGAIN}")
+    return data
+
+
+def dicom_frames(file: IO[bytes], name: str, wanted: Wanted, as_stored: bool) -> Iterator[Frame]:
+    """The wanted frames as a viewer shows them.
+
+    `as_stored`, for masks, takes any object that has pixels, and applies no rescale, window, palette or inversion.
+    """
+    with reading_elements(name, "is not a readable DICOM image: it is damaged or cut short"):
         dicom = open_dicom(file, name)
-        pixels, layout = _pixel_element(dicom), read_layout(dicom, name)
-        index = choose_frame(frame, layout.frames, name)
-        return Frame(as_rgb(read_stored(dicom, pixels, layout, index)), index, layout.frames)
+        data, layout = _pixel_data(dicom, of_any_object=as_stored), read_layout(dicom, name)
+        numbers = frame_numbers(wanted, layout.frames, name)
+        if dicom.syntax in uid.MPEGTransferSyntaxes and not as_stored:
+            yield from _video_frames(dicom, data, layout, name, wanted)
+            return
+        for index, stored in zip(numbers, stored_frames(dicom, data, layout, numbers), strict=True):
+            if as_stored:
+                yield Frame(_as_rgb(stored), index, layout.frames)
+                continue
+            if not data.is_encapsulated or dicom.syntax == uid.RLELossless:
+                check_width(stored, data)
+            header = frame_header(dicom.header, index)
+            yield Frame(_shown(header, stored), index, layout.frames, _pixel_aspect(header) or 1.0)

@@ -1,4 +1,4 @@
-"""From a picture and a box to the square of pixels that a trunk sees."""
+"""Boxes on a picture: the square of pixels that a trunk sees, and outlines for a person to see."""
 
 import math
 import zlib
@@ -31,8 +31,8 @@ def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, 
     return left, top, max(right, left + 1), max(bottom, top + 1)
 
 
-def _as_another_reader(box: Box, draw: int) -> Box:
-    """Larger or smaller, and a little off in shape and place. The same box and draw always give the same one."""
+def _jittered(box: Box, draw: int) -> Box:
+    """The box as another reader might draw it. The same box and draw always give the same result."""
     rng = np.random.default_rng([zlib.crc32(np.array(box, dtype=float).tobytes()), draw])
     scale = np.exp(rng.uniform(*np.log(_LOOSE_SCALES[draw % len(_LOOSE_SCALES)])))
     sides, middle = np.array([box.width, box.height]), np.reshape(box, (2, 2)).mean(axis=0)
@@ -43,9 +43,7 @@ def _as_another_reader(box: Box, draw: int) -> Box:
 
 def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
     """`(size, size, channels)`, with one channel if the crop is grey and three otherwise."""
-    part = image.crop(
-        region(_as_another_reader(box, crop.draw) if isinstance(crop, LooseCrop) else box, crop, image.size)
-    )
+    part = image.crop(region(_jittered(box, crop.draw) if isinstance(crop, LooseCrop) else box, crop, image.size))
     if isinstance(crop, LooseCrop) and crop.mirrored:
         part = ImageOps.mirror(part)
     if crop.grayscale:
@@ -63,7 +61,7 @@ def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
 
 
 def is_blank(image: Image.Image, box: Box, crop: Crop) -> bool:
-    """Nearly one flat shade, judged before autocontrast can turn noise into a picture."""
+    """Whether the crop is nearly one flat shade, judged before autocontrast can turn noise into a picture."""
     return ImageStat.Stat(image.crop(region(box, crop, image.size)).convert("L")).stddev[0] < _BLANK_SD
 
 

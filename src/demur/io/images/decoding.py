@@ -5,20 +5,20 @@ EXIF rotation is applied.
 """
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from numpy.typing import NDArray
 from PIL import Image
 
 from demur.data.boxes import Size
 from demur.errors import InputError
 from demur.io import limits
 from demur.io.dicom.header import read_elements, reading_elements
-from demur.io.formats import SLIDE_SUFFIXES, container_of, head_of, opened_file, refuse_unread_format
+from demur.io.formats import SLIDE_SUFFIXES, Container, container_of, head_of, opened_file, readable_container
 from demur.io.images import tiff
-from demur.io.images.isolation import decode_apart
-from demur.io.images.pictures import decode_picture, frame_count, opened_picture, orientation
+from demur.io.images.isolation import frame_in_child, frames_in_child
+from demur.io.images.pictures import frame_count, opened_picture, orientation, picture_frames
 from demur.io.images.pixels import Decoded
 
 _WHOLE_SLIDE_CLASS = b"\x02\x00\x02\x00UI\x1e\x001.2.840.10008.5.1.4.1.1.77.1.6"
@@ -41,35 +41,33 @@ def holds_slide(file: IO[bytes], name: str) -> bool:
     return _WHOLE_SLIDE_CLASS in head_of(file) if container_of(file) == "dicom" else tiff.is_slide(file)
 
 
-def decode_video(file: IO[bytes], name: str, frame: int | None) -> Decoded:
-    """One frame, upright. Frames are counted from 0 in the order that they are shown."""
-    return decode_apart("video", file, name, frame).as_decoded()
-
-
-def decode_dicom(file: IO[bytes], name: str, frame: int | None) -> Decoded:
-    """One frame as a viewer would show it."""
-    return decode_apart("dicom", file, name, frame).as_decoded()
-
-
-def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
-    """Decode by content, whatever the file is called. `name` is for messages."""
+def _container_to_decode(file: IO[bytes], name: str) -> Container:
     if holds_slide(file, name):
         raise InputError(
             f"{name} is a whole slide, which is read in tiles from a file on disk. Give the file to demur predict, "
             "or export a region of it as PNG."
         )
-    container = container_of(file)
-    if container == "dicom":
-        pass
+    return readable_container(file, name)
 
-        return decode_dicom(file, name, frame)
-    if container == "video":
-        pass
 
-        return decode_video(file, name, frame)
-    if container == "other":
-        refuse_unread_format(file, name)
-    return decode_picture(file, name, frame)
+def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
+    """One frame, or else the middle one. The format is told by content, and `name` is for messages."""
+    container = _container_to_decode(file, name)
+    if container == "dicom" or container == "video":
+        return frame_in_child(container, file, name, frame).as_decoded()
+    (decoded,) = picture_frames(file, name, frame)
+    return decoded
+
+
+def decode_frames(file: IO[bytes], name: str) -> Iterator[Decoded]:
+    """Every frame in order, each as `decode` gives it, in one pass and in the memory of one frame.
+
+    Damage raises InputError when it is reached, which may be after the last frame. Earlier frames are then void.
+    """
+    container = _container_to_decode(file, name)
+    if container == "dicom" or container == "video":
+        return (frame.as_decoded() for frame in frames_in_child(container, file, name, "all"))
+    return picture_frames(file, name, "all")
 
 
 def read_image(path: Path, frame: int | None = None) -> Decoded:
@@ -78,7 +76,7 @@ def read_image(path: Path, frame: int | None = None) -> Decoded:
 
 
 def image_shape(path: Path) -> Shape:
-    """From the header alone, but for a video."""
+    """The shape that the header states. A video has to be decoded for it."""
     with opened_file(path, path.name) as file:
         container = container_of(file)
         if container == "picture":
@@ -105,13 +103,5 @@ def image_size(path: Path) -> Size:
 
 
 def pixel_digest(image: Image.Image) -> str:
-    """The same for identical pictures, whatever their file names and containers."""
+    """A hash that is the same for identical pictures, whatever their file names and containers."""
     return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:20]
-
-
-def stored_values(file: IO[bytes], name: str, frame: int | None) -> NDArray[Any]:
-    """One frame of any object that has pixels, with no rescale, window, palette or inversion.
-
-    `(rows, columns)`, or `(rows, columns, 3)` in RGB. Single bits come as 0 and 1.
-    """
-    return decode_apart("dicom_values", file, name, frame).values

@@ -1,8 +1,8 @@
-"""Decode in a child process, so that a decoder's crash costs one file and not the run.
+"""Decode DICOM and video in a child process, so that a decoder's crash costs one file and not the run.
 
-Children are started on demand and used again. A child opens no image file: it asks its parent for
-the ranges of bytes that it needs. Each message is a line of JSON, and then the raw bytes that it
-announces.
+Children are started on demand and used again. A child opens no image file: it asks its parent for the ranges
+of bytes that it needs. Each message is a line of JSON, and then the raw bytes that it announces. This module
+holds both sides, and is the child's main program, so it must import nothing heavy.
 """
 
 import atexit
@@ -13,7 +13,8 @@ import subprocess
 import sys
 import threading
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -21,23 +22,23 @@ import numpy as np
 
 from demur.errors import DemurError, InputError, LimitError
 from demur.io import limits
-from demur.io.images.pixels import DecoderError, Frame, UnreadableError
+from demur.io.images.pixels import AGAIN, DecoderError, Frame, UnreadableError, Wanted
 from demur.io.images.streams import file_over
 
 Job = Literal["dicom", "dicom_values", "video"]
 
-_MOST_CHILDREN = min(os.cpu_count() or 1, 8)
 _START_SECONDS = 120
+_NO_START = "The process that decodes DICOM and video could not start."
 
 
-def send(pipe: IO[bytes], message: dict[str, Any], content: bytes | memoryview = b"") -> None:
+def _send(pipe: IO[bytes], message: dict[str, Any], content: bytes | memoryview = b"") -> None:
     for part in (json.dumps(message | {"bytes": len(content)}).encode() + b"\n", content):
         unsent = memoryview(part)
         while unsent:
             unsent = unsent[pipe.write(unsent) :]
 
 
-def receive(pipe: IO[bytes]) -> tuple[dict[str, Any], bytearray]:
+def _receive(pipe: IO[bytes]) -> tuple[dict[str, Any], bytearray]:
     """Raises EOFError if the other process has ended."""
     line = pipe.readline()
     if not line.endswith(b"\n"):
@@ -64,10 +65,10 @@ class _Child:
     """Its pipes have no buffers, and so no locks or unsent bytes for a fork to inherit."""
 
     def __init__(self) -> None:
-        self.is_new, self.timed_out = True, False
+        self.timed_out = False
         try:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "demur.io.images.isolation"],
+                [sys.executable, "-P", "-m", __name__],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -76,108 +77,67 @@ class _Child:
                 start_new_session=True,
             )
         except OSError as error:
-            raise DemurError(f"The process that decodes DICOM and video could not start: {error.strerror}.") from None
+            raise DemurError(f"{_NO_START} {error.strerror}.") from None
         assert self.process.stdin and self.process.stdout and self.process.stderr
-        self.requests, self.replies, self.lifeline = self.process.stdin, self.process.stdout, self.process.stderr
+        self.requests, self.replies, self.errors = self.process.stdin, self.process.stdout, self.process.stderr
+        _pool.children.add(self)
 
-    def _time_out(self) -> None:
-        self.timed_out = True
-        self.process.kill()
+    @contextmanager
+    def _killed_after(self, seconds: float) -> Iterator[None]:
+        def time_out() -> None:
+            self.timed_out = True
+            self.process.kill()
 
-    def _kill_after(self, seconds: float) -> threading.Timer:
-        timer = threading.Timer(seconds, self._time_out)
+        timer = threading.Timer(seconds, time_out)
         timer.daemon = True
         timer.start()
-        return timer
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def wait_until_ready(self) -> None:
         """A child that fails here says nothing about the file, so this is no InputError."""
-        timer = self._kill_after(_START_SECONDS)
-        try:
-            for line in iter(self.replies.readline, b""):
-                if line == b"ready\n":
-                    return
-            said = self.lifeline.read().decode(errors="replace").strip().rpartition("\n")[2]
-        finally:
-            timer.cancel()
-        raise DemurError(f"The process that decodes DICOM and video could not start. {said}".strip())
+        with self._killed_after(_START_SECONDS):
+            if b"ready\n" not in iter(self.replies.readline, b""):
+                last_line = self.errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+                raise DemurError(f"{_NO_START} {last_line}".strip())
 
-    def ask(self, request: dict[str, Any], file: IO[bytes]) -> tuple[dict[str, Any], bytearray]:
-        timer = self._kill_after(limits.DECODE_SECONDS)
-        try:
-            send(self.requests, request)
+    def next_reply(self, file: IO[bytes]) -> tuple[dict[str, Any], bytearray]:
+        """A frame, or the end of the job. Until then, the child is given the parts of `file` that it asks for."""
+        with self._killed_after(limits.DECODE_SECONDS):
             while True:
-                reply, content = receive(self.replies)
+                reply, content = _receive(self.replies)
                 if "read_at" not in reply:
                     return reply, content
                 file.seek(reply["read_at"])
-                send(self.requests, {}, file.read(reply["count"]))
-        finally:
-            timer.cancel()
-
-    def close_pipes(self) -> None:
-        for pipe in (self.requests, self.replies, self.lifeline):
-            pipe.close()
+                _send(self.requests, {}, file.read(reply["count"]))
 
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
-        self.close_pipes()
+        for pipe in (self.requests, self.replies, self.errors):
+            pipe.close()
+        _pool.children.discard(self)
 
 
-class _Pool:
+class _Children:
     def __init__(self) -> None:
-        self.turns = threading.Semaphore(_MOST_CHILDREN)
-        self.children: list[_Child] = []
+        self.turns = threading.Semaphore(min(os.cpu_count() or 1, 8))
+        self.children: set[_Child] = set()
         self.idle: list[_Child] = []
 
-    def ask(self, request: dict[str, Any], file: IO[bytes], fresh: bool = False) -> tuple[dict[str, Any], bytearray]:
-        """A child whose decoder met damage is not used again: its memory may be corrupt."""
-        child, name, is_sound = None, request["name"], False
-        if not fresh:
-            with suppress(IndexError):
-                child = self.idle.pop()
-        try:
-            if child is None:
-                child = _Child()
-                self.children.append(child)
-                child.wait_until_ready()
-            reply, content = child.ask(request, file)
-            is_sound = not reply.get("spoilt") and not child.timed_out
-            return reply, content
-        except (EOFError, BrokenPipeError):
-            assert child
-            if child.timed_out:
-                raise InputError(
-                    f"{name} was not decoded in {limits.DECODE_SECONDS} seconds. It is damaged or too long: "
-                    "export it again, or only the frames that you need."
-                ) from None
-            if child.is_new:
-                raise InputError(f"{name} is damaged: it crashed its decoder. Export or copy it again.") from None
-        finally:
-            if child:
-                self._take_back(child, is_sound)
-        # A used child may have died of an earlier file, or while idle. Only a new one's death counts.
-        return self.ask(request, file, fresh=True)
 
-    def _take_back(self, child: _Child, is_sound: bool) -> None:
-        if is_sound:
-            child.is_new = False
-            self.idle.append(child)
-        else:
-            child.stop()
-            self.children.remove(child)
-
-
-_pool = _Pool()
+_pool = _Children()
 
 
 def _leave_children_to_parent() -> None:
+    """After a fork, close the inherited pipes. A process that has a return code is not sent a signal."""
     global _pool
-    for child in _pool.children:
-        child.close_pipes()
+    inherited, _pool = _pool.children, _Children()
+    for child in inherited:
         child.process.returncode = 0
-    _pool = _Pool()
+        child.stop()
 
 
 @atexit.register
@@ -191,16 +151,50 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_children_to_parent)
 
 
-def decode_apart(job: Job, file: IO[bytes], name: str, frame: int | None) -> Frame:
-    """Safe to call from any thread, for a file on disk or in memory."""
-    size = file.seek(0, io.SEEK_END)
-    request = {"job": job, "name": name, "frame": None if frame is None else int(frame), "size": size}
+def frames_in_child(job: Job, file: IO[bytes], name: str, wanted: Wanted, fresh: bool = False) -> Iterator[Frame]:
+    """The frames as a child decodes them. A child is used again only if it finished, and its decoder met no damage."""
+    used = None
+    if not fresh:
+        with suppress(IndexError):
+            used = _pool.idle.pop()
+    child, last, has_answered = used or _Child(), None, False
+    try:
+        if not used:
+            child.wait_until_ready()
+        _send(child.requests, {"job": job, "name": name, "wanted": wanted, "size": file.seek(0, io.SEEK_END)})
+        reply, content = child.next_reply(file)
+        while "frame" in reply:
+            has_answered = True
+            yield Frame(np.frombuffer(content, reply["dtype"]).reshape(reply["shape"]), *reply["frame"])
+            reply, content = child.next_reply(file)
+        last = reply
+    except (EOFError, BrokenPipeError):
+        if child.timed_out:
+            raise InputError(
+                f"{name} was not decoded in {limits.DECODE_SECONDS} seconds. It is damaged or too long: "
+                "export it again, or only the frames that you need."
+            ) from None
+        if has_answered or not used:
+            raise InputError(f"{name} is damaged: it crashed its decoder. {AGAIN}") from None
+    finally:
+        if last is None or last.get("restart") or child.timed_out:
+            child.stop()
+        else:
+            _pool.idle.append(child)
+    if last is None:  # A used child may have died of an earlier file, or while idle.
+        yield from frames_in_child(job, file, name, wanted, fresh=True)
+    elif "error" in last:
+        raise (LimitError if last.get("past_limit") else InputError)(last["error"])
+
+
+def frame_in_child(job: Job, file: IO[bytes], name: str, frame: int | None) -> Frame:
+    """One frame. Any number of threads may call this: they take turns at a few children."""
     with _pool.turns:
-        reply, content = _pool.ask(request, file)
-    if "error" in reply:
-        raise (LimitError if reply["past_limit"] else InputError)(reply["error"])
-    values = np.frombuffer(content, reply["dtype"]).reshape(reply["shape"])
-    return Frame(values, reply["frame"], reply["frames"], reply["pixel_aspect"])
+        (found,) = frames_in_child(job, file, name, None if frame is None else int(frame))
+    return found
+
+
+# The rest runs in the child.
 
 
 def _end_with_parent() -> None:
@@ -213,9 +207,9 @@ def _end_with_parent() -> None:
         import signal
 
         signal.signal(signal.SIGIO, signal.SIG_DFL)
-        lifeline = os.dup(2)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        errors = os.dup(2)
+        fcntl.fcntl(errors, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(errors, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _limit_resources() -> None:
@@ -228,38 +222,42 @@ def _limit_resources() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (limits.DECODER_BYTES, limits.DECODER_BYTES))
 
 
-def decode_here(job: Job, file: IO[bytes], name: str, frame: int | None) -> Frame:
+def _decode_here(job: Job, file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Frame]:
     if job == "video":
-        from demur.io.images.video import read_video
+        from demur.io.images.video import video_frames
 
-        return read_video(file, name, frame)
-    from demur.io.dicom.picture import read_picture, read_values
+        return video_frames(file, name, wanted)
+    from demur.io.dicom.picture import dicom_frames
 
-    return (read_picture if job == "dicom" else read_values)(file, name, frame)
+    return dicom_frames(file, name, wanted, as_stored=job == "dicom_values")
 
 
-def _answer(request: dict[str, Any], requests: IO[bytes], replies: IO[bytes]) -> None:
+def _answer(request: dict[str, Any], requests: IO[bytes], replies: IO[bytes]) -> dict[str, Any]:
+    """Send the frames that are asked for, and return the message that ends the job."""
+
     def read_at(position: int, count: int) -> bytes:
-        send(replies, {"read_at": position, "count": count})
-        return bytes(receive(requests)[1])
+        _send(replies, {"read_at": position, "count": count})
+        return bytes(_receive(requests)[1])
 
-    name = request["name"]
+    name, wanted = request["name"], request["wanted"]
     try:
-        found = decode_here(request["job"], file_over(read_at, request["size"]), name, request["frame"])
+        frames = _decode_here(request["job"], file_over(read_at, request["size"]), name, wanted)
+        # A single frame is sent only once the whole file has passed its checks.
+        for frame in frames if wanted == "all" else list(frames):
+            values = np.ascontiguousarray(frame.values)
+            reply = {"frame": frame[1:], "dtype": values.dtype.str, "shape": values.shape}
+            _send(replies, reply, values.ravel().view(np.uint8).data)
     except UnreadableError as error:
-        send(replies, {"error": f"{name} {error}", "past_limit": False, "spoilt": isinstance(error, DecoderError)})
+        return {"error": f"{name} {error}", "restart": isinstance(error, DecoderError)}
     except InputError as error:
-        send(replies, {"error": str(error), "past_limit": isinstance(error, LimitError)})
+        return {"error": str(error), "past_limit": isinstance(error, LimitError)}
     except MemoryError:
         message = f"{name} needs too much memory to decode; the limit is {limits.DECODER_BYTES:,} bytes."
-        send(replies, {"error": message, "past_limit": True, "spoilt": True})
-    else:
-        values = np.ascontiguousarray(found.values)
-        reply = {"frame": found.frame, "frames": found.frames, "pixel_aspect": found.pixel_aspect}
-        send(replies, reply | {"dtype": values.dtype.str, "shape": values.shape}, values.ravel().view(np.uint8).data)
+        return {"error": message, "past_limit": True, "restart": True}
+    return {}
 
 
-def main() -> None:
+def _serve() -> None:
     _end_with_parent()
     _limit_resources()
     warnings.simplefilter("ignore")
@@ -270,8 +268,8 @@ def main() -> None:
     replies.write(b"\nready\n")
     with suppress(EOFError, BrokenPipeError):
         while True:
-            _answer(receive(requests)[0], requests, replies)
+            _send(replies, _answer(_receive(requests)[0], requests, replies))
 
 
 if __name__ == "__main__":
-    main()
+    _serve()

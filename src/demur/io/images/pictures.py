@@ -1,4 +1,4 @@
-"""PNG, JPEG, TIFF, BMP and WebP: open one, refuse it if it is damaged, and show it in 8 bits."""
+"""PNG, JPEG, TIFF, BMP, WebP and arrays: refuse what is damaged, and show the rest in 8 bits."""
 
 import os
 import struct
@@ -19,9 +19,10 @@ from demur.io.images import jpeg, tiff
 from demur.io.images.pixels import (
     Decoded,
     Pixels,
+    Wanted,
     channels_to_8_bits,
-    choose_frame,
     declared_range,
+    frame_numbers,
     to_8_bits,
     value_range,
 )
@@ -33,13 +34,9 @@ _WHITE_IS_ZERO = (262, 0)
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _FILLS_16_BITS = 64
 """A high byte of this or more is past what 14 bits can hold."""
-
-_SIGNATURE_BYTES = 8
 _MAY_HOLD_ORIENTATION = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
-
-_SHAPES = "(height, width), or (height, width, channels) with 1, 3 or 4 channels"
 _SMALLEST_SIDE = 5
-"""Any shorter axis is likelier to be the channels, put first, than a side of the picture."""
+"""In an array, a shorter axis is likelier to be the channels, put first, than a side of the picture."""
 
 
 def _damage(name: str) -> InputError:
@@ -73,8 +70,8 @@ def frame_count(image: Image.Image, file: IO[bytes], name: str) -> int:
 
 
 def _png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Each whole chunk's kind and length, with the file at its content."""
-    position, size = _SIGNATURE_BYTES, file.seek(0, os.SEEK_END)
+    """The kind and length of each whole chunk after the signature, with the file at its content."""
+    position, size = 8, file.seek(0, os.SEEK_END)
     while position + 12 <= size:
         file.seek(position)
         length, kind = struct.unpack(">I4s", file.read(8))
@@ -84,26 +81,26 @@ def _png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
         yield kind, length
 
 
-def _png_has_late_metadata(file: IO[bytes]) -> bool:
-    """Pillow decodes all the pixels to reach any that follows them."""
-    kinds = [kind for kind, _ in _png_chunks(file)]
-    return b"IDAT" in kinds and any(kind in _MAY_HOLD_ORIENTATION for kind in kinds[kinds.index(b"IDAT") :])
-
-
-def orientation(image: Image.Image, file: IO[bytes]) -> int:
-    """EXIF's number for the turn that makes the picture upright. 1 is none."""
-    in_header = image.format == "PNG" and not _png_has_late_metadata(file)
-    exif = Image.Image.getexif(image) if in_header else image.getexif()
-    turn = exif.get(ExifTags.Base.Orientation, 1)
-    return int(turn) if turn in range(2, 9) else 1
-
-
 def _png_is_damaged(file: IO[bytes]) -> bool:
+    """Pillow does not check the checksums of the pixels."""
     return any(
         zlib.crc32(kind + file.read(length)) != int.from_bytes(file.read(4))
         for kind, length in _png_chunks(file)
         if kind == b"IDAT"
     )
+
+
+def orientation(image: Image.Image, file: IO[bytes]) -> int:
+    """EXIF's number for the turn that makes the picture upright. 1 is none.
+
+    Pillow's PNG reader decodes all the pixels in case metadata follows them, so it is asked only if some does.
+    """
+    kinds = [kind for kind, _ in _png_chunks(file)] if image.format == "PNG" else []
+    late = kinds[kinds.index(b"IDAT") :] if b"IDAT" in kinds else []
+    in_header = image.format == "PNG" and not any(kind in _MAY_HOLD_ORIENTATION for kind in late)
+    exif = Image.Image.getexif(image) if in_header else image.getexif()
+    turn = exif.get(ExifTags.Base.Orientation, 1)
+    return int(turn) if turn in range(2, 9) else 1
 
 
 def upright_frame(image: Image.Image, file: IO[bytes], name: str, index: int) -> Image.Image:
@@ -112,7 +109,7 @@ def upright_frame(image: Image.Image, file: IO[bytes], name: str, index: int) ->
     if image.format in JPEG_FORMATS:
         file.seek(0)
         data = file.read()
-        if image.mode != "CMYK" and (picture := jpeg.flawless_picture(data)):
+        if image.mode != "CMYK" and (picture := jpeg.undamaged_picture(data)):
             picture.info = image.info
             ImageOps.exif_transpose(picture, in_place=True)
             return picture
@@ -201,26 +198,24 @@ def _deep_colour(image: ImageFile.ImageFile, file: IO[bytes], name: str, index: 
     return Image.fromarray(high.astype(np.uint8) if white == 2**16 - 1 else channels_to_8_bits(values, black, white))
 
 
-def _png_declared_bits(file: IO[bytes]) -> int | None:
-    """The first channel's, from the sBIT chunk."""
-    return next((file.read(1)[0] for kind, length in _png_chunks(file) if kind == b"sBIT" and length), None)
-
-
 def _declared_bits(image: Image.Image, file: IO[bytes]) -> int | None:
     if isinstance(image, TiffImageFile):
         return tiff.declared_bits(image.tag_v2)
-    return _png_declared_bits(file) if image.format == "PNG" else None
+    chunks = _png_chunks(file) if image.format == "PNG" else ()
+    return next((file.read(1)[0] for kind, length in chunks if kind == b"sBIT" and length), None)
 
 
-def decode_picture(file: IO[bytes], name: str, frame: int | None) -> Decoded:
+def picture_frames(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Decoded]:
     with opened_picture(file, name) as image:
-        frames = frame_count(image, file, name)
-        index = choose_frame(frame, frames, name)
-        bits = _declared_bits(image, file)
-        image.seek(index)
-        if _has_deep_colour(image):
-            return Decoded(flatten(_deep_colour(image, file, name, index, bits), "white"), index, frames)
-        return Decoded(as_shown(upright_frame(image, file, name, index), name, bits), index, frames)
+        frames, bits = frame_count(image, file, name), _declared_bits(image, file)
+        for index in frame_numbers(wanted, frames, name):
+            image.seek(index)
+            if _has_deep_colour(image):
+                shown = flatten(_deep_colour(image, file, name, index, bits), "white")
+            else:
+                shown = as_shown(upright_frame(image, file, name, index), name, bits)
+            # Pillow reads every page of a stack into the same image.
+            yield Decoded(shown.copy() if frames > 1 else shown, index, frames)
 
 
 def _to_bytes(values: NDArray[Any], name: str) -> Pixels:
@@ -251,6 +246,9 @@ def picture_of(given: NDArray[Any] | Image.Image, name: str) -> Image.Image:
     values = given[..., 0] if given.ndim == 3 and given.shape[2] == 1 else given
     is_picture = values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))
     if not is_picture or min(values.shape[:2]) < _SMALLEST_SIDE:
-        raise InputError(f"{name} has the shape {given.shape}. An image is {_SHAPES}. Give several as a list.")
+        raise InputError(
+            f"{name} has the shape {given.shape}. An image is (height, width), or (height, width, channels) "
+            "with 1, 3 or 4 channels. Give several as a list."
+        )
     limits.check(values.shape[0] * values.shape[1], limits.PIXELS, "pixels", name)
     return as_shown(Image.fromarray(np.ascontiguousarray(_to_bytes(values, name))), name)

@@ -1,6 +1,6 @@
-"""What every decoder gives."""
+"""What all decoders share: what they return, what they raise, and the rule that brings deep values down to 8 bits."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,13 @@ from PIL import Image
 from demur.errors import InputError
 
 Pixels = NDArray[np.uint8]
+Wanted = int | Literal["all"] | None
+"""Which frames to decode: one by its number from 0, all in order, or with None the middle one."""
 
 AGAIN = "Export or copy it again."
-
 _TOP_8, _TOP_12, _TOP_16 = 255, 4095, 65535
+_WIDENING_FACTORS = {4: 1023, 16: _TOP_12, 64: 16383, 256: _TOP_16, 257: _TOP_16}
+"""What an 8-bit picture is multiplied by to fill more bits, and the top of those bits."""
 _LEVELS_AS_EVIDENCE = 16
 
 
@@ -26,6 +29,19 @@ class Decoded(NamedTuple):
     """A pixel's width over its height. `image` is in stored pixels, as boxes and masks are."""
 
 
+class Frame(NamedTuple):
+    """`Decoded` as an array, which can cross between processes."""
+
+    values: NDArray[Any]
+    frame: int
+    frames: int
+    pixel_aspect: float = 1.0
+
+    def as_decoded(self) -> Decoded:
+        image = Image.fromarray(self.values)
+        return Decoded(image if image.mode == "RGB" else image.convert("RGB"), *self[1:])
+
+
 def choose_frame(frame: int | None, frames: int, name: str) -> int:
     """The frame asked for, counted from 0, or else the middle one."""
     if frame is None:
@@ -35,12 +51,19 @@ def choose_frame(frame: int | None, frames: int, name: str) -> int:
     return frame
 
 
+def frame_numbers(wanted: Wanted, frames: int, name: str) -> range:
+    if wanted == "all":
+        return range(frames)
+    chosen = choose_frame(wanted, frames, name)
+    return range(chosen, chosen + 1)
+
+
 class UnreadableError(Exception):
-    """Its message goes on from the file's name: "is cut short. Export or copy it again."."""
+    """Raised in the decoding process, which puts the file's name before the message."""
 
 
 class DecoderError(UnreadableError):
-    """Damage that a C library has been through."""
+    """A C library met the damage, so the memory of its process may be corrupt."""
 
 
 def cut_short() -> UnreadableError:
@@ -55,12 +78,8 @@ def reported_damage() -> DecoderError:
     return DecoderError(f"is damaged: its decoder found faults in the compressed pixels. {AGAIN}")
 
 
-_WIDENING_FACTORS = {4: 1023, 16: _TOP_12, 64: 16383, 256: _TOP_16, 257: _TOP_16}
-"""What an 8-bit picture is multiplied by to fill more bits, and the top of those bits."""
-
-
 def _steps(values: NDArray[Any]) -> NDArray[np.intp]:
-    """The gaps between the distinct values, which lie from 0 to 65,535. None if they are too few to show a pattern."""
+    """The gaps between the distinct values, from 0 to 65,535. Empty if they are too few to show a pattern."""
     levels = np.flatnonzero(np.bincount(values.ravel().astype(np.uint16, copy=False)))
     return np.diff(levels if len(levels) >= _LEVELS_AS_EVIDENCE else levels[:0])
 
@@ -128,16 +147,3 @@ def channels_to_8_bits(values: NDArray[Any], black: float, white: float) -> NDAr
     fills_its_bits = int(opacity.max()) in (_TOP_8, _TOP_16)
     opaque = float(opacity.max()) if fills_its_bits else white
     return np.dstack([to_8_bits(values[..., :3], black, white), to_8_bits(opacity, black, opaque)])
-
-
-class Frame(NamedTuple):
-    """`Decoded` as an array, which can cross between processes."""
-
-    values: NDArray[Any]
-    frame: int
-    frames: int
-    pixel_aspect: float = 1.0
-
-    def as_decoded(self) -> Decoded:
-        image = Image.fromarray(self.values)
-        return Decoded(image if image.mode == "RGB" else image.convert("RGB"), *self[1:])

@@ -3,12 +3,12 @@
 import io
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import IO, Any, NamedTuple
 
 ReadAt = Callable[[int, int], bytes]
-"""From a position and a count to at most that many bytes. It gives none only at the end."""
+"""Takes a position and a count, and returns at most that many bytes: none only at the end."""
 
 _BLOCK = 2**16
 _LARGEST_READ = 2**22
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     length: int
 
 
-class _Positioned(io.RawIOBase):
+class _RawFile(io.RawIOBase):
     name = ""
 
     def __init__(self, read_at: ReadAt, size: int) -> None:
@@ -43,11 +43,11 @@ class _Positioned(io.RawIOBase):
         return len(found)
 
 
-class _Bounded(io.BufferedReader):
+class _BufferedFile(io.BufferedReader):
     """A damaged length field asks for gigabytes. This sets aside no more memory than there are bytes."""
 
     def __init__(self, read_at: ReadAt, size: int) -> None:
-        super().__init__(_Positioned(read_at, size), _BLOCK)
+        super().__init__(_RawFile(read_at, size), _BLOCK)
         self._size = size
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -55,7 +55,7 @@ class _Bounded(io.BufferedReader):
 
 
 def file_over(read_at: ReadAt, size: int) -> IO[bytes]:
-    return _Bounded(read_at, size)
+    return _BufferedFile(read_at, size)
 
 
 def read_span(file: IO[bytes], span: Span) -> bytes:
@@ -75,30 +75,27 @@ def joined(file: IO[bytes], spans: Sequence[Span]) -> IO[bytes]:
     return file_over(read_at, starts[-1])
 
 
-class Inflater:
-    """Reads within a raw deflate stream. Going back starts it again."""
+def inflated(file: IO[bytes], start: int) -> ReadAt:
+    """A reader of the raw deflate stream at `start`. It holds one block, and going back further starts it again."""
 
-    def __init__(self, file: IO[bytes], start: int) -> None:
-        self._file, self._start = file, start
-        self._restart()
+    def blocks() -> Iterator[bytes]:
+        file.seek(start)
+        stream, packed = zlib.decompressobj(-zlib.MAX_WBITS), b"not yet read"
+        while packed and not stream.eof:
+            packed = stream.unconsumed_tail or file.read(_BLOCK)
+            if block := stream.decompress(packed, 4 * _BLOCK):
+                yield block
 
-    def _restart(self) -> None:
-        self._file.seek(self._start)
-        self._stream, self._position = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    rest, block, block_start = blocks(), b"", 0
 
-    def _next(self, count: int) -> bytes:
-        while not self._stream.eof:
-            packed = self._stream.unconsumed_tail or self._file.read(_BLOCK)
-            found = self._stream.decompress(packed, min(count, _LARGEST_READ))
-            self._position += len(found)
-            if found or not packed:
-                return found
-        return b""
+    def read_at(position: int, count: int) -> bytes:
+        nonlocal rest, block, block_start
+        if position < block_start:
+            rest, block, block_start = blocks(), b"", 0
+        while position >= block_start + len(block):
+            block_start, block = block_start + len(block), next(rest, b"")
+            if not block:
+                break
+        return block[position - block_start : position - block_start + count]
 
-    def read_at(self, position: int, count: int) -> bytes:
-        if position < self._position:
-            self._restart()
-        while self._position < position:
-            if not self._next(position - self._position):
-                return b""
-        return self._next(count)
+    return read_at

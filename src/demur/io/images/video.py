@@ -1,9 +1,9 @@
-"""From a video to one frame, with PyAV. This runs in the decoding process: elsewhere, call `video`."""
+"""MP4, MOV, AVI and DICOM's video, through PyAV. This runs in the decoding process: elsewhere, call `decoding`."""
 
 import re
 import struct
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, NoReturn
+from typing import IO, NoReturn
 
 import numpy as np
 
@@ -15,15 +15,19 @@ from demur.io.images.pixels import (
     Frame,
     Pixels,
     UnreadableError,
-    choose_frame,
+    Wanted,
     cut_short,
     disagreement,
+    frame_numbers,
     reported_damage,
 )
 
-if TYPE_CHECKING:
-    from av import Packet, VideoFrame, VideoStream
+try:
+    import av
     from av.container import InputContainer
+    from av.video.reformatter import Interpolation
+except ImportError:
+    raise UnreadableError('is a video. Install the extra: pip install ".[video]"') from None
 
 _CONTAINER_OPTIONS = {
     # Those of files and of DICOM's video syntaxes. Playlists and lists of files are not among them.
@@ -35,7 +39,6 @@ _DECODER_OPTIONS = {"err_detect": "crccheck+bitstream+buffer+explode", "max_pixe
 _ZEROS = bytes(128)
 _HOLE = re.compile(rb"(?<!\0)\0{128,}+[^\x01]")
 """H.264 and HEVC escape their zeros, except those before a start code. Their decoders read on through a hole."""
-_STILL_BRANDS = ("heic", "heix", "mif1", "avif")
 _CONVERT = "Convert it: ffmpeg -i FILE out.mp4"
 
 
@@ -43,19 +46,13 @@ def _refuse_to_open(url: str, flags: int, options: dict[str, str]) -> NoReturn:
     raise UnreadableError("refers to other files for its frames. Export it as one self-contained MP4.")
 
 
-def _open(file: IO[bytes]) -> "InputContainer":
-    import av
-
+def _open(file: IO[bytes]) -> InputContainer:
     file.seek(0)
     return av.open(file, "r", container_options=_CONTAINER_OPTIONS, io_open=_refuse_to_open, metadata_errors="ignore")
 
 
-def _video_stream(container: "InputContainer", name: str) -> "VideoStream":
-    from av.stream import Disposition
-
-    if container.metadata.get("major_brand") in _STILL_BRANDS:
-        raise UnreadableError("is a HEIF or AVIF picture, which demur does not read. Save it as PNG.")
-    streams = [own for own in container.streams.video if not own.disposition & Disposition.attached_pic]
+def _video_stream(container: InputContainer, name: str) -> av.VideoStream:
+    streams = [own for own in container.streams.video if not own.disposition & av.stream.Disposition.attached_pic]
     if not streams:
         raise UnreadableError(f"holds no video: it is sound alone, or damaged. {AGAIN}")
     if len(streams) > 1:
@@ -67,7 +64,7 @@ def _video_stream(container: "InputContainer", name: str) -> "VideoStream":
     return stream
 
 
-def _packets(container: "InputContainer", stream: "VideoStream") -> Iterator["Packet[VideoStream]"]:
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.Packet[av.VideoStream]"]:
     for packet in container.demux(stream):
         if packet.is_corrupt:
             raise cut_short()
@@ -75,8 +72,8 @@ def _packets(container: "InputContainer", stream: "VideoStream") -> Iterator["Pa
             yield packet
 
 
-def _count_frames(container: "InputContainer", name: str) -> int:
-    """Without decoding. An MP4 that was trimmed keeps packets that it does not show."""
+def _count_frames(container: InputContainer, name: str) -> int:
+    """The number of frames shown, without decoding. A trimmed MP4 keeps packets that it does not show."""
     stream = _video_stream(container, name)
     times, shown = [], 0
     for packet in _packets(container, stream):
@@ -96,7 +93,7 @@ def _count_frames(container: "InputContainer", name: str) -> int:
     return shown
 
 
-def _frames(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
+def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     decoder = stream.codec_context
     decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), 1
     for packet in _packets(container, stream):
@@ -109,10 +106,8 @@ def _frames(container: "InputContainer", stream: "VideoStream") -> Iterator["Vid
     yield from decoder.decode(None)
 
 
-def _upright(frame: "VideoFrame", pixel_aspect: float) -> tuple[Pixels, float]:
+def _upright(frame: av.VideoFrame, pixel_aspect: float) -> tuple[Pixels, float]:
     """RGB, turned and mirrored as the display matrix says: it takes (x, y) to (ax + cy, bx + dy)."""
-    from av.video.reformatter import Interpolation
-
     # The quick conversions round differently on each kind of processor, and models hold hashes of pixels.
     exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT | Interpolation.FULL_CHR_H_INT
     values = np.asarray(frame.reformat(format="rgb24", interpolation=exact).to_ndarray(), np.uint8)
@@ -127,31 +122,8 @@ def _upright(frame: "VideoFrame", pixel_aspect: float) -> tuple[Pixels, float]:
     return values[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1], pixel_aspect
 
 
-def _decode_all(container: "InputContainer", name: str, index: int, frames: int) -> Frame:
-    """Every frame is decoded: seeking is not exact, and a frame that is lost shifts all that follow."""
-    import av
-
-    stream, chosen, count = _video_stream(container, name), None, 0
-    with av.logging.Capture() as errors:
-        for frame in _frames(container, stream):
-            if frame.is_corrupt or errors:
-                raise reported_damage()
-            if count == index:
-                chosen = frame
-            count += 1
-    if errors:
-        raise reported_damage()
-    if chosen is None or count != frames:
-        raise UnreadableError(f"is damaged or oddly packed: {frames:,} frames decode as {count:,}. {_CONVERT}")
-    values, pixel_aspect = _upright(chosen, float(stream.sample_aspect_ratio or 1))
-    return Frame(values, index, frames, pixel_aspect)
-
-
-def read_video(file: IO[bytes], name: str, frame: int | None, stated_frames: int | None = None) -> Frame:
-    try:
-        import av
-    except ImportError:
-        raise UnreadableError('is a video. Install the extra: pip install ".[video]"') from None
+def video_frames(file: IO[bytes], name: str, wanted: Wanted, stated_frames: int | None = None) -> Iterator[Frame]:
+    """The wanted frames, upright. All are decoded: seeking is not exact, and a lost frame shifts all that follow."""
     av.logging.set_level(av.logging.ERROR)
     av.logging.set_skip_repeated(False)
     try:
@@ -159,8 +131,19 @@ def read_video(file: IO[bytes], name: str, frame: int | None, stated_frames: int
             frames = _count_frames(container, name)
         if stated_frames not in (None, frames):
             raise disagreement(f"it says {stated_frames:,} frame(s), and there are {frames:,}")
-        index = choose_frame(frame, frames, name)
-        with _open(file) as container:
-            return _decode_all(container, name, index, frames)
+        numbers, count = frame_numbers(wanted, frames, name), 0
+        with _open(file) as container, av.logging.Capture() as errors:
+            stream = _video_stream(container, name)
+            for frame in _frames(container, stream):
+                if frame.is_corrupt or errors:
+                    raise reported_damage()
+                if count in numbers:
+                    values, pixel_aspect = _upright(frame, float(stream.sample_aspect_ratio or 1))
+                    yield Frame(values, count, frames, pixel_aspect)
+                count += 1
     except av.FFmpegError:
         raise DecoderError(f"is not a readable MP4, MOV or AVI video: it is damaged or cut short. {AGAIN}") from None
+    if errors:
+        raise reported_damage()
+    if count != frames:
+        raise UnreadableError(f"is damaged or oddly packed: {frames:,} frames decode as {count:,}. {_CONVERT}")

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import InputError
-from demur.io.dicom.header import dicom_header, reading_elements
+from demur.io.dicom.header import SEGMENTATIONS, dicom_header, reading_elements
 from demur.io.formats import opened_file
-from demur.io.images.decoding import Shape, stored_values
+from demur.io.images.decoding import Shape
+from demur.io.images.isolation import frame_in_child
 from demur.io.masks.values import Drawing, Labels, Layer, Plane
 
-_SEGMENTATION_CLASSES = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
 _LOSSY_SYNTAXES = tuple(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 203))
 _EXPORT = "Export it on the image's own grid, or as PNG."
 
@@ -21,7 +21,7 @@ _EXPORT = "Export it on the image's own grid, or as PNG."
 def is_segmentation(path: Path) -> bool:
     header = dicom_header(path)
     with reading_elements(path.name):
-        return header.get("SOPClassUID") in _SEGMENTATION_CLASSES or "SegmentSequence" in header
+        return header.get("SOPClassUID") in SEGMENTATIONS or "SegmentSequence" in header
 
 
 def _group_items(header: Any, frame: int, sequence: str) -> list[Any]:
@@ -71,7 +71,7 @@ def dicom_planes(path: Path, name: str) -> Iterator[Plane]:
 
 def _frame_values(path: Path, name: str, index: int) -> NDArray[Any]:
     with opened_file(path, name) as file:
-        return stored_values(file, name, index)
+        return frame_in_child("dicom_values", file, name, index).values
 
 
 def _frame_sources(header: Any, frame: int) -> list[Any]:
@@ -80,7 +80,7 @@ def _frame_sources(header: Any, frame: int) -> list[Any]:
 
 
 def referenced_instances(header: Any, name: str) -> tuple[str, ...]:
-    """Those that the frames were drawn on come first."""
+    """The SOP instance UIDs that a segmentation refers to, those that its frames were drawn on first."""
     with reading_elements(name):
         frames = max(1, len(header.get("PerFrameFunctionalGroupsSequence") or []))
         items = [source for frame in range(frames) for source in _frame_sources(header, frame)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from demur.data.cohort import SetAside
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.dicom.header import Header
 from demur.io.formats import PICTURE_SUFFIXES, is_volume, stem_of
 from demur.io.locating import files_under, is_image, is_split_name, names_masks, without_role, words_of
@@ -46,7 +46,7 @@ class Pairing:
 
 
 def _stem(path: Path) -> str:
-    """`scan.dcm.nii.gz` has two suffixes."""
+    """The name in lower case, less up to two suffixes, as `scan.dcm.nii.gz` has."""
     return stem_of(Path(stem_of(path) or path.name)).casefold()
 
 
@@ -64,7 +64,7 @@ def _mostly_masks(files: Sequence[Path]) -> bool:
 
 
 def _mask_folders(by_folder: Mapping[Path, list[Path]], root: Path) -> set[Path]:
-    """Those that are named so or hold masks, and that have the same names as another folder or do both."""
+    """The folders that show two of three signs: a mask folder's name, masks inside, another folder's file names."""
     if len(by_folder) < 2:
         return set()
     folders_with = Counter(stem for files in by_folder.values() for stem in set(map(_stem, files)))
@@ -83,7 +83,7 @@ def _mask_folders(by_folder: Mapping[Path, list[Path]], root: Path) -> set[Path]
 
 
 def _namesakes(files: Sequence[Path]) -> dict[Path, tuple[list[Path], str]]:
-    """In one folder, the files whose name extends others', with those and with what it adds."""
+    """For each file whose name extends that of others in its folder: those others, and the ending that it adds."""
     by_stem: dict[str, list[Path]] = defaultdict(list)
     found = {}
     for path in sorted(files, key=lambda path: (is_volume(path), len(_stem(path)))):
@@ -142,18 +142,21 @@ def _pair_by_number(files: Sequence[Path], pairing: Pairing) -> None:
             pairing.set_aside.append(SetAside(mask, _NO_IMAGE))
 
 
-def _setting(path: Path, root: Path) -> frozenset[str]:
-    """What a file's folders say besides `images` and `masks`: its split or its class, for one."""
+def _folder_words(path: Path, root: Path) -> frozenset[str]:
+    """The words in a file's folder names besides `images` and `masks`, such as its split or its class."""
     return frozenset(word for folder in path.relative_to(root).parts[:-1] for word in without_role(folder).split())
 
 
-def _in_the_same_setting(mask: frozenset[str], images: Mapping[Path, frozenset[str]]) -> list[Path]:
+def _in_like_folders(mask: frozenset[str], images: Mapping[Path, frozenset[str]]) -> list[Path]:
     same = [image for image, own in images.items() if own == mask]
     return same or [image for image, own in images.items() if own < mask or own > mask]
 
 
 def _pair_across(masks: Sequence[Path], mask_root: Path, images: Sequence[Path], root: Path, pairing: Pairing) -> None:
-    """Folder names tell namesakes apart. If they fit nowhere, as `raw` and `masks_reader1`, only splits count."""
+    """Pair masks with images in other folders, by name, and among images of one name by their folders' words.
+
+    If those fit no mask, as with `raw` and `masks_reader1`, only the names of splits count.
+    """
     by_name, by_number = defaultdict(list), defaultdict(list)
     for image in images:
         for name in {_stem(image), _CHANNEL.sub("", _stem(image))}:
@@ -164,8 +167,8 @@ def _pair_across(masks: Sequence[Path], mask_root: Path, images: Sequence[Path],
     def images_of(mask: Path, counts: Callable[[str], bool]) -> list[Path]:
         # `mask_0001` belongs to `bus_0001`.
         named = by_name[bases[mask]] if bases[mask] else by_number.get(_MASK_AFFIX.sub("", _stem(mask)), [])
-        settings = {image: frozenset(filter(counts, _setting(image, root))) for image in named}
-        return _in_the_same_setting(frozenset(filter(counts, _setting(mask, mask_root))), settings)
+        words = {image: frozenset(filter(counts, _folder_words(image, root))) for image in named}
+        return _in_like_folders(frozenset(filter(counts, _folder_words(mask, mask_root))), words)
 
     found = {mask: images_of(mask, bool) for mask in masks}
     if not any(found.values()):
@@ -174,8 +177,8 @@ def _pair_across(masks: Sequence[Path], mask_root: Path, images: Sequence[Path],
         if len(fitting) > 1:
             one, other = (image.relative_to(root) for image in fitting[:2])
             raise InputError(
-                f"{mask.name} could be the mask of {one} or {other}. Name the folder of the images with --image-dir "
-                "DIR, or list each image with its mask in a manifest."
+                f"{mask.name} could be the mask of {one} or {other}. Name the folder of the images with "
+                f"{option('image_dir', 'DIR')}, or list each image with its mask in a manifest."
             )
         if fitting:
             pairing.add(fitting[0], mask, _stem(mask).replace(bases[mask], "", 1) if bases[mask] else "")
@@ -188,11 +191,11 @@ def _refuse_rival_folders(pairing: Pairing) -> None:
         if len(folders := sorted({mask.parent for mask in masks})) > 1:
             raise InputError(
                 f"{image.name} has masks in both {folders[0]} and {folders[1]}. Name the ones to use with "
-                "--mask-dir DIR."
+                f"{option('mask_dir', 'DIR')}."
             )
 
 
-def pair_masks(
+def _pair_masks(
     files: Sequence[Path], in_mask_dir: tuple[Path, Sequence[Path]] | None, never_images: Collection[Path]
 ) -> Pairing:
     """`files` are images, masks or volumes, by absolute paths. Masks in the user's own folder replace any others."""
@@ -221,7 +224,8 @@ def pair_masks(
     ]
     apart = [path for folder in sorted(mask_folders) for path in by_folder[folder]]
     if in_mask_dir and given.isdisjoint(images):
-        pairing = Pairing(set_aside=[SetAside(path, "a mask outside --mask-dir") for path in sorted({*beside, *apart})])
+        reason = f"a mask outside {option('mask_dir')}"
+        pairing = Pairing(set_aside=[SetAside(path, reason) for path in sorted({*beside, *apart})])
         _pair_across(in_mask_dir[1], in_mask_dir[0], images, root, pairing)
     else:
         _pair_across(apart, root, images, root, pairing)
@@ -229,7 +233,7 @@ def pair_masks(
     return pairing
 
 
-def pair_segmentations(headers: Mapping[Path, Header], pairing: Pairing) -> None:
+def _pair_segmentations(headers: Mapping[Path, Header], pairing: Pairing) -> None:
     """A DICOM segmentation names its own images."""
     images = {header.instance: path for path, header in headers.items() if not header.other_object}
     for path, header in headers.items():
@@ -239,7 +243,7 @@ def pair_segmentations(headers: Mapping[Path, Header], pairing: Pairing) -> None
 
 
 def absolute(path: Path) -> Path:
-    """Without following links, as a linked file's own name and folder are what the user sees."""
+    """The absolute path, without following links: a link's own name and folder are what the user sees."""
     return Path(os.path.normpath(path.absolute()))
 
 
@@ -248,7 +252,7 @@ def _could_be_masks(files: Iterable[Path]) -> list[Path]:
 
 
 def _mask_folders_in(place: Path, folders: Iterable[Path], home: Path) -> list[Path]:
-    """Other cohorts may lie above the table's `home`. There, a name must say nothing that the images' path does not."""
+    """The mask folders in `place`. Above the table's `home` lie other cohorts, so there a name must fit the images."""
     if not (os.access(place, os.R_OK) and place.is_dir()):
         return []
     found = [Path(entry.path) for entry in os.scandir(place) if names_masks(entry.name) and entry.is_dir()]
@@ -284,8 +288,8 @@ def attach_masks(
     paths = [absolute(row.path) for row in listing.rows]
     pictures = [path for path in dict.fromkeys([*paths, *others]) if not headers.get(path, Header()).other_object]
     given = (absolute(mask_dir), _could_be_masks(files_under(mask_dir))) if mask_dir else None
-    pairing = pair_masks(pictures, given, never_images)
-    pair_segmentations(headers, pairing)
+    pairing = _pair_masks(pictures, given, never_images)
+    _pair_segmentations(headers, pairing)
     masks, uses, rows, several = pairing.masks, Counter(paths), [], 0
     for row, path in zip(listing.rows, paths, strict=True):
         own = [] if row.box or row.mask else sorted(pairing.masks_of.get(path, []))

@@ -1,4 +1,4 @@
-"""Boxes from segmentation masks."""
+"""Read a mask in any format, and turn it into boxes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,10 +13,10 @@ from PIL import Image
 
 from demur.data.boxes import Box
 from demur.data.labels import listed
-from demur.errors import DemurError, InputError
+from demur.errors import DemurError, InputError, option
 from demur.io import slides
 from demur.io.dicom.header import dicom_header
-from demur.io.formats import container_of, is_volume, opened_file, refuse_unread_format
+from demur.io.formats import Container, is_volume, opened_file, readable_container
 from demur.io.images.decoding import Shape, image_shape
 from demur.io.images.pictures import JPEG_FORMATS, deep_grey, flatten, frame_count, opened_picture, upright_frame
 from demur.io.images.pixels import choose_frame
@@ -30,11 +30,6 @@ _SPECK_PIXELS = 16
 _SHAPE_TOLERANCE = 0.02
 _FRAMES_JUDGED = 16
 _ONE_LESION_FILLS = 0.8
-_SEVERAL = (
-    "mark several things, and each is boxed as a whole. Keep only the lesion in them, or make each part a case with "
-    "--set mask_cases=components"
-)
-_SCALED = "have another size than their images, and were scaled to them. That is wrong if they are of a crop"
 
 
 class EmptyMaskError(InputError):
@@ -54,9 +49,9 @@ class MaskBox(NamedTuple):
     scaled: bool = False
 
 
-def _holds_dicom(path: Path, name: str) -> bool:
+def _container(path: Path, name: str) -> Container:
     with opened_file(path, name) as file:
-        return container_of(file) == "dicom"
+        return readable_container(file, name)
 
 
 def _shape_of_image(image: Path, frame: int | None) -> Shape:
@@ -92,7 +87,7 @@ def _plane(image: Image.Image, lossy: bool) -> Plane:
     return Plane(colours, lossy)
 
 
-def picture_planes(path: Path, name: str) -> Iterator[Plane]:
+def _picture_planes(path: Path, name: str) -> Iterator[Plane]:
     """Each frame, upright."""
     with opened_file(path, name) as file:
         is_lossy_webp = file.read(16)[8:] == b"WEBPVP8 "
@@ -103,13 +98,10 @@ def picture_planes(path: Path, name: str) -> Iterator[Plane]:
 
 
 def _read(mask: Path, name: str, image: Path, shape: Shape) -> Drawing:
-    image_is_dicom = _holds_dicom(image, image.name)
+    image_is_dicom = _container(image, image.name) == "dicom"
     if is_volume(mask):
         return volume_drawing(mask, name, shape, mask_dicom.image_geometry(image) if image_is_dicom else np.eye(4))
-    with opened_file(mask, name) as file:
-        container = container_of(file)
-        if container == "other":
-            refuse_unread_format(file, name)
+    container = _container(mask, name)
     if container == "video":
         raise InputError(f"{name} is a video. Save the mask of one frame as PNG, or of all as a TIFF stack.")
     if container == "dicom" and mask_dicom.is_segmentation(mask):
@@ -121,7 +113,7 @@ def _read(mask: Path, name: str, image: Path, shape: Shape) -> Drawing:
             f"{name} has {own.frames} frames and its image {shape.frames}. Give it one for each of the image's, "
             "or one in all."
         )
-    planes = mask_dicom.dicom_planes(mask, name) if container == "dicom" else picture_planes(mask, name)
+    planes = mask_dicom.dicom_planes(mask, name) if container == "dicom" else _picture_planes(mask, name)
     return Drawing(own.size, _layers_of(planes, own.frames, name))
 
 
@@ -135,7 +127,7 @@ def _boxes_of(parts: Labels, least_pixels: int) -> list[Box]:
 
 
 def _lesion_boxes(labels: Labels) -> list[Box]:
-    """One for each connected part of each label, in reading order."""
+    """A box for each connected part of each label, in reading order."""
     parts, count = np.zeros(labels.shape, np.int32), 0
     marked = labels != 0
     numbered = np.zeros(labels.shape, np.int32)
@@ -212,65 +204,69 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> 
     return [MaskBox(box.scaled(across, down), on_frame, used in mixed, drawing.size != shape.size) for box in chosen]
 
 
-def _planes_to_judge(path: Path) -> Iterator[Plane]:
+def _planes_to_judge(path: Path, container: Container) -> Iterator[Plane]:
     if is_volume(path):
         frames = np.moveaxis(read_volume(path, path.name).voxels[0], -1, 0)
         return (Plane(values) for values in frames if values.any())
     image_shape(path)  # Refuses what holds no picture.
-    return (mask_dicom.dicom_planes if _holds_dicom(path, path.name) else picture_planes)(path, path.name)
+    return (mask_dicom.dicom_planes if container == "dicom" else _picture_planes)(path, path.name)
 
 
 def looks_like_mask(path: Path) -> bool:
-    """By content: a few flat values, or a DICOM segmentation. False for a file that can't be read."""
+    """Whether a file holds a few flat values or a DICOM segmentation. False if it can't be read."""
     try:
-        with opened_file(path, path.name) as file:
-            container = container_of(file)
+        container = "other" if is_volume(path) else _container(path, path.name)
         if container == "video" or slides.is_slide(path):
             return False
         if container == "dicom" and mask_dicom.is_segmentation(path):
             return True
-        return not any(map(is_picture, islice(_planes_to_judge(path), _FRAMES_JUDGED)))
+        return not any(map(is_picture, islice(_planes_to_judge(path, container), _FRAMES_JUDGED)))
     except DemurError:
         return False
 
 
 def segmented_instances(path: Path) -> tuple[str, ...]:
     """The SOP instance UIDs that a DICOM segmentation refers to. Any other file that can be read has none."""
-    if _holds_dicom(path, path.name) and mask_dicom.is_segmentation(path):
+    if _container(path, path.name) == "dicom" and mask_dicom.is_segmentation(path):
         return mask_dicom.referenced_instances(dicom_header(path), path.name)
     return ()
 
 
-def _rows_of_mask(row: Row, mask: Path, components: bool, doubts: dict[str, list[str]]) -> list[Row]:
-    """`doubts` gathers the masks' names under what must be said of them."""
-    try:
-        found = mask_boxes(mask, row.path, row.frame, components)
-    except UnreadImageError:
-        return [row]  # Decoding the image reports this.
-    for doubt, applies in ((_SEVERAL, found[0].several), (_SCALED, found[0].scaled)):
-        if applies:
-            doubts[doubt].append(mask.name)
-    return [replace(row, box=own.box, frame=own.frame) for own in found]
-
-
 def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> list[Row]:
-    """An empty mask is a fault, unless a whole class has no others: those are frames with no lesion."""
+    """The rows, with a box for each mask. An empty mask is a fault, unless all those of its class are empty."""
     if not any(row.mask for row in rows):
         return rows
-    boxed, empty, chosen_frames = [], [], 0
-    doubts: dict[str, list[str]] = defaultdict(list)
+    boxed, empty, several, scaled, chosen_frames = [], [], [], [], 0
     for row in track(rows, "Reading masks", len(rows)):
+        if not row.mask or row.box or row.fault:
+            boxed.append(row)
+            continue
         try:
-            found = (
-                _rows_of_mask(row, row.mask, components, doubts) if row.mask and not (row.box or row.fault) else [row]
-            )
+            found = mask_boxes(row.mask, row.path, row.frame, components)
+        except UnreadImageError:
+            boxed.append(row)  # Decoding the image reports this.
         except InputError as error:
-            found = [replace(row, fault=str(error))]
+            boxed.append(replace(row, fault=str(error)))
             if isinstance(error, EmptyMaskError):
-                empty += found
-        chosen_frames += found[0].frame != row.frame
-        boxed += found
-    notices.add(*(f"{len(names)} masks, such as {min(names)}, {doubt}." for doubt, names in doubts.items()))
+                empty.append(boxed[-1])
+        else:
+            boxed += [replace(row, box=own.box, frame=own.frame) for own in found]
+            chosen_frames += found[0].frame != row.frame
+            if found[0].several:
+                several.append(row.mask.name)
+            if found[0].scaled:
+                scaled.append(row.mask.name)
+    if several:
+        notices.add(
+            f"{len(several)} masks, such as {min(several)}, mark several things, and each is boxed as a whole. Keep "
+            "only the lesion in them, or make each part a case with "
+            f"{option('overrides', {'mask_cases': 'components'})}."
+        )
+    if scaled:
+        notices.add(
+            f"{len(scaled)} masks, such as {min(scaled)}, have another size than their images, and were scaled to "
+            "them. That is wrong if they are of a crop."
+        )
     with_lesions = {row.label for row in boxed if row.box}
     if with_lesions and (without := sorted({row.label for row in empty} - with_lesions - {""})):
         notices.add(f"Every mask of the class {listed(without)} is empty, so its images are cases with no box.")

@@ -38,10 +38,6 @@ _FAULTS = (ValueError, LookupError, TypeError, EOFError, OSError, OverflowError,
 _REDRAW = "Save it from 3D Slicer or ITK-SNAP on this image's own grid, or as PNG."
 
 
-class MaskSetupError(DemurError):
-    """Something that the user must install before such masks can be read. It is no fault of one case."""
-
-
 class Volume(NamedTuple):
     voxels: NDArray[Any]
     """`(layers, i, j, k)`."""
@@ -52,8 +48,9 @@ class Volume(NamedTuple):
     """Where that part starts."""
 
 
-def _missing_extra(name: str) -> MaskSetupError:
-    return MaskSetupError(f'{name} is a NIfTI or NRRD file. Install the extra: pip install ".[masks]"')
+def _missing_extra(name: str) -> DemurError:
+    """Not an InputError, which would cost one case: this stops the run."""
+    return DemurError(f'{name} is a NIfTI or NRRD file. Install the extra: pip install ".[masks]"')
 
 
 def _unpacked(stream: IO[bytes] | io.BufferedIOBase, most: int) -> bytes:
@@ -250,7 +247,7 @@ def _layers(voxels: NDArray[Any], name: str) -> Iterator[Layer]:
 
 
 def volume_drawing(path: Path, name: str, shape: Shape, image: Affine) -> Drawing:
-    """`image` has the unit directions of the image's columns, rows and frames, and its first pixel's place."""
+    """The mask on the image's grid. `image` is that grid's geometry, as `dicom.image_geometry` gives it."""
     volume = read_volume(path, name)
     if not volume.voxels.any():
         return Drawing(shape.size, [])
