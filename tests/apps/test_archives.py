@@ -62,7 +62,7 @@ def test_a_uid_is_a_whole_id(tmp_path):
 def test_one_id_for_everyone_is_asked_about(tmp_path, patient):
     for seed in range(3):
         scan(tmp_path / f"{seed}.dcm", seed, PatientID=patient, PatientName=f"Subject^{seed}")
-    with pytest.raises(InputError, match="--column patient=none"):
+    with pytest.raises(InputError, match="'patient': 'none'"):
         read(tmp_path)
     assert read(tmp_path, columns={"patient": "none"}).cases.patient.nunique() == 3
 

@@ -166,9 +166,9 @@ def test_rival_folders_are_asked_about(tmp_path):
     mask(tmp_path / "masks_reader2/1.png", SECOND_BOX)
     table = tmp_path / "cohort.csv"
     table.write_text("image,label\n1,benign\n")
-    with pytest.raises(InputError, match=r"denoised/1.png or raw/1.png.*--image-dir"):
+    with pytest.raises(InputError, match=r"denoised/1.png or raw/1.png.*image_dir"):
         read(table)
-    with pytest.raises(InputError, match="--mask-dir"):
+    with pytest.raises(InputError, match=r"mask.dir"):
         read(table, image_dir=tmp_path / "raw")
     cohort = read(table, image_dir=tmp_path / "raw", mask_dir=tmp_path / "masks_reader2")
     assert cases(cohort) == [("1", "benign", SECOND_BOX)]
@@ -197,7 +197,7 @@ def test_the_level_of_the_classes_is_found(tmp_path, folder):
 
 def test_two_levels_that_could_be_the_classes_are_asked_about(tmp_path):
     images(tmp_path, *(f"{site}/{label}/1.png" for site in ("north", "south") for label in ("cyst", "solid")))
-    with pytest.raises(InputError, match=r"--class-level 1.*--class-level 2"):
+    with pytest.raises(InputError, match=r"class_level=1.*class_level=2"):
         read(tmp_path)
     assert set(read(tmp_path, class_level=2).cases.label) == {"cyst", "solid"}
     named = read_cohort([tmp_path], ReadOptions(), Notices(), Purpose(positive=["solid"]))
@@ -290,7 +290,7 @@ def test_a_table_that_contradicts_its_class_folders(tmp_path):
 
 def test_one_class_inside_another_is_asked_about(tmp_path):
     images(tmp_path, "benign/1.png", "malignant/2.png", "malignant/benign/3.png")
-    with pytest.raises(InputError, match=r"malignant/benign/3\.png.*--class-level 1"):
+    with pytest.raises(InputError, match=r"malignant/benign/3\.png.*class_level=1"):
         read(tmp_path)
 
 
@@ -305,7 +305,7 @@ def test_a_number_that_a_spreadsheet_rewrote_finds_its_image(tmp_path, written):
     ("rows", "message"),
     [
         ('image,note\n1.png,"2 cm\n2.png,ok\n3.png,3"\n', "rows 2 to 4: two quotation marks"),
-        ("image,lesion\n1.png,cyst\n2.png,cyst\n3.png,IDC\n", "--column lesion=none"),
+        ("image,lesion\n1.png,cyst\n2.png,cyst\n3.png,IDC\n", "'lesion': 'none'"),
     ],
 )
 def test_rows_never_merge_unannounced(tmp_path, rows, message):

@@ -87,7 +87,7 @@ def test_workbooks(manifest, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gbk"])
 def test_other_encodings_are_named_and_can_be_given(manifest, encoding):
-    with pytest.raises(InputError, match=r"not UTF-8.*--encoding"):
+    with pytest.raises(InputError, match=r"not UTF-8.*encoding"):
         read(manifest(CLEAN, encoding))
     assert_clean(read(manifest(CLEAN, encoding), encoding=encoding))
 
@@ -115,7 +115,7 @@ def test_unreadable_tables_name_the_cause(manifest, text, message):
         ("212,6,40,60", "row 3: xmax 40 is left of xmin 212. Are these x, y, width, height?"),
         ("0.1,0.1,0.5,0.6", "pixels, not fractions"),
         ("5,,50,60", "ymin is empty"),
-        ('5,6,"1,050",60', "decimal or a thousand"),
+        ('5,6,"1,050",60', "may mean 1.05 or 1050"),
         ("5,6,50px,60", "not a plain number"),
     ],
 )
@@ -143,7 +143,7 @@ def test_labels_have_one_spelling_and_the_positive_is_never_guessed():
     )
     assert positive_classes(["benign", "malignant"], []) == ["malignant"]
     for classes in (["NORMAL", "PNEUMONIA"], ["1", "2"]):
-        with pytest.raises(InputError, match="--positive"):
+        with pytest.raises(InputError, match="positive"):
             positive_classes(classes, [])
 
 
@@ -211,7 +211,7 @@ def test_classes_that_look_like_missing_values_stay(tmp_path, labels):
 def test_a_class_that_may_mean_missing_is_named_and_can_be_mapped(tmp_path, code):
     text = f"label,probability\n0,0.1\n1,0.9\n{code},0.5\n"
     scores = scores_of(tmp_path, text)
-    assert code in set(scores.cases.label) and f"--label-map={code}=NA" in scores.notes[0]
+    assert code in set(scores.cases.label) and f"label_map={ {code: 'NA'} }" in scores.notes[0]
     assert set(scores_of(tmp_path, text, label_map={code: "NA"}).cases.label) == {"0", "1"}
 
 
@@ -222,9 +222,10 @@ DAMAGED = ["2.02401E+11", "2,02401E+11", "1E+12", "202401000000", "1101011990030
 @pytest.mark.parametrize("role", ["patient", "group", "id"])
 def test_ids_that_a_spreadsheet_changed_are_a_question(tmp_path, role, cell):
     table = with_columns(tmp_path, **{role: [cell, cell, cell, "P4"]})
-    (question,) = read_identifiers(table, {}).questions
-    assert f"row 2: {role} {cell}" in question and f"--column {role}=none" in question
-    assert table.text(role) == ["", "", "", "P4"]
+    read = read_identifiers(table, {})
+    (question,) = read.questions
+    assert f"row 2: {role} {cell}" in question and f"columns={ {role: 'none'} }" in question
+    assert (read.ids if role == "id" else read.patients) == ["", "", "", "P4"]
 
 
 @pytest.mark.parametrize(
@@ -277,7 +278,7 @@ def test_arms_are_not_taken_for_patients_unasked(tmp_path, groups):
     cells = {"Group": groups, "label": (["x1", "x2"] * 3)[: len(groups)]}
     patients = read_identifiers(with_columns(tmp_path, **cells), {})
     assert not any(patients.patients) and patients.spare_group == list(map(str, groups))
-    assert "--column patient=Group" in patients.questions[0] and "--column group=none" in patients.questions[0]
+    assert "{'patient': 'Group'}" in patients.questions[0] and "{'group': 'none'}" in patients.questions[0]
     for chosen, is_named in (({"patient": "Group"}, True), ({"group": "none"}, False)):
         table = with_columns(tmp_path, chosen, **cells)
         settled = read_identifiers(table, chosen)
@@ -302,7 +303,7 @@ def test_placeholders_are_nobody(tmp_path, cell):
     some = read_identifiers(with_columns(tmp_path, patient=[cell, "p1", cell]), {})
     assert is_placeholder(cell) and some.patients == ["", "p1", ""] and "2 of 3" in some.notes[0] and not some.questions
     text = f"patient,label,probability\n{cell},0,0.1\n{cell},1,0.9\n"
-    with pytest.raises(InputError, match="--column patient=none"):
+    with pytest.raises(InputError, match="'patient': 'none'"):
         scores_of(tmp_path, text)
     assert not scores_of(tmp_path, text, columns={"patient": "none", "group": "none"}).cases.patient.any()
 
@@ -375,7 +376,7 @@ def test_the_sheet_and_hidden_rows_are_named(tmp_path):
 def test_a_point_in_a_workbooks_text_may_part_thousands(tmp_path):
     table = read_table(saved(workbook(["image", "xmin"], ["a.png", 1.125], ["b.png", "1.050"]), tmp_path), ROLES, {})
     assert table.number("xmin", 0, may_be_thousands=True) == 1.125
-    with pytest.raises(InputError, match="decimal or a thousand"):
+    with pytest.raises(InputError, match=r"may mean 1.05 or 1050"):
         table.number("xmin", 1, may_be_thousands=True)
 
 

@@ -446,7 +446,7 @@ def test_the_one_attribute_that_holds_a_diagnosis_is_the_label(export):
 )
 def test_a_diagnosis_in_doubt_is_asked_for(export, first, second):
     listing = export(with_attributes(first | {"mrn": "p"}, second))
-    assert "--column label=NAME" in listing.questions[0] and not any(row.label for row in listing.rows)
+    assert "{'label': 'NAME'}" in listing.questions[0] and not any(row.label for row in listing.rows)
     chosen = export({}, columns={"label": "pathology", "patient": "mrn"})
     assert [row.label for row in chosen.rows] == [first["Pathology"], second["Pathology"]]
     assert chosen.rows[0].patient == "p" and not chosen.questions
@@ -457,7 +457,7 @@ def test_a_diagnosis_in_doubt_is_asked_for(export, first, second):
 
 def test_names_that_are_diagnoses_outrank_an_attribute_aloud(export):
     listing = export({"x.json": coco({"attributes": {"reader": "malignant"}})})
-    assert listing.rows[0].label == "benign" and "--column label=reader" in said(listing)
+    assert listing.rows[0].label == "benign" and "{'label': 'reader'}" in said(listing)
 
 
 def test_both_diagnoses_at_once_is_a_fault(export):

@@ -139,7 +139,7 @@ def test_a_messy_cohort_with_three_classes_lesions_and_a_test_split(rows, tmp_pa
     ]
     rows.to_csv(tmp_path / "m.csv", index=False)
     options = {"overrides": TINY, "positive": "malignant"}
-    with pytest.raises(InputError, match=r"2 cases can't be used(.|\n)*gone.png(.|\n)*--skip-bad"):
+    with pytest.raises(InputError, match=r"2 cases can't be used(.|\n)*gone.png(.|\n)*skip_bad=True"):
         demur.train(tmp_path / "m.csv", tmp_path / "run", **options)
     result = demur.train(tmp_path / "m.csv", tmp_path / "run", skip_bad=True, **options)
     table, html = result.predictions, (result.out / "report.html").read_text()

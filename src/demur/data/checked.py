@@ -19,7 +19,7 @@ from demur.data.problems import (
     refuse,
     summarise,
 )
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.progress import Notices
 
 
@@ -136,17 +136,17 @@ def training_outcome(cohort: Cohort, named: Sequence[str]) -> dict[str, bool]:
         message = f"Training needs at least two classes, and {cohort.name} has "
         if classes:
             raise InputError(f"{message}only {listed(classes)}.")
-        others = list(cohort.extra)
-        hint = f" Its other columns are {listed(others)}; use --column label=NAME." if others else ""
+        others, named = list(cohort.extra), option("columns", {"label": "NAME"})
+        hint = f" Its other columns are {listed(others)}; use {named}." if others else ""
         raise InputError(f"{message}no labels.{hint}")
     positive = positive_classes(classes, named)
     if len(positive) == len(classes):
-        raise InputError("--positive names every class, which leaves no negatives to train on.")
+        raise InputError(f"{option('positive')} names every class, which leaves no negatives to train on.")
     return {name: name in positive for name in classes}
 
 
 def check_classes_early(cohort: Cohort, positive: Sequence[str]) -> None:
-    """Before the slow part, so that a missing --positive is told at once. A faulty row may hide a class."""
+    """Raise `training_outcome`'s errors before any image is decoded, unless a faulty row may hide a class."""
     if not any(view.fault for views in cohort.views for view in views):
         training_outcome(cohort, positive)
 
@@ -168,7 +168,8 @@ def set_test_split_aside(
     is_test = np.asarray(splits.str.casefold() == name.casefold(), dtype=bool) & bool(name)
     if is_test.all() or not is_test.any():
         if len(names := sorted(set(splits) - {""})) > 1:
-            notices.add(f"The splits {listed(names)} are all used. --set test_split=NAME holds one out as a test.")
+            setting = option("overrides", {"test_split": "NAME"})
+            notices.add(f"The splits {listed(names)} are all used. {setting} holds one out as a test.")
         return checked, None
     leaks = checked.same_patient_as(is_test)[~is_test]
     notices.add(f"The {is_test.sum()} cases of the split {name!r} are held out, to test the final model.")

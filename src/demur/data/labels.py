@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from demur.errors import InputError
+from demur.errors import InputError, option
 
 _SAME = {"benign": "0", "malignant": "1"}
 _CODE = re.compile(r"-?\d+|true|false")
@@ -103,9 +103,10 @@ def positive_classes(classes: Sequence[str], named: Sequence[str]) -> list[str]:
     keys = {class_key(name) for name in classes}
     wanted = {class_key(name) for name in named}
     if unknown := [name for name in named if class_key(name) not in keys]:
-        raise InputError(f"--positive {unknown[0]} is not one of the classes: {listed(classes)}.")
+        raise InputError(f"{option('positive', unknown[0])} is not one of the classes: {listed(classes)}.")
     if not wanted and not keys <= {"0", "1"}:
-        raise InputError(f"Which class is positive? The classes are {listed(classes)}. Name it with --positive NAME.")
+        how = option("positive", "NAME")
+        raise InputError(f"Which class is positive? The classes are {listed(classes)}. Name it with {how}.")
     return [name for name in classes if class_key(name) in (wanted or {"1"})]
 
 

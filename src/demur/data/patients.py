@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from demur.errors import InputError
+from demur.errors import InputError, option
 
 Marks = NDArray[np.bool_]
 
@@ -104,7 +104,7 @@ class Patients:
             return [
                 f"{unnamed} cases name no patient, so each counts as its own unless it shares an image with another. "
                 "If some share a patient, the results are too good and the bounds too narrow: add a patient column, "
-                "or name one with --column patient=NAME."
+                f"or name one with {option('columns', {'patient': 'NAME'})}."
             ]
         return []
 
@@ -137,8 +137,8 @@ def check_split(part: Numbers, parts: int, classes: Numbers, groups: Numbers, na
         if len(np.unique(part[classes == number])) < parts:
             raise InputError(
                 f"The class {name!r} has too few patients ({len(np.unique(groups[classes == number]))}) to be in "
-                f"each of the {parts} {what}. Add cases, merge classes with --label-map, or use fewer folds "
-                "(--set folds=N). Identical images count as one patient."
+                f"each of the {parts} {what}. Add cases, merge classes with {option('label_map')}, or use fewer folds "
+                f"({option('overrides', {'folds': 'N'})}). Copies of an image or frames of a video are one patient."
             )
 
 

@@ -9,16 +9,19 @@ import pandas as pd
 
 from demur.data.case import CaseCheck
 from demur.data.cohort import Cohort, Problem
-from demur.errors import InputError
+from demur.errors import InputError, option
 
 MIDDLE_FRAME = "Some files have several frames, and the middle one was used. A frame column picks another."
 _SAME_BOX = 0.5
 _SHOWN = 8
-_ELSEWHERE = "If the images are elsewhere, name their folder with --image-dir DIR."
 
 PLANNED_ID = re.compile(r"((?:chosen|random)-[0-9a-f]{8})-(\d+)")
 _PLANNED = re.compile(r"(chosen|random)-[0-9a-f]{8}(-\d+)?(#\d+)?", re.IGNORECASE)
 _CHOSEN = re.compile(r"chosen-[0-9a-f]{8}(-\d+)?(#\d+)?", re.IGNORECASE)
+
+
+def _elsewhere() -> str:
+    return f"If the images are elsewhere, name their folder with {option('image_dir', 'DIR')}."
 
 
 def refuse(problems: Sequence[Problem], instead: str = "go on without them") -> None:
@@ -29,14 +32,14 @@ def refuse(problems: Sequence[Problem], instead: str = "go on without them") -> 
     lines = [f"  {problem.detail}" for problem in problems[:_SHOWN]] + ["  ..."] * (len(problems) > _SHOWN)
     opening = f"{count} {'case' if count == 1 else 'cases'} can't be used:"
     if 2 * sum(problem.problem == "missing_file" for problem in problems) > max(len(problems), _SHOWN):
-        lines.append(_ELSEWHERE)
-    raise InputError("\n".join([opening, *lines, f"Fix them, or add --skip-bad to {instead}."]))
+        lines.append(_elsewhere())
+    raise InputError("\n".join([opening, *lines, f"Fix them, or add {option('skip_bad', True)} to {instead}."]))
 
 
 def nothing_usable(name: str, problems: Sequence[Problem]) -> InputError:
     lines = [f"  {problem.detail}" for problem in problems[:_SHOWN]]
     if any(problem.problem == "missing_file" for problem in problems):
-        lines.append(_ELSEWHERE)
+        lines.append(_elsewhere())
     return InputError("\n".join([f"No case could be read from {name}:", *lines]))
 
 
@@ -106,5 +109,5 @@ def refuse_chosen(ids: Iterable[str], extra: pd.DataFrame) -> None:
     if first := next(filter(_CHOSEN.fullmatch, _marks(ids, extra)), None):
         raise InputError(
             f"Cases such as {first} were chosen by demur plan for their scores, so they are no fair sample, and "
-            "every figure and bound from them would be biased. Use them with demur adapt --plan plan.json."
+            f"every figure and bound from them would be biased. Use them in adapt, with {option('plan', 'plan.json')}."
         )

@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.formats import IMAGE_SUFFIXES, is_dicom, is_volume, stem_of
 from demur.io.rows import ReadOptions
 
@@ -119,6 +119,10 @@ class PathMatcher:
         return matches[0] if len(matches) == 1 else path
 
 
+def name_image_dir() -> str:
+    return f"Name its folder with {option('image_dir', 'DIR')}."
+
+
 class Located(NamedTuple):
     """A path for each name. One that was not found is where the name points, and does not exist."""
 
@@ -220,12 +224,12 @@ def locate(
     found = _search(index, names, foreign=bool(given) or (from_a_tool and absolute))
     if not given:
         found = [_of_the_wanted_kind(matches, folder, masks) for matches in found]
-    kind, flag = ("masks", "--mask-dir") if masks else ("images", "--image-dir")
+    kind, flag = ("masks", option("mask_dir", "DIR")) if masks else ("images", option("image_dir", "DIR"))
     paths = []
     for name, written, is_there, matches in zip(names, as_written, there, found, strict=True):
         if len(matches) > 1 and not is_there:
             one, other, *_ = _shown(matches, folder)
-            way_out = f"Name the folder of the {kind} with {flag} DIR"
+            way_out = f"Name the folder of the {kind} with {flag}"
             if len({path.parent for path in matches}) == 1:
                 way_out = "Give the names their suffix"
             raise InputError(f"{name} could be {one} or {other}. {way_out}, or give each its path.")
@@ -234,7 +238,7 @@ def locate(
     if given or places in ([], ["."]):
         return Located(paths, [])
     shown = ", ".join(places if len(places) <= 4 else [*places[:3], f"and {len(places) - 3} more folders"])
-    return Located(paths, [f"The {kind} were found in {shown}. If they are elsewhere, give {flag} DIR."])
+    return Located(paths, [f"The {kind} were found in {shown}. If they are elsewhere, give {flag}."])
 
 
 def is_folder(path: Path) -> bool:
@@ -268,7 +272,7 @@ def _flattened(names: Sequence[str], folders: Sequence[Path]) -> Located | None:
         return None
     note = (
         f"The folders of names such as {names[0]} are not here, so the images were found by their file names "
-        f"in {folder}. If they are elsewhere, give --image-dir DIR."
+        f"in {folder}. If they are elsewhere, give {option('image_dir', 'DIR')}."
     )
     return Located(list(map(PathMatcher(folder), short)), [note])
 

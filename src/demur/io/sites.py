@@ -9,7 +9,7 @@ from pathlib import Path
 
 from demur.data.cohort import Cohort
 from demur.data.labels import is_missing, listed, unify
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.tables.table import key
 from demur.progress import Notices
 
@@ -19,7 +19,7 @@ _FEWEST_RECURRING = 10
 
 
 def checked_text(text: str, flag: str, limit: int) -> str:
-    """On one line, and short enough for the summary's one page."""
+    """The text on one line, if it is short enough for the summary's one page. `flag` names it in the error."""
     words = " ".join(text.split())
     if len(words) > limit:
         raise InputError(f"{flag} has {len(words)} characters; the limit is {limit}.")
@@ -54,18 +54,18 @@ class Naming:
 
     def of_inputs(self, sources: Sequence[object]) -> dict[str, str]:
         """Each input's name and description, in order."""
-        for flag, given in (("--cohort-name", self.names), ("--cohort-description", self.descriptions)):
+        for flag, given in ((option("cohort_name"), self.names), (option("cohort_description"), self.descriptions)):
             if len(given) not in (0, len(sources)):
                 raise InputError(f"Give {flag} once for each cohort, in their order: {len(sources)}, not {len(given)}.")
-        names = [checked_text(name, "--cohort-name", NAME_LENGTH) for name in self.names]
+        names = [checked_text(name, option("cohort_name"), NAME_LENGTH) for name in self.names]
         if len({name.casefold() for name in names} - {""}) < len(names):
-            raise InputError("Each --cohort-name must say something, and differ from the others.")
-        texts = [checked_text(text, "--cohort-description", DESCRIPTION_LENGTH) for text in self.descriptions]
+            raise InputError(f"Each {option('cohort_name')} must say something, and differ from the others.")
+        texts = [checked_text(text, option("cohort_description"), DESCRIPTION_LENGTH) for text in self.descriptions]
         return dict(zip(names or _names_from_paths(sources), texts or [""] * len(sources), strict=True))
 
 
 def in_a_row(names: Sequence[str]) -> str:
-    """As a sentence lists them."""
+    """The names as a sentence lists them: "a, b and c"."""
     if len(names) > 4:
         return f"{', '.join(names[:3])} and {len(names) - 3} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
@@ -80,20 +80,21 @@ def sites_in_column(column: str, others: Sequence[Mapping[str, str]], case_names
     """`others` has each row's other columns."""
     headers = dict.fromkeys(header for cells in others for header in cells)
     found = [header for header in headers if key(header) == key(column)]
+    given = option("site", column)
     if not found:
-        raise InputError(f"--site {column}: no such column. The other columns are: {listed(list(headers)) or 'none'}.")
+        raise InputError(f"{given}: no such column. The other columns are: {listed(list(headers)) or 'none'}.")
     cells = [next((own[header] for header in found if header in own), "") for own in others]
     if unplaced := [name for name, cell in zip(case_names, cells, strict=True) if is_missing(cell)]:
         raise InputError(
-            f"--site {column} is empty in {len(unplaced)} of {len(cells)} rows, such as that of {unplaced[0]}. Fill it "
+            f"{given} is empty in {len(unplaced)} of {len(cells)} rows, such as that of {unplaced[0]}. Fill it "
             "in: a case of unknown site could train the model that its own site is tested on."
         )
     sites, spellings = unify(cells), dict[str, str]()
     for site in sorted(set(sites)):
         if (first := spellings.setdefault(_bare(site), site)) != site:
-            raise InputError(f"--site {column} has both {first!r} and {site!r}. Spell them alike, or tell them apart.")
+            raise InputError(f"{given} has both {first!r} and {site!r}. Spell them alike, or tell them apart.")
     if len(set(sites)) > _MOST_SITES:
-        raise InputError(f"--site {column} has {len(set(sites))} different values, and the limit is {_MOST_SITES}.")
+        raise InputError(f"{given} has {len(set(sites))} different values, and the limit is {_MOST_SITES}.")
     return sites
 
 
@@ -113,7 +114,7 @@ def each_numbers_its_own(sites: Sequence[str], patients: Sequence[str], notices:
     ):
         notices.add(
             f"{len(shared)} patient ids recur between sites, so each site is taken to number its own patients: "
-            "patient 1 of one is not patient 1 of another. If they are the same people, leave --site out."
+            f"patient 1 of one is not patient 1 of another. If they are the same people, leave {option('site')} out."
         )
         return True
     notices.add(

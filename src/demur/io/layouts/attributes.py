@@ -9,12 +9,12 @@ from demur.data.boxes import Box
 from demur.data.labels import class_key, class_names, is_missing, listed
 from demur.errors import InputError
 from demur.io.rows import Listing, ReadOptions, Row
-from demur.io.tables.table import key
+from demur.io.tables.table import column_option, key
 
 _ROLES = ("label", "patient", "lesion", "split", "id")
 _MANIFEST_COLUMNS = {*_ROLES, *Box._fields, "image", "group", "frame", "mask", "mpp"}
 _OWN_NAME = "object"
-"""What --column calls an object's own class name."""
+"""What the user calls an object's own class name, in place of an attribute's."""
 _DIAGNOSES = {"benign", "malignant"}
 _DIAGNOSIS_WORDS = ("benign", "malignan", "diagnos", "patholog", "histolog", "cancer")
 _AND = " + "
@@ -53,14 +53,15 @@ def _values(rows: Iterable[Row]) -> dict[str, set[str]]:
 def _chosen_by_user(listing: Listing, names: list[str], options: ReadOptions) -> dict[str, str]:
     chosen = {}
     for role, wanted in options.columns.items():
+        given = column_option(role, wanted)
         if role not in _ROLES:
-            raise InputError(f"--column {role}: in {listing.layout}, an attribute can be the {', '.join(_ROLES)}.")
+            raise InputError(f"{given}: in {listing.layout}, an attribute can be the {', '.join(_ROLES)}.")
         matches = [wanted] if wanted in names else [name for name in names if key(name) == key(wanted)]
         if matches:
             chosen[role] = matches[0]
         elif (role, key(wanted)) != ("label", _OWN_NAME):
             found = f"Its attributes are: {', '.join(names)}." if names else "It has no attributes."
-            raise InputError(f"--column {role}={wanted}: this {listing.layout} has no attribute {wanted!r}. {found}")
+            raise InputError(f"{given}: this {listing.layout} has no attribute {wanted!r}. {found}")
     return chosen
 
 
@@ -76,14 +77,14 @@ def _note_other_diagnoses(listing: Listing, holders: list[str]) -> None:
         if any(class_key(label) != class_key(own) for label, own in stated):
             listing.notes.append(
                 f"The labels are the objects' own names, though the attribute {name!r} differs from them. "
-                f"If that is the diagnosis, give --column label={name}."
+                f"If that is the diagnosis, give {column_option('label', name)}."
             )
 
 
 def _ask(listing: Listing, classes: list[str], candidates: list[str]) -> None:
-    question = f"Which attribute is the diagnosis: {listed(candidates)}? Name it with --column label=NAME"
+    question = f"Which attribute is the diagnosis: {listed(candidates)}? Name it with {column_option('label')}"
     if classes:
-        question += f", or keep the objects' own names ({listed(classes)}) with --column label={_OWN_NAME}"
+        question += f", or keep the objects' own names ({listed(classes)}) with {column_option('label', _OWN_NAME)}"
     listing.questions.append(f"{question}.")
     for row in listing.rows:
         row.label = ""
@@ -107,7 +108,7 @@ def _label_attribute(listing: Annotated, classes: list[str], values: dict[str, s
     elif len(classes) == 1 and varied:
         listing.notes.append(
             f"Every object is called {classes[0]!r}. If one of the attributes {listed(varied)} is the diagnosis, "
-            "name it with --column label=NAME."
+            f"name it with {column_option('label')}."
         )
     return None
 
@@ -128,7 +129,7 @@ def _take_label(listing: Annotated, name: str, keep_own_names: bool) -> None:
 
 
 def apply_attributes(listing: Annotated, options: ReadOptions) -> Listing:
-    """Give attributes the roles that --column names, or that are plain. The others stay in `extra`."""
+    """Give attributes the roles that the user names, or that are plain. The others stay in `extra`."""
     rows = listing.rows
     for row in rows:
         row.label, row.extra = _present(row.label), {name: _present(own) for name, own in row.extra.items()}
@@ -141,7 +142,7 @@ def apply_attributes(listing: Annotated, options: ReadOptions) -> Listing:
     patients = [name for name in free if key(name) in ("patient", "patientid") and free[name]]
     agree = all(len({row.extra.get(name, "") for name in patients}) <= 1 for row in rows)
     if "patient" not in chosen and not agree:
-        listing.questions.append(f"Which attribute is the patient: {listed(patients)}? Add --column patient=NAME.")
+        listing.questions.append(f"Which attribute is the patient: {listed(patients)}? Add {column_option('patient')}.")
     elif "patient" not in chosen and patients:
         chosen["patient"] = patients[0]
         del free[patients[0]]
@@ -149,7 +150,7 @@ def apply_attributes(listing: Annotated, options: ReadOptions) -> Listing:
     if "label" not in options.columns and (plain := _label_attribute(listing, classes, free)) is not None:
         chosen["label"] = plain
         since = f", since every object is called {classes[0]!r}" if classes else ""
-        listing.notes.append(f"Labels are taken from {plain!r}{since}. --column label=NAME picks another attribute.")
+        listing.notes.append(f"Labels are taken from {plain!r}{since}. {column_option('label')} picks another.")
     if "label" in chosen:
         _take_label(listing, chosen["label"], keep_own_names=len(classes) > 1)
     # An attribute that was given no role must not gain one in the manifest that audit writes.

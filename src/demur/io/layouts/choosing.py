@@ -8,7 +8,7 @@ import pandas as pd
 
 from demur.data.cohort import SetAside
 from demur.data.labels import amount, class_key
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.dicom.header import Header, read_header
 from demur.io.formats import why_unread
 from demur.io.layouts import tools
@@ -19,6 +19,7 @@ from demur.io.masks.pairing import absolute, attach_masks, files_near
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables import table as tables
 from demur.io.tables.patient_ids import is_placeholder
+from demur.io.tables.table import column_option
 
 _TABLE = "List the files in a manifest with a patient column"
 
@@ -51,7 +52,7 @@ def join_named_patients(rows: Sequence[Row], headers: Mapping[Path, Header]) -> 
         one, other, *_ = sorted(split[0])
         notes.append(
             f"{len(split)} DICOM patient ids each belong to several of the table's patients, such as {spelling[one]} "
-            f"and {spelling[other]}. The table is believed. If it is wrong, add --column patient=none."
+            f"and {spelling[other]}. The table is believed. If it is wrong, add {column_option('patient', 'none')}."
         )
     return notes
 
@@ -81,7 +82,7 @@ def group_by_header(rows: Sequence[Row], headers: Mapping[Path, Header]) -> tupl
         if anonymous > 1:
             questions.append(
                 f"{anonymous} DICOM files have {found}, which tells no patient from another. {_TABLE}, or add "
-                "--column patient=none if each study is another patient's."
+                f"{column_option('patient', 'none')} if each study is another patient's."
             )
     return notes, questions
 
@@ -113,7 +114,7 @@ def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Header
 
 def _refuse_columns(name: str, options: ReadOptions) -> None:
     if options.columns.items() - _NO_PATIENT.items():
-        raise InputError(f"--column is for manifests and labelling tools' exports, and {name} is or holds none.")
+        raise InputError(f"{option('columns')} is for manifests and tools' exports, and {name} is or holds none.")
 
 
 def _against_their_folders(rows: Sequence[Row]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from demur.data.cohort import SetAside
 from demur.data.labels import class_key, listed
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.dicom.header import Header, files_on_disc
 from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume
 from demur.io.locating import PathMatcher, files_under, is_image, is_split_name, split_in, without_role
@@ -50,8 +50,9 @@ def _only_wraps(folders: _Folders, level: int) -> bool:
     return len(names) == 1 and names.isdisjoint({"0", "1"}) and all(_at(folders, level + 1))
 
 
-def _written_level(paths: Sequence[PurePath], name: str) -> int:
-    return next(path.parts.index(name) + 1 for path in paths if name in path.parts[:-1])
+def _level_option(paths: Sequence[PurePath], name: str) -> str:
+    """The option that makes the folder `name` a class."""
+    return option("class_level", next(path.parts.index(name) + 1 for path in paths if name in path.parts[:-1]))
 
 
 def _unless_nested(paths: Sequence[PurePath], folders: _Folders, level: int) -> Labels:
@@ -61,10 +62,8 @@ def _unless_nested(paths: Sequence[PurePath], folders: _Folders, level: int) -> 
     for path, own in zip(paths, folders, strict=True):
         below = (name for name in own[level + 1 :] if not name.isdigit())
         if inner := next((name for name in below if class_key(name) in classes - {class_key(own[level])}), ""):
-            option = f"--class-level {_written_level([path], own[level])}"
-            return Labels(
-                [""] * len(paths), f"Is {path.as_posix()} {own[level]} ({option}) or {inner} (move its folder)?"
-            )
+            outer = f"{own[level]} ({_level_option([path], own[level])})"
+            return Labels([""] * len(paths), f"Is {path.as_posix()} {outer} or {inner} (move its folder)?")
     return Labels(labels)
 
 
@@ -86,20 +85,17 @@ def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], le
     names = sorted(set(_at(folders, top)) - {""})
     if not names:
         return Labels(_at(folders, top))
-    option = f"--class-level {_written_level(paths, names[0])}"
+    at_top = _level_option(paths, names[0])
     if below := _recurs_below(folders, top):
-        question = (
-            f"Are the classes {listed(names)} ({option}) or {listed(below)} (--class-level "
-            f"{_written_level(paths, below[0])})?"
-        )
+        question = f"Are the classes {listed(names)} ({at_top}) or {listed(below)} ({_level_option(paths, below[0])})?"
     elif len(names) > _MOST_CLASSES:
-        question = f"Are the {len(names)} folders {listed(names[:3])} and so on classes ({option}), or patients?"
+        question = f"Are the {len(names)} folders {listed(names[:3])} and so on classes ({at_top}), or patients?"
     else:
         return Labels(_at(folders, top))
-    return Labels(
-        [""] * len(paths),
-        f"{question} --class-level 0 says that no folder is a class; a manifest can name both labels and patients.",
+    neither = (
+        f"{option('class_level', 0)} says that no folder is a class; a manifest can name both labels and patients."
     )
+    return Labels([""] * len(paths), f"{question} {neither}")
 
 
 def _discs(files: Sequence[Path]) -> set[Path]:
@@ -134,7 +130,7 @@ def _why_no_case(path: Path, discs: Collection[Path], header: Header, image_dir:
     if on_disc and not (path.suffix.lower() in DICOM_SUFFIXES or is_dicom(path)):
         return "a preview or a picture of the disc's viewer"
     if image_dir and not absolute(path).is_relative_to(absolute(image_dir)):
-        return "an image outside --image-dir"
+        return f"an image outside {option('image_dir')}"
     return ""
 
 
@@ -157,7 +153,7 @@ def read_folders(
             not_cases.append(SetAside(path, reason))
         else:
             listing.rows.append(Row(path.relative_to(root).as_posix(), path))
-    outside = [what for what, reason in not_cases if isinstance(what, Path) and "--image-dir" in reason]
+    outside = [what for what, reason in not_cases if isinstance(what, Path) and reason.endswith(option("image_dir"))]
     attach_masks(
         listing,
         map(absolute, [*filter(is_volume, files), *outside]),

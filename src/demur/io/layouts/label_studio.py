@@ -26,7 +26,7 @@ from demur.io.layouts.documents import (
     text,
 )
 from demur.io.layouts.shapes import NO_AREA, box_of_brush, box_round, ellipse_box, pairs, say_the_same, turned_box
-from demur.io.locating import Located, find_images, is_file, split_named_by
+from demur.io.locating import Located, find_images, is_file, name_image_dir, split_named_by
 from demur.io.rows import ReadOptions, Row
 
 _UPLOAD = re.compile(r"(?:^|/)data/upload/(?:\d+/)?([^/]+)$")
@@ -137,7 +137,7 @@ def _region(results: Sequence[Fields], whole: Row, where: str) -> Row:
             raise InputError(f"{where} has several labels: {row.label}. Keep one.")
         row.stated_size = stated_size(drawn.get("original_width"), drawn.get("original_height"), where)
         if not row.stated_size and not is_file(row.path):
-            raise InputError(f"{where}: its image {row.image} was not found. Name its folder with --image-dir DIR.")
+            raise InputError(f"{where}: its image {row.image} was not found. {name_image_dir()}")
         row.box = _box(drawn["value"], row.stated_size or image_size(row.path), where)
     except InputError as error:
         row.fault = str(error)

@@ -24,7 +24,7 @@ from demur.io.layouts.documents import (
 )
 from demur.io.layouts.shapes import NO_AREA, box_round, ellipse_box, join_groups, pairs
 from demur.io.layouts.sidecars import Sidecar
-from demur.io.locating import is_file
+from demur.io.locating import is_file, name_image_dir
 from demur.io.rows import Listing, ReadOptions, Row
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -114,8 +114,8 @@ def read_labelme(root: Path, annotations: Sequence[Path], images: Sequence[Path]
     for path in read.keys() - found.keys():
         for row in read[path].rows:
             row.fault = row.fault or (
-                f"The image of {path.name}, {read[path].image_name}, was not found. Name its folder with "
-                "--image-dir DIR. If it is only inside the JSON file, labelme_export_json writes it out."
+                f"The image of {path.name}, {read[path].image_name}, was not found. {name_image_dir()} "
+                "If it is only inside the JSON file, labelme_export_json writes it out."
             )
     sidecars.attach(read, found, images, root, listing)
     return listing

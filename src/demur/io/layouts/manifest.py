@@ -13,7 +13,7 @@ from demur.io.locating import Located, locate
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables.cells import Upload
 from demur.io.tables.patient_ids import Identifiers, read_identifiers
-from demur.io.tables.table import Table, TableSource, key, read_table
+from demur.io.tables.table import Table, TableSource, column_option, key, read_table
 
 CHECKSUM, READER, TIME, BLIND = "image_sha256", "labelled_by", "labelled_at", "labelled_blind"
 
@@ -93,7 +93,7 @@ def _unused_box_columns(table: Table) -> list[str]:
         return []
     return [
         f"The columns {', '.join(found)} are not read as a box. If they are its corners, name them with "
-        "--column xmin=NAME and so on."
+        f"{column_option('xmin')} and so on."
     ]
 
 
@@ -107,15 +107,15 @@ def _kinds_of_lesion(table: Table, named: Identifiers, columns: Mapping[str, str
     header = table.role_headers["lesion"]
     return (
         f"{table.name}: the column {header} holds {listed(sorted(set(lesions)))}, and rows that share one would be "
-        f"views of one case. If they are, add --column lesion={header}; if these are kinds of lesion, add --column "
-        "lesion=none."
+        f"views of one case. If they are, add {column_option('lesion', header)}; if these are kinds of lesion, "
+        f"add {column_option('lesion', 'none')}."
     )
 
 
 def _unused_patient_columns(table: Table, patients: Sequence[str]) -> list[str]:
     repeating = (header for header, cells in table.others.items() if len(cells) > len(set(cells)) > 1)
     found = [] if any(patients) else [header for header in repeating if _PATIENT_LIKE.fullmatch(key(header))]
-    return [f"If the column {header} names the patients, add --column patient={header}." for header in found[:1]]
+    return [f"If the column {own} names the patients, add {column_option('patient', own)}." for own in found[:1]]
 
 
 def read_manifest(source: TableSource, options: ReadOptions) -> Listing:

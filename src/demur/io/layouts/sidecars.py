@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.formats import stem_of
 from demur.io.locating import is_file, is_split_name, locate, names_images, names_masks, without_role, words_of
 from demur.io.rows import Listing, ReadOptions, Row
@@ -80,7 +80,7 @@ def _only(matches: list[Path], file: Path) -> Path:
     if len(matches) > 1:
         raise InputError(
             f"{matches[0]} and {matches[1]} would share one annotation, {file.name}. "
-            "Keep one of them, or name the folder of the images with --image-dir DIR."
+            f"Keep one of them, or name the folder of the images with {option('image_dir', 'DIR')}."
         )
     return matches[0]
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from demur.data.boxes import Box, checked_box
 from demur.data.cohort import SetAside
 from demur.data.labels import listed
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io import limits
 from demur.io.images.decoding import image_size
 from demur.io.layouts import sidecars, yolo_data
@@ -152,14 +152,14 @@ def _keypoint_values(objects: Sequence[_Object], description: Description, listi
 
 
 def _class_names(lines: Sequence[Line], options: ReadOptions, listing: Listing) -> dict[int, str]:
-    """For classes with no names. A bare 0 or 1 would pass for benign or malignant, so only --label-map gets one."""
+    """For classes with no names. A bare 0 or 1 would pass for benign or malignant, so it must be mapped."""
     mapped = {old.strip() for old in options.label_map}
     used = sorted({line.class_number for line in lines})
     names = {number: str(number) if str(number) in mapped else f"class {number}" for number in used}
     if unnamed := [name for name in names.values() if name not in mapped]:
         listing.notes.append(
             f"No list of class names was found, so the classes are called {listed(unnamed)}. "
-            "Add classes.txt or data.yaml, or name each, as in --label-map 0=benign."
+            f"Add classes.txt or data.yaml, or name each, as in {option('label_map', {'0': 'benign'})}."
         )
     return names
 

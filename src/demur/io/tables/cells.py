@@ -11,7 +11,7 @@ from typing import IO, Any, Literal
 import numpy as np
 import pandas as pd
 
-from demur.errors import InputError
+from demur.errors import InputError, option
 
 NumberedRow = tuple[int, list[str]]
 
@@ -53,10 +53,10 @@ def read_text(path: Path | Upload, encoding: str = "utf-8") -> Iterator[str]:
     except UnicodeError:
         raise InputError(
             f"{path.name} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding with "
-            "--encoding (such as cp1252, utf-16 or gbk)."
+            f"{option('encoding')} (such as cp1252, utf-16 or gbk)."
         ) from None
     except LookupError:
-        raise InputError(f"--encoding {encoding} is not a known text encoding.") from None
+        raise InputError(f"{option('encoding', encoding)} is not a known text encoding.") from None
 
 
 def _close_up_quotes(line: str, delimiter: str, in_quotes: bool) -> str:

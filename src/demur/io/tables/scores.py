@@ -14,7 +14,7 @@ from scipy.special import expit, logsumexp
 from demur.data.cohort import Problem, SetAside
 from demur.data.labels import is_missing, listed, unify
 from demur.data.patients import CaseKey, Marks, Numbers, Patients, key_order, patient_groups
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.rows import ReadOptions
 from demur.io.sites import each_numbers_its_own, sites_in_column
 from demur.io.tables.patient_ids import read_identifiers
@@ -64,7 +64,7 @@ def _column(table: Table, role: str, logits: bool) -> NDArray[np.float64]:
     if not logits and len(outside := np.flatnonzero((values < 0) | (values > 1))):
         raise InputError(
             f"{table.where(int(outside[0]))}: {role} is {cells[outside[0]]}, outside 0 to 1. If these are "
-            "logits, add --logits; if they are percentages, divide them by 100."
+            f"logits, add {option('logits', True)}; if they are percentages, divide them by 100."
         )
     return values
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from demur.data.cohort import SetAside
 from demur.data.labels import is_missing, is_spreadsheet_error, listed, may_mean_missing, missing_labels
-from demur.errors import InputError, option
+from demur.errors import InputError, on_command_line, option
 from demur.io import limits
 from demur.io.tables.cells import DELIMITERS, FRAME_NAME, NumberedRow, Upload, frame_rows, text_rows, tidy
 from demur.io.tables.stray_rows import may_be_stray, stray_rows
@@ -96,7 +96,7 @@ class Table:
             raise InputError(f"{self.where(index)}: {role} is {found}.")
         if may_be_thousands and self._is_ambiguous(cell):
             raise InputError(
-                f"{self.where(index)}: {role} {cell} could be a decimal or a thousand and more. "
+                f"{self.where(index)}: {role} {cell} may mean {value:g} or {value * 1000:.0f}. "
                 "Write it without a thousands separator."
             )
         return value
@@ -104,7 +104,7 @@ class Table:
     def lacks(self, role: str) -> InputError:
         return InputError(
             f"{self.name} has no {role} column. Its columns are: {', '.join(self.headers) or 'none'}. "
-            f"Name the right one with --column {role}=NAME."
+            f"Name the right one with {column_option(role)}."
         )
 
 
@@ -116,10 +116,12 @@ def _role_matcher(roles: Sequence[str], columns: Mapping[str, str | None]) -> _R
     plain = {key(role): role for role in roles if not role.endswith("_")}
     series = [role for role in roles if role.endswith("_")]
     if unknown := [role for role in columns if role not in plain.values()]:
-        raise InputError(f"--column {unknown[0]}: no such role. The roles are: {', '.join(plain.values())}.")
+        raise InputError(
+            f"{option('columns')}: no such role as {unknown[0]}. The roles are: {', '.join(plain.values())}."
+        )
     chosen = {key(header): role for role, header in columns.items() if header is not None}
     if len(chosen) < sum(header is not None for header in columns.values()):
-        raise InputError("--column gives one column two roles.")
+        raise InputError(f"{option('columns')} gives one column two roles.")
 
     def role_of(header: str) -> str | None:
         name = key(header)
@@ -279,7 +281,7 @@ def _account_for_formulas(table: Table) -> None:
         if UNCOMPUTED in cells:
             raise InputError(
                 f"{table.where(cells.index(UNCOMPUTED))}: {role} is a formula whose value was never stored. "
-                f"{remedy}, or do without the column: --column {role}=none."
+                f"{remedy}, or do without the column: {column_option(role, _NO_COLUMN)}."
             )
     for header, cells in table.others.items():
         if UNCOMPUTED in cells:
@@ -312,9 +314,10 @@ def _value_notes(table: Table) -> list[str]:
     if "None" in missing:
         notes.append(f"{table.name}: the label None is read as missing. If it is a class, write it as none.")
     for name in may_mean_missing(labels - missing):
+        typed = shlex.quote(name) if on_command_line.is_set() else name
         notes.append(
             f"{table.name}: the label {name!r} is a class unless you say that it means missing, with "
-            f"--label-map={shlex.quote(f'{name}=NA')}."
+            f"{option('label_map', {typed: 'NA'})}."
         )
     return notes
 
