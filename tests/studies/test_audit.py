@@ -9,8 +9,8 @@ from helpers import TINY, read, save, texture
 from PIL import Image
 
 import demur
+from demur.data.near_copies import near_copies, rings
 from demur.errors import InputError
-from demur.io.images.near_copies import near_duplicates, rings
 
 
 def test_copies_match_and_other_pictures_do_not(tmp_path):
@@ -22,8 +22,9 @@ def test_copies_match_and_other_pictures_do_not(tmp_path):
         pictures[2].rotate(17, Image.Resampling.BICUBIC).crop((20, 20, 180, 180)),
         Image.open(tmp_path / "lossy.jpg").resize((120, 120)),
     ]
-    found = near_duplicates(np.array([rings(picture) for picture in pictures]))
-    assert [match[:2] for match in found] == [(0, 40), (1, 41), (2, 42), (3, 43)]
+    found = near_copies({f"{at:02}": rings(picture) for at, picture in enumerate(pictures)})
+    pairs = sorted((int(one), int(other)) for one in found for other in found[one] if one < other)
+    assert pairs == [(0, 40), (1, 41), (2, 42), (3, 43)]
 
 
 def test_every_problem_at_once_and_a_manifest_that_trains(rows, tmp_path):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from demur.data.boxes import Box, Size
+from demur.data.near_copies import Rings
 
 UNUSABLE = ("missing_file", "unreadable", "too_large", "bad_annotation", "box_outside", "blank")
 
@@ -46,7 +47,7 @@ class View:
 
 @dataclass
 class ViewCheck:
-    """`problems` maps each kind to its detail. The hashes are empty unless they were asked for."""
+    """`problems` maps each kind to its detail. The hashes and `rings` are empty unless they were asked for."""
 
     problems: dict[str, str] = field(default_factory=dict)
     size: Size = (0, 0)
@@ -61,6 +62,8 @@ class ViewCheck:
     """Of the pixels, whatever the file's name and format."""
     file_digest: str = ""
     """Of the whole cine or slide that the picture is a part of."""
+    rings: Rings | None = field(default=None, compare=False, repr=False)
+    """The picture's fine detail, by which its near copies are found. A slide's tiles have none."""
 
     @property
     def usable(self) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 from demur.data.case import UNUSABLE, CaseCheck
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import class_names, listed, positive_classes
-from demur.data.patients import Marks, Numbers, Patients, key_order, patient_groups
+from demur.data.near_copies import NearCopies, Rings, near_copies
+from demur.data.patients import Marks, Numbers, Patients, find_patients, key_order
 from demur.data.problems import (
     MIDDLE_FRAME,
     file_problems,
@@ -21,6 +22,11 @@ from demur.data.problems import (
 )
 from demur.errors import InputError, option
 from demur.progress import Notices
+
+
+def rings_by_digest(checks: Iterable[CaseCheck]) -> dict[str, Rings]:
+    """The fine detail of each distinct usable picture."""
+    return {view.digest: view.rings for own in checks for view in own.views if view.usable and view.rings is not None}
 
 
 @dataclass(frozen=True)
@@ -35,13 +41,15 @@ class CheckedCohort:
     outcome: Mapping[str, bool]
     """Whether each class is positive."""
     left_out: list[Problem] = field(default_factory=list)
+    near_copies: NearCopies = field(default_factory=dict)
 
     @classmethod
     def of(cls, cohort: Cohort, checks: Sequence[CaseCheck], outcome: Mapping[str, bool], seed: int) -> "CheckedCohort":
         order = key_order(cohort.keys, [check.content for check in checks], cohort.cases.label.tolist(), seed)
         cohort, checks = cohort.take(order), [checks[row] for row in order]
-        group = patient_groups(cohort.keys, (check.fingerprints for check in checks))
-        return cls(cohort, order, checks, Patients.of(group, cohort.unnamed), outcome)
+        copies = near_copies(rings_by_digest(checks))
+        patients = find_patients(cohort.keys, [check.fingerprints for check in checks], copies, cohort.unnamed)
+        return cls(cohort, order, checks, patients, outcome, near_copies=copies)
 
     def __len__(self) -> int:
         return len(self.row)

@@ -2,19 +2,22 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
 
+from demur.data.labels import amount
+from demur.data.near_copies import NearCopies
 from demur.errors import InputError, option
 
 Marks = NDArray[np.bool_]
 
 _MOST_UNATTRIBUTED = 0.1
+_MOST_PATIENTS_IN_COPIES = 20
 
 Numbers = NDArray[np.integer[Any]]
 
@@ -28,6 +31,8 @@ class CaseKey(NamedTuple):
     source: str
     patient: str
     lesion: str
+    origins: tuple[str, ...] = ()
+    """The videos or original pictures that its files were made from, where an export tells."""
 
 
 def key_order(keys: Sequence[CaseKey], contents: Sequence[str], labels: Sequence[str], seed: int) -> Numbers:
@@ -36,14 +41,12 @@ def key_order(keys: Sequence[CaseKey], contents: Sequence[str], labels: Sequence
     Every later step takes the cases in this order, so sorting a table changes nothing. Labels only
     number the rows that are alike in all else, which favours no class.
     """
-    repeats: Counter[tuple[CaseKey, str]] = Counter()
+    repeats: Counter[tuple[str, ...]] = Counter()
     draws = np.empty(len(keys), dtype="S16")
-    for row in sorted(range(len(keys)), key=labels.__getitem__):
-        case = keys[row], contents[row]
+    for row in sorted(range(len(keys)), key=lambda row: (labels[row], keys[row].origins)):
+        case = *keys[row][:3], contents[row]
         repeats[case] += 1
-        draws[row] = hashlib.blake2b(
-            ascii((seed, *keys[row], contents[row], repeats[case])).encode(), digest_size=16
-        ).digest()
+        draws[row] = hashlib.blake2b(ascii((seed, *case, repeats[case])).encode(), digest_size=16).digest()
     return np.argsort(draws, kind="stable")
 
 
@@ -56,10 +59,11 @@ def linked_groups(cases: int, links: Iterable[tuple[int, object]]) -> Numbers:
 
 
 def patient_groups(keys: Sequence[CaseKey], fingerprints: Iterable[Iterable[str]] = ()) -> Numbers:
-    """Group by patient, and by any shared picture, cine or slide. An empty patient is no group."""
+    """Each case's group: cases are joined by a patient, an origin, or a shared picture, cine or slide."""
     by_patient = [(case, (key.source, key.patient)) for case, key in enumerate(keys) if key.patient]
+    by_origin = [(case, (key.source, "from", own)) for case, key in enumerate(keys) for own in key.origins]
     by_picture = [(case, own) for case, known in enumerate(fingerprints) for own in known]
-    return linked_groups(len(keys), [*by_patient, *by_picture])
+    return linked_groups(len(keys), [*by_patient, *by_origin, *by_picture])
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class Patients:
     drawn: Marks
     unattributed: Marks
     """Cases with no patient, in a table that names the others'. They may be anyone's."""
+    joined: str = ""
+    """Tells the user which cases were joined as near copies or as frames of one video."""
 
     @classmethod
     def of(cls, group: Numbers, unnamed: Marks | None = None) -> "Patients":
@@ -80,7 +86,7 @@ class Patients:
         return cls(group, drawn, ~np.isin(group, named_groups))
 
     def __getitem__(self, rows: Any) -> "Patients":
-        return Patients.of(self.group[rows], self.unattributed[rows])
+        return replace(Patients.of(self.group[rows], self.unattributed[rows]), joined=self.joined)
 
     @property
     def independent(self) -> Marks:
@@ -93,20 +99,57 @@ class Patients:
         return bool(self.unattributed.mean() <= _MOST_UNATTRIBUTED)
 
     def caveats(self, keys: Sequence[CaseKey]) -> list[str]:
-        """What the user must know of cases without a patient."""
+        """What the user must know of cases that were joined, and of cases without a patient."""
+        joined = [self.joined] if self.joined else []
         if unattributed := int(self.unattributed.sum()):
             return [
+                *joined,
                 f"{unattributed} of {len(keys)} cases name no patient, though the others do. They may be those "
                 "patients' too, so no bound counts them. If cells were merged, fill the patient down; if each is "
-                "another patient, give each an id."
+                "another patient, give each an id.",
             ]
         if unnamed := sum(not key.patient for key in keys):
             return [
+                *joined,
                 f"{unnamed} cases name no patient, so each counts as its own unless it shares an image with another. "
                 "If some share a patient, the results are too good and the bounds too narrow: add a patient column, "
-                f"or name one with {option('columns', {'patient': 'NAME'})}."
+                f"or name one with {option('columns', {'patient': 'NAME'})}.",
             ]
-        return []
+        return joined
+
+
+def _copy_families(keys: Sequence[CaseKey], pictures: Sequence[Set[str]], copies: NearCopies) -> tuple[Numbers, int]:
+    """Each case's family of near copies, and how many cases were left out of theirs.
+
+    A family of very many named patients shares a template, such as a scanner's overlay, and not a picture.
+    """
+    alike = [{twin for own in shown if own in copies for twin in (own, *copies[own])} for shown in pictures]
+    family = linked_groups(len(keys), [(case, own) for case, known in enumerate(alike) for own in known])
+    named = Counter(own for own, _ in {(own, key[:2]) for own, key in zip(family, keys, strict=True) if key.patient})
+    is_template = np.isin(family, [own for own, count in named.items() if count > _MOST_PATIENTS_IN_COPIES])
+    return np.where(is_template, -1 - np.arange(len(keys)), family), int(is_template.sum())
+
+
+def find_patients(
+    keys: Sequence[CaseKey], pictures: Sequence[Set[str]], copies: NearCopies, unnamed: Marks
+) -> Patients:
+    """The patients of cases in key order, where near copies are one patient's. `pictures` are their fingerprints."""
+    family, look_alikes = _copy_families(keys, pictures, copies)
+    group = patient_groups(keys, ([*shown, f"family {own}"] for shown, own in zip(pictures, family, strict=True)))
+    apart = patient_groups([key._replace(origins=()) for key in keys], pictures)
+    parts = np.bincount(group[np.unique(apart, return_index=True)[1]])
+    sizes, notes = np.bincount(group)[parts > 1], []
+    if len(sizes):
+        notes.append(
+            f"{sizes.sum():,} cases are near copies of one another, or come from one picture or video. They are "
+            f"joined into {amount(len(sizes), 'group')} of up to {sizes.max():,}, and each counts as one patient."
+        )
+    if look_alikes:
+        notes.append(
+            f"{look_alikes:,} cases of over {_MOST_PATIENTS_IN_COPIES} patients look like near copies, and their ids "
+            "are believed. If they are copies, the results are too good: demur audit shows the matches."
+        )
+    return replace(Patients.of(group, unnamed), joined=" ".join(notes))
 
 
 def assign_parts(classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int) -> Numbers:

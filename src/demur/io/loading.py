@@ -10,6 +10,7 @@ from PIL import Image
 from demur.data.boxes import Box, Size, fit_to_image
 from demur.data.case import View, ViewCheck
 from demur.data.crop import Crop
+from demur.data.near_copies import rings
 from demur.errors import InputError, LimitError
 from demur.files import file_digest
 from demur.io import limits, slides
@@ -99,6 +100,7 @@ def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Im
     check = ViewCheck(size=image.size, square_size=square_size, middle_frame=middle_frame, frames=decoded.frames)
     if digest:
         check.digest = pixel_digest(image)
+        check.rings = None if view.tile else rings(image)
         if view.on_disk and (view.tile or decoded.frames > 1):
             check.file_digest = _whole_file_digest(view.path)
     _place_box(view, check)

@@ -1,5 +1,6 @@
 """The rows that every layout's reader produces, and how they are joined into cases."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,11 +15,19 @@ from demur.data.boxes import Box, Size
 from demur.data.case import View
 from demur.data.cohort import Account, Cohort, SetAside
 from demur.data.patients import CaseKey, Marks
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.files import PathLike
 from demur.io.formats import known_suffix
 from demur.options import Reading
 from demur.progress import Notices
+
+# Roboflow calls each augmented copy of 12.png 12_png.rf.HASH.jpg, and a frame of a.mp4 a_mp4-7_jpg.rf.HASH.jpg.
+_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+")
+_ROBOFLOW_FRAME = re.compile(
+    r"(.+_(?:mp4|m4v|mov|avi|mkv|webm|wmv)|(?:.*[_-])?frame(?=_\d{6}))[-_]t?-?\d", re.IGNORECASE
+)
+# CVAT numbers a video's frames so, whatever format it exports them in.
+_CVAT_FRAME = re.compile(r"((?:.*[_-])?frame)_\d{6}(?:\.\w+)?")
 
 
 @dataclass(slots=True)
@@ -48,6 +57,8 @@ class Row:
     """Who a DICOM header says this is. It groups cases, and is never shown."""
     picture: Image.Image | None = None
     in_another_split: bool = False
+    video: str = ""
+    """The video that an export says this is a frame of."""
 
     @property
     def patient_key(self) -> str:
@@ -72,9 +83,9 @@ class ReadOptions:
         def as_text(pairs: Mapping[Any, Any] | None) -> dict[str, str]:
             return {str(name): str(value) for name, value in (pairs or {}).items()}
 
-        def as_folder(given: PathLike | None, flag: str) -> Path | None:
+        def as_folder(given: PathLike | None, keyword: str) -> Path | None:
             if given is not None and not Path(given).is_dir():
-                raise InputError(f"{flag} {given}: there is no such folder.")
+                raise InputError(f"{option(keyword, str(given))}: there is no such folder.")
             return None if given is None else Path(given)
 
         return cls(
@@ -83,8 +94,8 @@ class ReadOptions:
             encoding=reading.encoding,
             label_map=as_text(reading.label_map),
             mpp=reading.mpp,
-            image_dir=as_folder(reading.image_dir, "--image-dir"),
-            mask_dir=as_folder(reading.mask_dir, "--mask-dir"),
+            image_dir=as_folder(reading.image_dir, "image_dir"),
+            mask_dir=as_folder(reading.mask_dir, "mask_dir"),
             class_level=reading.class_level,
         )
 
@@ -123,14 +134,29 @@ def _join_views(rows: Sequence[Row]) -> list[list[Row]]:
     return list(cases.values())
 
 
+def origin_of(image: str, has_patient: bool, video: str = "") -> str:
+    """The video or the original picture that an export made a file from, or empty text if its name tells none.
+
+    One video may show several patients, so its frames are left to their patient where they name one.
+    """
+    folder, _, name = image.rpartition("/")
+    if copy := _ROBOFLOW_COPY.match(name):
+        frame = None if has_patient else _ROBOFLOW_FRAME.match(copy[1])
+        return frame[1] if frame else copy[1]
+    if has_patient:
+        return ""
+    return video or (f"{folder}/{frame[1]}" if (frame := _CVAT_FRAME.fullmatch(name)) else "")
+
+
 def _keys(groups: Sequence[Sequence[Row]]) -> list[CaseKey]:
     """Cases that repeat an id, and name no patient, are taken for one patient's."""
     ids = [min((row.id for row in group if row.id), default="") for group in groups]
     uses = Counter((group[0].source, name) for group, name in zip(groups, ids, strict=True))
     keys = []
-    for (row, *_), name in zip(groups, ids, strict=True):
+    for group, name in zip(groups, ids, strict=True):
+        row, origins = group[0], {origin_of(own.image, bool(own.patient_key), own.video) for own in group} - {""}
         stand_in = f"id {name}" if name and uses[row.source, name] > 1 else ""
-        keys.append(CaseKey(row.source, row.patient_key or stand_in, row.lesion))
+        keys.append(CaseKey(row.source, row.patient_key or stand_in, row.lesion, tuple(sorted(origins))))
     return keys
 
 

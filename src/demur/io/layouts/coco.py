@@ -110,6 +110,8 @@ def _images(document: Fields, path: Path, options: ReadOptions, listing: Annotat
         own = single_values(image, _IMAGE_KEYS) | single_values(as_fields(image.get("attributes")))
         listing.image_classes.update(own.keys() & {"label", "class", "diagnosis"})
         row = Row(name, found, split=split, stated_size=size, extra=own)
+        if video := own.get("video_id"):
+            row.video = f"{path}, video {video}"
         if rows.setdefault(text(image.get("id")), row) is not row:
             raise InputError(f"{path.name}: two images have the id {text(image.get('id'))}. Give each its own.")
     return rows

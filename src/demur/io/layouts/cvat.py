@@ -74,9 +74,18 @@ def _rows(image: Element, whole: Row, file_name: str, listing: Annotated) -> lis
     return join_groups(shapes, listing) or [whole]
 
 
+def _video_tasks(root: Element) -> set[str]:
+    """The ids of the tasks that are videos. Only in a project's export do the images name their task."""
+    in_project = root.findall("meta/project/tasks/task")
+    tasks = [*in_project, *root.findall("meta/task"), *root.findall("meta/job")]
+    videos = {text(task.findtext("id")) for task in tasks if text(task.findtext("mode")) == "interpolation"}
+    return videos | {""} if videos and len(in_project) <= 1 else videos
+
+
 def read_cvat(root: Element, path: Path, options: ReadOptions) -> Annotated:
     listing = Annotated("CVAT for images", [], annotations={path})
     subsets, of_task = defaultdict(list), text(root.findtext("meta/task/subset") or root.findtext("meta/job/subset"))
+    videos = _video_tasks(root)
     for image in root.findall("image"):
         subsets[text(image.get("subset")) or of_task].append(image)
     for subset, images in subsets.items():
@@ -90,6 +99,8 @@ def read_cvat(root: Element, path: Path, options: ReadOptions) -> Annotated:
             size = stated_size(image.get("width"), image.get("height"), f"{path.name}, {name}")
             shown = f"{subset}/{name}" if subset and len(subsets) > 1 else name
             whole = Row(shown, found, split=split, stated_size=size, extra=_tags(image))
+            if (task := text(image.get("task_id"))) in videos:
+                whole.video = f"{path}, task {task}"
             listing.image_classes.update(whole.extra)
             listing.rows += _rows(image, whole, path.name, listing)
     return listing

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
 
@@ -13,9 +13,9 @@ from scipy.special import expit, logsumexp
 
 from demur.data.cohort import Problem, SetAside
 from demur.data.labels import is_missing, listed, unify
-from demur.data.patients import CaseKey, Marks, Numbers, Patients, key_order, patient_groups
+from demur.data.patients import CaseKey, Marks, Numbers, Patients, find_patients, key_order
 from demur.errors import InputError, option
-from demur.io.rows import ReadOptions
+from demur.io.rows import ReadOptions, origin_of
 from demur.io.sites import each_numbers_its_own, sites_in_column
 from demur.io.tables.patient_ids import read_identifiers
 from demur.io.tables.table import Table, read_table
@@ -102,12 +102,12 @@ def _rows_to_use(table: Table, cases: pd.DataFrame, score: _Values, split: str |
     return np.flatnonzero(kept & ~np.any(list(faults.values()), axis=0)), problems
 
 
-def _links(table: Table, ids: Sequence[str], cases: pd.DataFrame, rows: Numbers) -> Iterator[list[str]]:
+def _links(table: Table, ids: Sequence[str], cases: pd.DataFrame, rows: Numbers) -> Iterator[set[str]]:
     """Rows that name no patient are one patient's if they repeat an image or an id, also as `a` and `a#2`."""
     names = {"id": [_REPEAT_NUMBER.sub("", name) for name in ids], "image": table.text("image")}
     patients, sites = cases.patient.tolist(), cases.site.tolist()
     for row in rows:
-        yield [f"{sites[row]} {role} {cells[row]}" for role, cells in names.items() if cells[row] and not patients[row]]
+        yield {f"{sites[row]} {role} {cells[row]}" for role, cells in names.items() if cells[row] and not patients[row]}
 
 
 def read_scores(
@@ -141,7 +141,10 @@ def read_scores(
         cases.loc[rows, "site"] = sites_in_column(site, others, cases.id[rows].tolist())
     who, where = [patient.casefold() for patient in cases.patient[rows]], cases.site[rows].tolist()
     restarts = bool(site) and each_numbers_its_own(where, who, notes)
-    keys = [CaseKey(place if restarts else "", patient, "") for place, patient in zip(where, who, strict=True)]
+    images, keys = table.text("image"), []
+    for row, place, patient in zip(rows, where, who, strict=True):
+        origin = origin_of(images[row], bool(patient))
+        keys.append(CaseKey(place if restarts else "", patient, "", (f"{place}/{origin}",) if origin else ()))
     order = key_order(keys, list(map(repr, score[rows].tolist())), cases.label[rows].tolist(), seed)
     rows, keys = rows[order], [keys[place] for place in order]
     named = pd.Series([bool(cell) for cell in (cases.patient if cases.patient.any() else given.ids)])
@@ -155,7 +158,7 @@ def read_scores(
         extra=extra.iloc[rows].reset_index(drop=True),
         row=rows,
         keys=keys,
-        patients=Patients.of(patient_groups(keys, _links(table, given.ids, cases, rows)), unnamed),
+        patients=find_patients(keys, list(_links(table, given.ids, cases, rows)), {}, unnamed),
         identified=(cases.patient != "").to_numpy()[rows] & (not given.are_groups),
         probability=expit(score[rows]) if logits else score[rows],
         log_odds=score[rows] if logits else None,
@@ -182,6 +185,7 @@ def join_sites(tables: Mapping[str, ScoreTable]) -> ScoreTable:
     )
     first_groups = np.cumsum([0, *map(len, (own.cases for own in parts))])
     groups = np.concatenate([own.patients.group + first for own, first in zip(parts, first_groups, strict=False)])
+    patients = Patients.of(groups, np.concatenate([own.patients.unattributed for own in parts]))
     members = [own.members for own in parts if own.members is not None]
     log_odds = [own.log_odds for own in parts if own.log_odds is not None]
     same_members = len(members) == len(parts) and len({own.shape[1] for own in members}) == 1
@@ -190,7 +194,7 @@ def join_sites(tables: Mapping[str, ScoreTable]) -> ScoreTable:
         extra=pd.concat([own.extra for own in parts], ignore_index=True).fillna(""),
         row=np.concatenate([tables[name].row + first_row[name] for name in names]),
         keys=[key._replace(source=f"{name}/{key.source}") for name in names for key in tables[name].keys],
-        patients=Patients.of(groups, np.concatenate([own.patients.unattributed for own in parts])),
+        patients=replace(patients, joined=" ".join(own.patients.joined for own in parts).strip()),
         identified=np.concatenate([own.identified for own in parts]),
         probability=np.concatenate([own.probability for own in parts]),
         log_odds=np.concatenate(log_odds) if log_odds else None,

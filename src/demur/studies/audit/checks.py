@@ -18,14 +18,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from demur.data.case import CaseCheck, View, ViewCheck
-from demur.data.checked import CheckedCohort
+from demur.data.checked import CheckedCohort, rings_by_digest
 from demur.data.cohort import Cohort, Problem
+from demur.data.near_copies import NearCopies, near_copies, rings
 from demur.data.patients import Numbers, assign_parts, patient_groups
 from demur.data.performance import Interval, Record
 from demur.data.recipe import Recipe
 from demur.io.dicom.header import read_header
 from demur.io.images.crops import region
-from demur.io.images.near_copies import Rings, near_duplicates, rings
 from demur.io.loading import examine
 from demur.io.slides import SlideSetupError, expand
 from demur.io.tables.patient_ids import is_placeholder
@@ -48,13 +48,12 @@ _MAX_CLASSES = 10
 
 @dataclass(frozen=True)
 class Survey:
-    """In key order. `pictures` holds each distinct usable picture once, by its hash."""
+    """In key order."""
 
     cases: CheckedCohort
     first_views: list[View | None]
     """Each case's first view or tile, if it has one."""
     colour: NDArray[np.float64]
-    pictures: dict[str, Rings]
 
     @property
     def cohort(self) -> Cohort:
@@ -68,7 +67,7 @@ class Survey:
 
 def survey(cohort: Cohort, recipe: Recipe) -> Survey:
     tiling, crop = recipe.slides.model_copy(update={"max_tiles": _TILES_PER_SLIDE}), recipe.crop
-    colour, pictures = np.full((len(cohort), 3), np.nan), {}
+    colour = np.full((len(cohort), 3), np.nan)
     first_views: list[View | None] = [None] * len(cohort)
 
     def look(case: int) -> CaseCheck:
@@ -86,7 +85,7 @@ def survey(cohort: Cohort, recipe: Recipe) -> Survey:
             first_views[case] = first_views[case] or piece
             if image and check.box and check.usable:
                 colours.append(ImageStat.Stat(image.crop(region(check.box, crop, image.size))).mean)
-                pictures[check.digest] = rings(image)
+                check.rings = rings(image) if piece.tile else check.rings
         if colours:
             colour[case] = np.mean(colours, axis=0)
         return CaseCheck(tuple(checks))
@@ -97,7 +96,7 @@ def survey(cohort: Cohort, recipe: Recipe) -> Survey:
     finally:
         pool.shutdown(cancel_futures=True)
     cases = CheckedCohort.of(cohort, checks, {}, recipe.seed)
-    return Survey(cases, [first_views[row] for row in cases.row], colour[cases.row], dict(sorted(pictures.items())))
+    return Survey(cases, [first_views[row] for row in cases.row], colour[cases.row])
 
 
 @dataclass(frozen=True)
@@ -144,13 +143,13 @@ def _patient_ids(cohort: Cohort) -> list[set[str]]:
     return found
 
 
-def _shared(survey: Survey, other: Survey, links: dict[str, dict[str, float]]) -> list[Problem]:
+def _shared(survey: Survey, other: Survey, links: NearCopies) -> list[Problem]:
     theirs, their_ids = _cases_by_picture(other), other.cohort.cases.id.tolist()
     their_patients = {name: case for case, names in enumerate(_patient_ids(other.cohort)) for name in names}
     same_file, problems = survey.cases.seen_in(other.cases.fingerprints), []
     own = zip(survey.cohort.cases.id, survey.digests, _patient_ids(survey.cohort), same_file, strict=True)
     for case, digests, patients, in_their_files in own:
-        twins = [twin for digest in digests for twin in links[digest]]
+        twins = [twin for digest in digests for twin in links.get(digest, {})]
         how = [
             *(f"is identical to {their_ids[theirs[digest][0]]}" for digest in digests if digest in theirs),
             *(f"is a near duplicate of {their_ids[theirs[twin][0]]}" for twin in twins if twin in theirs),
@@ -178,18 +177,16 @@ def _across_splits(survey: Survey, group: Numbers) -> list[Problem]:
 
 
 def find_copies(survey: Survey, other: Survey | None) -> Copies:
-    pictures = survey.pictures | (other.pictures if other else {})
-    names, cases_of, ids = list(pictures), _cases_by_picture(survey), survey.cohort.cases.id.tolist()
-    links: dict[str, dict[str, float]] = defaultdict(dict)
-    for one, two, correlation in near_duplicates(np.array(list(pictures.values()))):
-        links[names[one]][names[two]] = links[names[two]][names[one]] = correlation
+    cases_of, ids, links = _cases_by_picture(survey), survey.cohort.cases.id.tolist(), survey.cases.near_copies
+    if other:
+        links = near_copies(rings_by_digest([*survey.cases.checks, *other.cases.checks]))
     problems, identical_groups = _identical(survey, cases_of)
     keys, near = [list(check.fingerprints) for check in survey.cases.checks], []
     for case, digests in enumerate(survey.digests):
         twins = [
             (score, twin)
             for digest in digests
-            for twin, score in links[digest].items()
+            for twin, score in links.get(digest, {}).items()
             if cases_of.get(twin, [case]) != [case]
         ]
         keys[case] += [twin for _, twin in twins]

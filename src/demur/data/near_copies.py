@@ -7,12 +7,12 @@ each candidate is then aligned and correlated. No network is involved: a network
 what a picture is of, and most of a cohort is of the same thing.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from PIL import Image
-from scipy import fft, ndimage
 
 RINGS, ANGLES = 32, 96
 _SURE = 0.75
@@ -30,10 +30,8 @@ _BLOCK = 256
 Rings = NDArray[np.float16]
 
 
-class Match(NamedTuple):
-    one: int
-    other: int
-    correlation: float
+NearCopies = dict[str, dict[str, float]]
+"""By a picture's digest, the digests of its near copies, each with its correlation."""
 
 
 def rings(image: Image.Image) -> Rings:
@@ -41,10 +39,10 @@ def rings(image: Image.Image) -> Rings:
     side = min(image.size)
     left, top = (image.width - side) / 2, (image.height - side) / 2
     small = image.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, (left, top, left + side, top + side))
-    grey = ndimage.gaussian_filter(np.asarray(small, dtype=np.float32), 0.6)
-    detail = grey - ndimage.gaussian_filter(grey, 1.8)
-    detail /= np.sqrt(ndimage.gaussian_filter(detail**2, 2.5) + 1)
-    sampled = ndimage.map_coordinates(detail, _POINTS, order=1)
+    grey = scipy.ndimage.gaussian_filter(np.asarray(small, dtype=np.float32), 0.6)
+    detail = grey - scipy.ndimage.gaussian_filter(grey, 1.8)
+    detail /= np.sqrt(scipy.ndimage.gaussian_filter(detail**2, 2.5) + 1)
+    sampled = scipy.ndimage.map_coordinates(detail, _POINTS, order=1)
     # Without each ring's mean, a round field of view or a vignette matches nothing.
     return np.asarray(sampled - sampled.mean(axis=1, keepdims=True), dtype=np.float16)
 
@@ -53,7 +51,7 @@ def _signatures(pictures: Rings) -> list[NDArray[np.float32]]:
     """Unit vectors that ignore rotation and flips, one array for each step of zoom."""
     strength = np.concatenate(
         [
-            np.abs(fft.rfft(pictures[at : at + _BLOCK, 1::2].astype(np.float32))[..., 1:_HARMONICS])
+            np.abs(scipy.fft.rfft(pictures[at : at + _BLOCK, 1::2].astype(np.float32))[..., 1:_HARMONICS])
             for at in range(0, len(pictures), _BLOCK)
         ]
     )
@@ -85,7 +83,7 @@ def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
     weight = np.sqrt(_RADII, dtype=np.float32)[:, None]
     first, second = one * weight, other * weight
     spectra, energies = (
-        [fft.rfft(stack) for stack in (first, second)],
+        [scipy.fft.rfft(stack) for stack in (first, second)],
         [np.square(stack).sum(axis=2) for stack in (first, second)],
     )
     flips = np.stack([spectra[1].conj(), spectra[1]])
@@ -93,7 +91,7 @@ def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
     for shift in range(-_MAX_ZOOM_RINGS, _MAX_ZOOM_RINGS + 1):
         here, there = (slice(max(shift, 0), RINGS + min(shift, 0)), slice(max(-shift, 0), RINGS + min(-shift, 0)))
         products = (spectra[0][:, here] * flips[:, :, there]).sum(axis=2)
-        peak = fft.irfft(products, 2 * ANGLES).max(axis=(0, 2)) * 2
+        peak = scipy.fft.irfft(products, 2 * ANGLES).max(axis=(0, 2)) * 2
         best = np.maximum(
             best, peak / (np.sqrt(energies[0][:, here].sum(axis=1) * energies[1][:, there].sum(axis=1)) + 1e-6)
         )
@@ -102,23 +100,24 @@ def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
 
 def _usual_scores(pairs: NDArray[np.intp], scores: NDArray[np.float32]) -> NDArray[np.float64]:
     """Each picture's median correlation with its shortlist: how alike its mere look-alikes are."""
-    return np.asarray(ndimage.median(np.repeat(scores, 2), pairs.ravel(), np.arange(pairs.max() + 1)))
+    return np.asarray(scipy.ndimage.median(np.repeat(scores, 2), pairs.ravel(), np.arange(pairs.max() + 1)))
 
 
-def near_duplicates(pictures: Rings) -> list[Match]:
-    """Matching pairs among `(pictures, RINGS, ANGLES)`. A picture with many copies is linked to some of them.
+def near_copies(by_digest: Mapping[str, Rings]) -> NearCopies:
+    """The near copies of each picture that has any. A picture with many copies is linked to some of them.
 
     A copy that was also stretched aligns less well than two different chest X-rays do. So a modest
     correlation counts only where it is twice what is usual for both pictures.
     """
-    if len(pictures) < 2:
-        return []
+    if len(digests := sorted(by_digest)) < 2:
+        return {}
+    pictures = np.array([by_digest[digest] for digest in digests])
     pairs = _shortlist(pictures)
     blocks = (pairs[start : start + 32] for start in range(0, len(pairs), 32))
     scores = np.concatenate([_best_correlation(pictures[block[:, 0]], pictures[block[:, 1]]) for block in blocks])
-    needed = np.clip(_STANDS_OUT * _usual_scores(pairs, scores)[pairs].max(axis=1), _LEAST, _SURE)
-    found = scores >= needed
-    return [
-        Match(one, other, score)
-        for (one, other), score in zip(pairs[found].tolist(), scores[found].tolist(), strict=True)
-    ]
+    matched = scores >= np.clip(_STANDS_OUT * _usual_scores(pairs, scores)[pairs].max(axis=1), _LEAST, _SURE)
+    found: NearCopies = {}
+    for pair, score in zip(pairs[matched].tolist(), scores[matched].tolist(), strict=True):
+        for one, other in (pair, pair[::-1]):
+            found.setdefault(digests[one], {})[digests[other]] = score
+    return found
