@@ -158,6 +158,14 @@ def test_a_picture_or_an_overlay_is_no_mask(tmp_path, image, name):
             boxes(mask, image)
 
 
+@pytest.mark.parametrize("tissue", [24, 36])
+def test_a_frame_that_is_half_shadow_is_no_mask(tmp_path, tissue):
+    frame = ((texture(shape=(240, 256), grain=4) / 255) ** 3 * 180 + tissue).astype(np.uint8)
+    frame[:3] = frame[:, :3] = frame[:, -3:] = tissue + 12
+    frame[128:], frame[60:64, 60:64] = 0, 255
+    assert not looks_like_mask(save(tmp_path / "a.jpg", frame, quality=95))
+
+
 def test_whose_fault_it_is(tmp_path, image):
     mask, broken = save(tmp_path / "mask.png", LABELS), tmp_path / "broken.png"
     broken.write_bytes(b"nothing")

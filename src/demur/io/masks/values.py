@@ -57,13 +57,13 @@ def _edge(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _commonest(codes: NDArray[Any]) -> NDArray[Any]:
-    """As an array of one, or of none."""
+    """The commonest value, as an array that is empty if `codes` is."""
     present, counts = np.unique(codes, return_counts=True)
     return present[np.argsort(counts)[-1:]]
 
 
 def _distance(values: NDArray[Any], colour: NDArray[Any] | float) -> NDArray[np.float32]:
-    """In the channel that differs most. The last axis is the channels."""
+    """Each pixel's distance from `colour`, in the channel that differs most. The last axis is the channels."""
     channels = np.moveaxis(values, -1, 0)
     parts = np.broadcast_to(np.asarray(colour, np.float32), len(channels))
     apart = np.zeros(channels.shape[1:], np.float32)
@@ -115,12 +115,15 @@ def _at_flat_levels(values: NDArray[Any], apart: NDArray[np.float32], lossy: boo
 
 
 def is_picture(plane: Plane) -> bool:
-    """A mask is a few flat values, with noise about them and a soft outline at most. A picture has shades between."""
+    """Whether the plane has a picture's many shades. A mask has a few flat values, some noise and a soft outline."""
     if plane.indices is not None and len(np.unique(plane.indices)) <= _EXACT_PALETTE:
         return False
     step = max(1, min(plane.values.shape[:2]) // _JUDGED_SIDE)
     values = _channels(Plane(plane.values[::step, ::step]))
-    apart = _distance(values, np.quantile(_edge(values), 0.5, axis=0, method="lower"))
+    edge = _edge(values)
+    # Otherwise the deep shadow of an ultrasound frame would pass for a label on a grey background.
+    is_on_black = np.mean(_distance(edge, 0) <= (_LOSSY_BLACK if plane.lossy else 0)) >= 1 - _SURE_SHARE_OF_EDGE
+    apart = _distance(values, 0 if is_on_black else np.quantile(edge, 0.5, axis=0, method="lower"))
     marked = apart > apart.max() / 8
     flat = marked & _at_flat_levels(values, apart, plane.lossy)
     near_outline = scipy.ndimage.maximum_filter(flat, size=max(min(flat.shape) // 8, 21))
@@ -169,7 +172,7 @@ def _palette_labels(colours: NDArray[Any], indices: NDArray[np.uint8]) -> Labels
 
 
 def _has_exact_palette(indices: NDArray[np.uint8]) -> bool:
-    """As against one that was fitted to a softened outline."""
+    """Whether each index is a label, and not a shade that was fitted to a softened outline."""
     used = np.unique(indices)
     return len(used) <= _EXACT_PALETTE or 2 * len(_painted(indices)) >= len(used)
 
@@ -187,7 +190,7 @@ def _nearest_label(lesion: NDArray[np.bool_], codes: NDArray[Any], painted: NDAr
 
 
 def lesion_labels(plane: Plane, name: str) -> Labels:
-    """Masks of small labels (0/1, 0/1/2) count every other value. Brighter ones leave room for noise."""
+    """The plane's labels. Small ones (0/1, 0/1/2) are taken exactly, and brighter ones with room for noise."""
     refuse_picture(plane, name)
     values = _channels(plane)
     if plane.indices is not None and _has_exact_palette(plane.indices):
