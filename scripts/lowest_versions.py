@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
-USERS_EXTRAS = ("slides", "cluster", "onnx")
+USERS_EXTRAS = ("slides", "cluster")
 
 
 def lowest_pin(requirement: str) -> str:

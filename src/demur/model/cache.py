@@ -1,4 +1,4 @@
-"""The cache of features, pretrained trunks and trained members.
+"""The cache of features, pretrained trunks, exported graphs and trained members.
 
 Every entry is named by a hash of all that went into it, so a changed cohort or recipe can't be mixed
 with old work. Every entry is checked when it is read, and one that fails is made again.
@@ -24,11 +24,14 @@ from demur.files import PathLike, content_key
 LIMIT_VARIABLE = "DEMUR_CACHE_GB"
 _DEFAULT_LIMIT_GB = 20
 _SEAL_BYTES = 32
+_GENERATION = 2
+"""Raised when entries change their meaning within one version of demur."""
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
 _PLACES = {
     "features": "features/*/*",
     "members": "members/*",
     "trunks": "trunks/*",
+    "graphs": "graphs/*",
     # Release 0.1 kept these two. They are never read, and are the first to go.
     "crops": "crops/*",
     "tokens": "tokens/*",
@@ -40,6 +43,11 @@ class Entry(NamedTuple):
     size: int
     kind: str
     path: Path
+
+
+def cache_key(*inputs: object) -> str:
+    """The name of the entry that this demur makes from `inputs`."""
+    return content_key(__version__, _GENERATION, *inputs)
 
 
 def _seal(path: Path, content: bytes | memoryview) -> bytes:
@@ -98,7 +106,7 @@ class Cache:
 
     def entry(self, kind: str, *inputs: object) -> Path:
         """A folder for whatever is made from `inputs`."""
-        folder = self.root / kind / content_key(__version__, *inputs)
+        folder = self.root / kind / cache_key(*inputs)
         folder.mkdir(parents=True, exist_ok=True)
         os.utime(folder)
         return folder

@@ -48,15 +48,13 @@ class Explainer:
         """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
         from matplotlib import colormaps
 
-        from demur.training.nets.network import gradcam
-
         trunks = self._stored.trunks
         first = trunks[0].crop
         if not (crops := load_view(view, [first])[1]):
             return None
         # Maps of other crops cover other ground, so the mean is over the members that see the first.
         members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
-        heat = gradcam(self._loaded(), crops[first], towards, members if whole_ensemble else members[:1])
+        heat = self._loaded().gradcam(crops[first], towards, members if whole_ensemble else members[:1])
         crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
         coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
         return Explanation(*(image.resize(_SHOWN_SIZE, Image.Resampling.BICUBIC) for image in (crop, coloured)))

@@ -4,16 +4,13 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from demur import __version__
-from demur.files import content_key
 from demur.io.images.pixels import Pixels
-from demur.model.cache import Cache, read_sealed, write_sealed
+from demur.model.cache import Cache, cache_key, read_sealed, write_sealed
 from demur.model.engine.graph import Array
 from demur.model.networks import FrozenTrunk
 from demur.model.runtime import Runtime
@@ -47,9 +44,8 @@ class Extractor:
         self.trunk, self.views, self.runtime = trunk, views, runtime
         self.type = feature_type(trunk.spec, views)
         self._digest, self._cache, self._room = weights_digest, cache, room
-        libraries = [__version__, *map(version, ("torch", "timm", "onnxruntime"))] if cache else []
         spec = trunk.spec.model_dump(exclude={"source", "crop"})
-        self.identity = content_key(weights_digest, spec, views, runtime.device, runtime.precision, libraries)
+        self.identity = cache_key(weights_digest, spec, views, runtime.device, runtime.precision, trunk.engine)
 
     def with_cache(self, cache: Cache, room: float) -> "Extractor":
         return Extractor(self.trunk, self._digest, self.views, self.runtime, cache, room)
@@ -73,7 +69,7 @@ class Extractor:
         return np.frombuffer(content, self.type.base).reshape(self.type.shape)
 
     def __call__(self, crops: Sequence[Pixels]) -> list[Array]:
-        """For at most one batch of crops."""
+        """Each crop's features, for at most one batch of crops."""
         files = [self._file(crop) for crop in crops]
         found = {place: own for place, own in enumerate(map(self._stored, files)) if own is not None}
         if missing := [place for place in range(len(crops)) if place not in found]:

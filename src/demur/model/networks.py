@@ -1,4 +1,4 @@
-"""Stored weights, made ready to run: in the engine wherever it can run them, and otherwise in torch."""
+"""Stored weights, made ready to run: on ONNX Runtime wherever there is a graph for them, and otherwise in torch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import safetensors.numpy
-from scipy.special import softmax
 
+from demur.files import file_digest
 from demur.io.images.pixels import Pixels
-from demur.model.engine import dinov2
-from demur.model.engine.graph import Array, Graph
-from demur.model.engine.old_formats import TokenHeads
+from demur.model.engine import dinov2, old_formats
+from demur.model.engine.graph import Array, Forward, Session, graph_file, onnx_runtime, with_weights
 from demur.model.runtime import Runtime
-from demur.model.specs import FINDER_DILATIONS, FINDER_LOG_SIZE, FinderSpec, Member, TrunkSpec
+from demur.model.specs import FinderSpec, Member, TrunkSpec
 
 if TYPE_CHECKING:
     from demur.training.nets.network import Network
@@ -24,34 +22,97 @@ class FrozenTrunk(Protocol):
     @property
     def spec(self) -> TrunkSpec: ...
 
-    def extract(self, crops: Sequence[Pixels], views: int) -> Array: ...
+    @property
+    def engine(self) -> str:
+        """The libraries and the graph that run it, which its features depend on to the last bit."""
+
+    def extract(self, crops: Sequence[Pixels], views: int) -> Array:
+        """`(crops, views, grid, grid, channels)` for at most one batch. A fine-tuned trunk's grid is its mean."""
 
 
 class Heads(Protocol):
-    members: Sequence[Member]
+    @property
+    def members(self) -> Sequence[Member]: ...
 
-    def run(self, features: Sequence[Sequence[Array]], aspects: Sequence[float]) -> tuple[Array, Array]: ...
+    def run(self, features: Sequence[Sequence[Array]], aspects: Sequence[float]) -> tuple[Array, Array]:
+        """`(images, members, classes)` logits, and the first trunk's embeddings. `features` go by trunk."""
 
 
-def _in_engine(runtime: Runtime) -> bool:
-    return runtime.on_cpu and runtime.precision != "bf16"
+def _exported(file: Path) -> Session | None:
+    """The weights in `file` on the graph that lies beside them, or None if there is no graph."""
+    graph = graph_file(file)
+    return Session(with_weights(graph.read_bytes(), file)) if graph.exists() else None
+
+
+@dataclass(frozen=True)
+class EngineTrunk:
+    spec: TrunkSpec
+    engine: str
+    forward: Forward
+
+    def extract(self, crops: Sequence[Pixels], views: int) -> Array:
+        maps = [[self.forward(view[None])[0][0] for view in (crop, crop[:, ::-1])[:views]] for crop in crops]
+        return np.array(maps, np.float16) if self.spec.layers else np.mean(maps, axis=(2, 3), keepdims=True)
 
 
 def frozen_trunk(spec: TrunkSpec, file: Path, runtime: Runtime) -> FrozenTrunk:
-    if _in_engine(runtime) and dinov2.suits(spec):
-        return dinov2.Dinov2(spec, file, runtime.precision == "int8")
+    """Under int8, a trunk that has no quantiser runs in fp32, as the heads do."""
+    if runtime.on_cpu and runtime.precision != "bf16":
+        in_int8, has_graph = runtime.precision == "int8", graph_file(file).exists()
+        engine = f"onnxruntime {onnx_runtime().__version__} {file_digest(graph_file(file)) if has_graph else ''}"
+        if dinov2.suits(spec) and (in_int8 or not has_graph):
+            return EngineTrunk(spec, engine, dinov2.build(spec, file, in_int8, exact=has_graph))
+        if session := _exported(file):
+            return EngineTrunk(spec, engine, session)
     from demur.training.nets.network import TorchTrunk
-    from demur.training.nets.trunk import Trunk
 
-    return TorchTrunk(Trunk.load(spec, file).freeze(runtime), runtime)
+    return TorchTrunk.load(spec, file, runtime)
+
+
+@dataclass(frozen=True)
+class EngineHeads:
+    members: Sequence[Member]
+    forwards: Sequence[Forward]
+
+    def _logits(self, views: Sequence[Array], aspect: float) -> Array:
+        """For one image: each member's passes in turn, averaged over its trunk's `views`."""
+        aspects = np.array([aspect], np.float32)
+        by_member = [
+            np.mean([forward(view[None], aspects)[0][0] for view in views[member.trunk]], axis=0)
+            for member, forward in zip(self.members, self.forwards, strict=True)
+        ]
+        return np.concatenate(by_member)
+
+    def run(self, features: Sequence[Sequence[Array]], aspects: Sequence[float]) -> tuple[Array, Array]:
+        images = [[own.astype(np.float32) for own in image] for image in zip(*features, strict=True)]
+        logits = np.stack([self._logits(views, aspect) for views, aspect in zip(images, aspects, strict=True)])
+        embeddings = np.stack([views[0].mean(axis=(0, 1, 2)) for views in images])
+        if self.members[0].head.kind == "pooled":  # The normed vector that such a head reads.
+            centred = embeddings - embeddings.mean(axis=1, keepdims=True)
+            embeddings = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5)
+        return logits, embeddings
 
 
 def frozen_heads(members: Sequence[Member], files: Sequence[Path], runtime: Runtime) -> Heads:
-    if runtime.on_cpu and members[0].head.kind == "tokens":
-        return TokenHeads(members, files)
+    """On a CPU, heads run in fp32 whatever the trunk's precision."""
+    if runtime.on_cpu and (members[0].head.kind == "tokens" or all(graph_file(file).exists() for file in files)):
+        pairs = zip(members, files, strict=True)
+        return EngineHeads(members, [_exported(file) or old_formats.token_head(own.head, file) for own, file in pairs])
     from demur.training.nets.network import Readout
 
     return Readout(members, files).accelerate(runtime)
+
+
+class Proposer:
+    """The finder's head. It always runs on the CPU, in fp32."""
+
+    def __init__(self, spec: FinderSpec, file: Path) -> None:
+        self._forward = _exported(file) or old_formats.finder_head(spec, file)
+
+    def run(self, features: Array) -> tuple[Array, Array]:
+        """For one frame's stored features: each token's belief, and its box in shares of the frame."""
+        belief, boxes = self._forward(features)
+        return belief[0].astype(float), boxes[0].astype(float)
 
 
 @dataclass(frozen=True)
@@ -68,28 +129,3 @@ class StoredNetwork:
         from demur.training.nets.network import Network
 
         return Network.load(self.trunks, self.trunk_files, self.members, self.head_files)
-
-
-class Proposer:
-    def __init__(self, spec: FinderSpec, file: Path) -> None:
-        weights = safetensors.numpy.load_file(file)
-
-        def layer(name: str) -> tuple[Array, Array]:
-            return weights[f"{name}.weight"], weights[f"{name}.bias"]
-
-        graph = Graph((1, spec.grid, spec.grid, spec.channels))
-        planes = graph("Transpose", graph("Gelu", graph.linear(graph.INPUT, *layer("reduce"))), perm=[0, 3, 1, 2])
-        for number, step in enumerate(FINDER_DILATIONS):
-            mixed = graph("Conv", planes, *layer(f"mix.{number}"), pads=[step] * 4, dilations=[step] * 2)
-            planes = graph("Add", planes, graph("Gelu", mixed))
-        tokens = graph("Transpose", graph("Reshape", planes, np.array([spec.width, -1])))
-        mean = graph("ReduceMean", tokens, np.array([0]))
-        self._session = graph.open(graph.linear(tokens, *layer("propose")), graph.linear(mean, *layer("nothing")))
-        self._centres = (np.indices((spec.grid, spec.grid))[::-1].reshape(2, -1).T + 0.5) / spec.grid
-
-    def run(self, features: Array) -> tuple[Array, Array]:
-        """For one frame's stored features: each token's belief, and its box in shares of the frame."""
-        proposals, nothing = (own.astype(float) for own in self._session(features))
-        score, offset, log_size = np.split(proposals, [1, 3], axis=1)
-        centre, half = self._centres + offset / 8, np.exp(np.minimum(log_size + FINDER_LOG_SIZE, 0.5)) / 2
-        return softmax(np.append(score, nothing))[:-1], np.clip(np.hstack([centre - half, centre + half]), 0, 1)

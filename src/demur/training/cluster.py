@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from demur.errors import DemurError, InputError
+from demur.errors import DemurError, InputError, option
 from demur.training.jobs import Job
 from demur.training.nets.allocator import keep_freed_memory
 from demur.training.nets.devices import gpu_count
@@ -20,7 +20,7 @@ def require_dask() -> None:
     try:
         import distributed  # noqa: F401
     except ImportError:
-        raise InputError('--cluster needs Dask. Install the extra: pip install ".[cluster]"') from None
+        raise InputError(f'{option("cluster")} needs Dask. Install the extra: pip install ".[cluster]"') from None
 
 
 def local_cluster(workers: int | None = None) -> Any:

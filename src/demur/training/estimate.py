@@ -13,6 +13,7 @@ from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
 from demur.progress import duration, say
 from demur.training.jobs import FinetuneJob, HeadJob, Job, NetworkJob
+from demur.training.nets.devices import autocast, training_runtime
 from demur.training.nets.finetune import seeded
 from demur.training.nets.heads import TokenReader, new_head
 from demur.training.nets.trunk import Trunk
@@ -28,43 +29,43 @@ _CHECKPOINT_COPIES = 8
 """Weights, best weights and two Adam moments, in the old checkpoint and in the one replacing it."""
 
 
-def per_image(step: Callable[[], object], images: int) -> float:
+def _per_image(step: Callable[[], object], images: int) -> float:
     return _OVERHEAD * min(timeit.repeat(step, number=1, repeat=3)) / images
 
 
 def _backward(forward: Callable[[], torch.Tensor], runtime: Runtime) -> float:
-    with runtime.autocast():
+    with autocast(runtime):
         loss = forward().float().mean()
     loss.backward()
     return loss.item()  # Waits for an accelerator to finish.
 
 
-def head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
+def _head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
     head, rows = new_head(spec).to(runtime.device).train(), np.zeros(32, dtype=int)
     read = TokenReader(np.zeros((1, 1, spec.grid, spec.grid, spec.channels), np.int8), len(rows), runtime)
     aspect = torch.zeros(len(rows), device=runtime.device)
-    return per_image(lambda: _backward(lambda: head(read(rows, rows), aspect), runtime), len(rows))
+    return _per_image(lambda: _backward(lambda: head(read(rows, rows), aspect), runtime), len(rows))
 
 
-def tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:
+def _tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:
     trunk.to(runtime.device).train().backbone.to(memory_format=torch.channels_last)
     crops = torch.zeros(8 if runtime.on_cpu else 32, *trunk.spec.crop.shape, device=runtime.device)
     with seeded(0, 0, runtime):
-        return per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))
+        return _per_image(lambda: _backward(lambda: trunk(crops), runtime), len(crops))
 
 
 def _feature_seconds(extractor: Extractor) -> float:
     crops = [np.zeros(extractor.trunk.spec.crop.shape, np.uint8)]
-    return per_image(lambda: extractor.trunk.extract(crops, extractor.views), extractor.runtime.batch)
+    return _per_image(lambda: extractor.trunk.extract(crops, extractor.views), extractor.runtime.batch)
 
 
 def _heads_seconds(jobs: Sequence[HeadJob], tokens: Sequence[TokenTable], runtime: Runtime) -> float:
-    training = Runtime.choose(runtime.device, jobs[0].recipe.precision) if jobs else runtime
+    training = training_runtime(runtime.device, jobs[0].recipe.precision)
 
     def on_one_worker(_: None) -> float:
         waiting = [(extractor, count) for table in tokens for extractor, count in table.missing if count]
         features = sum(count * _feature_seconds(own) for own, count in waiting)
-        each = {spec: head_seconds(spec, training) for spec in {job.head for job in jobs}}
+        each = {spec: _head_seconds(spec, training) for spec in {job.head for job in jobs}}
         return features + sum(job.images_shown * each[job.head] for job in jobs)
 
     return next(parallel_map(on_one_worker, [None])) / (worker_count() if runtime.on_cpu else 1)
@@ -72,7 +73,7 @@ def _heads_seconds(jobs: Sequence[HeadJob], tokens: Sequence[TokenTable], runtim
 
 def _networks_seconds(jobs: Sequence[NetworkJob], runtime: Runtime) -> float:
     trunks = {id(job.trunk): job.trunk for job in jobs}
-    each = {key: tuning_seconds(trunk.load(), runtime) for key, trunk in trunks.items()}
+    each = {key: _tuning_seconds(trunk.load(), runtime) for key, trunk in trunks.items()}
     seconds = sum(job.images_shown * each[id(job.trunk)] for job in jobs)
     settings = jobs[0].recipe.finetune
     frozen_share = min(settings.frozen_epochs / settings.epochs, 1) if isinstance(jobs[0], FinetuneJob) else 0
@@ -82,7 +83,8 @@ def _networks_seconds(jobs: Sequence[NetworkJob], runtime: Runtime) -> float:
 def _time(left: Sequence[Job], tokens: Sequence[TokenTable], runtime: Runtime) -> str:
     where = f"on this machine ({runtime.device}, {runtime.precision}), and "
     if networks := [job for job in left if isinstance(job, NetworkJob)]:
-        return f"about {duration(_networks_seconds(networks, runtime))} if none stops early {where}"
+        training = training_runtime(runtime.device, networks[0].recipe.precision)
+        return f"about {duration(_networks_seconds(networks, training))} if none stops early {where}"
     heads = [job for job in left if isinstance(job, HeadJob)]
     if sum(job.images_shown for job in heads) < _WORTH_TIMING:
         return ""

@@ -13,23 +13,24 @@ import safetensors.numpy
 
 from demur.data.policy import Scaling
 from demur.data.recipe import Recipe
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.files import file_digest, write_atomic
 from demur.model.cache import claimed, read_sealed, write_sealed
-from demur.model.networks import StoredNetwork
+from demur.model.extraction import Extractor
+from demur.model.networks import frozen_heads, frozen_trunk
 from demur.model.runtime import Runtime
-from demur.model.scoring import Scorer, Scores
 from demur.model.specs import HeadSpec, Member
 from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records
+from demur.training.nets.devices import training_runtime
 from demur.training.nets.fewshot import train_prototypical
-from demur.training.nets.finetune import History, finetune
-from demur.training.nets.fitting import Examples, Trained
+from demur.training.nets.finetune import finetune
+from demur.training.nets.fitting import Examples, History, Trained
 from demur.training.nets.heads import fit_head
-from demur.training.nets.weights import save_tensors
+from demur.training.nets.weights import between_exports, save_graph, save_tensors
 from demur.training.trunks import StoredTrunk
-from demur.workers import one_thread
+from demur.workers import one_thread, parallel_map
 
 _RECEIPT = "done"
 
@@ -39,6 +40,13 @@ class LabelledRows(NamedTuple):
 
     rows: Ints
     classes: Ints
+
+
+class RowScores(NamedTuple):
+    """`(rows, passes, classes)` logits and `(rows, channels)` embeddings, for rows of the crop table."""
+
+    logits: Floats
+    embeddings: Floats
 
 
 @dataclass(frozen=True)
@@ -62,10 +70,11 @@ class Job(ABC):
     @abstractmethod
     def _train(self, runtime: Runtime) -> Trained: ...
 
-    def _save(self, trained: Trained, runtime: Runtime) -> None:
-        save_tensors(trained.head, self.head_file)
-        if trained.trunk:
-            save_tensors(trained.trunk, self.trunk_file)
+    def _save(self, trained: Trained) -> None:
+        for network, file in ((trained.head, self.head_file), (trained.trunk, self.trunk_file)):
+            if network is not None:
+                save_tensors(network.state_dict(), file)
+                save_graph(network, file, self.trunk.cache, self.trunk.notices)
 
     @property
     def head_file(self) -> Path:
@@ -80,8 +89,8 @@ class Job(ABC):
         return self.folder / "checkpoint.safetensors"
 
     def _checksums(self) -> dict[str, str]:
-        results = (file for file in self.folder.glob("*.safetensors") if file != self.checkpoint_file)
-        return {file.name: file_digest(file) for file in results if not file.name.startswith(".")}
+        results = [*self.folder.glob("[!.]*.safetensors"), *self.folder.glob("[!.]*.onnx")]
+        return {file.name: file_digest(file) for file in results if file != self.checkpoint_file}
 
     def is_done(self) -> bool:
         """Whether it has finished, and its files are still as it left them."""
@@ -96,15 +105,17 @@ class Job(ABC):
     def run(self) -> None:
         """Train, unless it is done, on the device that the recipe picks on this machine."""
         if not self.input_file.exists():
-            raise InputError(f"A worker can't see {self.input_file}. Give --cache a folder that all machines share.")
+            raise InputError(
+                f"A worker can't see {self.input_file}. Give {option('cache')} a folder that all machines share."
+            )
         with claimed(self.folder):
             if self.is_done():
                 return
             for scrap in self.folder.glob(".*"):
                 scrap.unlink()
-            runtime = Runtime.choose(self.recipe.device, self.recipe.precision)
-            trained = self._train(runtime)
-            self._save(trained, runtime)
+            with between_exports():
+                trained = self._train(training_runtime(self.recipe.device, self.recipe.precision))
+                self._save(trained)
             receipt = {"history": trained.history, "checksums": self._checksums()}
             write_sealed(self.folder / _RECEIPT, json.dumps(receipt).encode())
             self.checkpoint_file.unlink(missing_ok=True)
@@ -124,11 +135,12 @@ def uncalibrated_member(job: "HeadJob | FinetuneJob", trunk: int) -> Member:
 
 @dataclass(frozen=True)
 class HeadJob(Job):
-    """A light head on a frozen trunk's tokens."""
+    """A light head on a frozen trunk's tokens. It takes the optimiser steps of `steps_like` rows, or else its own."""
 
     head: HeadSpec
     tokens: Records
     aspect: Floats
+    steps_like: int = 0
 
     @property
     def input_file(self) -> Path:
@@ -140,13 +152,14 @@ class HeadJob(Job):
 
     @property
     def images_shown(self) -> int:
-        return len(self.train.rows) * self.recipe.heads.epochs * (2 if self.recipe.heads.loose_boxes else 1)
+        settings = self.recipe.heads
+        return (self.steps_like or len(self.train.rows)) * settings.epochs * (2 if settings.loose_boxes else 1)
 
     def _train(self, runtime: Runtime) -> Trained:
         nothing = self.train.rows[:0]
         examples = Examples(self.tokens.read()["tokens"], self.aspect, *self.train, nothing, nothing, [])
         with one_thread():
-            return fit_head(self.head, examples, self.recipe.heads, self.seed, runtime)
+            return fit_head(self.head, examples, self.recipe.heads, self.seed, runtime, self.steps_like)
 
 
 @dataclass(frozen=True)
@@ -182,7 +195,7 @@ class NetworkJob(Job):
 
 @dataclass(frozen=True)
 class FinetuneJob(NetworkJob):
-    """It also scores the cases `to_score`, as the machine that trains it is the one that is fast enough."""
+    """It also scores the crop table's rows `to_score`, as the machine that trains it is fast enough."""
 
     head: HeadSpec
     to_score: Ints
@@ -209,17 +222,35 @@ class FinetuneJob(NetworkJob):
             self._epoch_reporter(),
         )
 
-    def _save(self, trained: Trained, runtime: Runtime) -> None:
-        super()._save(trained, runtime)
-        network = StoredNetwork([self.trunk.spec], [self.trunk_file], [uncalibrated_member(self, 0)], [self.head_file])
-        scores = self.table.score(Scorer.of(network, [""], runtime), self.to_score)
-        write_atomic(
-            self._scores_file, safetensors.numpy.save({"logits": scores.logits, "embeddings": scores.embeddings})
-        )
+    def _score(self, runtime: Runtime) -> RowScores:
+        """By the networks that `predict` runs."""
+        extractor = Extractor(frozen_trunk(self.trunk.spec, self.trunk_file, runtime), "", 1, runtime)
+        heads = frozen_heads([uncalibrated_member(self, 0)], [self.head_file], runtime)
+        pixels = self.table.pixels(self.trunk.spec.crop)
+        logits = np.empty((len(self.to_score), max(self.head.passes, 1), self.head.classes), np.float32)
+        embeddings = np.empty((len(self.to_score), self.head.channels), np.float32)
 
-    def scores(self) -> Scores:
+        def score(batch: slice) -> tuple[Floats, Floats]:
+            rows = self.to_score[batch]
+            return heads.run([extractor(list(pixels[rows]))], self.table.aspect[rows].tolist())
+
+        batches = [slice(start, start + runtime.batch) for start in range(0, len(self.to_score), runtime.batch)]
+        for batch, scores in zip(batches, parallel_map(score, batches), strict=True):
+            logits[batch], embeddings[batch] = scores
+        return RowScores(logits, embeddings)
+
+    def _save(self, trained: Trained) -> None:
+        super()._save(trained)
+        chosen, arrays = Runtime.choose(self.recipe.device, self.recipe.precision), {}
+        for precision in {chosen.precision, "fp32"}:
+            scores = self._score(Runtime(chosen.device, precision))
+            arrays |= {f"{precision}.{name}": values for name, values in scores._asdict().items()}
+        write_atomic(self._scores_file, safetensors.numpy.save(arrays))
+
+    def scores(self, precision: str) -> RowScores:
+        """The scores of the rows `to_score`, in fp32 or in the recipe's precision for scoring."""
         arrays = safetensors.numpy.load_file(self._scores_file)
-        return Scores(arrays["logits"], arrays["embeddings"], np.full(len(self.to_score), "", dtype=object))
+        return RowScores(arrays[f"{precision}.logits"], arrays[f"{precision}.embeddings"])
 
 
 @dataclass(frozen=True)
@@ -246,6 +277,11 @@ class FewShotJob(NetworkJob):
             self.checkpoint_file,
             self._epoch_reporter(),
         )
+
+    def _save(self, trained: Trained) -> None:
+        """No model is made of it, so it needs no graph."""
+        assert trained.trunk is not None
+        save_tensors(trained.trunk.state_dict(), self.trunk_file)
 
 
 MemberJob = HeadJob | FinetuneJob

@@ -1,1 +1,1 @@
-"""Frozen networks on ONNX Runtime, built from their stored weights. Nothing here needs torch."""
+"""Frozen networks on ONNX Runtime. Nothing here needs torch."""

@@ -1,25 +1,30 @@
-"""A frozen DINOv2 as a graph.
+"""The int8 quantiser of a frozen DINOv2: it builds a graph from the stored weights.
 
 A few channels of its tokens are far larger than the rest, and 8 bits can't hold both. So in int8 the tokens are
 centred and turned by an orthogonal matrix, which spreads those channels over all the others. The turn is folded
 into the weights, and in exact arithmetic it changes nothing (Ashkboos et al., 2024, arXiv:2404.00456).
+
+Rounding to 8 bits magnifies the least change in that arithmetic, so stored models rely on every bit of it.
+Formats 1 and 2 have no exported graph, and take their fp32 one from here too.
 """
 
+import math
 import re
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
-from demur.io.images.pixels import Pixels
 from demur.model.engine import int8
-from demur.model.engine.graph import Array, Graph, Weights
+from demur.model.engine.graph import Array, Forward, Graph, Weights
 from demur.model.specs import TOKEN_LIMIT, TrunkSpec
 
 _HEAD_WIDTH, _TURNED_TOGETHER = 64, 128
+_EXACT_STEPS = 2**24 // _TURNED_TOGETHER
+"""fp32 holds every sum of `_TURNED_TOGETHER` whole numbers up to this."""
 _BLOCK_EPSILON, _OUTPUT_EPSILON = 1e-6, 1e-5
 
 
@@ -30,15 +35,24 @@ def suits(spec: TrunkSpec) -> bool:
     return is_dinov2 and is_plain and bool(spec.layers)
 
 
+@cache
 def _hadamard(size: int) -> Array:
     """Orthogonal, and its own inverse."""
     doubling = np.array([[1, 1], [1, -1]]) / np.sqrt(2)
     return np.asarray(reduce(np.kron, [doubling] * (size.bit_length() - 1)), np.float32)
 
 
-def _turned(rows: Array, together: int = _TURNED_TOGETHER) -> Array:
-    """Each run of `together` values along the last axis, times a Hadamard matrix."""
-    return (rows.reshape(-1, together) @ _hadamard(together)).reshape(rows.shape)
+def _turned(rows: Array, together: int, exact: bool) -> Array:
+    """Each run of `together` values along the last axis, times a Hadamard matrix.
+
+    An `exact` turn sums whole numbers, so it does not depend on the CPU or on the number of BLAS threads.
+    """
+    runs, matrix = rows.reshape(-1, together), _hadamard(together)
+    if not exact:
+        return (runs @ matrix).reshape(rows.shape)
+    step = np.abs(runs).max(axis=1, keepdims=True) / _EXACT_STEPS + np.float32(1e-30)
+    turned: Array = np.rint(runs / step) @ np.sign(matrix) * (step * matrix[0, 0])
+    return turned.reshape(rows.shape)
 
 
 class _Layer(NamedTuple):
@@ -49,12 +63,12 @@ class _Layer(NamedTuple):
 class _Builder:
     """The tokens that pass from block to block always have a mean of 0, so a norm need only scale them."""
 
-    def __init__(self, graph: Graph, weights: Weights, in_int8: bool) -> None:
-        self._graph, self._weights, self._in_int8 = graph, weights, in_int8
+    def __init__(self, graph: Graph, weights: Weights, in_int8: bool, exact: bool) -> None:
+        self._graph, self._weights, self._in_int8, self._exact = graph, weights, in_int8, exact
         self._width = weights["cls_token"].shape[-1]
 
     def _turn(self, rows: Array, together: int = _TURNED_TOGETHER) -> Array:
-        return _turned(rows, together) if self._in_int8 else rows
+        return _turned(rows, together, self._exact) if self._in_int8 else rows
 
     def _as_tokens(self, rows: Array) -> Array:
         return self._turn(rows - rows.mean(axis=-1, keepdims=True))
@@ -65,7 +79,8 @@ class _Builder:
     def _reading(self, name: str, norm: str) -> _Layer:
         """A layer that takes the tokens, with the gain and shift of the norm before it."""
         (weight, bias), (gain, shift) = self._layer(name), self._layer(norm)
-        return _Layer(self._turn(weight * gain), bias + weight @ shift)
+        shifted = np.einsum("oi,i->o", weight, shift) if self._exact else weight @ shift
+        return _Layer(self._turn(weight * gain), bias + shifted)
 
     def _writing(self, name: str, scale: str) -> _Layer:
         """A layer that adds to the tokens, with the LayerScale after it."""
@@ -118,24 +133,23 @@ class _Builder:
         return graph("Clip", x, np.array(-TOKEN_LIMIT), np.array(TOKEN_LIMIT))
 
 
-class Dinov2:
-    def __init__(self, spec: TrunkSpec, file: Path, in_int8: bool) -> None:
-        weights = {name.removeprefix("backbone."): own for name, own in safetensors.numpy.load_file(file).items()}
-        self.spec, self._shape = spec, (1, spec.grid**2, np.prod(spec.crop.shape).item() // spec.grid**2)
-        graph = Graph(self._shape)
-        builder, tapped = _Builder(graph, weights, in_int8), []
-        x = builder.embed(graph.INPUT, spec)
-        for index in range(max(spec.layers)):
-            x = builder.feed_forward(builder.attend(x, f"blocks.{index}"), f"blocks.{index}")
-            if index + 1 in spec.layers:
-                tapped.append(x)
-        self._session = graph.open(builder.output(tapped))
+def build(spec: TrunkSpec, file: Path, in_int8: bool, exact: bool) -> Forward:
+    """The trunk's forward pass. Models of formats 1 and 2 were certified without `exact`."""
+    weights = {name.removeprefix("backbone."): own for name, own in safetensors.numpy.load_file(file).items()}
+    grid = spec.grid
+    shape = (1, grid**2, math.prod(spec.crop.shape) // grid**2)
+    graph = Graph(shape)
+    builder, tapped = _Builder(graph, weights, in_int8, exact), []
+    x = builder.embed(graph.INPUT, spec)
+    for index in range(max(spec.layers)):
+        x = builder.feed_forward(builder.attend(x, f"blocks.{index}"), f"blocks.{index}")
+        if index + 1 in spec.layers:
+            tapped.append(x)
+    session = graph.open(builder.output(tapped))
 
-    def _tokens(self, crop: Pixels) -> Array:
-        grid = self.spec.grid
-        patches = crop.reshape(grid, len(crop) // grid, grid, -1).swapaxes(1, 2)
-        (tokens,) = self._session(patches.reshape(self._shape))
-        return tokens[1:].reshape(grid, grid, -1)
+    def forward(crop: Array) -> list[Array]:
+        patches = crop.reshape(grid, spec.crop.size // grid, grid, -1).swapaxes(1, 2)
+        (tokens,) = session(patches.reshape(shape))
+        return [tokens[1:].reshape(1, grid, grid, -1)]
 
-    def extract(self, crops: Sequence[Pixels], views: int) -> Array:
-        return np.array([list(map(self._tokens, (crop, crop[:, ::-1])[:views])) for crop in crops], np.float16)
+    return forward

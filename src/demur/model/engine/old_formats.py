@@ -1,63 +1,59 @@
-"""The members' token heads as graphs. `nets.heads` has the same network, to train and to explain."""
+"""Graphs for the token heads and the finder of model formats 1 and 2, which stored only weights.
 
-from collections.abc import Sequence
+These describe the networks as they were then, and never change. Later models bring their own graphs.
+"""
+
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from scipy.special import softmax
 
-from demur.model.engine.graph import Array, Graph, Weights
-from demur.model.specs import ASPECT_GAIN, ASPECT_LIMIT, HeadSpec, Member
-
-
-def _output_weights(spec: HeadSpec, head: Weights) -> Array:
-    """`(features, passes * classes)`, with each pass's dropout mask folded in, and features in the order of planes."""
-    kept = head["drop.masks"] / (1 - spec.dropout[1]) if spec.passes else np.ones((1, 1))
-    weights = (kept[:, None] * head["output.weight"]).reshape(len(kept) * spec.classes, -1, spec.hidden)
-    return np.asarray(weights.transpose(2, 1, 0).reshape(-1, len(weights)))
+from demur.model.engine.graph import Array, Forward, Graph, Weights
+from demur.model.specs import ASPECT_GAIN, ASPECT_LIMIT, FINDER_DILATIONS, FINDER_LOG_SIZE, FinderSpec, HeadSpec
 
 
-class _Stack:
-    """The heads of one trunk, side by side in three products."""
-
-    def __init__(self, spec: HeadSpec, heads: Sequence[Weights]) -> None:
-        def joined(name: str) -> Array:
-            return np.concatenate([head[name] for head in heads])
-
-        graph, count = Graph((spec.grid, spec.grid, spec.channels)), len(heads)
-        local = graph("Gelu", graph.linear(graph.INPUT, joined("reduce.weight"), joined("reduce.bias")))
-        planes = graph("Unsqueeze", graph("Transpose", local, perm=[2, 0, 1]), np.array([0]))
-        mixed = graph(
-            "Conv", planes, joined("mix.weight"), joined("mix.bias"), strides=[2, 2], pads=[1] * 4, group=count
-        )
-        flat = graph("Reshape", graph("Gelu", mixed), np.array([count, 1, -1]))
-        logits = graph("MatMul", flat, np.stack([_output_weights(spec, head) for head in heads]))
-        logits = graph("Reshape", logits, np.array([count, -1, spec.classes]))
-        self._session = graph.open(logits, graph("ReduceMean", graph.INPUT, np.array([0, 1]), keepdims=0))
-        self._bias = joined("output.bias").reshape(count, 1, -1)
-        self._by_aspect = joined("aspect").reshape(count, 1, -1) * (ASPECT_GAIN if spec.aspect else 0)
-
-    def __call__(self, views: Array, aspect: float) -> tuple[Array, Array]:
-        """`(heads, passes, classes)` logits and the mean token, each averaged over the views."""
-        logits, mean = (np.mean(own, axis=0) for own in zip(*map(self._session, views), strict=True))
-        return logits + self._bias + min(max(float(aspect), -ASPECT_LIMIT), ASPECT_LIMIT) * self._by_aspect, mean
+def _layer(weights: Weights, name: str) -> tuple[Array, Array]:
+    return weights[f"{name}.weight"], weights[f"{name}.bias"]
 
 
-class TokenHeads:
-    def __init__(self, members: Sequence[Member], files: Sequence[Path]) -> None:
-        self.members = members
-        trunks = range(max(member.trunk for member in members) + 1)
-        by_trunk = [[at for at, member in enumerate(members) if member.trunk == trunk] for trunk in trunks]
-        self._stacks = [
-            _Stack(members[own[0]].head, [safetensors.numpy.load_file(files[at]) for at in own]) for own in by_trunk
-        ]
-        self._order = np.argsort(np.concatenate(by_trunk))
+def _reduced(spec: HeadSpec | FinderSpec, weights: Weights) -> tuple[Graph, str]:
+    """A new graph with the layer that both networks begin with, and that layer's planes."""
+    graph = Graph((1, spec.grid, spec.grid, spec.channels))
+    local = graph("Gelu", graph.linear(graph.INPUT, *_layer(weights, "reduce")))
+    return graph, graph("Transpose", local, perm=[0, 3, 1, 2])
 
-    def run(self, features: Sequence[Sequence[Array]], aspects: Sequence[float]) -> tuple[Array, Array]:
-        """`(images, members, classes)` logits, and the first trunk's embeddings. `features` go by trunk."""
-        logits, embeddings = [], []
-        for image, aspect in enumerate(aspects):
-            outputs = [stack(own[image], aspect) for stack, own in zip(self._stacks, features, strict=True)]
-            logits.append(np.concatenate(np.concatenate([own for own, _ in outputs])[self._order]))
-            embeddings.append(outputs[0][1])
-        return np.stack(logits), np.stack(embeddings)
+
+def token_head(spec: HeadSpec, file: Path) -> Forward:
+    """From tokens and the box's log aspect to `(1, passes, classes)` logits."""
+    weights = safetensors.numpy.load_file(file)
+    graph, planes = _reduced(spec, weights)
+    mixed = graph("Gelu", graph("Conv", planes, *_layer(weights, "mix"), strides=[2, 2], pads=[1] * 4))
+    flat = graph("Reshape", graph("Transpose", mixed, perm=[0, 2, 3, 1]), np.array([1, 1, -1]))
+    if spec.passes:
+        flat = graph("Mul", flat, weights["drop.masks"] / (1 - spec.dropout[1]))
+    session = graph.open(graph.linear(flat, *_layer(weights, "output")))
+    by_aspect = weights["aspect"] * (ASPECT_GAIN if spec.aspect else 0)
+    return lambda tokens, aspect: [session(tokens)[0] + aspect.clip(-ASPECT_LIMIT, ASPECT_LIMIT) * by_aspect]
+
+
+def finder_head(spec: FinderSpec, file: Path) -> Forward:
+    """From a frame's tokens to each token's belief and box."""
+    weights = safetensors.numpy.load_file(file)
+    graph, planes = _reduced(spec, weights)
+    for number, step in enumerate(FINDER_DILATIONS):
+        mixed = graph("Conv", planes, *_layer(weights, f"mix.{number}"), pads=[step] * 4, dilations=[step] * 2)
+        planes = graph("Add", planes, graph("Gelu", mixed))
+    rows = graph("Transpose", graph("Reshape", planes, np.array([spec.width, -1])))
+    of_frame = graph.linear(graph("ReduceMean", rows, np.array([0])), *_layer(weights, "nothing"))
+    session = graph.open(graph.linear(rows, *_layer(weights, "propose")), of_frame)
+    centres = (np.indices((spec.grid, spec.grid))[::-1].reshape(2, -1).T + 0.5) / spec.grid
+
+    def forward(tokens: Array) -> list[Array]:
+        proposals, nothing = (own.astype(float) for own in session(tokens))
+        score, offset, log_size = np.split(proposals, [1, 3], axis=1)
+        centre, half = centres + offset / 8, np.exp(np.minimum(log_size + FINDER_LOG_SIZE, 0.5)) / 2
+        belief, boxes = softmax(np.append(score, nothing))[:-1], np.hstack([centre - half, centre + half])
+        return [belief[None], boxes.clip(0, 1)[None]]
+
+    return forward

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from demur.data.recipe import ChannelMeans, ChannelSpreads
-from demur.errors import InputError, WeightsError
+from demur.errors import InputError, WeightsError, option
 
 _NOT_TAKEN = ("num_classes", "global_pool", "drop_rate", "img_size")
 """The first three shape only the classifier, which is left off. The crop sets the size."""
@@ -52,6 +52,10 @@ _WRONG_CONTENT = (AttributeError, AssertionError, TypeError)
 _DINOV2 = {f"dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")}
 _HUB_NAME = re.compile(r"hf[-_]hub:(.*)")
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def _weights_option() -> str:
+    return option("overrides", {"weights": "FILE"})
 
 
 class HubConfig(BaseModel):
@@ -93,7 +97,7 @@ def fetch(address: str, files: Sequence[str], advice: str) -> Path:
 def read_config(address: str) -> HubConfig:
     advice = (
         "Check the name, and log in to the hub if the repository is gated. On a closed network, give the "
-        "network's timm name as the backbone and add --set weights=FILE."
+        f"network's timm name as the backbone and add {_weights_option()}."
     )
     path = fetch(address, ["config.json"], advice)
     try:
@@ -124,7 +128,7 @@ def storable_arguments(address: str, config: HubConfig) -> dict[str, int]:
             raise InputError(
                 f"{address} is built with {name}={value!r}, but a model folder can store only whole numbers and "
                 "true or false as a network's arguments. If timm has this network under a name of its own, give "
-                "that as the backbone and add --set weights=FILE."
+                f"that as the backbone and add {_weights_option()}."
             )
     return arguments
 
@@ -313,10 +317,10 @@ def locate_weights(backbone: str, weights: str) -> tuple[Path | None, str]:
             raise WeightsError(f"There is no weights file {path} for {backbone}.")
         return path, f"file {path.name}"
     if not repository:
-        raise WeightsError(f"timm lists no pretrained weights for {backbone}. Give a file with --set weights=FILE.")
+        raise WeightsError(f"timm lists no pretrained weights for {backbone}. Give a file with {_weights_option()}.")
     advice = (
         f"It holds the weights of {backbone}. On a closed network, fetch it elsewhere, copy it here and add "
-        f"--set weights=FILE. For several backbones, give a folder that holds {in_folder} and the like."
+        f"{_weights_option()}. For several backbones, give a folder that holds {in_folder} and the like."
     )
     return fetch(repository, _HUB_FILES, advice), repository
 

@@ -1,15 +1,22 @@
-"""Which devices torch can use here, and in which precision."""
+"""Which devices torch can use here, and the precision of its arithmetic."""
 
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import torch
 
 from demur.errors import InputError
+from demur.model.runtime import Runtime
 from demur.progress import say
+from demur.workers import mps_in_use
+
+_tf32_lock = threading.Lock()
 
 
-def has_bf16(name: str) -> bool:
+def _has_bf16(name: str) -> bool:
     """Hardware support only: emulated bf16 is slower than fp32."""
     device = torch.device(name)
     if device.type == "cuda":
@@ -36,7 +43,7 @@ def _say_once(text: str) -> None:
     say(text)
 
 
-def best_device() -> str:
+def _best_device() -> str:
     """Never Apple's MPS, which can't be shared between threads."""
     if not torch.cuda.device_count():
         return "cpu"
@@ -46,9 +53,10 @@ def best_device() -> str:
     return "cuda"
 
 
-def check_device(device: str) -> None:
-    if device == "cpu":
-        return
+def usable_device(device: str) -> str:
+    """The best device for `auto`, or the named one once it is known to work."""
+    if device == "auto":
+        return _best_device()
     present = ["cpu"]
     if count := torch.cuda.device_count():
         present += ["cuda", *(f"cuda:{index}" for index in range(count))]
@@ -58,6 +66,9 @@ def check_device(device: str) -> None:
         raise InputError(f"There is no device {device!r} here. Choose from: auto, {', '.join(present)}.")
     if device.startswith("cuda") and (fault := _cuda_fault(device)):
         raise InputError(f"The device {device} can't be used, so mend it or choose cpu. The cause: {fault}")
+    if device == "mps":
+        mps_in_use.set()
+    return device
 
 
 def gpu_count() -> int:
@@ -65,3 +76,40 @@ def gpu_count() -> int:
     with warnings.catch_warnings(action="ignore"):
         count = torch.cuda.device_count()
         return count if count and torch.cuda.is_available() else 0
+
+
+def training_runtime(device: str = "auto", precision: str = "auto") -> Runtime:
+    """The runtime for optimiser steps: bf16 where the hardware has it, unless fp32 or bf16 is named."""
+    chosen = Runtime.choose(device, precision)
+    if precision in ("fp32", "bf16"):
+        return chosen
+    return Runtime(chosen.device, "bf16" if _has_bf16(chosen.device) else "fp32")
+
+
+def float_type(runtime: Runtime) -> torch.dtype:
+    return torch.bfloat16 if runtime.precision == "bf16" else torch.float32
+
+
+def autocast(runtime: Runtime) -> torch.autocast:
+    return torch.autocast(torch.device(runtime.device).type, torch.bfloat16, enabled=runtime.precision == "bf16")
+
+
+@contextmanager
+def scoring(runtime: Runtime) -> Iterator[None]:
+    """Inference in which fp32 on CUDA is never TF32. The switches are the process's, so threads take turns there."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode())
+        if runtime.device.startswith("cuda"):
+            stack.enter_context(_tf32_lock)
+            for owner, name, off in _tf32_switches():
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, off)
+        yield
+
+
+def _tf32_switches() -> list[tuple[object, str, object]]:
+    """Each switch's owner, name and off position. torch 2.9 renamed them."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if convolutions := getattr(cudnn, "conv", None):
+        return [(matmul, "fp32_precision", "ieee"), (convolutions, "fp32_precision", "ieee")]
+    return [(matmul, "allow_tf32", False), (cudnn, "allow_tf32", False)]

@@ -15,8 +15,9 @@ from demur.errors import InputError
 from demur.io.images.pixels import Pixels
 from demur.model.runtime import Runtime
 from demur.stats.arrays import Floats, Ints
-from demur.training.nets.finetune import History, apply_in_batches, augment, best_epoch, crops_of, seeded
-from demur.training.nets.fitting import Checkpoint, Examples, Trained
+from demur.training.nets.devices import autocast, scoring
+from demur.training.nets.finetune import apply_in_batches, augment, best_epoch, crops_of, seeded
+from demur.training.nets.fitting import Checkpoint, Examples, History, Trained
 from demur.training.nets.network import as_batch, embed
 from demur.training.nets.trunk import Trunk
 
@@ -108,7 +109,7 @@ def train_prototypical(
                 episode = draw_episode(examples.train_classes, groups[examples.train], *shape, settings.queries, rng)
                 rows = examples.train[np.append(episode.support, episode.query)]
                 crops = augment(crops_of(examples, rows, runtime), changes, generator)
-                with runtime.autocast():
+                with autocast(runtime):
                     embeddings = embed(trunk(crops), 1)
                 support, query = embeddings.split([episode.support.size, len(episode.query)])
                 answers = torch.from_numpy(episode.answers).to(runtime.device)
@@ -123,10 +124,11 @@ def train_prototypical(
         record |= _validate(held, examples.stop_classes, groups[examples.stop], settings, seed)
         state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
         on_epoch(state.history)
-    return Trained({}, state.history, state.best)
+    trunk.load_state_dict(state.best)
+    return Trained(state.history, trunk=trunk)
 
 
 def embed_crops(trunk: Trunk, crops: Sequence[Pixels], runtime: Runtime) -> Floats:
     """Embeddings of at most one batch of crops, by a frozen trunk."""
-    with torch.inference_mode():
+    with scoring(runtime):
         return embed(trunk(as_batch(crops, runtime)), 1)[: len(crops)].cpu().numpy()

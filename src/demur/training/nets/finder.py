@@ -4,7 +4,6 @@ Each token proposes a box, and one softmax shares a belief of 1 among the tokens
 Boxes here are xmin, ymin, xmax, ymax, as shares of the frame's width and height.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,9 +16,11 @@ from torch.nn import functional
 from demur.data.recipe import Finding
 from demur.model.runtime import Runtime
 from demur.model.specs import FINDER_DILATIONS, FINDER_LOG_SIZE, TOKEN_STEPS, FinderSpec
-from demur.stats.arrays import Floats
-from demur.training.nets.fitting import Trained
-from demur.training.nets.heads import initialise, one_cycle
+from demur.stats.arrays import Floats, Ints
+from demur.training.nets.devices import autocast, float_type
+from demur.training.nets.fitting import Trained, fit_one_cycle
+from demur.training.nets.heads import example_map, initialise
+from demur.training.nets.weights import Exportable
 
 _SPREAD, _LEAST_SPREAD = 1 / 6, 0.4
 """A target's Gaussian has this share of its box's side as its SD, and at least this share of a token's."""
@@ -33,7 +34,8 @@ def token_centres(grid: int) -> Tensor:
     return torch.cartesian_prod(steps, steps).flip(1)
 
 
-class FinderHead(nn.Module):
+class FinderHead(Exportable):
+    spec: FinderSpec
     centres: Tensor
 
     def __init__(self, spec: FinderSpec, seed: int = 0) -> None:
@@ -65,6 +67,14 @@ class FinderHead(nn.Module):
             nothing = self.nothing(mixed.mean(dim=1))
         centre, half = self.centres + offset / 8, (log_size + FINDER_LOG_SIZE).clamp(max=0.5).exp() / 2
         return torch.cat([score[..., 0], nothing], dim=1), torch.cat([centre - half, centre + half], dim=2)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's belief, and its box inside the frame."""
+        logits, boxes = self.conclude(self.local(tokens))
+        return logits.softmax(dim=1)[:, :-1], boxes.clamp(0, 1)
+
+    def example(self) -> tuple[Tensor, ...]:
+        return (example_map(self.spec.grid, self.spec.channels),)
 
 
 @dataclass(frozen=True)
@@ -107,31 +117,25 @@ def _mirrored(local: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     return local.flip(2), torch.stack([1 - boxes[..., 2], boxes[..., 1], 1 - boxes[..., 0], boxes[..., 3]], dim=-1)
 
 
-def fit_finder(spec: FinderSpec, frames: Frames, settings: Finding, seed: int, runtime: Runtime) -> Trained:
-    rng, count, head = np.random.default_rng(seed), len(frames.boxes), FinderHead(spec, seed).to(runtime.device)
+def fit_finder(
+    spec: FinderSpec, frames: Frames, settings: Finding, seed: int, runtime: Runtime, steps_like: int = 0
+) -> Trained:
+    """It takes the optimiser steps of `steps_like` frames, or by default those of its own."""
+    rng, head = np.random.default_rng(seed), FinderHead(spec, seed).to(runtime.device)
     head.mix.to(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
-    steps = math.ceil(count / settings.batch)
-    epochs, history = max(settings.epochs, math.ceil(settings.min_steps / steps)), []
     all_boxes = torch.tensor(frames.boxes, dtype=torch.float32, device=runtime.device)
     stored = np.empty((settings.batch, *frames.tokens[0].shape), np.int8)
-    restored = torch.empty(stored.shape, dtype=runtime.dtype, device=runtime.device)
-    for epoch in range(epochs):
-        total = torch.zeros((), device=runtime.device)
-        for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * one_cycle((epoch + step / steps) / epochs)
-            np.stack([frames.tokens[frame] for frame in batch], out=stored[: len(batch)])
-            tokens, boxes = restored[: len(batch)].copy_(torch.from_numpy(stored[: len(batch)])), all_boxes[batch]
-            with runtime.autocast():
-                local = head.local(tokens, 1 / TOKEN_STEPS)
-                if rng.random() < 0.5:
-                    local, boxes = _mirrored(local, boxes)
-                kept = torch.rand(*local.shape[:3], 1, generator=head.generator) >= settings.token_dropout
-                logits, proposed = head.conclude(local * (kept / (1 - settings.token_dropout)).to(local))
-            loss = _loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            total += loss.detach()
-        history.append({"epoch": epoch + 1.0, "loss": float(total) / steps})
-    return Trained(head.state_dict(), history)
+    restored = torch.empty(stored.shape, dtype=float_type(runtime), device=runtime.device)
+
+    def loss_of(batch: Ints, _epoch: int) -> Tensor:
+        np.stack([frames.tokens[frame] for frame in batch], out=stored[: len(batch)])
+        tokens, boxes = restored[: len(batch)].copy_(torch.from_numpy(stored[: len(batch)])), all_boxes[batch]
+        with autocast(runtime):
+            local = head.local(tokens, 1 / TOKEN_STEPS)
+            if rng.random() < 0.5:
+                local, boxes = _mirrored(local, boxes)
+            kept = torch.rand(*local.shape[:3], 1, generator=head.generator) >= settings.token_dropout
+            logits, proposed = head.conclude(local * (kept / (1 - settings.token_dropout)).to(local))
+        return _loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
+
+    return fit_one_cycle(head, loss_of, len(frames.boxes), steps_like, settings, rng)

@@ -17,13 +17,13 @@ from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
 from demur.stats.arrays import Floats, Ints
 from demur.stats.discrimination import Ranking
-from demur.training.nets.fitting import Checkpoint, Examples, Trained
+from demur.training.nets.devices import autocast
+from demur.training.nets.fitting import Checkpoint, Examples, History, Trained
 from demur.training.nets.heads import Head, new_head
 from demur.training.nets.trunk import Trunk
 
 _BLUR_REACH = 2
 
-History = list[dict[str, float]]
 _SCORING_BATCH = 32
 
 
@@ -98,7 +98,7 @@ def crops_of(examples: Examples, rows: Ints, runtime: Runtime) -> Tensor:
 
 
 def apply_in_batches(function: Callable[[Tensor], Tensor], examples: Examples, rows: Ints, runtime: Runtime) -> Floats:
-    with torch.no_grad(), runtime.autocast():
+    with torch.no_grad(), autocast(runtime):
         batches = (rows[at : at + _SCORING_BATCH] for at in range(0, len(rows), _SCORING_BATCH))
         return torch.cat([function(crops_of(examples, batch, runtime)).float().cpu() for batch in batches]).numpy()
 
@@ -168,7 +168,7 @@ class Finetuner:
                 together = batches[start : start + settings.accumulate]
                 for batch in together:
                     crops = augment(crops_of(examples, examples.train[batch], self.runtime), self.changes, generator)
-                    with self.runtime.autocast():
+                    with autocast(self.runtime):
                         logits = self.logits(crops)[:, 0]
                     classes = torch.from_numpy(examples.train_classes[batch]).to(self.runtime.device)
                     loss = functional.cross_entropy(logits, classes, label_smoothing=settings.label_smoothing)
@@ -215,4 +215,4 @@ def finetune(
         state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
         on_epoch(state.history)
     tuner.network.eval().load_state_dict(state.best)
-    return Trained(tuner.head.state_dict(), state.history, trunk.state_dict())
+    return Trained(state.history, tuner.head, trunk)

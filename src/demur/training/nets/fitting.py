@@ -2,18 +2,25 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from demur.data.recipe import Finding, Heads
 from demur.progress import say
 from demur.stats.arrays import Floats, Ints
-from demur.training.nets.weights import load_tensors, save_tensors
+from demur.training.nets.weights import Exportable, load_tensors, save_tensors
+
+History = list[dict[str, float]]
+_WARM_UP = 0.3
 
 
 @dataclass(frozen=True)
@@ -29,11 +36,54 @@ class Examples:
     positive: list[int]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trained:
-    head: dict[str, Tensor]
-    history: list[dict[str, float]]
-    trunk: dict[str, Tensor] = field(default_factory=dict)
+    """`trunk` is None where it stayed frozen, and `head` where there is none."""
+
+    history: History
+    head: Exportable | None = None
+    trunk: Exportable | None = None
+
+
+def _one_cycle(progress: float) -> float:
+    """The learning rate's share of its peak: a cosine up from a 25th, then a cosine down to nothing."""
+    if progress < _WARM_UP:
+        return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
+    return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+
+
+def step_count(settings: Heads | Finding, examples: int) -> int:
+    """The optimiser steps for so many examples. Small cohorts get more epochs, so that they take `min_steps`."""
+    per_epoch = math.ceil(examples / settings.batch)
+    return per_epoch * max(settings.epochs, math.ceil(settings.min_steps / per_epoch))
+
+
+def fit_one_cycle(
+    head: Exportable,
+    loss_of: Callable[[Ints, int], Tensor],
+    count: int,
+    steps_like: int,
+    settings: Heads | Finding,
+    rng: np.random.Generator,
+) -> Trained:
+    """Train a light head on `count` examples, for the steps that `steps_like` would take, or else its own.
+
+    `loss_of` takes a batch of examples' numbers, and the epoch. The last epoch may be partial.
+    """
+    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
+    per_epoch, steps = math.ceil(count / settings.batch), step_count(settings, steps_like or count)
+    epochs, history = steps / per_epoch, []
+    for epoch in range(math.ceil(epochs)):
+        losses = []
+        for step, batch in enumerate(np.array_split(rng.permutation(count), per_epoch)[: steps - epoch * per_epoch]):
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / per_epoch) / epochs)
+            loss = loss_of(batch, epoch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        history.append({"epoch": epoch + 1.0, "loss": float(torch.stack(losses).mean())})
+    return Trained(history, head.eval())
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -74,7 +124,7 @@ class Checkpoint:
     path: Path
     network: nn.Module
     optimizer: torch.optim.Optimizer
-    history: list[dict[str, float]] = field(default_factory=list)
+    history: History = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
 
     def resume(self) -> None:

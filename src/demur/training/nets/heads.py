@@ -4,8 +4,6 @@ A head takes a feature map and the box's aspect, and gives `(batch, passes, clas
 comes from a generator of its own, so members can train side by side in threads.
 """
 
-import math
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,9 +14,9 @@ from demur.data.recipe import Heads
 from demur.model.runtime import Runtime
 from demur.model.specs import ASPECT_GAIN, ASPECT_LIMIT, TOKEN_STEPS, HeadSpec
 from demur.stats.arrays import Ints
-from demur.training.nets.fitting import Examples, Trained
-
-_WARM_UP = 0.3
+from demur.training.nets.devices import autocast, float_type
+from demur.training.nets.fitting import Examples, Trained, fit_one_cycle
+from demur.training.nets.weights import Exportable
 
 
 class Dropout(nn.Module):
@@ -56,13 +54,21 @@ def initialise(network: nn.Module, generator: torch.Generator) -> None:
     network.eval()
 
 
-class Head(nn.Module):
+def example_map(grid: int, channels: int) -> Tensor:
+    """`(1, grid, grid, channels)` features, the same every time."""
+    return torch.randn(1, grid, grid, channels, generator=torch.Generator().manual_seed(0))
+
+
+class Head(Exportable):
+    spec: HeadSpec
+
     def __init__(self, spec: HeadSpec, seed: int) -> None:
         super().__init__()
         self.spec, self.generator = spec, torch.Generator().manual_seed(seed)
 
-    def _initialise(self) -> None:
-        initialise(self, self.generator)
+    def example(self) -> tuple[Tensor, ...]:
+        grid = self.spec.grid if self.spec.kind == "tokens" else 1
+        return example_map(grid, self.spec.channels), torch.tensor([0.3])
 
 
 class TokenHead(Head):
@@ -77,7 +83,7 @@ class TokenHead(Head):
         self.drop = Dropout(spec.dropout[1], flat, spec.passes, self.generator)
         self.output = nn.Linear(flat, spec.classes, device="meta")
         self.aspect = nn.Parameter(torch.zeros(spec.classes))
-        self._initialise()
+        initialise(self, self.generator)
 
     def local(self, features: Tensor) -> Tensor:
         """What the head makes of each token alone."""
@@ -130,7 +136,7 @@ class PooledHead(Head):
             Dropout(spec.dropout[1], width, spec.passes, self.generator),
             nn.Linear(width, spec.classes, device="meta"),
         )
-        self._initialise()
+        initialise(self, self.generator)
 
     def local(self, features: Tensor) -> Tensor:
         """The map, scaled so that its mean over places is the normed vector that the head reads.
@@ -173,25 +179,13 @@ class TokenReader:
 
     def __init__(self, tokens: NDArray[np.int8], batch: int, runtime: Runtime) -> None:
         self._tokens, self._steps = tokens, np.empty((batch, *tokens.shape[2:]), np.int8)
-        self._restored = torch.empty(self._steps.shape, dtype=runtime.dtype, device=runtime.device)
+        self._restored = torch.empty(self._steps.shape, dtype=float_type(runtime), device=runtime.device)
 
     def __call__(self, rows: Ints, views: Ints) -> Tensor:
         for place, at in enumerate(zip(rows.tolist(), views.tolist(), strict=True)):
             self._steps[place] = self._tokens[at]
         steps = torch.from_numpy(self._steps[: len(rows)]).to(self._restored.device)
         return self._restored[: len(rows)].copy_(steps)
-
-
-def one_cycle(progress: float) -> float:
-    """The learning rate's share of its peak: a cosine up from a 25th, then a cosine down to nothing."""
-    if progress < _WARM_UP:
-        return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
-    return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
-
-
-def epochs_for(settings: Heads, examples: int) -> int:
-    """Small cohorts get more epochs, so that they still take `min_steps` steps."""
-    return max(settings.epochs, math.ceil(settings.min_steps / math.ceil(examples / settings.batch)))
 
 
 def _loss(logits: Tensor, classes: Tensor, settings: Heads) -> Tensor:
@@ -204,33 +198,29 @@ def _loss(logits: Tensor, classes: Tensor, settings: Heads) -> Tensor:
     return loss + settings.agreement * (logits[0] - logits[1]).var(dim=1).mean()
 
 
-def fit_head(spec: HeadSpec, examples: Examples, settings: Heads, seed: int, runtime: Runtime) -> Trained:
-    """Each epoch shows every image once, in the next of its own views, and beside it in a loose one if there is any."""
+def fit_head(
+    spec: HeadSpec, examples: Examples, settings: Heads, seed: int, runtime: Runtime, steps_like: int = 0
+) -> Trained:
+    """Each epoch shows every image once, in the next of its own views, and beside it in a loose one if there is any.
+
+    It takes the optimiser steps of `steps_like` examples, or by default those of its own.
+    """
     rng, count, views = np.random.default_rng(seed), len(examples.train), 2 if settings.mirror else 1
     loose_views = examples.inputs.shape[1] - views
     looks = 2 if loose_views else 1
-    head = TokenHead(spec, seed).to(runtime.device).train()
-    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
-    epochs, steps = epochs_for(settings, count), math.ceil(count / settings.batch)
-    first_view, history = rng.integers(views, size=count), []
+    head, first_view = TokenHead(spec, seed).to(runtime.device).train(), rng.integers(views, size=count)
     classes, aspect = (
         torch.from_numpy(a).to(runtime.device) for a in (examples.train_classes, examples.aspect[examples.train])
     )
     read = TokenReader(examples.inputs, looks * settings.batch, runtime)
-    for epoch in range(epochs):
-        total = torch.zeros((), device=runtime.device)
-        for step, batch in enumerate(np.array_split(rng.permutation(count), steps)):
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * one_cycle((epoch + step / steps) / epochs)
-            shown = (first_view[batch] + epoch) % views
-            if loose_views:
-                shown = np.append(shown, views + (first_view[batch] + epoch) % loose_views)
-            tokens = read(np.tile(examples.train[batch], looks), shown)
-            with runtime.autocast():
-                logits = head.from_steps(tokens, 1 / TOKEN_STEPS, aspect[batch].repeat(looks))[:, 0]
-            loss = _loss(logits.reshape(looks, len(batch), -1), classes[batch], settings)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            total += loss.detach()
-        history.append({"epoch": epoch + 1.0, "loss": float(total) / steps})
-    return Trained(head.eval().state_dict(), history)
+
+    def loss_of(batch: Ints, epoch: int) -> Tensor:
+        shown = (first_view[batch] + epoch) % views
+        if loose_views:
+            shown = np.append(shown, views + (first_view[batch] + epoch) % loose_views)
+        tokens = read(np.tile(examples.train[batch], looks), shown)
+        with autocast(runtime):
+            logits = head.from_steps(tokens, 1 / TOKEN_STEPS, aspect[batch].repeat(looks))[:, 0]
+        return _loss(logits.reshape(looks, len(batch), -1), classes[batch], settings)
+
+    return fit_one_cycle(head, loss_of, count, steps_like, settings, rng)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timm
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from demur.io.images.pixels import Pixels
 from demur.model.runtime import Runtime
 from demur.model.specs import Member, TrunkSpec
 from demur.stats.arrays import Floats
+from demur.training.nets.devices import float_type, scoring
 from demur.training.nets.heads import PooledHead, TokenHead, new_head, pool_and_norm
 from demur.training.nets.trunk import Trunk
 from demur.training.nets.weights import load_tensors
@@ -32,10 +34,6 @@ def as_batch(images: Sequence[NDArray[Any]], runtime: Runtime) -> Tensor:
     return torch.from_numpy(np.stack(padded)).to(runtime.device)
 
 
-def with_mirror(images: Tensor) -> Tensor:
-    return torch.cat([images, images.flip(2)])
-
-
 def embed(features: Tensor, views: int) -> Tensor:
     """One vector per image: the feature map's mean over positions and views."""
     return torch.unflatten(features.mean(dim=(1, 2), dtype=torch.float32), 0, (views, -1)).mean(dim=0)
@@ -43,7 +41,7 @@ def embed(features: Tensor, views: int) -> Tensor:
 
 def trunk_features(trunk: Trunk, images: Tensor, views: int) -> Tensor:
     """All that a head reads, one view after another: a frozen trunk's tokens, or a fine-tuned one's mean."""
-    features: Tensor = trunk(with_mirror(images) if views == 2 else images)
+    features: Tensor = trunk(torch.cat([images, images.flip(2)]) if views == 2 else images)
     return features if trunk.spec.layers else features.float().mean(dim=(1, 2), keepdim=True)
 
 
@@ -54,13 +52,21 @@ class TorchTrunk:
     trunk: Trunk
     runtime: Runtime
 
+    @classmethod
+    def load(cls, spec: TrunkSpec, file: Path, runtime: Runtime) -> "TorchTrunk":
+        return cls(Trunk.load(spec, file).freeze(runtime), runtime)
+
+    @property
+    def engine(self) -> str:
+        return f"torch {torch.__version__} timm {timm.__version__}"
+
     @property
     def spec(self) -> TrunkSpec:
         return self.trunk.spec
 
     def extract(self, crops: Sequence[Pixels], views: int) -> Features:
         """The features of at most one batch of crops, in their stored type."""
-        with torch.inference_mode():
+        with scoring(self.runtime):
             features = trunk_features(self.trunk, as_batch(crops, self.runtime), views)
             kept = torch.unflatten(features, 0, (views, -1)).transpose(0, 1)[: len(crops)]
             return kept.to("cpu", torch.float16 if self.spec.layers else torch.float32).contiguous().numpy()
@@ -93,7 +99,7 @@ class Readout(nn.Module):
         for head in self.heads:
             head.to(runtime.device)
             if isinstance(head, TokenHead):
-                head.reduce.to(runtime.dtype)
+                head.reduce.to(float_type(runtime))
         return self
 
     def _logits(self, trunk: int, features: Tensor, aspect: Tensor) -> Tensor:
@@ -114,8 +120,8 @@ class Readout(nn.Module):
     def run(self, features: Sequence[Sequence[Features]], aspects: Sequence[float]) -> tuple[Floats, Floats]:
         """`forward` on at most one batch, as arrays. `features` has each image's, for each trunk."""
         batches = [as_batch(own, self.runtime).transpose(0, 1).flatten(0, 1) for own in features]
-        inputs = [batch.to(self.runtime.dtype) if batch.dtype == torch.float16 else batch for batch in batches]
-        with torch.inference_mode():
+        inputs = [batch.to(float_type(self.runtime)) if batch.dtype == torch.float16 else batch for batch in batches]
+        with scoring(self.runtime):
             logits, embeddings = self(inputs, _aspects(aspects, self.runtime))
         return logits[: len(aspects)].cpu().numpy(), embeddings[: len(aspects)].cpu().numpy()
 
@@ -163,9 +169,32 @@ class Network(nn.Module):
     def run(self, crops: Sequence[Mapping[Crop, Pixels]], aspects: Sequence[float]) -> tuple[Floats, Floats]:
         """`forward` on at most one batch of views, as arrays."""
         inputs = [as_batch([view[crop] for view in crops], self.runtime) for crop in self.crops]
-        with torch.inference_mode():
+        with scoring(self.runtime):
             logits, embeddings = self(inputs, _aspects(aspects, self.runtime))
         return logits[: len(crops)].cpu().numpy(), embeddings[: len(crops)].cpu().numpy()
+
+    def gradcam(self, crop: Pixels, towards: Sequence[int], members: Sequence[int]) -> Floats:
+        """The mean map of `members`, which all take `crop`, for the classes `towards`. It runs from 0 to 1.
+
+        The map is the sum over channels of gradient times activation, at the last layer whose vectors still stand
+        for their own place. Where average pooling follows, the gradient is the same everywhere, and this is
+        Grad-CAM exactly. A token head or an attention block weighs places differently, so there it is the
+        element-wise form (HiResCAM), of each token's difference from the crop's mean token.
+        """
+        size, image, features = len(crop), torch.tensor(crop[None], device=self.runtime.device), {}
+        total = np.zeros((size, size))
+        with torch.no_grad():
+            for number in members:
+                trunk = self.trunks[self.members[number].trunk]
+                if norm := _last_attention_norm(trunk):
+                    coarse = _map_in_trunk(self, number, norm, image, towards)
+                else:
+                    if trunk not in features:
+                        features[trunk] = trunk(image)
+                    coarse = _map_in_head(self, number, features[trunk], towards)
+                fine = functional.interpolate(coarse.relu()[None], size, mode="bilinear")[0, 0].cpu().numpy()
+                total += fine / max(fine.max(), 1e-12)
+        return np.asarray(total / max(total.max(), 1e-12))
 
 
 def _gradient(logits: Tensor, scale: Sequence[float], towards: Sequence[int], activation: Tensor) -> Tensor:
@@ -216,27 +245,3 @@ def _map_in_trunk(network: Network, number: int, norm: nn.LayerNorm, image: Tens
     (channels,) = norm.normalized_shape
     # Attention makes the signed sum cancel, so that its sign differs from one training to the next.
     return (_as_grid(gradient, channels) * _centred(_as_grid(outputs[0], channels))).relu().sum(dim=3)
-
-
-def gradcam(network: Network, crop: Pixels, towards: Sequence[int], members: Sequence[int]) -> Floats:
-    """The mean map of `members`, which all take `crop`, for the classes `towards`. It runs from 0 to 1.
-
-    The map is the sum over channels of gradient times activation, at the last layer whose vectors still stand
-    for their own place. Where average pooling follows, the gradient is the same everywhere, and this is Grad-CAM
-    exactly. A token head or an attention block weighs places differently, so there it is the element-wise form
-    (HiResCAM), of each token's difference from the crop's mean token. The maps are qualitative.
-    """
-    size, image, features = len(crop), torch.tensor(crop[None], device=network.runtime.device), {}
-    total = np.zeros((size, size))
-    with torch.no_grad():
-        for number in members:
-            trunk = network.trunks[network.members[number].trunk]
-            if norm := _last_attention_norm(trunk):
-                coarse = _map_in_trunk(network, number, norm, image, towards)
-            else:
-                if trunk not in features:
-                    features[trunk] = trunk(image)
-                coarse = _map_in_head(network, number, features[trunk], towards)
-            fine = functional.interpolate(coarse.relu()[None], size, mode="bilinear")[0, 0].cpu().numpy()
-            total += fine / max(fine.max(), 1e-12)
-    return np.asarray(total / max(total.max(), 1e-12))

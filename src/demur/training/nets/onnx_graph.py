@@ -1,9 +1,6 @@
 """The whole calibrated ensemble as one ONNX graph."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +11,7 @@ from demur.errors import LimitError
 from demur.model.card import ModelCard
 from demur.stats.familiarity import Familiarity
 from demur.training.nets.network import Network
+from demur.training.nets.weights import quiet_exporter
 
 OUTPUTS = ("member_probabilities", "probability", "mutual_information", "unfamiliarity")
 _TINY = 1e-15
@@ -74,16 +72,6 @@ def _check_size(graph: nn.Module) -> None:
         )
 
 
-@contextmanager
-def _quiet_exporter() -> Iterator[None]:
-    """Hold back the exporter's warnings and logs, and then leave both as they were."""
-    with ExitStack() as restore, warnings.catch_warnings(action="ignore"):
-        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
-            restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
-        yield
-
-
 def write_onnx(
     network: Network, card: ModelCard, familiarity: Familiarity, metadata: Mapping[str, str], path: Path
 ) -> None:
@@ -94,7 +82,7 @@ def write_onnx(
     _check_size(graph)
     example = (*(torch.zeros(2, *crop.shape, dtype=torch.uint8) for crop in network.crops), torch.zeros(2))
     batch = torch.export.Dim("batch", max=_TRACED_BATCH)
-    with _quiet_exporter():
+    with quiet_exporter():
         program = torch.onnx.export(
             graph,
             example,

@@ -1,7 +1,7 @@
 """A trunk: crops in, one feature map out."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +10,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.data.crop import Crop
-from demur.errors import InputError, ModelError
-from demur.model.engine import dinov2
+from demur.errors import InputError, option
 from demur.model.runtime import Runtime
 from demur.model.specs import TOKEN_LIMIT, TrunkSpec
 from demur.progress import Notices
-from demur.training.nets import packed
 from demur.training.nets.backbones import DISCARDED, Backbone, create_backbone, find_backbone, locate_weights
-from demur.training.nets.weights import load_tensors
+from demur.training.nets.devices import float_type
+from demur.training.nets.weights import Exportable, load_tensors
 
 _SMALLEST, _LARGEST = (Crop.model_json_schema()["properties"]["size"][bound] for bound in ("minimum", "maximum"))
 
 _MAX_GRID = 16
-_KERNEL_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.4}
-"""The mean gap allowed between the fast kernels' tokens and timm's in fp32. Unrelated tokens are about 1 apart."""
 
 
 def _cuts_patches(layer: nn.Conv2d) -> bool:
@@ -66,14 +63,8 @@ def _layer_maps(backbone: Any, images: Tensor, layers: Sequence[int] | None) -> 
     return [feature_map.permute(0, 2, 3, 1) for feature_map in maps]
 
 
-def _test_picture(size: int) -> Tensor:
-    """Rings and ramps in colour. No mirror or turn leaves it the same, so misplaced patches show."""
-    y, x = torch.meshgrid(torch.arange(size), torch.arange(size), indexing="ij")
-    rings = ((x - size // 3) ** 2 + 2 * (y - size // 2) ** 2) // 29 % 128
-    return torch.stack([40 + rings + (x * (3 + band) + y) % 64 for band in range(3)], dim=2)[None]
-
-
-class Trunk(nn.Module):
+class Trunk(Exportable):
+    spec: TrunkSpec
     mean: Tensor
     std: Tensor
 
@@ -81,7 +72,6 @@ class Trunk(nn.Module):
         super().__init__()
         self.spec, self.backbone = spec, backbone
         self._dtype = torch.float32
-        self._shortcut: Callable[[Tensor], list[Tensor]] | None = None
         if spec.layers and hasattr(backbone, "prune_intermediate_layers"):
             backbone.prune_intermediate_layers([layer - 1 for layer in spec.layers])
         for unused in DISCARDED:
@@ -98,43 +88,26 @@ class Trunk(nn.Module):
         return trunk
 
     def freeze(self, runtime: Runtime) -> "Trunk":
-        """Make it fast, for inference only. Fast kernels must first give the plain network's tokens."""
+        """Move it to the runtime's device and precision, for inference only."""
+        self._dtype = float_type(runtime)
         self.eval().requires_grad_(False).to(runtime.device)
-        self._shortcut = None
-        if runtime == Runtime("cpu", "bf16") and dinov2.suits(self.spec) and packed.available(runtime.dtype):
-            picture = _test_picture(self.spec.crop.size)
-            expected = self(picture)
-            # bf16's rounding would hide a small mistake, so the same code is always checked in fp32 first.
-            for dtype in (torch.float32, runtime.dtype):
-                self._shortcut = packed.PackedTransformer(self.backbone, self.spec.layers, dtype)
-                self._cast(dtype)
-                self._check_shortcut(picture, expected)
-        else:
-            self._cast(runtime.dtype)
+        self.backbone.to(dtype=self._dtype, memory_format=torch.channels_last)
         return self
 
-    def _check_shortcut(self, picture: Tensor, expected: Tensor) -> None:
-        difference = float((self(picture).float() - expected).abs().mean())
-        if not difference <= _KERNEL_TOLERANCE[self._dtype]:
-            self._shortcut = None
-            raise ModelError(
-                f"The fast CPU kernels do not give {self.spec.architecture}'s own features here: in {self._dtype}, "
-                f"with torch {torch.__version__}, they are off by {difference:.3g}. Set the environment variable "
-                f"{packed.SWITCH}=1 to run without them, and please report this."
-            )
-
-    def _cast(self, dtype: torch.dtype) -> None:
-        self.backbone.to(dtype=dtype, memory_format=torch.channels_last)
-        self._dtype = dtype
+    def example(self) -> tuple[Tensor, ...]:
+        """A crop of rings and ramps. No mirror or turn leaves it the same, so misplaced patches show."""
+        size, _, bands = self.spec.crop.shape
+        y, x = torch.meshgrid(torch.arange(size), torch.arange(size), indexing="ij")
+        rings = ((x - size // 3) ** 2 + 2 * (y - size // 2) ** 2) // 29 % 128
+        return (torch.stack([40.0 + rings + (x * (3 + band) + y) % 64 for band in range(bands)], dim=2)[None],)
 
     def forward(self, crops: Tensor) -> Tensor:
         """`(batch, size, size, 1 or 3)` pixels from 0 to 255, to `(batch, grid, grid, channels)`."""
         images = ((crops - self.mean) / self.std).to(self._dtype).permute(0, 3, 1, 2)
         if not self.spec.layers:
             return _last_map(self.backbone, images)
-        maps = self._shortcut(images) if self._shortcut else _layer_maps(self.backbone, images, self.spec.layers)
         tokens = []
-        for feature_map in maps:
+        for feature_map in _layer_maps(self.backbone, images, self.spec.layers):
             if (side := feature_map.shape[1]) != self.spec.grid:
                 planes = feature_map.permute(0, 3, 1, 2)
                 planes = functional.avg_pool2d(planes, max(round(side / self.spec.grid), 1), ceil_mode=True)
@@ -179,7 +152,8 @@ def pretrained_trunk(
             blank = torch.zeros(1, 3, size, size)
             maps = [_last_map(network, blank)] if layers is None else _layer_maps(network, blank, None)
     except (AssertionError, RuntimeError, TypeError) as error:
-        raise InputError(f"{backbone} does not take {crop.size} px crops ({error}). Try --set crop.size=224.") from None
+        advice = f"Try {option('overrides', {'crop.size': 224})}."
+        raise InputError(f"{backbone} does not take {crop.size} px crops ({error}). {advice}") from None
     if size != crop.size:
         (Notices() if notices is None else notices).add(
             f"{backbone} reads patches of {patch_size(network)} px, and would never see the edge of a "
