@@ -9,7 +9,7 @@ from demur.data.crop import Crop, MaskCases, Tiling
 from demur.data.policy import PolicySettings
 
 CalibrationMethod = Literal["vector", "temperature", "none"]
-Precision = Literal["auto", "bf16", "fp32"]
+Precision = Literal["auto", "int8", "fp32", "bf16"]
 Natural = Annotated[int, Field(ge=0)]
 
 

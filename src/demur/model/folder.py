@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from demur.errors import ModelError
 from demur.files import file_digest
 from demur.model.card import FORMAT, ModelCard
+from demur.model.engine.graph import graph_file
 from demur.model.networks import StoredNetwork
 from demur.stats.familiarity import Familiarity
 
@@ -27,9 +28,11 @@ def head_file(index: int) -> str:
     return f"head-{index + 1}.safetensors"
 
 
-def _files(card: ModelCard) -> list[str]:
+def _files(folder: Path, card: ModelCard) -> list[str]:
     networks = [*map(trunk_file, range(len(card.trunks))), *map(head_file, range(len(card.members)))]
-    return [GATE_FILE, *networks, *(FINDER_FILES if card.finder else ())]
+    networks += FINDER_FILES if card.finder else ()
+    graphs = [graph_file(folder / name) for name in networks]
+    return [GATE_FILE, *networks, *(own.name for own in graphs if own.exists() or own.name in card.checksums)]
 
 
 def write_folder(folder: Path, card: ModelCard, weights: Mapping[str, Path], familiarity: Familiarity) -> None:
@@ -37,9 +40,11 @@ def write_folder(folder: Path, card: ModelCard, weights: Mapping[str, Path], fam
     folder.mkdir(parents=True)
     for name, source in weights.items():
         shutil.copyfile(source, folder / name)
+        if graph_file(source).exists():
+            shutil.copyfile(graph_file(source), graph_file(folder / name))
     gate = safetensors.numpy.save({"mean": familiarity.mean, "whitening": familiarity.whitening})
     (folder / GATE_FILE).write_bytes(gate)
-    checksums = {name: file_digest(folder / name) for name in _files(card)}
+    checksums = {name: file_digest(folder / name) for name in _files(folder, card)}
     (folder / CARD_FILE).write_text(
         card.model_copy(update={"format": FORMAT, "checksums": checksums}).model_dump_json(indent=1), "utf-8"
     )
@@ -67,7 +72,7 @@ def read_card(folder: Path) -> ModelCard:
 
 def read_weights(folder: Path, card: ModelCard) -> tuple[StoredNetwork, Familiarity]:
     """The networks and the gate, once every file's checksum has been checked."""
-    for name in _files(card):
+    for name in _files(folder, card):
         if not (folder / name).is_file() or file_digest(folder / name) != card.checksums.get(name):
             raise ModelError(f"{folder / name} is missing or fails its checksum. Copy the whole model folder again.")
     trunk_files = [folder / trunk_file(index) for index in range(len(card.trunks))]

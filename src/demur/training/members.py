@@ -161,7 +161,7 @@ class Trainer:
             self.table.content_of(scored_rows, [trunk.spec.crop]),
             _digest(scored_cases),
         )
-        return FinetuneJob(name, folder, recipe, trunk, seed, train, self.table, stop, positive, head, to_score)
+        return FinetuneJob(name, folder, recipe, trunk, seed, train, self.table, stop, positive, head, scored_rows)
 
     def jobs(self, part: Partition) -> list[MemberJob]:
         return [self._job(part, member) for member in range(self.recipe.members)]
@@ -216,10 +216,17 @@ class Trainer:
         self._frozen_embeddings[cases] = scores.embeddings
         return scores.logits
 
+    def _pooled(self, job: FinetuneJob) -> list[Floats]:
+        """The mean logits and embedding of each case that the job scored."""
+        case_of = {row: case for case, rows in enumerate(self.table.views_of) for row in rows}
+        starts = np.flatnonzero(np.diff([case_of[row] for row in job.to_score])) + 1
+        scores = job.scores(self.runtime.precision)
+        return [np.stack([views.mean(axis=0, dtype=float) for views in np.split(own, starts)]) for own in scores]
+
     def logits(self, part: Partition, jobs: Sequence[MemberJob]) -> Floats:
         """`(cases, members, classes)` for every case; NaN for those that the members trained on."""
         logits = np.full((len(self.cases), len(jobs) * self.recipe.passes, len(self.cases.classes)), np.nan)
-        if tuned := [job.scores().logits for job in jobs if isinstance(job, FinetuneJob)]:
+        if tuned := [self._pooled(job)[0] for job in jobs if isinstance(job, FinetuneJob) and len(job.to_score)]:
             logits[part.held_out] = np.concatenate([tuned[0][part.held_out], *tuned[1:]], axis=1)
         elif len(part.held_out):
             logits[part.held_out] = self._score_with_heads(jobs, part.held_out)
@@ -228,7 +235,7 @@ class Trainer:
     def embeddings(self, jobs: Sequence[MemberJob]) -> Floats:
         """Of every case, from the first member's trunk."""
         if isinstance(jobs[0], FinetuneJob):
-            return jobs[0].scores().embeddings
+            return self._pooled(jobs[0])[1].astype(np.float32)
         if len(unscored := np.flatnonzero(np.isnan(self._frozen_embeddings[:, 0]))):
             self._score_with_heads(jobs[:1], unscored)
         return self._frozen_embeddings
