@@ -17,8 +17,8 @@ from demur.model.cache import Cache
 from demur.model.networks import frozen_trunk
 from demur.model.runtime import PLAIN, Runtime
 from demur.progress import Notices
+from demur.training.nets.devices import training_runtime
 from demur.training.nets.network import TorchTrunk
-from demur.training.nets.trunk import Trunk
 from demur.training.trunks import store_trunks
 
 
@@ -27,8 +27,8 @@ def main() -> None:
     (stored,) = store_trunks(load_recipe("thyroid"), Cache(None), Notices())
     spec, cases = stored.spec, read_cohort([DATA / "tn5000"], ReadOptions("val"), Notices()).views[:10]
     crops = [load_view(view, [spec.crop])[1][spec.crop] for (view,) in cases]
-    engines = {"timm, fp32": TorchTrunk(Trunk.load(spec, stored.file).freeze(PLAIN), PLAIN)}
-    for precision in dict.fromkeys(["fp32", "int8", Runtime.choose("cpu").precision]):
+    engines = {"timm, fp32": TorchTrunk.load(spec, stored.file, PLAIN)}
+    for precision in dict.fromkeys(["fp32", "int8", training_runtime("cpu").precision]):
         engines[f"demur, {precision}"] = frozen_trunk(spec, stored.file, Runtime("cpu", precision))
     runs = [lambda own=own: np.array([own.extract([crop], 1) for crop in crops], float) for own in engines.values()]
     times, truth = in_turns(runs, 9), runs[0]()

@@ -25,11 +25,11 @@ from demur.io.images.crops import region
 from demur.io.reading import read_cohort
 from demur.io.rows import ReadOptions
 from demur.model.cache import Cache
-from demur.model.runtime import Runtime
 from demur.progress import Notices
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, head_spec
 from demur.training.nets.allocator import keep_freed_memory
+from demur.training.nets.devices import training_runtime
 from demur.training.nets.finetune import Finetuner
 from demur.training.nets.heads import new_head
 from demur.training.nets.trunk import pretrained_trunk
@@ -37,7 +37,7 @@ from demur.training.partitions import Partition
 from demur.training.trunks import store_trunks
 
 keep_freed_memory()  # As the command line does.
-RUNTIME = Runtime.choose()
+RUNTIME = training_runtime()
 RECIPE = load_recipe("thyroid-paper", {"backbone": "resnet18.a1_in1k", "crop.size": 128, "finetune.frozen_epochs": 0})
 COHORT = read_cohort([DATA / "tn5000"], ReadOptions("val"), Notices())
 

@@ -11,21 +11,21 @@ import demur
 from demur.errors import InputError
 from demur.io.images.crops import cut
 from demur.model.cache import Cache, write_sealed
+from demur.model.networks import EngineTrunk
 from demur.model.probe import probe_picture
-from demur.training.nets.network import TorchTrunk
 
 
 @pytest.fixture
 def through_the_trunk(monkeypatch):
     """Call it for the number of crops that have gone through a trunk since the last call."""
-    seen, extract = [], TorchTrunk.extract
+    seen, extract = [], EngineTrunk.extract
 
     def counting(trunk, crops, views):
         probe = cut(*probe_picture(), trunk.spec.crop)
         seen.extend(crop for crop in crops if not (crop == probe).all())
         return extract(trunk, crops, views)
 
-    monkeypatch.setattr(TorchTrunk, "extract", counting)
+    monkeypatch.setattr(EngineTrunk, "extract", counting)
 
     def count():
         found = len(seen)

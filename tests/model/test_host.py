@@ -13,7 +13,6 @@ from helpers import TINY_FINETUNE
 
 from demur import workers
 from demur.errors import InputError
-from demur.model import runtime
 from demur.model.runtime import Runtime
 from demur.training.nets import devices
 from demur.training.nets.devices import gpu_count
@@ -48,7 +47,7 @@ assert torch.get_num_threads() == 2
 HOSTING = """
 import ctypes, logging, os, random, sys, threading, warnings
 import numpy as np, onnx, onnxscript, torch, torch._dynamo, demur
-import demur.workflows.export, demur.workflows.train
+import demur.studies.export, demur.studies.develop.train
 
 cohort, out = sys.argv[1:]
 torch.set_num_threads(2)
@@ -98,13 +97,47 @@ def test_a_forked_child_predicts_whatever_its_parent_has_done(trained, like_phan
 
 @pytest.mark.slow
 def test_training_predicting_and_exporting_leave_the_process_as_it_was(like_phantoms, tmp_path):
-    pytest.importorskip("onnxscript")
     run_script(HOSTING, TINY_FINETUNE | QUICK, like_phantoms, tmp_path / "run")
 
 
 def test_the_allocator_is_set_without_importing_torch():
-    script = "import sys, demur.nets.allocator as allocator\nallocator.keep_freed_memory()"
+    script = "import sys, demur.training.nets.allocator as allocator\nallocator.keep_freed_memory()"
     run_script(f"{script}\nassert 'torch' not in sys.modules", {})
+
+
+def test_a_cpu_is_chosen_without_torch():
+    script = """
+import sys
+from demur.model.runtime import INT8, PLAIN, Runtime
+assert Runtime.choose("cpu") == PLAIN and Runtime.choose("auto", "int8") == INT8 and "torch" not in sys.modules
+sys.modules["torch"] = None
+assert Runtime.choose() == PLAIN
+"""
+    run_script(script, {})
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_bf16_trains_unasked_but_scores_only_by_name(monkeypatch, device):
+    monkeypatch.setattr(devices, "usable_device", lambda name: name)
+    monkeypatch.setattr(devices, "_has_bf16", lambda _: True)
+    asked = ("auto", "fp32", "bf16")
+    assert [Runtime.choose(device, own).precision for own in asked] == ["fp32", "fp32", "bf16"]
+    assert [devices.training_runtime(device, own).precision for own in asked] == ["bf16", "fp32", "bf16"]
+
+
+def test_int8_is_refused_on_a_gpu():
+    with pytest.raises(InputError, match="only on a CPU"):
+        Runtime.choose("cuda", "int8")
+
+
+def test_scoring_on_cuda_turns_tf32_off_and_then_back():
+    def positions():
+        return [getattr(owner, name) for owner, name, _ in devices._tf32_switches()]
+
+    before = positions()
+    with devices.scoring(Runtime("cuda", "fp32")):
+        assert set(positions()) <= {"ieee", False}
+    assert positions() == before and torch.backends.cudnn.allow_tf32
 
 
 def raise_old_driver(*_):
@@ -142,7 +175,7 @@ def test_mps_is_used_only_when_asked_for_and_then_by_one_thread(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(workers, "mps_in_use", threading.Event())
-    monkeypatch.setattr(runtime, "mps_in_use", workers.mps_in_use)
+    monkeypatch.setattr(devices, "mps_in_use", workers.mps_in_use)
     monkeypatch.setattr(workers, "_pools", {})
     monkeypatch.setattr(workers, "thread_count", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)

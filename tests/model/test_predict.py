@@ -18,8 +18,9 @@ from demur.io.phantoms import write_phantoms
 from demur.model.card import FORMAT
 from demur.model.folder import read_weights
 from demur.model.loaded import predictor_of
+from demur.model.networks import EngineTrunk
 from demur.model.probe import probe_logits, probe_picture
-from demur.training.nets.trunk import Trunk
+from demur.training.nets.network import TorchTrunk
 
 EDGES = ["xmin", "ymin", "xmax", "ymax"]
 
@@ -110,12 +111,9 @@ def test_a_loaded_model_honours_another_precision_and_device(model, rows, tmp_pa
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_probe_checks_the_network_that_serves(model, monkeypatch, precision):
-    def miswired(trunk, runtime):
-        trunk.std = -freeze(trunk, runtime).std
-        return trunk
-
-    freeze = Trunk.freeze
-    monkeypatch.setattr(Trunk, "freeze", miswired)
+    kind = TorchTrunk if precision == "bf16" else EngineTrunk
+    extract = kind.extract
+    monkeypatch.setattr(kind, "extract", lambda trunk, crops, views: -extract(trunk, crops, views))
     with pytest.raises(ModelError, match="probe image"):
         demur.load(model.path, precision=precision)
 

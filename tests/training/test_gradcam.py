@@ -9,7 +9,6 @@ from demur.data.case import View
 from demur.io.loading import load_view
 from demur.training.crossval import fit_partitions
 from demur.training.freeze import network_of
-from demur.training.nets.network import gradcam
 from demur.training.partitions import partition
 from demur.workers import parallel_map
 
@@ -66,7 +65,7 @@ def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request):
 
     def heat_of(seed):
         view = View(save(tmp_path / f"{seed}.png", plant(seed, True)[0]))
-        return gradcam(network, load_view(view, network.crops)[1][network.crops[0]], [1], range(len(network.members)))
+        return network.gradcam(load_view(view, network.crops)[1][network.crops[0]], [1], range(len(network.members)))
 
     seeds, hits = range(1000, 1040), []
     for seed, heat in zip(seeds, parallel_map(heat_of, seeds), strict=True):  # In threads, as `predict` does.

@@ -1,4 +1,4 @@
-"""Backbones, the fast path, dropout, augmentation and the training schedule."""
+"""Backbones, dropout, augmentation and the training schedule."""
 
 import numpy as np
 import pytest
@@ -6,20 +6,22 @@ import timm
 import torch
 from helpers import texture
 from safetensors.torch import load_file, save_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from demur.data.crop import Crop
-from demur.data.recipe import Finetune
+from demur.data.recipe import Finding, Finetune, Heads
 from demur.data.settings import load_recipe
-from demur.errors import DemurError, InputError, ModelError, WeightsError
+from demur.errors import DemurError, InputError, WeightsError
 from demur.model.folder import read_card, read_weights
 from demur.model.runtime import Runtime
-from demur.model.specs import HeadSpec
+from demur.model.specs import FinderSpec, HeadSpec
 from demur.studies.screen import PAPER_BACKBONES
 from demur.training.members import head_spec
-from demur.training.nets import backbones, packed
+from demur.training.nets import backbones
+from demur.training.nets.finder import Frames, fit_finder
 from demur.training.nets.finetune import Finetuner, augment, best_epoch, epoch_order, rate_factor, should_stop
 from demur.training.nets.fitting import Checkpoint, Examples
-from demur.training.nets.heads import new_head
+from demur.training.nets.heads import fit_head, new_head
 from demur.training.nets.onnx_graph import write_onnx
 from demur.training.nets.trunk import pretrained_trunk
 
@@ -37,56 +39,6 @@ def test_dinov2s_tensors_land_in_the_right_places(dinov2_file):
         assert torch.equal(ours, theirs[f"{prefix}attention.attention.{part}.weight"])
     assert torch.equal(block.ls2.gamma, theirs[f"{prefix}layer_scale2.lambda1"])
     assert len(trunk.backbone.blocks) == 8 and trunk.backbone.pos_embed.shape == (1, 82, 384)
-
-
-@pytest.fixture
-def fast_cpu():
-    runtime = Runtime("cpu", "bf16")
-    if not packed.available(runtime.dtype):
-        pytest.skip("oneDNN has no packed bf16 products here, so timm would be compared with itself")
-    return runtime
-
-
-def test_the_packed_transformer_gives_timms_tokens(dinov2_file, fast_cpu, monkeypatch):
-    trunk = pretrained_trunk("dinov2-small", str(dinov2_file), Crop(), [])
-    with torch.inference_mode():
-        plain = trunk(crops(2, 126))
-    trunk.freeze(fast_cpu)
-    monkeypatch.setattr(trunk.backbone, "forward_intermediates", lambda *_, **__: pytest.fail("timm's own path ran"))
-    assert (trunk(crops(2, 126)) - plain).abs().mean() < 0.05
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        lambda added_to: lambda layer, residual, x: added_to(layer, residual, -x),
-        lambda added_to: lambda layer, residual, x: added_to(layer, residual, x) - 2 * layer._bias,
-        lambda added_to: lambda layer, residual, x: added_to(layer, residual, x) * torch.nan,
-        lambda added_to: lambda layer, residual, x: added_to(layer, residual, 1.02 * x),
-    ],
-    ids=["sign of the input", "sign of the bias", "NaN", "too small to see in bf16"],
-)
-def test_wrong_fast_kernels_are_refused_and_can_be_turned_off(dinov2_file, fast_cpu, monkeypatch, fault):
-    def frozen():
-        return pretrained_trunk("dinov2-small", str(dinov2_file), Crop(size=56), []).freeze(fast_cpu)
-
-    right = frozen()(crops(1, 56))
-    monkeypatch.setattr(packed.PackedLinear, "added_to", fault(packed.PackedLinear.added_to))
-    with pytest.raises(ModelError, match="DEMUR_PLAIN_KERNELS=1"):
-        frozen()
-    monkeypatch.setenv("DEMUR_PLAIN_KERNELS", "1")
-    assert (frozen()(crops(1, 56)) - right).abs().mean() < 0.05
-
-
-def test_a_fault_in_the_bf16_kernels_alone_is_refused(dinov2_file, fast_cpu, monkeypatch):
-    added_to = packed.PackedLinear.added_to
-
-    def wrong_in_bf16(layer, residual, x):
-        return added_to(layer, residual, -x if x.dtype == torch.bfloat16 else x)
-
-    monkeypatch.setattr(packed.PackedLinear, "added_to", wrong_in_bf16)
-    with pytest.raises(ModelError, match="bfloat16"):
-        pretrained_trunk("dinov2-small", str(dinov2_file), Crop(size=56), []).freeze(fast_cpu)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +70,7 @@ def test_weights_that_cannot_be_had_never_become_random(monkeypatch):
 
     monkeypatch.setattr(backbones, "try_to_load_from_cache", lambda *_, **__: None)
     monkeypatch.setattr(backbones, "hf_hub_download", closed_network)
-    with pytest.raises(WeightsError, match=r"closed network.*--set weights=FILE"):
+    with pytest.raises(WeightsError, match=r"closed network.*weights.*FILE"):
         pretrained_trunk("dinov2-small", "", Crop(), [])
 
 
@@ -221,7 +173,6 @@ def test_nothing_is_taken_from_a_damaged_checkpoint(tmp_path, capsys, damage):
 
 
 def test_a_model_too_large_for_onnx_is_refused_before_the_export(trained, tmp_path, monkeypatch):
-    pytest.importorskip("onnx")
     card = read_card(trained.out / "model")
     stored, familiarity = read_weights(trained.out / "model", card)
     network = stored.in_torch()
@@ -238,3 +189,30 @@ def test_a_head_computes_in_training_what_it_computes_in_service(grid):
     head = new_head(spec)
     served = head(steps / 16, aspect)
     assert torch.allclose(head.train().from_steps(steps, 1 / 16, aspect), served, atol=1e-5)
+
+
+def fitted_head(steps_like):
+    rng, rows = np.random.default_rng(0), np.arange(50)
+    spec = HeadSpec(kind="tokens", channels=4, grid=3, classes=2, width=4, hidden=4, dropout=(0.1, 0.1))
+    examples = Examples(rng.integers(-9, 9, (50, 2, 3, 3, 4), np.int8), np.zeros(50, "f"), rows, rows % 2, [], [], [])
+    return fit_head(spec, examples, Heads(epochs=3, min_steps=1, batch=10), 0, CPU, steps_like)
+
+
+def fitted_finder(steps_like):
+    tokens = np.random.default_rng(0).integers(-9, 9, (50, 3, 3, 4), np.int8)
+    frames = Frames(tokens, np.tile([0, 0, 0.5, 1], (50, 1, 1)))
+    settings = Finding(epochs=3, min_steps=1, batch=10)
+    return fit_finder(FinderSpec(channels=4, grid=3, width=4), frames, settings, 0, CPU, steps_like)
+
+
+@pytest.mark.parametrize("fit", [fitted_head, fitted_finder])
+def test_a_light_head_can_take_the_steps_of_fewer_examples(fit):
+    def learning_rates(steps_like):
+        rates = []
+        with register_optimizer_step_post_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
+            fit(steps_like)
+        return rates
+
+    own, shortened = learning_rates(0), learning_rates(40)
+    assert (len(own), len(shortened)) == (15, 12) and own == learning_rates(50)
+    assert shortened[::4] == pytest.approx(own[::5])
