@@ -1,5 +1,7 @@
 """The command line passes to each function what a Python caller would."""
 
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -62,3 +64,11 @@ def test_an_error_names_the_option_as_its_user_wrote_it(tmp_path, capsys):
     assert "--class-level takes a whole number from 0, not -1" in capsys.readouterr().err
     with pytest.raises(demur.DemurError, match="audit: class_level takes a whole number from 0, not -1"):
         demur.audit("c.csv", tmp_path, class_level=-1)
+
+
+@pytest.mark.parametrize(
+    ("name", "slow"), [("__version__", {"numpy", "pydantic"}), ("predict", {"matplotlib", "scipy.stats", "torch"})]
+)
+def test_starting_imports_nothing_slow_that_it_does_not_need(name, slow):
+    program = f"import sys, demur.apps.cli.main; demur.{name}; print(*sys.modules)"
+    assert not slow & set(subprocess.check_output([sys.executable, "-c", program], text=True).split())

@@ -32,7 +32,7 @@ def test_a_cohort_serves_as_its_dataframe_does(model, rows):
 
 def test_a_result_holds_its_predictions_when_the_file_is_gone(model, rows, tmp_path):
     result = demur.predict(model, rows[:3], rows[3:6], out=tmp_path / "p.csv")
-    written = pd.read_csv(result.out, float_precision="round_trip")
+    written = pd.read_csv(result.out, converters={"probability": float})
     result.out.unlink()
     table = result.predictions
     assert list(table) == list(written) and table.probability.tolist() == written.probability.tolist()

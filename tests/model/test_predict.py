@@ -42,7 +42,7 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
         )
         == 0
     )
-    assert pd.read_csv(tmp_path / "one.csv", float_precision="round_trip").probability[0] == table.probability[77]
+    assert pd.read_csv(tmp_path / "one.csv", converters={"probability": float}).probability[0] == table.probability[77]
     assert np.mean((table.probability >= 0.5) == table.label) > 0.8
 
 

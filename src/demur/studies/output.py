@@ -1,4 +1,7 @@
-"""What a command returns, and how its report, metrics and tables are written."""
+"""What a command returns, and how its report, metrics and tables are written.
+
+`predict` needs this module and writes no report, so `demur.report`, which is slow to import, is imported on use.
+"""
 
 import json
 import os
@@ -6,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -14,16 +17,16 @@ from demur import __version__
 from demur.data.boxes import Box
 from demur.data.case import View
 from demur.data.checked import CheckedCohort
+from demur.data.labels import listed
 from demur.data.performance import Record
 from demur.errors import InputError, option
 from demur.io.tables.cells import write_csv
 from demur.io.tables.table import key
 from demur.model.card import BoxKind
-from demur.report.blocks import Report
-from demur.report.findings.breakdown import column
-from demur.report.page import write_report
-from demur.report.verdicts import certificate_verdict
 from demur.studies.folders import METRICS, Output
+
+if TYPE_CHECKING:
+    from demur.report.blocks import Report
 
 METRICS_FORMAT = 1
 
@@ -67,7 +70,7 @@ def publish(
     output: Output,
     command: str,
     findings: Record,
-    report: Report,
+    report: "Report",
     notices: Sequence[str],
     predictions: pd.DataFrame | None,
     images: bool,
@@ -77,6 +80,9 @@ def publish(
 
     `boxes` says which certificate they are of, where the model has two.
     """
+    from demur.report.page import write_report
+    from demur.report.verdicts import certificate_verdict
+
     if boxes:
         # "Decides nothing" is true of one certificate only, so it must not stand first.
         place = 0 if report.verdicts[0].status == "closed" else 1
@@ -106,8 +112,9 @@ def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:
     """The headers that `keep` names, or all of them for `all`."""
     if "all" in keep and "all" not in extra:
         return list(extra)
-    for name in keep:
-        column(extra, name, option("keep"))
+    if unknown := [name for name in keep if key(name) not in map(key, extra)]:
+        others = listed(list(extra)) or "none"
+        raise InputError(f"{option('keep', unknown[0])}: no such column. The cohort's other columns are: {others}.")
     return [header for header in extra if key(header) in map(key, keep)]
 
 
