@@ -1,5 +1,7 @@
 """What a promise says of a PPV's conditions, of where the labels came from, and of unknown labels."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -100,3 +102,8 @@ def test_a_frozen_target_holds_only_if_unknown_labels_could_not_undo_it():
         "holds",
     )
     assert policy_test(replace(cases, unknown=np.full(400, False)), policy, 0.1).verdicts["rule_out"].verdict == "holds"
+
+
+def test_predict_and_the_estimator_do_not_import_matplotlib():
+    program = "import sys, demur; demur.predict, demur.TriagePolicy; assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -9,6 +9,7 @@ from scipy.special import expit, logit
 from demur.data.policy import CHOSEN_BY_SCORE, PaperRule, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier
 from demur.stats.certify import choose_tier
 from demur.stats.policy import (
+    FORECAST_SIZES,
     Scored,
     SiteFit,
     assign,
@@ -178,8 +179,8 @@ def test_the_papers_rule_matches_a_search_by_hand(seed):
 
 
 def test_the_forecast_respects_the_least_count():
-    outlook = forecast(calibrated(300, spread=6)[1], np.zeros(300, bool), PolicySettings(), 0)
-    assert outlook.needed("rule_out", 300) in (750, 1000)  # 299 positives at a prevalence of one half.
+    _, opens, _ = forecast(calibrated(300, spread=6)[1], np.zeros(300, bool), PolicySettings(), 0)
+    assert FORECAST_SIZES[np.argmax(opens >= 0.8)] in (750, 1000)  # 299 positives at a prevalence of one half.
 
 
 def test_expected_rarely_opens_rule_out_for_a_useless_model_and_nearly_always_for_a_good_one():

@@ -121,7 +121,7 @@ def test_expected_meets_its_targets_on_average_and_its_bounds_hold(world):
 def test_expected_takes_19_positives_and_is_never_called_certified():
     def fitted(positives):
         scores = np.append(np.linspace(0.01, 0.4, 100), np.linspace(0.6, 0.99, positives))
-        return demur.TriagePolicy(kind="expected", rule_out_target=0.95).fit(scores, scores > 0.5)
+        return demur.TriagePolicy(kind="expected", rule_out_target=0.95, rule_in_metric="ppv").fit(scores, scores > 0.5)
 
     policy = fitted(19)
     assert fitted(18).rule_out_threshold_ is None and "at least 19 positive" in fitted(18).summary_[0]

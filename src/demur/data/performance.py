@@ -1,7 +1,7 @@
 """A model's own figures, as `model.json` stores them and `metrics.json` shows them."""
 
 import math
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -138,9 +138,7 @@ class PolicyRates(Record, Generic[T]):
         return self.rule_out if tier == "rule_out" else self.rule_in
 
     def of_metric(self, metric: Metric) -> T:
-        return {"sensitivity": self.sensitivity, "npv": self.npv, "ppv": self.ppv, "specificity": self.specificity}[
-            metric
-        ]
+        return cast(T, getattr(self, metric))
 
 
 Rates = PolicyRates[Proportion]

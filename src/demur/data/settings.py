@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from demur.data.recipe import Recipe
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.files import PathLike
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -55,7 +55,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 def _parse_setting(text: str) -> tuple[str, Any]:
     name, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not name:
-        raise InputError(f"--set takes key=value, not {text!r}.")
+        raise InputError(f"{option('overrides')} takes key=value, not {text!r}.")
     try:
         parsed = tomllib.loads(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:

@@ -23,7 +23,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
-    """`name` is its file name in `figures/`. One with `patient_pixels` is left out by `--no-images`."""
+    """`name` is its file name in `figures/`. One with `patient_pixels` is left out of a report without images."""
 
     name: str
     caption: str

@@ -1,4 +1,4 @@
-"""One look for every figure, in Okabe and Ito's colours, which colour-blind readers can tell apart."""
+"""The figures that several reports share, in Okabe and Ito's colours, which colour-blind readers can tell apart."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,22 +13,14 @@ from demur.data.policy import Policy
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import uncertainty_scores
 from demur.report.findings.site import LabellingForecast
-from demur.report.text import SCORE_NAMES, estimate
+from demur.report.text import SCORE_NAMES, TIER_NAMES, estimate
 from demur.stats.arrays import Bools, Floats
 from demur.stats.binomial import exact_interval
 from demur.stats.discrimination import Curve, net_benefit
-from demur.stats.metrics import Reliability
+from demur.stats.metrics import bin_of
 from demur.stats.uncertainty import RiskCoverage
 
-BLUE, ORANGE, GREEN, PINK, YELLOW, SKY, GREY = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#7a8796",
-)
+BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7a8796"
 DASHES = ("-", "--", "-.", ":")
 
 STYLE: dict[Any, Any] = {
@@ -44,7 +36,7 @@ STYLE: dict[Any, Any] = {
     "text.usetex": False,
 }
 _CURVE_POINTS = 600
-SERIES = (BLUE, ORANGE, GREEN, PINK, YELLOW, SKY)
+SERIES = (BLUE, ORANGE, GREEN, PINK)
 TIER_COLOURS = {"rule_out": BLUE, "review": GREY, "rule_in": ORANGE}
 
 
@@ -80,9 +72,8 @@ def roc_and_precision(cases: Triaged, metrics: Metrics) -> Figure:
 def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> Figure:
     figure, axes = panels(len(probabilities))
     for axis, (title, probability) in zip(axes, probabilities.items(), strict=True):
-        bins = Reliability.of(label, probability)
-        filled = bins.cases > 0
-        cases, positives, predicted = bins.cases[filled], bins.positives[filled], bins.predicted[filled]
+        _, bins, cases = np.unique(bin_of(probability), return_inverse=True, return_counts=True)
+        positives, predicted = np.bincount(bins, label), np.bincount(bins, probability) / cases
         limits = np.array([exact_interval(int(k), int(n)) for k, n in zip(positives, cases, strict=True)]).T
         axis.plot([0, 1], [0, 1], ":", color=GREY)
         axis.errorbar(
@@ -110,11 +101,7 @@ def risk_distribution(cases: Triaged, policy: Policy) -> Figure:
     for (name, tier), dashes in zip(policy.tiers.items(), ("--", "-."), strict=True):
         if tier.threshold is not None:
             axis.axvline(
-                tier.threshold,
-                linestyle=dashes,
-                color="black",
-                linewidth=1,
-                label=f"{name.replace('_', '-').capitalize()} threshold",
+                tier.threshold, linestyle=dashes, color="black", linewidth=1, label=f"{TIER_NAMES[name]} threshold"
             )
     axis.set(xlabel="Predicted probability", ylabel="Cases", xlim=(0, 1))
     figure.legend(loc="outside upper center", ncols=4)
@@ -198,9 +185,7 @@ def labelling_forecast(forecast: LabellingForecast) -> Figure:
     figure, (decided, opens) = panels(2, 3.1)
     decided.plot(forecast.patients, forecast.decided, "o-", color=BLUE, ms=3)
     for (name, chances), marks in zip(forecast.opens.items(), ("o-", "s--"), strict=True):
-        opens.plot(
-            forecast.patients, chances, marks, color=TIER_COLOURS[name], ms=3, label=name.replace("_", "-").capitalize()
-        )
+        opens.plot(forecast.patients, chances, marks, color=TIER_COLOURS[name], ms=3, label=TIER_NAMES[name])
     for axis, title in ((decided, "Cases decided without review"), (opens, "Chance that the tier opens")):
         axis.axvline(forecast.have, linestyle=":", color=GREY, label="Labelled so far")
         axis.set(xscale="log", xlabel="Patients labelled", ylabel=title, ylim=(-0.03, 1.03))

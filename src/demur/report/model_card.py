@@ -8,8 +8,8 @@ from demur.data.performance import Counts
 from demur.data.policy import Tier
 from demur.model.card import ModelCard
 from demur.report.blocks import Block, Bullets, Section, Table
-from demur.report.findings.study import Characteristics, Description
-from demur.report.text import METRIC_NAMES, Terms, label_scope, percent, share, supported, threshold
+from demur.report.findings.study import Characteristics, CohortDescription, Study
+from demur.report.text import Terms, goal_in_words, label_scope, percent, share, supported, threshold
 
 _MAX_LISTED = 500
 _COVERED = (
@@ -45,7 +45,7 @@ def left_out_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
     return [Table(caption, ["Case", "Problem", "Detail"], problem_rows(problems[:_MAX_LISTED]), 3)] if problems else []
 
 
-def cohort_section(cohort: Description, totals: Counts, terms: Terms, more: Sequence[Block] = ()) -> Section:
+def _cohort_section(cohort: CohortDescription, totals: Counts, terms: Terms, more: Sequence[Block]) -> Section:
     rows = [
         [
             terms.shown(row.name),
@@ -64,7 +64,7 @@ def cohort_section(cohort: Description, totals: Counts, terms: Terms, more: Sequ
     return Section("Cohort", [table, *more, *left_out])
 
 
-def characteristics_section(found: Characteristics) -> Section:
+def _characteristics_section(found: Characteristics) -> Section:
     caption = "The cases by site and outcome."
     if found.not_shown:
         caption += f" Left out, as they may hold ids or free text: {', '.join(found.not_shown)}."
@@ -72,7 +72,7 @@ def characteristics_section(found: Characteristics) -> Section:
     return Section("Cohort characteristics", [Table(caption, header, found.rows)])
 
 
-def descriptions(card: ModelCard | None, cohort: Description | None) -> list[str]:
+def descriptions(card: ModelCard | None, cohort: CohortDescription | None) -> list[str]:
     """What the user said of the model and of each cohort."""
     said = {card.name: card.about.description} if card else {}
     return [
@@ -113,7 +113,7 @@ def _networks_in_words(card: ModelCard) -> str:
 
 def _target_in_words(tier: Tier) -> str:
     average = f" on average ({supported(tier)})" if tier.lower_bound else ""
-    return f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}{average}, threshold {threshold(tier.threshold)}"
+    return f"{goal_in_words(tier)}{average}, threshold {threshold(tier.threshold)}"
 
 
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
@@ -169,11 +169,25 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     return [*rows, ("Limits", limits), ("Made", made)]
 
 
-def closing_sections(rows: Sequence[tuple[str, str]], own_model: bool = True) -> list[Section]:
+def card_section(rows: Sequence[tuple[str, str]]) -> Section:
+    return Section("Model card", [Table("", ["Item", "This model"], rows, 2)])
+
+
+def closing_sections(
+    found: Study,
+    totals: Counts,
+    terms: Terms,
+    rows: Sequence[tuple[str, str]],
+    more: Sequence[Block] = (),
+    own_model: bool = True,
+) -> list[Section]:
+    """The cohort with `more` beneath it, its characteristics, the model card of `rows`, and the checklist."""
     covered = (*_COVERED, *_COVERED_WITH_MODEL) if own_model else _COVERED
     left = _FOR_AUTHORS if own_model else (*_COVERED_WITH_MODEL, *_FOR_AUTHORS)
     return [
-        Section("Model card", [Table("", ["Item", "This model"], rows, 2)]),
+        _cohort_section(found, totals, terms, more),
+        _characteristics_section(found.characteristics),
+        card_section(rows),
         Section(
             "TRIPOD+AI", ["demur's reports supply:", Bullets(covered), "Only the authors can supply:", Bullets(left)]
         ),

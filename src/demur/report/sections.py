@@ -1,12 +1,11 @@
-"""What a report says of the probabilities themselves."""
+"""The sections that several reports share: the metrics, a policy's outcomes, its evidence and its alternatives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeVar
 
 import numpy as np
 
-from demur.data.performance import BinaryRates, Headline, Interval, Metrics, Performance, PolicyRates, Rates
+from demur.data.performance import Headline, Performance, Rates
 from demur.data.policy import GATE_REASONS, Policy
 from demur.report import figures
 from demur.report.blocks import Block, Chart, Section, Table
@@ -15,7 +14,6 @@ from demur.report.findings.site import LabellingForecast
 from demur.report.findings.targets import Thresholds
 from demur.report.text import (
     EVIDENCE,
-    METRIC_NAMES,
     NONE,
     REASONS,
     SCORE_NAMES,
@@ -23,6 +21,7 @@ from demur.report.text import (
     Terms,
     counted,
     estimate,
+    goal_in_words,
     label_scope,
     number,
     percent,
@@ -33,31 +32,24 @@ from demur.report.text import (
 )
 from demur.stats.arrays import Bools, Floats
 
-_METRICS: list[tuple[str, str, Callable[[Metrics], Interval]]] = [
-    ("AUROC", "1 ranks perfectly; 0.5 is chance", lambda found: found.auroc),
-    ("Average precision", "1 is perfect; chance is the prevalence", lambda found: found.average_precision),
-    ("ECE", "0 is perfect", lambda found: found.ece),
-    ("Brier score", "0 is perfect", lambda found: found.brier),
-    ("Calibration slope", "1 is perfect; below 1 is overconfident", lambda found: found.calibration_slope),
-    (
-        "Calibration intercept",
-        "0 is perfect; above 0, risk is underestimated",
-        lambda found: found.calibration_intercept,
-    ),
-    ("Observed : expected", "1 is perfect; above 1, risk is underestimated", lambda found: found.observed_expected),
-]
-_BINARY_RATES = ("Accuracy", "Sensitivity", "Specificity", "PPV", "NPV")
-T = TypeVar("T")
-
-RATES: dict[str, Callable[[PolicyRates[Any]], Any]] = {
-    "Decided without review": lambda rates: rates.decided,
-    "Sensitivity: positives not ruled out": lambda rates: rates.sensitivity,
-    "NPV of rule-out": lambda rates: rates.npv,
-    "PPV of rule-in": lambda rates: rates.ppv,
-    "Specificity: negatives not ruled in": lambda rates: rates.specificity,
-    "Prevalence": lambda rates: rates.prevalence,
+_METRICS = {
+    "auroc": ("AUROC", "1 ranks perfectly; 0.5 is chance"),
+    "average_precision": ("Average precision", "1 is perfect; chance is the prevalence"),
+    "ece": ("ECE", "0 is perfect"),
+    "brier": ("Brier score", "0 is perfect"),
+    "calibration_slope": ("Calibration slope", "1 is perfect; below 1 is overconfident"),
+    "calibration_intercept": ("Calibration intercept", "0 is perfect; above 0, risk is underestimated"),
+    "observed_expected": ("Observed : expected", "1 is perfect; above 1, risk is underestimated"),
 }
-
+_BINARY_RATES = ("Accuracy", "Sensitivity", "Specificity", "PPV", "NPV")
+RATES = {
+    "decided": "Decided without review",
+    "sensitivity": "Sensitivity: positives not ruled out",
+    "npv": "NPV of rule-out",
+    "ppv": "PPV of rule-in",
+    "specificity": "Specificity: negatives not ruled in",
+    "prevalence": "Prevalence",
+}
 CROSS_FITTED = (
     "Each case's probability and tier come from a map and thresholds fitted on the other four fifths of the patients."
 )
@@ -65,7 +57,7 @@ CROSS_FITTED = (
 
 def metrics_table(columns: Mapping[str, Headline]) -> Table:
     results = list(columns.values())
-    rows = [[title, meaning, *(estimate(pick(own.metrics)) for own in results)] for title, meaning, pick in _METRICS]
+    rows = [[*words, *(estimate(getattr(own.metrics, name)) for own in results)] for name, words in _METRICS.items()]
     floors = (number(own.calibration.ece_floor) for own in results)
     briers = (number(own.calibration.brier_of_prevalence) for own in results)
     rows.append(["For comparison", "ECE of a perfect model on this many cases", *floors])
@@ -106,29 +98,24 @@ def performance_section(
     return Section("Discrimination and calibration", blocks)
 
 
-def _binary_rates(rates: BinaryRates[T]) -> tuple[T, ...]:
-    return rates.accuracy, rates.sensitivity, rates.specificity, rates.ppv, rates.npv
-
-
 def half_section(found: Performance, beside: Mapping[str, Performance]) -> Section:
     cells, results = found.at_half.by_case, {"Here": found, **beside}
     matrix = [["Positive", str(cells.tp), str(cells.fn)], ["Negative", str(cells.fp), str(cells.tn)]]
     by_case = [
-        [*map(share, _binary_rates(own.at_half.by_case)), number(own.at_half.by_case.mcc)] for own in results.values()
+        [title, *(share(getattr(own.at_half.by_case, title.lower())) for own in results.values())]
+        for title in _BINARY_RATES
     ]
-    by_patient = [list(map(counted, _binary_rates(own.at_half.by_patient))) for own in results.values()]
+    by_case.append(["MCC", *(number(own.at_half.by_case.mcc) for own in results.values())])
+    by_patient = [
+        [title, *(counted(getattr(own.at_half.by_patient, title.lower())) for own in results.values())]
+        for title in _BINARY_RATES
+    ]
     return Section(
         "If every case were decided at 0.5",
         [
             Table("The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix),
-            Table(
-                "Its rates, over every case.", ["", *results], list(zip([*_BINARY_RATES, "MCC"], *by_case, strict=True))
-            ),
-            Table(
-                "Over one case for each patient, with exact 95% intervals.",
-                ["", *results],
-                list(zip(_BINARY_RATES, *by_patient, strict=True)),
-            ),
+            Table("Its rates, over every case.", ["", *results], by_case),
+            Table("Over one case for each patient, with exact 95% intervals.", ["", *results], by_patient),
         ],
     )
 
@@ -167,11 +154,8 @@ def _flow_chart(cases: Triaged, terms: Terms) -> Chart:
 
 
 def _rates_table(caption: str, columns: Mapping[str, Rates]) -> Table:
-    return Table(
-        caption,
-        ["", *columns],
-        [[title, *(counted(pick(own)) for own in columns.values())] for title, pick in RATES.items()],
-    )
+    rows = [[title, *(counted(getattr(own, name)) for own in columns.values())] for name, title in RATES.items()]
+    return Table(caption, ["", *columns], rows)
 
 
 def outcome_blocks(found: Performance, terms: Terms, beside: Mapping[str, Performance]) -> list[Block]:
@@ -208,10 +192,7 @@ def outcome_section(
 def evidence_blocks(policy: Policy) -> list[Block]:
     rows = []
     for name, tier in policy.tiers.items():
-        goal, confidence = (
-            f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}",
-            percent(tier.confidence) if tier.confidence else "none",
-        )
+        goal, confidence = (goal_in_words(tier), percent(tier.confidence) if tier.confidence else "none")
         if tier.lower_bound:
             goal += f" on average; {supported(tier)}"
         seen = (
@@ -239,7 +220,7 @@ def targets_section(found: Thresholds, how: str, forecast: LabellingForecast | N
     rows = [
         [
             TIER_NAMES[row.tier],
-            f"{percent(row.target)} {METRIC_NAMES[row.metric]}",
+            goal_in_words(row),
             threshold(row.threshold),
             share(row.final_share),
             share(row.share),

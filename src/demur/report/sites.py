@@ -9,7 +9,7 @@ from demur.data.performance import Interval
 from demur.report.blocks import Block, Chart, Section, Table
 from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.findings.sites import POOLED, SiteResult, Sites
-from demur.report.text import METRIC_NAMES, NONE, TIER_NAMES, counted, estimate, number, percent, share, threshold
+from demur.report.text import NONE, TIER_NAMES, counted, estimate, goal_in_words, number, share, threshold
 
 _STANDINGS = {"holds": "holds", "fails": "fails", "too_few": "too few to tell", "closed": "closed"}
 _LIMITS = {"auroc": (0.5, 1.0), "calibration_slope": (0.0, 2.5), "observed_expected": (0.0, 2.5)}
@@ -29,7 +29,7 @@ def _forest(found: Sites) -> Figure:
     titles += ["Mean over sites"] * bool(found.pooled) + ["A new site"] * predicts
     figure, axes = panels(len(POOLED), 1.1 + 0.32 * len(titles))
     for axis, (metric, scale) in zip(axes, POOLED.items(), strict=True):
-        own = [scale.pick(site.metrics) for site in sites]
+        own = [getattr(site.metrics, metric) for site in sites]
         for row, value in enumerate(own):
             _bar(axis, row, value, BLUE, "s")
         if pooled := found.pooled.get(metric):
@@ -60,7 +60,7 @@ def _target_rows(site: SiteResult) -> list[list[str]]:
     return [
         [
             site.name,
-            f"{TIER_NAMES[name]}: {percent(check.target)} {METRIC_NAMES[check.metric]}",
+            f"{TIER_NAMES[name]}: {goal_in_words(check)}",
             threshold(site.policy.tiers[name].threshold),
             NONE if check.verdict == "closed" else counted(check.observed),
             "fails, by its ceiling" if check.above_ceiling else _STANDINGS[check.verdict],

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from demur.data.labels import listed
 from demur.data.performance import Interval, Proportion, Standing
-from demur.data.policy import NOT_RECORDED, Policy, RuleIn, RuleOut, Tier
+from demur.data.policy import NOT_RECORDED, Metric, Policy, Tier
 from demur.model.card import ModelCard, TierWords
 from demur.stats.policy import ppv_condition
 
@@ -95,7 +95,14 @@ def threshold(value: float | None) -> str:
     return f"{value:.4g}" if value < 0.999 else f"{value:.8g}"
 
 
-def goal_in_words(goal: Tier | RuleOut | RuleIn) -> str:
+class _Goal(Protocol):
+    @property
+    def metric(self) -> Metric: ...
+    @property
+    def target(self) -> float: ...
+
+
+def goal_in_words(goal: _Goal) -> str:
     """Such as `95% PPV`."""
     return f"{percent(goal.target)} {METRIC_NAMES[goal.metric]}"
 
@@ -121,7 +128,7 @@ class Terms:
         return str(getattr(self.wording, name))
 
     def shown(self, name: str) -> str:
-        """A class's name. The recipe's words only gloss the usual coding: with --positive 0 they would be a lie."""
+        """A class's name. 0 and 1 get the recipe's words too, but only where 1 is the positive class."""
         if name not in ("0", "1") or list(self.positive) not in (["1"], ["malignant"]):
             return name
         positive = self.wording.positive or ("malignant" if "malignant" in self.positive else "positive")
@@ -191,7 +198,7 @@ def label_scope(policy: Policy) -> str:
 
 
 class Verdict(NamedTuple):
-    """The text gives the status too, so that colour never must."""
+    """One finding. Its text states the status too, so that no reader depends on colour."""
 
     status: Standing | Literal["closed", "info"]
     text: str

@@ -7,7 +7,7 @@ from demur.model.card import BoxKind
 from demur.report.findings.breakdown import AddedValue, Breakdown, Comparison, ReaderStudy
 from demur.report.findings.performance import FrozenTest, TargetCheck
 from demur.report.findings.sites import Sites
-from demur.report.findings.study import Description
+from demur.report.findings.study import CohortDescription
 from demur.report.findings.targets import Thresholds
 from demur.report.text import (
     BIOPSIED,
@@ -136,7 +136,7 @@ def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
 
 
 def _target_verdict(name: TierName, check: TargetCheck, rates: Rates) -> Verdict:
-    tier, goal, observed = TIER_NAMES[name], f"{percent(check.target)} {METRIC_NAMES[check.metric]}", check.observed
+    tier, goal, observed = TIER_NAMES[name], goal_in_words(check), check.observed
     if check.verdict == "closed":
         return Verdict("closed", f"{tier} is closed in this model, so there is no target to test.")
     if not rates.share_in(name).count:
@@ -207,7 +207,7 @@ def site_verdicts(found: Sites | None) -> list[Verdict]:
     return [*verdicts, _pooled_verdict(found)]
 
 
-def independence_verdicts(found: Description) -> list[Verdict]:
+def independence_verdicts(found: CohortDescription) -> list[Verdict]:
     if not found.without_patient:
         return []
     cases, where = sum(own.cases for own in found.sources), [own.name for own in found.sources if own.without_patient]
@@ -289,12 +289,9 @@ def against_the_reader(study: ReaderStudy, terms: Terms) -> str:
     )
 
 
-def rival(name: str, compared: Comparison) -> str:
-    return f"the reader ({name}, acting from {compared.reader.acts_from})" if compared.reader else name
-
-
 def opening_against(name: str, compared: Comparison) -> str:
-    other, standing = rival(name, compared), standing_against(compared)
+    other = f"the reader ({name}, acting from {compared.reader.acts_from})" if compared.reader else name
+    standing = standing_against(compared)
     if standing == "fails" and _sign(compared.difference) >= 0:
         return f"The model misses more than {other}"
     if standing == "too_few" and _sign(compared.difference) > 0:

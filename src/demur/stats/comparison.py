@@ -1,4 +1,4 @@
-"""Two yes-or-no calls on the same independent patients."""
+"""A model against another score or a reader, on the same patients, and what it adds to them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

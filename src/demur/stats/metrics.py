@@ -1,10 +1,8 @@
-"""Do the probabilities mean what they say?
+"""The headline metrics of a set of probabilities, with intervals.
 
 ECE here is always the positive-class kind: predicted probability against event rate, in ten
 equal-width bins that include both 0 and 1. It is not top-label ECE.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -41,22 +39,6 @@ def ece_floor(probability: Floats, seed: int = 0) -> float:
     repeats = int(np.clip(2_000_000 // len(probability), 10, 400))
     draws = (binned_gap(bins, (rng.random(len(bins)) < probability) - probability) for _ in range(repeats))
     return float(np.mean(list(draws)))
-
-
-@dataclass(frozen=True)
-class Reliability:
-    """Per bin: cases, positives and mean probability."""
-
-    cases: Ints
-    positives: Ints
-    predicted: Floats
-
-    @classmethod
-    def of(cls, label: Bools, probability: Floats) -> "Reliability":
-        bins = bin_of(probability)
-        cases = np.bincount(bins, minlength=BINS)
-        predicted = divide(np.bincount(bins, probability, BINS), cases)
-        return cls(cases, np.bincount(bins[label], minlength=BINS), predicted)
 
 
 def discrimination(label: Bools, score: Floats, patient: Ints, seed: int = 0) -> dict[str, Estimate]:

@@ -8,16 +8,15 @@ import numpy as np
 import scipy
 
 from demur.data.policy import CHOSEN_BY_SCORE, Evidence, PaperRule, Policy, PolicyKind, PolicySettings, SiteMap, Tier
-from demur.stats.arrays import Bools, Floats, Ints, WithLabels, Words
+from demur.stats.arrays import Bools, Floats, WithLabels, Words
 from demur.stats.certify import choose_tiers
 from demur.stats.discrimination import Curve
 from demur.stats.site import apply_site_map, even_odds, fit_site_map
 
 _ROUNDING = 1e-9
 
-_SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000, 5000, 10000)
+FORECAST_SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000, 5000, 10000)
 _REPEATS = 40
-LIKELY = 0.8
 
 
 @dataclass(frozen=True)
@@ -208,28 +207,6 @@ def fit_site(cases: Scored, log_odds: Floats, settings: PolicySettings, evidence
     return SiteFit(site_map, fit_policy(cases, settings, evidence, even_odds(site_map), site_map=site_map))
 
 
-def cross_fit_site(
-    cases: Scored, log_odds: Floats, fold: Ints, settings: PolicySettings, evidence: Evidence
-) -> list[tuple[Bools, SiteFit]]:
-    """Each fold's cases, with the fit to all the other folds."""
-    tests = (fold == number for number in np.unique(fold))
-    return [(test, fit_site(cases[~test], log_odds[~test], settings, evidence)) for test in tests]
-
-
-@dataclass(frozen=True)
-class Forecast:
-    """For each number of labelled patients: the mean share decided, and how often each tier opens."""
-
-    patients: list[int]
-    decided: list[float]
-    opens: dict[str, list[float]]
-
-    def needed(self, tier: str, have: int) -> int | None:
-        """The smallest cohort larger than `have` at which `tier` opens four times in five."""
-        sizes = zip(self.patients, self.opens[tier], strict=True)
-        return next((size for size, chance in sizes if size > have and chance >= LIKELY), None)
-
-
 def smoothed_risk(label: Bools, probability: Floats) -> Floats:
     """Halfway between the recalibrated probability, which may be too stiff at its ends, and the isotonic
     fit, which is too sure there."""
@@ -238,15 +215,15 @@ def smoothed_risk(label: Bools, probability: Floats) -> Floats:
     return np.asarray((probability + steps[level]) / 2)
 
 
-def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed: int) -> Forecast:
-    """Draw cohorts like this one, with labels drawn from the locally calibrated `probability`.
+def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed: int) -> Floats:
+    """`(3, FORECAST_SIZES)`: the mean share decided, and how often rule-out and rule-in open, in simulated cohorts.
 
-    Reusing the observed labels would be too hopeful: a stretch with no error in 30 cases would
-    still have none in 3,000.
+    Labels are drawn from the locally calibrated `probability`. Reusing the observed ones would be too hopeful:
+    a stretch with no error in 30 cases would still have none in 3,000.
     """
     rng = np.random.default_rng(seed)
-    outcomes = np.empty((len(_SIZES), _REPEATS, 3))
-    for row, size in enumerate(_SIZES):
+    outcomes = np.empty((len(FORECAST_SIZES), _REPEATS, 3))
+    for row, size in enumerate(FORECAST_SIZES):
         for repeat in range(_REPEATS):
             drawn = rng.integers(len(probability), size=size)
             risk = probability[drawn]
@@ -254,5 +231,4 @@ def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed
             policy = fit_policy(cases, settings, "exact")
             decided = np.mean(tiers_of(policy, cases) != "review")
             outcomes[row, repeat] = decided, policy.rule_out.is_open, policy.rule_in.is_open
-    decided, out, into = outcomes.mean(axis=1).T.tolist()
-    return Forecast(list(_SIZES), decided, {"rule_out": out, "rule_in": into})
+    return np.asarray(outcomes.mean(axis=1).T)

@@ -1,4 +1,7 @@
-"""Unpenalised logistic recalibration: `P(positive) = expit(slope * score + intercept)`."""
+"""Unpenalised logistic recalibration: `P(positive) = expit(slope * score + intercept)`.
+
+A site map is such a line with a positive slope, so it keeps the ranks of the scores.
+"""
 
 import numpy as np
 from scipy.special import expit

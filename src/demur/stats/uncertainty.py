@@ -1,4 +1,4 @@
-"""An ensemble's mean and its uncertainty scores. Entropies are in nats."""
+"""An ensemble's uncertainty scores, and how well a score ranks the mistakes. Entropies are in nats."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A cohort's other columns, as numbers, grades or subgroups."""
+"""Results by a cohort's other columns: subgroups, comparisons with a reader or a score, and what the image adds."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import pandas as pd
 from demur.data.labels import listed, unify
 from demur.data.patients import assign_parts
 from demur.data.performance import Counts, Headline, Interval, Number, Proportion, Rates, Record
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.tables.table import is_missing, key
 from demur.report.findings.cases import Triaged, proportion
 from demur.report.findings.performance import counts, headline, rates
@@ -34,12 +34,12 @@ _CASES_FOR_ONE_REPEAT = 5000
 _FEWEST_OF_A_CLASS = 10
 
 
-def column(extra: pd.DataFrame, name: str, flag: str) -> list[str]:
+def column(extra: pd.DataFrame, name: str, keyword: str) -> list[str]:
+    """The cells of the column that the option `keyword` names, with missing ones empty."""
     found = [header for header in extra if key(header) == key(name)]
     if not found:
-        raise InputError(
-            f"{flag} {name}: no such column. The cohort's other columns are: {listed(list(extra)) or 'none'}."
-        )
+        others = listed(list(extra)) or "none"
+        raise InputError(f"{option(keyword, name)}: no such column. The cohort's other columns are: {others}.")
     return ["" if is_missing(cell) else cell for cell in extra[found[0]]]
 
 
@@ -54,7 +54,7 @@ def as_numbers(cells: list[str]) -> Floats | None:
 
 def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
     """A column's subgroups, in order. A number with many values, such as age, is cut at its quartiles."""
-    cells = unify(column(extra, name, "--by"))
+    cells = unify(column(extra, name, "by"))
     numbers = as_numbers(cells)
     if numbers is not None and len(set(cells)) > _MAX_NUMERIC_LEVELS:
         quarter = pd.qcut(numbers, 4, labels=False, duplicates="drop")
@@ -65,7 +65,7 @@ def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
         if names:
             return pd.Categorical([names.get(q, _MISSING) for q in quarter], [*names.values(), _MISSING])
     if len(set(cells)) > _MAX_LEVELS:
-        raise InputError(f"--by {name}: it has {len(set(cells))} different values, and the limit is {_MAX_LEVELS}.")
+        raise InputError(f"{option('by', name)}: it has {len(set(cells))} values, and the limit is {_MAX_LEVELS}.")
     return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
 
 
@@ -83,14 +83,15 @@ def _refuse_codes(name: str, numbers: Floats) -> None:
     known = numbers[np.isfinite(numbers)]
     is_code = np.isin(known, _CODES_FOR_MISSING)
     if is_code.any() and np.all(np.abs(known[~is_code]) <= _HIGHEST_GRADE) and not np.any(known % 1):
-        raise InputError(f"--compare {name}: {known[is_code][0]:g} looks like a code for no grade. Empty those cells.")
+        code = known[is_code][0]
+        raise InputError(f"{option('compare', name)}: {code:g} looks like a code for no grade. Empty those cells.")
 
 
 def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[tuple[int, str]]]:
     """Numbers, or the ranks of grades such as 3, 4a and TR5, with those grades in order. Higher is more positive."""
-    cells = ["" if _is_incomplete(name, cell) else cell for cell in column(extra, name, "--compare")]
+    cells = ["" if _is_incomplete(name, cell) else cell for cell in column(extra, name, "compare")]
     if not any(cells):
-        raise InputError(f"--compare {name}: the column is empty.")
+        raise InputError(f"{option('compare', name)}: the column is empty.")
     if (numbers := as_numbers(cells)) is not None:
         _refuse_codes(name, numbers)
         return numbers, []
@@ -98,7 +99,7 @@ def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[tuple[int,
     for cell in sorted(set(cells) - {""}):
         if not (grade := as_grade(cell)):
             raise InputError(
-                f"--compare {name}: {cell!r} is neither a number nor a grade such as 4a, so it has no order."
+                f"{option('compare', name)}: {cell!r} is neither a number nor a grade such as 4a, so has no order."
             )
         grades[cell] = grade
     order = sorted(set(grades.values()))
@@ -108,7 +109,7 @@ def other_score(extra: pd.DataFrame, name: str) -> tuple[Floats, list[tuple[int,
 def grade_notes(extra: pd.DataFrame, name: str) -> list[str]:
     """What the user must know of how a column's grades were ordered."""
     order, notes = other_score(extra, name)[1], []
-    if incomplete := sum(_is_incomplete(name, cell) for cell in column(extra, name, "--compare")):
+    if incomplete := sum(_is_incomplete(name, cell) for cell in column(extra, name, "compare")):
         notes.append(f"0 in {name} means incomplete, so those {incomplete} cases are left out of that comparison.")
     for number in sorted({number for number, letter in order if letter and (number, "") in order}):
         notes.append(
@@ -150,13 +151,11 @@ def _lowest_acted_on(extra: pd.DataFrame, name: str, acts_from: str) -> float:
     if not order and numbers is not None and np.isfinite(numbers[0]):
         return float(numbers[0])
     if grade is None:
-        raise InputError(f"--compare-from {acts_from} is not a value that {name} could have.")
+        raise InputError(f"{option('compare_from', acts_from)} is not a value that {name} could have.")
     number, letter = grade
     undivided = (number, "") in order if order else bool(np.any(score == number))
     if undivided and letter > "a":
-        raise InputError(
-            f"--compare-from {acts_from}: some cases have a plain {number} in {name}, on neither side of it."
-        )
+        raise InputError(f"{option('compare_from', acts_from)}: a plain {number} in {name} is on neither side of it.")
     first = (number, "" if letter == "a" else letter)
     return float(sum(own < first for own in order)) if order else float(number)
 
@@ -165,7 +164,7 @@ def reader_calls(extra: pd.DataFrame, name: str, acts_from: str) -> Bools:
     """Which cases the reader would act on."""
     calls = other_score(extra, name)[0] >= _lowest_acted_on(extra, name, acts_from)
     if not calls.any():
-        raise InputError(f"--compare-from {acts_from}: no case has so high a value of {name}.")
+        raise InputError(f"{option('compare_from', acts_from)}: no case has so high a value of {name}.")
     return calls
 
 
@@ -179,7 +178,9 @@ def _fits(extra: pd.DataFrame, name: str, acts_from: str) -> bool:
 def cut_offs(extra: pd.DataFrame, compare: Sequence[str], given: Sequence[str]) -> dict[str, str]:
     """The grade that each reader acts from. One that names no column goes to the only one that it divides."""
     if given and not compare:
-        raise InputError("--compare-from needs the reader's column too, as in --compare birads --compare-from 4a.")
+        raise InputError(
+            f"{option('compare_from')} needs the reader's column too, as in {option('compare', 'birads')}."
+        )
     found: dict[str, str] = {}
     for text in given:
         named, _, grade = (part.strip() for part in text.removeprefix(">=").rpartition("="))
@@ -188,8 +189,8 @@ def cut_offs(extra: pd.DataFrame, compare: Sequence[str], given: Sequence[str]) 
             columns = [name for name in columns if _fits(extra, name, grade)]
         if len(columns) != 1 or columns[0] in found:
             raise InputError(
-                f"--compare-from {text}: say which column of --compare it is for, once each, as in "
-                f"--compare-from {compare[0]}={grade}."
+                f"{option('compare_from', text)}: say which column of {option('compare')} it is for, once each, as in "
+                f"{option('compare_from', f'{compare[0]}={grade}')}."
             )
         reader_calls(extra, columns[0], grade)
         found[columns[0]] = grade
@@ -280,7 +281,7 @@ class Breakdown(Record):
 
 @dataclass(frozen=True)
 class Questions:
-    """What `--by`, `--compare` and `--compare-from` ask."""
+    """The columns to split the results by, those to compare with, and the grades that readers act from."""
 
     by: Sequence[str] = ()
     compare: Sequence[str] = ()

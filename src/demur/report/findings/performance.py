@@ -1,4 +1,4 @@
-"""Discrimination, calibration, risk-coverage and triage of labelled predictions."""
+"""Discrimination, calibration, risk-coverage and triage of labelled predictions, and whether targets held."""
 
 from collections import Counter
 from functools import partial

@@ -8,7 +8,7 @@ import numpy as np
 from demur.data.performance import Record, Standing
 from demur.data.policy import Metric, Policy, Tier, TierName
 from demur.report.findings.performance import USUAL_CONFIDENCE, FrozenTest
-from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share
+from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share
 from demur.stats.arrays import Bools, Floats, PerCase, Words
 from demur.stats.binomial import log_evidence, log_evidence_against, wait_for_verdict
 
@@ -165,7 +165,7 @@ def _wait_in_words(found: SequentialTarget) -> str:
 
 
 def _verdict(name: TierName, found: SequentialTarget) -> Verdict:
-    tier, goal = TIER_NAMES[name], f"{percent(found.target)} {METRIC_NAMES[found.metric]}"
+    tier, goal = TIER_NAMES[name], goal_in_words(found)
     if found.verdict == "closed":
         return Verdict("closed", f"{tier} is closed in this model, so there is no target to test.")
     text = {

@@ -12,10 +12,11 @@ from demur.data.policy import Evidence, PolicySettings, SiteMap, TierName
 from demur.report.findings.cases import Triaged
 from demur.report.findings.targets import Thresholds, Trial, thresholds
 from demur.stats.arrays import Bools, Ints
-from demur.stats.policy import SiteFit, assign, cross_fit_site, fit_site, forecast, smoothed_risk
+from demur.stats.policy import FORECAST_SIZES, SiteFit, assign, fit_site, forecast, smoothed_risk
 from demur.stats.site import mapped_log_odds
 
 _FOLDS = 5
+_LIKELY = 0.8
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class SiteStudy:
         fold = assign_parts(strata, cases.patient, [1 / _FOLDS] * _FOLDS, seed)
         fit = fit_site(scored, cases.log_odds, settings, evidence)
         fit = replace(fit, policy=fit.policy.model_copy(update={"label_sources": list(label_sources)}))
-        return cls(cases, settings, fit, fold + 1, cross_fit_site(scored, cases.log_odds, fold, settings, evidence))
+        tests = (fold == number for number in np.unique(fold))
+        folds = [(test, fit_site(scored[~test], cases.log_odds[~test], settings, evidence)) for test in tests]
+        return cls(cases, settings, fit, fold + 1, folds)
 
     @property
     def final(self) -> Trial:
@@ -73,7 +76,7 @@ class LabellingForecast(Record):
 
     patients: list[int]
     decided: list[float]
-    opens: dict[str, list[float]]
+    opens: dict[TierName, list[float]]
     have: int
     more_patients: dict[TierName, int | None]
 
@@ -84,19 +87,15 @@ class SiteThresholds(Thresholds):
 
 
 def _forecast(study: SiteStudy, seed: int) -> LabellingForecast:
-    units, closed = (
-        study.cases.labelled.units,
-        [name for name, tier in study.fit.policy.tiers.items() if not tier.is_open],
-    )
+    units = study.cases.labelled.units
     risk = smoothed_risk(units.label, np.nan_to_num(expit(mapped_log_odds(study.fit.site_map, units.log_odds))))
-    outlook = forecast(risk, units.stopped_by != "", study.settings, seed)
-    needed = {name: outlook.needed(name, len(units)) for name in closed}
+    decided, *chances = forecast(risk, units.stopped_by != "", study.settings, seed).tolist()
+    tiers, more = study.fit.policy.tiers, np.array(FORECAST_SIZES) - len(units)
+    opens = dict(zip(tiers, chances, strict=True))
+    enough = {name: more[(more > 0) & (np.array(own) >= _LIKELY)].tolist() for name, own in opens.items()}
+    needed = {name: min(enough[name], default=None) for name, tier in tiers.items() if not tier.is_open}
     return LabellingForecast(
-        patients=outlook.patients,
-        decided=outlook.decided,
-        opens=outlook.opens,
-        have=len(units),
-        more_patients={name: None if size is None else size - len(units) for name, size in needed.items()},
+        patients=list(FORECAST_SIZES), decided=decided, opens=opens, have=len(units), more_patients=needed
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import expit, logit
 from scipy.stats import norm
 
-from demur.data.performance import Interval, Metrics, Number, Record
+from demur.data.performance import Interval, Number, Record
 from demur.data.policy import Policy
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import FrozenTest, policy_test
@@ -49,23 +49,22 @@ class Sites(Record):
 
 class PoolingScale(NamedTuple):
     title: str
-    pick: Callable[[Metrics], Interval]
     there: Callable[[float], float]
     back: Callable[[float], float]
     perfect: float
 
 
 POOLED = {
-    "auroc": PoolingScale("AUROC", lambda found: found.auroc, logit, expit, 1),
-    "calibration_slope": PoolingScale("Calibration slope", lambda found: found.calibration_slope, float, float, 1),
-    "observed_expected": PoolingScale("Observed : expected", lambda found: found.observed_expected, np.log, np.exp, 1),
+    "auroc": PoolingScale("AUROC", logit, expit, 1),
+    "calibration_slope": PoolingScale("Calibration slope", float, float, 1),
+    "observed_expected": PoolingScale("Observed : expected", np.log, np.exp, 1),
 }
 
 
 def _on_scale(site: SiteResult, metric: str) -> OnScale | None:
     """The variance is the one that the width of the site's bootstrap interval implies."""
     scale = POOLED[metric]
-    found = scale.pick(site.metrics)
+    found = getattr(site.metrics, metric)
     if found.value is None or site.positives in (0, site.cases):
         return None
     if found.low is not None and found.high is not None:

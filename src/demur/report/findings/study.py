@@ -1,4 +1,4 @@
-"""Which cases a result rests on."""
+"""Which cases a result rests on: their classes, sources and characteristics, and where their labels came from."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ def sources(name: str, site: pd.Series, identified: Bools, descriptions: Mapping
     ]
 
 
-class Description(Record):
+class CohortDescription(Record):
     cohort: str
     classes: list[ClassCount]
     positive: list[str]
@@ -84,9 +84,9 @@ def label_sources(extra: pd.DataFrame) -> list[str]:
     return [] if found == {NOT_RECORDED} else sorted(found)
 
 
-def describe(cases: CheckedCohort) -> Description:
+def describe(cases: CheckedCohort) -> CohortDescription:
     classes = class_table(cases.cohort.cases.label.tolist(), cases.patients)
-    return Description(
+    return CohortDescription(
         cohort=cases.cohort.name,
         classes=classes,
         positive=cases.positive,
@@ -165,7 +165,7 @@ def characteristics(cases: Triaged, site: Words, extra: pd.DataFrame, box_sides:
     )
 
 
-class Study(Breakdown, Description):
+class Study(Breakdown, CohortDescription):
     """What every command that has labels says of its cohort."""
 
     sites: Sites | None

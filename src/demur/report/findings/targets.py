@@ -9,7 +9,7 @@ from pydantic import Field
 from demur.data.performance import Number, Rates, Record
 from demur.data.policy import Metric, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, TierName
 from demur.report.findings.performance import rates
-from demur.report.text import METRIC_NAMES, TIER_NAMES, percent
+from demur.report.text import METRIC_NAMES, TIER_NAMES, goal_in_words, percent
 from demur.stats.arrays import Words
 from demur.stats.binomial import best_target, trials_for_average, trials_needed
 from demur.stats.certify import choose_tier
@@ -71,10 +71,6 @@ def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -
     return " ".join(f"--set {flag}" for flag in [*flags, f"policy.{name}.target={goal.target:g}"])
 
 
-def _is_on_average(goal: RuleOut | RuleIn, settings: PolicySettings) -> bool:
-    return settings.kind == "expected" and goal.metric in ("sensitivity", "specificity")
-
-
 def capacity(positives: int, patients: int, settings: PolicySettings) -> list[str]:
     """What so many patients could certify at best, before any model exists."""
     lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
@@ -83,18 +79,13 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
             _available(goal.metric, positives, patients - positives),
             trials_needed(goal.target, goal.confidence),
         )
-        if _is_on_average(goal, settings):
-            need, opening = (
-                trials_for_average(goal.target),
-                f"{TIER_NAMES[name]} at {percent(goal.target)} {goal.metric}",
-            )
+        opening = f"{TIER_NAMES[name]} at {goal_in_words(goal)}"
+        if settings.kind == "expected" and goal.metric in ("sensitivity", "specificity"):
+            need = trials_for_average(goal.target)
             ending = ": within reach" if have >= need else ", so it will stay closed"
             lines.append(f"{opening}, on average, needs at least {need} {_COUNTED[goal.metric]}{ending}.")
             continue
-        line = (
-            f"{TIER_NAMES[name]} at {percent(goal.target)} {METRIC_NAMES[goal.metric]}, with "
-            f"{percent(goal.confidence)} confidence, needs at least {need} {_COUNTED[goal.metric]}"
-        )
+        line = f"{opening}, with {percent(goal.confidence)} confidence, needs at least {need} {_COUNTED[goal.metric]}"
         if have >= need:
             lines.append(f"{line}: within reach, if the model makes few enough errors.")
         elif best := best_target(have, goal.confidence):
@@ -160,7 +151,7 @@ def _opens_alone(name: TierName, final: Trial, settings: PolicySettings) -> bool
 
 def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySettings) -> str:
     tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
-    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    goal = goal_in_words(tier)
     if policy.unknown and final._replace(basis=final.basis.labelled).policy(settings).tiers[name].is_open:
         return (
             f"{opening} {policy.unknown} labels are missing or were not given blind, and each counts as the worst "
@@ -177,7 +168,7 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
 def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
     """Why a tier is closed, as far as the policy alone can tell."""
     tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
-    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    goal = goal_in_words(tier)
     if tier.closed_because == "one_class":
         return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few":

@@ -11,7 +11,7 @@ from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import FrozenTest
 from demur.report.findings.site import SiteThresholds
 from demur.report.findings.study import Study
-from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.model_card import card_rows, closing_sections, descriptions
 from demur.report.sections import CROSS_FITTED, outcome_blocks, outcome_section, performance_section, targets_section
 from demur.report.summary import MOST_RESULTS, Summary, Tested, result_in_words, sources_in_words, summary_of
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, worst_first
@@ -90,9 +90,7 @@ def adaptation_report(
         ),
         performance_section(adapted, {"Adapted, cross-fitted": found, "Frozen": frozen}, curves, card.policy),
         subgroup_section(found),
-        cohort_section(found, found, terms),
-        characteristics_section(found.characteristics),
-        *closing_sections(card_rows(card)),
+        *closing_sections(found, found, terms, card_rows(card)),
     ]
     return Report(
         "Site adaptation",

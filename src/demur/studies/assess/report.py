@@ -9,7 +9,7 @@ from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.findings.cases import Triaged
 from demur.report.findings.site import SiteThresholds
 from demur.report.findings.study import Study
-from demur.report.model_card import characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.model_card import closing_sections, descriptions
 from demur.report.sections import (
     CROSS_FITTED,
     half_section,
@@ -89,9 +89,7 @@ def assessment_report(
         half_section(found, {}),
         selective_section(given, found, {}),
         subgroup_section(found),
-        cohort_section(found, found, terms),
-        characteristics_section(found.characteristics),
-        *closing_sections(card, own_model=False),
+        *closing_sections(found, found, terms, card, own_model=False),
     ]
     subject = f"{about.name}, on {found.cohort}" if about.name else found.cohort
     return Report(

@@ -17,7 +17,7 @@ from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import FrozenTest
 from demur.report.findings.study import Study
 from demur.report.findings.targets import Thresholds
-from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.model_card import card_rows, closing_sections, descriptions
 from demur.report.sections import (
     metrics_table,
     outcome_blocks,
@@ -250,9 +250,7 @@ def training_report(
         subgroup_section(found),
         _test_section(found.test, terms),
         _training_section(found, recipe, panel),
-        cohort_section(found, found, terms, [Bullets(found.capacity)]),
-        characteristics_section(found.characteristics),
-        *closing_sections(card_rows(card)),
+        *closing_sections(found, found, terms, card_rows(card), [Bullets(found.capacity)]),
     ]
     return Report(
         "Development report",

@@ -1,4 +1,4 @@
-"""The reports of `evaluate`, `adapt` and `assess`."""
+"""What `evaluate` finds, and its report."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,11 +18,11 @@ from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import FrozenTest
 from demur.report.findings.sequential import Sequential, SequentialTarget, sequential_verdicts
 from demur.report.findings.study import Study
-from demur.report.model_card import card_rows, characteristics_section, closing_sections, cohort_section, descriptions
+from demur.report.model_card import card_rows, closing_sections, descriptions
 from demur.report.sections import evidence_blocks, half_section, outcome_section, performance_section, selective_section
 from demur.report.sites import sites_section
 from demur.report.summary import Summary, Tested, sources_in_words, summary_of, tested_at_sites, worst_tested_first
-from demur.report.text import METRIC_NAMES, NONE, TIER_NAMES, Terms, Verdict, percent, worst_first
+from demur.report.text import NONE, TIER_NAMES, Terms, Verdict, goal_in_words, worst_first
 from demur.report.verdicts import (
     calibration_verdict,
     comparison_verdicts,
@@ -52,7 +52,7 @@ def _paths(targets: dict[str, SequentialTarget]) -> Figure:
 
 def sequential_section(found: Sequential | None) -> Section:
     targets = {
-        f"{TIER_NAMES[name]}: {percent(own.target)} {METRIC_NAMES[own.metric]}": own
+        f"{TIER_NAMES[name]}: {goal_in_words(own)}": own
         for name, own in (found.targets.items() if found else ())
         if own.verdict != "closed"
     }
@@ -135,9 +135,7 @@ def evaluation_report(
         robustness_section(found.robustness),
         Section("The most confident mistakes", gallery if mistakes else []),
         Section("The frozen thresholds", evidence_blocks(card.policy)),
-        cohort_section(found, found, terms),
-        characteristics_section(found.characteristics),
-        *closing_sections(card_rows(card)),
+        *closing_sections(found, found, terms, card_rows(card)),
     ]
     return Report(
         "External test",

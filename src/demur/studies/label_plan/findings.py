@@ -8,7 +8,7 @@ import numpy as np
 from demur.data.performance import Number, PolicyRates, Record
 from demur.data.policy import TIERS, Gate, Policy, SiteMap, Strata, TierName
 from demur.report.summary import Thousand, thousands_from
-from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share
+from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share
 from demur.report.verdicts import label_verdicts, open_tier_sentence
 from demur.stats.arrays import Bools, Floats, Ints, Words, divide
 from demur.stats.chosen import Answers
@@ -92,7 +92,7 @@ def planned_thousands(answers: Answers, weights: Floats, tier: Words, policy: Po
 
 def why_closed_by_plan(name: TierName, policy: Policy, missing: int, opens_without_missing: bool) -> list[str]:
     tier = policy.tiers[name]
-    goal = f"{percent(tier.target)} {METRIC_NAMES[tier.metric]}"
+    goal = goal_in_words(tier)
     why = {
         "too_few": f"these labels are too few to show {goal} in a tier that is pure enough",
         "one_class": "the labels do not include both classes",

@@ -4,13 +4,13 @@ from demur.data.cohort import Problem
 from demur.data.performance import Record
 from demur.data.policy import PolicySettings, RuleIn, RuleOut, Strata, TierName
 from demur.report.findings.targets import set_flags
-from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share
+from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share
 from demur.stats.label_plan import Choice, Outlook, Planner
 
 _BUDGETS = (100, 150, 300, 500, 1000)
 _OTHER_GOALS: dict[TierName, tuple[RuleOut | RuleIn, ...]] = {
     "rule_out": (RuleOut(target=0.99), RuleOut(target=0.95), RuleOut(target=0.9)),
-    "rule_in": (RuleIn(target=0.95), RuleIn(metric="specificity", target=0.9)),
+    "rule_in": (RuleIn(metric="specificity", target=0.95), RuleIn(metric="specificity", target=0.9)),
 }
 _QUICK_SITES = 50
 _LIKELY, _UNLIKELY = 0.7, 0.3
@@ -45,7 +45,7 @@ class Forecast(Record):
             labels=labels,
             chosen=choice.design is not None,
             flags=flags,
-            goals={name: f"{percent(own.target)} {METRIC_NAMES[own.metric]}" for name, own in settings.goals.items()},
+            goals={name: goal_in_words(own) for name, own in settings.goals.items()},
             planned=by_tier(choice.outlook),
             random=by_tier(choice.if_random),
         )

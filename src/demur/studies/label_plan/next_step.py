@@ -15,7 +15,7 @@ from demur.data.policy import PolicySettings, SiteMap, TierName
 from demur.model.card import ModelCard
 from demur.options import Reading
 from demur.report.findings.targets import Trial, pooled_rates
-from demur.report.text import METRIC_NAMES, TIER_NAMES, Verdict, percent, share, supported
+from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share, supported
 from demur.stats.arrays import Bools, Floats
 from demur.stats.label_plan import Planner
 from demur.studies.label_plan.forecast import outlook_in_words, quick_forecast
@@ -78,11 +78,7 @@ def from_the_same_labels(
         )
         if would < decided + _WORTHWHILE or not any(tiers[name].is_open for name in closed):
             continue
-        goals = [
-            f"{percent(tier.target)} {METRIC_NAMES[tier.metric]} ({supported(tier)})"
-            for tier in tiers.values()
-            if tier.lower_bound
-        ]
+        goals = [f"{goal_in_words(tier)} ({supported(tier)})" for tier in tiers.values() if tier.lower_bound]
         text = (
             f"with no new labels, aim for {' and '.join(goals)} on average. That is no certificate. Cross-fitted, it "
             f"decides {share(would, 0)} of these cases."

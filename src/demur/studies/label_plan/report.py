@@ -10,10 +10,9 @@ from demur.data.policy import Strata
 from demur.model.card import ModelCard
 from demur.report.blocks import Block, Chart, Report, Section, Table
 from demur.report.figures import BLUE, GREY, ORANGE, panels
-from demur.report.model_card import card_rows, descriptions, left_out_table
-from demur.report.promises import promises
+from demur.report.model_card import card_rows, card_section, descriptions, left_out_table
 from demur.report.sections import RATES, evidence_blocks
-from demur.report.summary import Summary, purpose_sentence, training_sentence
+from demur.report.summary import Summary, promises, purpose_sentence, training_sentence
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, threshold
 from demur.studies.label_plan.findings import PlannedAdaptation, planned_verdicts
 from demur.studies.label_plan.forecast import Forecast, Planning, TierOutlook, planning_verdicts
@@ -128,7 +127,10 @@ def planned_report(found: PlannedAdaptation, card: ModelCard) -> Report:
         [name, *map(str, (own.pool, own.positive, own.negative, own.missing))]
         for name, own in zip(_stratum_names(found.strata), found.counts, strict=True)
     ]
-    rates = [[title, share(pick(found.estimated)), share(pick(found.frozen))] for title, pick in RATES.items()]
+    rates = [
+        [title, share(getattr(found.estimated, name)), share(getattr(found.frozen, name))]
+        for name, title in RATES.items()
+    ]
     estimates = (
         "The share decided is the pool's. The rest are weighted estimates for patients who pass the gates, with no "
         "bound. They flatter the new model, whose thresholds these labels set. AUROC and calibration need a random "
@@ -140,7 +142,7 @@ def planned_report(found: PlannedAdaptation, card: ModelCard) -> Report:
             "The labels", [Table(f"Plan {found.plan}.", ["Score", "Pool", "Positive", "Negative", "Missing"], counts)]
         ),
         Section("Estimates for this site", [Table(estimates, ["", "New model", "Its parent"], rates)]),
-        Section("Model card", [Table("", ["Item", "This model"], card_rows(card), 2)]),
+        card_section(card_rows(card)),
     ]
     subject = f"{card.name}, at {found.cohort}"
     return Report(

@@ -12,7 +12,7 @@ from demur.data.policy import Policy, Reference
 from demur.model.card import ModelCard
 from demur.report.blocks import Chart, Report, Section, Table
 from demur.report.figures import BLUE, GREY, ORANGE, panels
-from demur.report.model_card import card_rows, closing_sections, descriptions, left_out_table
+from demur.report.model_card import card_rows, card_section, descriptions, left_out_table
 from demur.report.text import DRIFT_NAMES, Verdict, number, percent, share
 from demur.stats import drift
 from demur.stats.drift import Batch
@@ -152,7 +152,7 @@ def monitoring_report(found: Monitoring, batch: Batch, card: ModelCard) -> Repor
         Section("Tests", [table, Chart("drift", caption, partial(_distributions, batch, card))]),
         Section("Prevalence", [_prevalence(found.prevalence)]),
         Section("Unscored cases", left_out_table("They count as stopped.", found.left_out)),
-        closing_sections(card_rows(card))[0],
+        card_section(card_rows(card)),
     ]
     return Report(
         "Drift check", f"{card.name}, on {found.cohort}", monitoring_verdicts(found), sections, descriptions(card, None)
