@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
 from PIL import Image
 
 from demur.report.summary import Summary
 from demur.report.text import Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Chart:
 
     name: str
     caption: str
-    draw: Callable[[], Figure]
+    draw: Callable[[], "Figure"]
     patient_pixels: bool = False
 
 

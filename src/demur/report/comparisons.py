@@ -1,10 +1,10 @@
 """What a report says of subgroups, and of the model beside a reader or another score."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from demur.io.sites import in_a_row
 from demur.report.blocks import Block, Chart, Section, Table
@@ -22,6 +22,9 @@ from demur.report.findings.breakdown import (
 from demur.report.findings.cases import Triaged
 from demur.report.text import NONE, Terms, estimate, number, rate, share
 from demur.stats.discrimination import Curve, net_benefit
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _STRATEGIES: dict[StrategyName, str] = {
     "reader": "The reader",
@@ -119,7 +122,7 @@ def _reader_tables(name: str, study: ReaderStudy, terms: Terms) -> list[Block]:
     ]
 
 
-def _curves(cases: Triaged, extra: pd.DataFrame, name: str, study: ReaderStudy | None) -> Figure:
+def _curves(cases: Triaged, extra: pd.DataFrame, name: str, study: ReaderStudy | None) -> "Figure":
     score = other_score(extra, name)[0]
     both = np.isfinite(score) & cases.has_score
     label, (figure, axes) = cases.label[both], panels(2 if study else 1)

@@ -1,12 +1,9 @@
 """The figures that several reports share, in Okabe and Ito's colours, which colour-blind readers can tell apart."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from demur.data.performance import Metrics
 from demur.data.policy import Policy
@@ -19,6 +16,10 @@ from demur.stats.binomial import exact_interval
 from demur.stats.discrimination import Curve, net_benefit
 from demur.stats.metrics import bin_of
 from demur.stats.uncertainty import RiskCoverage
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 BLUE, ORANGE, GREEN, PINK, GREY = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7a8796"
 DASHES = ("-", "--", "-.", ":")
@@ -40,8 +41,14 @@ SERIES = (BLUE, ORANGE, GREEN, PINK)
 TIER_COLOURS = {"rule_out": BLUE, "review": GREY, "rule_in": ORANGE}
 
 
-def panels(count: int, height: float = 3.4, width: float | None = None) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(width or min(4.6 * count + 1, 9.6), height), layout="constrained")
+def _blank(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure  # Slow to import, and a prediction draws nothing.
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def panels(count: int, height: float = 3.4, width: float | None = None) -> tuple["Figure", list["Axes"]]:
+    figure = _blank(width or min(4.6 * count + 1, 9.6), height)
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
@@ -51,7 +58,7 @@ def thinned(*series: Any) -> list[Any]:
     return [np.asarray(values)[kept] for values in series]
 
 
-def roc_and_precision(cases: Triaged, metrics: Metrics) -> Figure:
+def roc_and_precision(cases: Triaged, metrics: Metrics) -> "Figure":
     figure, (roc, precision) = panels(2)
     curve = Curve.of(cases.label, cases.ranking)
     false, found, precise = thinned(curve.false_positive_rate, curve.sensitivity, curve.precision)
@@ -69,7 +76,7 @@ def roc_and_precision(cases: Triaged, metrics: Metrics) -> Figure:
     return figure
 
 
-def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> Figure:
+def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> "Figure":
     figure, axes = panels(len(probabilities))
     for axis, (title, probability) in zip(axes, probabilities.items(), strict=True):
         _, bins, cases = np.unique(bin_of(probability), return_inverse=True, return_counts=True)
@@ -91,7 +98,7 @@ def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> Figure:
     return figure
 
 
-def risk_distribution(cases: Triaged, policy: Policy) -> Figure:
+def risk_distribution(cases: Triaged, policy: Policy) -> "Figure":
     figure, (axis,) = panels(1, 3, width=8)
     edges = np.linspace(0, 1, 51).tolist()
     axis.hist(
@@ -108,7 +115,7 @@ def risk_distribution(cases: Triaged, policy: Policy) -> Figure:
     return figure
 
 
-def risk_coverage(cases: Triaged) -> Figure:
+def risk_coverage(cases: Triaged) -> "Figure":
     figure, (selective, generalised) = panels(2)
     # With two classes, entropy ranks cases exactly as MSP does.
     scores = {name: score for name, score in uncertainty_scores(cases).items() if name != "entropy"}
@@ -130,7 +137,7 @@ def risk_coverage(cases: Triaged) -> Figure:
     return figure
 
 
-def decision_curve(cases: Triaged) -> Figure:
+def decision_curve(cases: Triaged) -> "Figure":
     figure, (axis,) = panels(1, 3, width=7)
     thresholds = np.linspace(0.01, 0.95, 95)
     model, everyone = net_benefit(cases.label, cases.probability, thresholds)
@@ -143,7 +150,7 @@ def decision_curve(cases: Triaged) -> Figure:
     return figure
 
 
-def flow(steps: Sequence[tuple[str, str, int, int]]) -> Figure:
+def flow(steps: Sequence[tuple[str, str, int, int]]) -> "Figure":
     """A falling staircase: each step, as (tier, text, positives, negatives), takes cases from those left."""
     figure, (axis,) = panels(1, 0.9 + 0.38 * len(steps), width=8.5)
     left = total = sum(positives + negatives for _, _, positives, negatives in steps)
@@ -158,7 +165,7 @@ def flow(steps: Sequence[tuple[str, str, int, int]]) -> Figure:
     return figure
 
 
-def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], monitor: str) -> Figure:
+def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], monitor: str) -> "Figure":
     shown = {
         "loss": "Training loss",
         "stop_loss": "Validation loss",
@@ -177,11 +184,11 @@ def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], monitor:
                 linewidth=1,
             )
         axis.set(xlabel="Epoch", ylabel=title)
-        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axis.locator_params(axis="x", integer=True)
     return figure
 
 
-def labelling_forecast(forecast: LabellingForecast) -> Figure:
+def labelling_forecast(forecast: LabellingForecast) -> "Figure":
     figure, (decided, opens) = panels(2, 3.1)
     decided.plot(forecast.patients, forecast.decided, "o-", color=BLUE, ms=3)
     for (name, chances), marks in zip(forecast.opens.items(), ("o-", "s--"), strict=True):
@@ -191,15 +198,15 @@ def labelling_forecast(forecast: LabellingForecast) -> Figure:
         axis.set(xscale="log", xlabel="Patients labelled", ylabel=title, ylim=(-0.03, 1.03))
         axis.xaxis.set_major_formatter("{x:,.0f}")
         axis.xaxis.set_minor_formatter("")
-        axis.yaxis.set_major_formatter(PercentFormatter(1))
+        axis.yaxis.set_major_formatter("{x:.0%}")
         axis.legend()
     return figure
 
 
-def picture_panel(columns: Sequence[tuple[str, Sequence[object]]]) -> Figure:
+def picture_panel(columns: Sequence[tuple[str, Sequence[object]]]) -> "Figure":
     """Pictures in titled columns."""
     rows = len(columns[0][1])
-    figure = Figure(figsize=(2.2 * len(columns), 2.2 * rows + 0.4), layout="constrained")
+    figure = _blank(2.2 * len(columns), 2.2 * rows + 0.4)
     for axes, (title, pictures) in zip(figure.subplots(rows, len(columns), squeeze=False).T, columns, strict=True):
         axes[0].set_title(title, fontsize=8.5)
         for axis, picture in zip(axes, pictures, strict=True):

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
@@ -42,6 +41,8 @@ def picture_uri(image: Image.Image) -> str:
 
 def save_chart(chart: Chart, folder: Path) -> str:
     """Write both files, and return the SVG as a data URI."""
+    import matplotlib  # Slow to import, and a prediction draws nothing.
+
     with matplotlib.rc_context(STYLE):
         figure = chart.draw()
         with atomic(folder / f"{chart.name}.png") as png:

@@ -1,9 +1,7 @@
 """What a report says of several sites."""
 
 from functools import partial
-
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from demur.data.performance import Interval
 from demur.report.blocks import Block, Chart, Section, Table
@@ -11,11 +9,15 @@ from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.findings.sites import POOLED, SiteResult, Sites
 from demur.report.text import NONE, TIER_NAMES, counted, estimate, goal_in_words, number, share, threshold
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 _STANDINGS = {"holds": "holds", "fails": "fails", "too_few": "too few to tell", "closed": "closed"}
 _LIMITS = {"auroc": (0.5, 1.0), "calibration_slope": (0.0, 2.5), "observed_expected": (0.0, 2.5)}
 
 
-def _bar(axis: Axes, row: int, found: Interval | None, colour: str, mark: str) -> None:
+def _bar(axis: "Axes", row: int, found: Interval | None, colour: str, mark: str) -> None:
     if found is None or found.value is None:
         return
     if found.low is not None and found.high is not None:
@@ -23,7 +25,7 @@ def _bar(axis: Axes, row: int, found: Interval | None, colour: str, mark: str) -
     axis.plot(found.value, row, mark, color=colour, markersize=6, clip_on=False)
 
 
-def _forest(found: Sites) -> Figure:
+def _forest(found: Sites) -> "Figure":
     sites, predicts = found.results, any(own.new_site for own in found.pooled.values())
     titles = [f"{site.name} (n = {site.cases})" for site in sites]
     titles += ["Mean over sites"] * bool(found.pooled) + ["A new site"] * predicts

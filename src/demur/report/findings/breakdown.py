@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from demur.data.labels import listed, unify
+from demur.data.labels import is_missing, listed, unify
 from demur.data.patients import assign_parts
 from demur.data.performance import Counts, Headline, Interval, Number, Proportion, Rates, Record
 from demur.errors import InputError, option
-from demur.io.tables.table import is_missing, key
+from demur.io.tables.table import key
 from demur.report.findings.cases import Triaged, proportion
 from demur.report.findings.performance import counts, headline, rates
 from demur.stats.arrays import Bools, Floats, Words

@@ -9,11 +9,11 @@ from pydantic import Field
 
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort, Problem
-from demur.data.labels import unify
+from demur.data.labels import is_missing, unify
 from demur.data.patients import Patients
 from demur.data.performance import Record
 from demur.data.policy import LABEL_SOURCES, NOT_RECORDED
-from demur.io.tables.table import is_missing, key
+from demur.io.tables.table import key
 from demur.model.card import Source
 from demur.report.findings.breakdown import Breakdown, as_numbers, column
 from demur.report.findings.cases import Triaged
