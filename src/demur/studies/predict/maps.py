@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
 from PIL import Image
 
 from demur.data.case import Tile, View
@@ -22,6 +22,9 @@ from demur.model.scoring import CaseScore
 from demur.report.figures import panels
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _FRAME_SIDE = 480
 Explained = tuple[str, str, tuple[View, ...], Placement | None]
@@ -41,7 +44,7 @@ def heat_maps(
     shape: tuple[int, int],
     tiles: Sequence[Tile],
     maps: Mapping[str, tuple[Floats, float | None]],
-) -> Figure:
+) -> "Figure":
     """The slide, then each of `maps` over it. A map is a value for each tile, and the top of its scale."""
     rows, columns = shape
     figure, axes = panels(1 + len(maps), float(np.clip(3 * rows / columns, 1.5, 6)) + 1, width=3.1 * (1 + len(maps)))
