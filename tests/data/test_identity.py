@@ -176,7 +176,7 @@ def test_patients_who_are_also_in_another_split_give_no_exact_bound(model, shift
 
 def test_force_spares_a_projects_own_figures(tmp_path):
     thesis = save(tmp_path / "figures/thesis.png")
-    with pytest.raises(InputError, match="not even --force"):
+    with pytest.raises(InputError, match="not even force"):
         demur.assess(pd.DataFrame({"label": [0, 1], "probability": [0.2, 0.7]}), tmp_path, force=True)
     assert thesis.exists()
 

@@ -157,7 +157,7 @@ def test_a_messy_cohort_with_three_classes_lesions_and_a_test_split(rows, tmp_pa
 
 def test_finished_results_are_kept_and_one_folder_takes_one_run(trained, phantoms, tmp_path):
     before = contents(trained.out)
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="force=True"):
         demur.train(phantoms, trained.out, overrides=TINY)
     assert contents(trained.out) == before
     from demur.studies.folders import output_folder

@@ -19,7 +19,6 @@ from demur.model.decisions import Measured, Placement
 from demur.model.found import as_placed
 from demur.model.predictor import Predictor
 from demur.model.scoring import CaseScore
-from demur.report.figures import panels
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
@@ -46,6 +45,8 @@ def heat_maps(
     maps: Mapping[str, tuple[Floats, float | None]],
 ) -> "Figure":
     """The slide, then each of `maps` over it. A map is a value for each tile, and the top of its scale."""
+    from demur.report.figures import panels
+
     rows, columns = shape
     figure, axes = panels(1 + len(maps), float(np.clip(3 * rows / columns, 1.5, 6)) + 1, width=3.1 * (1 + len(maps)))
     extent = (0, columns, rows, 0)
