@@ -118,7 +118,7 @@ class CheckedCohort:
 def usable_cases(
     cohort: Cohort, checks: Sequence[CaseCheck], seed: int, skip_bad: bool, notices: Notices
 ) -> CheckedCohort:
-    """Bad cases stop everything, or with `skip_bad` are left out. No class has an outcome yet."""
+    """The usable, labelled cases, with no outcomes yet. A bad case is an error, or with `skip_bad` is left out."""
     found = file_problems(cohort.cases.id, checks)
     bad = [problem for problem in found if problem.problem in UNUSABLE] + missing_labels(cohort)
     bad_ids = {problem.id for problem in bad}

@@ -79,7 +79,7 @@ class Patients:
 
     @classmethod
     def of(cls, group: Numbers, unnamed: Marks | None = None) -> "Patients":
-        """The key order is a seeded shuffle, so a patient's first case is a fair draw."""
+        """Patients with their first case drawn, which is a random one, as the key order is a seeded shuffle."""
         drawn = np.zeros(len(group), dtype=bool)
         drawn[np.unique(group, return_index=True)[1]] = True
         named_groups = group if unnamed is None else group[~unnamed]
@@ -95,7 +95,7 @@ class Patients:
 
     @property
     def fairly_drawn(self) -> bool:
-        """With merged cells, the named rows are each patient's first and not a draw from all of theirs."""
+        """Whether few enough cases lack a patient. With merged cells, the named rows are no random draw."""
         return bool(self.unattributed.mean() <= _MOST_UNATTRIBUTED)
 
     def caveats(self, keys: Sequence[CaseKey]) -> list[str]:

@@ -70,7 +70,7 @@ def file_problems(ids: Iterable[str], checks: Iterable[CaseCheck]) -> list[Probl
 
 
 def label_conflicts(cohort: Cohort, checks: Sequence[CaseCheck]) -> list[Problem]:
-    """Copies of one image often box different nodules, so labels conflict only where boxes overlap."""
+    """Cases with different labels on overlapping boxes of one picture. Other boxes may be other lesions."""
     ids, labels, by_image = cohort.cases.id.tolist(), cohort.cases.label.tolist(), defaultdict(list)
     for case, check in enumerate(checks):
         for view in check.views:

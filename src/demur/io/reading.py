@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from demur.data.boxes import Box
-from demur.data.cohort import Account, Cohort, SetAside, counts_in_words
+from demur.data.cohort import Account, Cohort, SetAside
 from demur.data.labels import class_key, listed, unify
 from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
@@ -23,22 +23,10 @@ from demur.io.layouts.choosing import is_single_image, list_images, list_path, l
 from demur.io.layouts.folders import labels_from_folders
 from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble
-from demur.io.sites import Naming, each_numbers_its_own, in_a_row, sites_in_column, sites_in_words
+from demur.io.sites import Naming, ids_restart_at_sites, in_a_row, sites_in_column, sites_in_words
 from demur.progress import Notices
 
 CohortSource: TypeAlias = PathLike | pd.DataFrame | Cohort
-
-
-def introduction(
-    name: str,
-    layout: str,
-    labels: Sequence[str],
-    patients: Sequence[object],
-    boxes: int | None,
-    positive: Sequence[str],
-) -> str:
-    """The line that says what was read, for a table that is no `Cohort`."""
-    return f"Read {name} as {layout}: {counts_in_words(labels, patients, boxes, positive)}."
 
 
 def shown(what: Path | str) -> str:
@@ -46,7 +34,7 @@ def shown(what: Path | str) -> str:
 
 
 def set_aside_in_words(set_aside: Sequence[SetAside]) -> list[str]:
-    """A sentence for each reason."""
+    """A sentence for each reason why something was set aside."""
     by_reason = defaultdict(list)
     for what, reason in set_aside:
         by_reason[reason].append(shown(what))
@@ -75,7 +63,7 @@ class Purpose:
 
 
 def as_sources(inputs: Sequence[object]) -> list[Source]:
-    """Inputs as a program may give them: one by one, in lists, or as a stack of images with four axes."""
+    """A flat list of inputs, which may be given one by one, in lists, or as a stack of images with four axes."""
     sources: list[Source] = []
     for given in inputs:
         if isinstance(given, pd.Series) and "image" in given.index:
@@ -100,7 +88,7 @@ def paths_among(sources: Sequence[object]) -> list[Path]:
 
 
 def _source_name(source: Source) -> str:
-    """Files get their folder too, since so many manifests are called cohort.csv."""
+    """An input's name. A file's includes its folder, since so many manifests are called cohort.csv."""
     if isinstance(source, Cohort):
         return source.name
     if not isinstance(source, str | os.PathLike):
@@ -158,7 +146,7 @@ def _read_before(cohort: Cohort, options: ReadOptions, purpose: Purpose) -> List
 
 
 def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose) -> Iterator[tuple[str, Listing]]:
-    """Each with its name. Image files that are named one after another make one listing."""
+    """Each input's name and listing. Image files that are named one after another make one listing."""
 
     def is_image_file(numbered: tuple[int, Source]) -> bool:
         return isinstance(numbered[1], str | os.PathLike) and is_single_image(Path(numbered[1]))
@@ -217,7 +205,7 @@ def _name_sites(listings: Sequence[Listing], sources: Sequence[Source], naming: 
 def _sites_from_column(rows: Sequence[Row], column: str, notices: Notices) -> None:
     sites = sites_in_column(column, [row.extra for row in rows], [row.image for row in rows])
     ids = [row.patient_key or row.id or row.lesion for row in rows]
-    restarts = each_numbers_its_own(
+    restarts = ids_restart_at_sites(
         sites, [own and f"{row.source}/{own}" for row, own in zip(rows, ids, strict=True)], notices
     )
     for row, site in zip(rows, sites, strict=True):

@@ -149,7 +149,7 @@ def origin_of(image: str, has_patient: bool, video: str = "") -> str:
 
 
 def _keys(groups: Sequence[Sequence[Row]]) -> list[CaseKey]:
-    """Cases that repeat an id, and name no patient, are taken for one patient's."""
+    """Each case's key. Cases that repeat an id, and name no patient, are taken for one patient's."""
     ids = [min((row.id for row in group if row.id), default="") for group in groups]
     uses = Counter((group[0].source, name) for group, name in zip(groups, ids, strict=True))
     keys = []
@@ -195,7 +195,7 @@ def _unique_ids(firsts: Sequence[Row], notices: Notices) -> list[str]:
 
 
 def _unnamed(groups: Sequence[Sequence[Row]]) -> Marks:
-    """Merged cells leave gaps in the patient column, or in the id column where that is all there is."""
+    """Which cases have a gap, as merged cells leave, in the patient column, or in the id column if there is none."""
     rows = [row for group in groups for row in group]
     with_patients = {(row.source, row.site) for row in rows if row.patient and not row.hidden_patient}
     with_ids = {(row.source, row.site) for row in rows if row.id}

@@ -27,7 +27,7 @@ def checked_text(text: str, flag: str, limit: int) -> str:
 
 
 def _names_from_paths(sources: Sequence[object]) -> list[str]:
-    """Each one's stem. Where those repeat, as cohort.csv does, their folders' names."""
+    """A name for each input: its stem, or its folder's name where stems repeat, as cohort.csv does."""
     given = (own.sources[0] if isinstance(own, Cohort) and len(own.sources) == 1 else own for own in sources)
     paths = [Path(own).resolve() if isinstance(own, str | os.PathLike) else None for own in given]
     if repeated := [path for path, count in Counter(paths).items() if path and count > 1]:
@@ -77,7 +77,7 @@ def _bare(name: str) -> str:
 
 
 def sites_in_column(column: str, others: Sequence[Mapping[str, str]], case_names: Sequence[str]) -> list[str]:
-    """`others` has each row's other columns."""
+    """Each row's site, from `column` among its other columns."""
     headers = dict.fromkeys(header for cells in others for header in cells)
     found = [header for header in headers if key(header) == key(column)]
     given = option("site", column)
@@ -98,7 +98,7 @@ def sites_in_column(column: str, others: Sequence[Mapping[str, str]], case_names
     return sites
 
 
-def each_numbers_its_own(sites: Sequence[str], patients: Sequence[str], notices: Notices) -> bool:
+def ids_restart_at_sites(sites: Sequence[str], patients: Sequence[str], notices: Notices) -> bool:
     """Whether one table's patient ids start again at each site. If few recur, those are patients who moved."""
     places = defaultdict(set)
     for site, patient in zip(sites, patients, strict=True):

@@ -128,8 +128,7 @@ def _object(annotation: Fields, whole: Row, classes: dict[str, str], where: str,
         if is_true(annotation.get("iscrowd")):
             if not ("occluded" in attributes and isinstance(annotation.get("segmentation"), dict)):
                 raise InputError(f"{where} is marked iscrowd: a region of many objects. If it is one lesion, set 0.")
-            if _CVAT_MASKS not in listing.notes:
-                listing.notes.append(_CVAT_MASKS)
+            listing.notes.append(_CVAT_MASKS)
         row.box = _box(annotation, rotation, where)
     except InputError as error:
         row.fault = str(error)

@@ -25,7 +25,7 @@ from demur.io.layouts.documents import (
     stated_size,
     text,
 )
-from demur.io.layouts.shapes import NO_AREA, box_of_brush, box_round, ellipse_box, pairs, say_the_same, turned_box
+from demur.io.layouts.shapes import NO_AREA, annotations_agree, box_of_brush, box_round, ellipse_box, pairs, turned_box
 from demur.io.locating import Located, find_images, is_file, name_image_dir, split_named_by
 from demur.io.rows import ReadOptions, Row
 
@@ -178,7 +178,7 @@ def _task_rows(task: Fields, whole: Row, where: str, listing: Annotated) -> list
     first, *others = (_annotation_rows(own, whole, where, listing) for own in used)
     if faulty := [row for rows in (first, *others) for row in rows if row.fault and others]:
         return [replace(whole, fault=faulty[0].fault)]
-    if not all(say_the_same(first, other, _SAME_REGION) for other in others):
+    if not all(annotations_agree(first, other, _SAME_REGION) for other in others):
         fault = f"{where}: its {len(used)} annotators disagree. Keep one annotation, or mark one as ground truth."
         return [replace(whole, fault=fault)]
     listing.set_aside += [SetAside(where, "a later annotation that agrees with the first")] * len(others)

@@ -100,17 +100,13 @@ def _follow_image_paths(read: dict[Path, Sidecar], twins: dict[Path, Path], imag
 
 
 def read_labelme(root: Path, annotations: Sequence[Path], images: Sequence[Path], options: ReadOptions) -> Annotated:
-    listing, read = Annotated("LabelMe", [], image_classes={_IMAGE_FLAGS}), {}
-    for path in annotations:
-        try:
-            read[path] = _read_file(path, options.encoding, listing)
-        except InputError as error:
-            read[path] = Sidecar("", [Row("", path, fault=str(error))])
+    listing = Annotated("LabelMe", [], image_classes={_IMAGE_FLAGS})
+    read = sidecars.read_each(annotations, lambda path: _read_file(path, options.encoding, listing))
     images = [] if options.image_dir else sidecars.outside_mask_folders(images, root, annotations)
     names = {path: own.image_name for path, own in read.items()}
     found = {} if options.image_dir else _follow_image_paths(read, sidecars.twins(names, images), images)
     found = found or sidecars.pair(names, [], root, options, listing)
-    sidecars.refuse_second_accounts(found)
+    sidecars.refuse_double_annotation(found)
     for path in read.keys() - found.keys():
         for row in read[path].rows:
             row.fault = row.fault or (

@@ -13,7 +13,7 @@ from demur.io.locating import Located, locate
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables.cells import Upload
 from demur.io.tables.patient_ids import Identifiers, read_identifiers
-from demur.io.tables.table import Table, TableSource, column_option, key, read_table
+from demur.io.tables.table import TableSource, TextTable, column_option, key, read_table
 
 CHECKSUM, READER, TIME, BLIND = "image_sha256", "labelled_by", "labelled_at", "labelled_blind"
 
@@ -62,7 +62,7 @@ def _found_box_notes(rows: Sequence[Row]) -> list[str]:
     return [note] if found else []
 
 
-def _annotate(row: Row, table: Table, index: int, filled: set[str]) -> None:
+def _annotate(row: Row, table: TextTable, index: int, filled: set[str]) -> None:
     where = table.where(index)
     if not row.image:
         raise InputError(f"{where}: image is empty.")
@@ -84,7 +84,7 @@ def _find(names: list[str], source: TableSource, given: Path | None, masks: bool
     return locate(names, source.parent if isinstance(source, Path) else None, given, masks=masks)
 
 
-def _unused_box_columns(table: Table) -> list[str]:
+def _unused_box_columns(table: TextTable) -> list[str]:
     """Columns that seem to hold a box or a mask, in a table that has neither under our names."""
     if table.roles.keys() & {"xmin", "mask"}:
         return []
@@ -97,7 +97,7 @@ def _unused_box_columns(table: Table) -> list[str]:
     ]
 
 
-def _kinds_of_lesion(table: Table, named: Identifiers, columns: Mapping[str, str]) -> str:
+def _kinds_of_lesion(table: TextTable, named: Identifiers, columns: Mapping[str, str]) -> str:
     """A question, if words such as cyst and FA would join images that nothing else connects."""
     lesions, patients = list(filter(None, named.lesions)), named.patients
     if "lesion" in columns or any(patients) or len(set(lesions)) == len(lesions) or re.search(r"\d", "".join(lesions)):
@@ -112,7 +112,7 @@ def _kinds_of_lesion(table: Table, named: Identifiers, columns: Mapping[str, str
     )
 
 
-def _unused_patient_columns(table: Table, patients: Sequence[str]) -> list[str]:
+def _unused_patient_columns(table: TextTable, patients: Sequence[str]) -> list[str]:
     repeating = (header for header, cells in table.others.items() if len(cells) > len(set(cells)) > 1)
     found = [] if any(patients) else [header for header in repeating if _PATIENT_LIKE.fullmatch(key(header))]
     return [f"If the column {own} names the patients, add {column_option('patient', own)}." for own in found[:1]]

@@ -66,13 +66,12 @@ def join_groups(shapes: Iterable[tuple[str, Row]], listing: Listing) -> list[Row
         if first.box and row.box:
             box = Box(*map(min, first.box[:2], row.box[:2]), *map(max, first.box[2:], row.box[2:]))
         rows[place] = replace(first, box=box, fault=first.fault or row.fault, extra=first.extra | row.extra)
-        if _GROUPS_JOINED not in listing.notes:
-            listing.notes.append(_GROUPS_JOINED)
+        listing.notes.append(_GROUPS_JOINED)
     return rows
 
 
-def say_the_same(rows: Sequence[Row], others: Sequence[Row], overlap: float) -> bool:
-    """Whether two accounts of one image have the same labels on boxes that `overlap` at least so much."""
+def annotations_agree(rows: Sequence[Row], others: Sequence[Row], overlap: float) -> bool:
+    """Whether two annotations of one image have the same labels on boxes that `overlap` at least so much."""
 
     def alike(row: Row, other: Row) -> bool:
         placed_alike = row.box.overlap(other.box) >= overlap if row.box and other.box else row.box == other.box

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -24,6 +24,17 @@ class Sidecar(NamedTuple):
     rows: list[Row]
 
 
+def read_each(files: Sequence[Path], read_file: Callable[[Path], Sidecar]) -> dict[Path, Sidecar]:
+    """What each file says. One that can't be read gives a faulty row, so that its image is still reported."""
+    read = {}
+    for path in files:
+        try:
+            read[path] = read_file(path)
+        except InputError as error:
+            read[path] = Sidecar("", [Row("", path, fault=str(error))])
+    return read
+
+
 @lru_cache(maxsize=4096)
 def _without_roles(folders: tuple[str, ...]) -> tuple[str, ...]:
     kept = []
@@ -34,7 +45,7 @@ def _without_roles(folders: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def key_of(path: Path, stem: str) -> Key:
-    """What `train/images/a.png` and `train/labels/a.txt` have in common."""
+    """A key that `train/images/a.png` and `train/labels/a.txt` share."""
     return _without_roles(path.parts[:-1]), unicodedata.normalize("NFC", stem).casefold()
 
 
@@ -86,7 +97,7 @@ def _only(matches: list[Path], file: Path) -> Path:
 
 
 def twins(names: Mapping[Path, str], images: Sequence[Path]) -> dict[Path, Path]:
-    """By a file's own name, or else by the name written in it, if no file has that as its own."""
+    """Each file's image: the one with its name, or else the one that it names, unless another file has that name."""
     by_key = defaultdict(list)
     for path in images:
         by_key[key_of(path, stem_of(path))].append(path)
@@ -103,7 +114,7 @@ def twins(names: Mapping[Path, str], images: Sequence[Path]) -> dict[Path, Path]
 
 
 def _searched(names: Mapping[Path, str], root: Path, options: ReadOptions, listing: Listing) -> dict[Path, Path]:
-    """By the files' own names below the folder that they share, or else by the names written in them."""
+    """Each file's image, searched for by the file's own path, or else by the name written in it."""
     shared = Path(os.path.commonpath([file.parent for file in names]))
     own = ["/".join([*_without_roles(file.relative_to(shared).parts[:-1]), file.stem]) for file in names]
     for wanted in (own, list(names.values())):
@@ -121,12 +132,12 @@ def pair(
     found = {} if options.image_dir else twins(names, images)
     if names and not found:
         found = _searched(names, root, options, listing)
-    refuse_second_accounts(found)
+    refuse_double_annotation(found)
     return found
 
 
-def refuse_second_accounts(found: Mapping[Path, Path]) -> None:
-    """Files of one folder may each hold an object of an image. Those of two folders are rival accounts of it."""
+def refuse_double_annotation(found: Mapping[Path, Path]) -> None:
+    """Files of one folder may each hold an object of an image. Files of two folders may not share one."""
     first: dict[Path, Path] = {}
     for file, image in found.items():
         if (other := first.setdefault(image, file)) is not file and other.parent != file.parent:

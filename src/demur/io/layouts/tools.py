@@ -12,7 +12,7 @@ from demur.io.formats import stem_of
 from demur.io.layouts import coco, cvat, label_studio, labelme, sidecars, voc, yolo
 from demur.io.layouts.attributes import Annotated, apply_attributes
 from demur.io.layouts.documents import EXPORT_BYTES, as_fields, as_list, head_of, load_json, load_xml
-from demur.io.layouts.shapes import say_the_same
+from demur.io.layouts.shapes import annotations_agree
 from demur.io.layouts.yolo_data import YAML_SUFFIXES, describes
 from demur.io.locating import is_file, is_image
 from demur.io.rows import Listing, ReadOptions, Row
@@ -194,7 +194,7 @@ def _join_exports(root: Path, exports: dict[Path, Annotated], images: Sequence[P
         joined.rows += export.rows
         joined.annotations |= export.annotations
         joined.set_aside += export.set_aside
-        joined.notes += [note for note in export.notes if note not in joined.notes]
+        joined.notes += export.notes
         joined.image_classes |= export.image_classes
     folders = {image.parent for image in owners}
     unlisted = (path for place, path in as_listed.items() if place.parent in folders and place not in owners)
@@ -212,7 +212,7 @@ def _annotates_an_image(listing: Listing) -> bool:
     return any(is_file(row.path) for row in described)
 
 
-def _way_to_give(listing: Listing, root: Path) -> str:
+def _how_to_choose(listing: Listing, root: Path) -> str:
     files = sorted(listing.annotations)
     whole = [path for path in files if path.suffix.lower() in YAML_SUFFIXES] or files
     if listing.layout in ("Pascal VOC", "LabelMe") or (listing.layout == "YOLO" and whole is files):
@@ -223,14 +223,14 @@ def _way_to_give(listing: Listing, root: Path) -> str:
     return f"for {listing.layout}, give {whole[0]}"
 
 
-def _only_reading(root: Path, readings: Sequence[Annotated]) -> Annotated:
+def _agreed_listing(root: Path, readings: Sequence[Annotated]) -> Annotated:
     """A download often holds its annotations in two formats. That needs no question if they say the same."""
     first, *others = readings
     rows = _rows_by_image(first) if others else {}
     for other in others:
         own = _rows_by_image(other)
-        if own.keys() != rows.keys() or not all(say_the_same(rows[path], own[path], _SAME_BOX) for path in rows):
-            ways = "; ".join(_way_to_give(reading, root) for reading in readings)
+        if own.keys() != rows.keys() or not all(annotations_agree(rows[path], own[path], _SAME_BOX) for path in rows):
+            ways = "; ".join(_how_to_choose(reading, root) for reading in readings)
             raise InputError(f"{root} holds annotations in several formats, which differ. Choose one: {ways}.")
         reason = f"the same annotations in {other.layout}"
         first.set_aside += [SetAside(path, reason) for path in sorted(other.annotations - first.annotations)]
@@ -266,4 +266,4 @@ def read_tool_folder(root: Path, files: list[Path], options: ReadOptions) -> Lis
     fitting = [own for own in readings if _annotates_an_image(own)]
     if not fitting:
         fitting = [own for own in readings if not images or len(own.annotations) > 1][:1]
-    return apply_attributes(_only_reading(root, fitting), options) if fitting else None
+    return apply_attributes(_agreed_listing(root, fitting), options) if fitting else None

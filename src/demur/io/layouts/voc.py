@@ -167,12 +167,8 @@ def read_voc(
         annotations, images = _under(annotations, root, "annotations"), _under(images, root, "jpegimages")
     else:
         images = sidecars.outside_mask_folders(images, root, annotations)
-    listing, read = Annotated("Pascal VOC", []), {}
-    for path in annotations:
-        try:
-            read[path] = _read_file(path, listing)
-        except InputError as error:
-            read[path] = Sidecar("", [Row("", path, fault=str(error))])
+    listing = Annotated("Pascal VOC", [])
+    read = sidecars.read_each(annotations, lambda path: _read_file(path, listing))
     found = sidecars.pair({path: own.image_name for path, own in read.items()}, images, root, options, listing)
     sidecars.attach(read, found, [] if options.image_dir else images, root, listing)
     if lists := _split_lists(texts, options.encoding, listing):

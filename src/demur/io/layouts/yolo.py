@@ -20,7 +20,7 @@ from demur.io.images.decoding import image_size
 from demur.io.layouts import sidecars, yolo_data
 from demur.io.layouts.attributes import Annotated
 from demur.io.layouts.documents import head_of, load_text, numbers
-from demur.io.layouts.yolo_data import Description
+from demur.io.layouts.yolo_data import DataFile
 from demur.io.locating import files_under, is_file, is_folder, is_image
 from demur.io.rows import Listing, ReadOptions, Row
 
@@ -34,11 +34,6 @@ _CONFIDENCE = "Some lines end with a confidence, so their boxes and classes may 
 class Line(NamedTuple):
     class_number: int
     values: list[float]
-
-
-class Outline(NamedTuple):
-    box: Box
-    has_confidence: bool
 
 
 def parse_line(line: str, where: str) -> Line:
@@ -87,8 +82,8 @@ def may_be_keypoints(lines: Sequence[Line]) -> bool:
     return 2 * strays >= len(lines) and any(all(holds_points(own.values, step) for own in lines) for step in (2, 3))
 
 
-def outline_of(values: list[float], keypoint_values: int, where: str) -> Outline:
-    """An oriented box is a polygon of four corners. A detector adds its confidence to the end of any line."""
+def outline_of(values: list[float], keypoint_values: int, where: str) -> tuple[Box, bool]:
+    """A line's box, and whether a detector's confidence follows it. An oriented box is a polygon of four corners."""
     if keypoint_values and len(values) > 5:
         if len(values) - 4 - keypoint_values not in (0, 1):
             raise InputError(f"{where}: expected a class, a box and {keypoint_values} numbers for keypoints.")
@@ -104,8 +99,8 @@ def outline_of(values: list[float], keypoint_values: int, where: str) -> Outline
     if has_confidence and not 0 <= values[-1] <= 1:
         raise InputError(f"{where} ends with {values[-1]:g}, no confidence. Write a turned box as its four corners.")
     if len(places) == 4:
-        return Outline(_centred(places), has_confidence)
-    return Outline(Box(min(places[::2]), min(places[1::2]), max(places[::2]), max(places[1::2])), has_confidence)
+        return _centred(places), has_confidence
+    return Box(min(places[::2]), min(places[1::2]), max(places[::2]), max(places[1::2])), has_confidence
 
 
 @dataclass
@@ -136,7 +131,7 @@ def _objects(path: Path, encoding: str) -> list[_Object]:
     return found
 
 
-def _keypoint_values(objects: Sequence[_Object], description: Description, listing: Listing) -> int:
+def _keypoint_values(objects: Sequence[_Object], description: DataFile, listing: Listing) -> int:
     lines = [own.line for own in objects if own.line]
     stated = description.keypoint_values
     count = visible_keypoint_values(lines) if stated is None else stated
@@ -181,13 +176,13 @@ def _rows(whole: Row, objects: Sequence[_Object], names: dict[int, str], keypoin
             row.fault = str(error)
             continue
         row.label = names[number]
-        if has_confidence and _CONFIDENCE not in listing.notes:
+        if has_confidence:
             listing.notes.append(_CONFIDENCE)
     return rows or [whole]
 
 
 def _apply_splits(
-    root: Path, lists: dict[Path, list[str]], description: Description, options: ReadOptions, listing: Listing
+    root: Path, lists: dict[Path, list[str]], description: DataFile, options: ReadOptions, listing: Listing
 ) -> None:
     """A list outranks a folder's name, which outranks the data file's name for that folder."""
     in_lists: dict[Path, list[str]] = defaultdict(list)
@@ -219,7 +214,7 @@ def _read(
     root: Path,
     texts: Sequence[Path],
     images: Sequence[Path],
-    description: Description,
+    description: DataFile,
     options: ReadOptions,
     notes: list[str],
 ) -> Annotated:

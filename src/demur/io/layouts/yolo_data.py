@@ -20,7 +20,7 @@ _LEVELS_UP = 3
 
 
 @dataclass
-class Description:
+class DataFile:
     """What one file, or several that agree, say of a data set."""
 
     files: list[Path] = field(default_factory=list)
@@ -54,7 +54,7 @@ def _find(written: str, folders: Sequence[Path]) -> Path | None:
     return next((place for place in places if is_file(place) or is_folder(place)), None)
 
 
-def _add_splits(found: Description, entries: Iterable[tuple[str, object]], folders: Sequence[Path]) -> None:
+def _add_splits(found: DataFile, entries: Iterable[tuple[str, object]], folders: Sequence[Path]) -> None:
     for split, value in entries:
         for written in dict.fromkeys(filter(None, map(text, as_list(value) or [value]))):
             if place := _find(written, folders):
@@ -67,8 +67,8 @@ def _listed_names(path: Path, encoding: str) -> dict[int, str]:
     return dict(enumerate(line.strip() for line in load_text(path, encoding, YAML_BYTES).rstrip().splitlines()))
 
 
-def read_data_yaml(path: Path, encoding: str) -> Description:
-    document, found = as_fields(load_yaml(path, encoding)), Description([path])
+def read_data_yaml(path: Path, encoding: str) -> DataFile:
+    document, found = as_fields(load_yaml(path, encoding)), DataFile([path])
     names = document.get("names", [])
     numbered = names.items() if isinstance(names, dict) else enumerate(as_list(names))
     found.names = {_whole_number(at, path): text(name) for at, name in numbered}
@@ -90,9 +90,9 @@ def read_data_yaml(path: Path, encoding: str) -> Description:
     return found
 
 
-def _read_darknet_data(path: Path, encoding: str) -> Description:
+def _read_darknet_data(path: Path, encoding: str) -> DataFile:
     lines = (line.partition("=") for line in load_text(path, encoding, YAML_BYTES).splitlines())
-    settings, found = {key.strip(): value.strip() for key, _, value in lines}, Description([path])
+    settings, found = {key.strip(): value.strip() for key, _, value in lines}, DataFile([path])
     if (names := _find(settings.get("names", ""), [path.parent])) and is_file(names):
         found.names = _listed_names(names, encoding)
         found.files.append(names)
@@ -100,7 +100,7 @@ def _read_darknet_data(path: Path, encoding: str) -> Description:
     return found
 
 
-def _description_in(path: Path, encoding: str) -> Description | None:
+def _description_in(path: Path, encoding: str) -> DataFile | None:
     name, suffix = path.name.casefold(), path.suffix.lower()
     if suffix in YAML_SUFFIXES:
         is_data = name in _USUAL_YAML or re.search(r"""(?m)(^|[{,]\s*)["']?(names|nc|kpt_shape)\b""", head_of(path))
@@ -110,11 +110,11 @@ def _description_in(path: Path, encoding: str) -> Description | None:
     if name == "notes.json":
         categories = map(as_fields, as_list(as_fields(load_json(path, encoding)).get("categories")))
         names = {_whole_number(own.get("id"), path): text(own.get("name")) for own in categories}
-        return Description([path], names) if names else None
+        return DataFile([path], names) if names else None
     if name in _NAME_LISTS or suffix in (".names", ".labels"):
         names = _listed_names(path, encoding)
         lists_images = any(own in line.lower() for line in names.values() for own in IMAGE_SUFFIXES)
-        return None if lists_images else Description([path], names)
+        return None if lists_images else DataFile([path], names)
     return None
 
 
@@ -123,11 +123,11 @@ def describes(path: Path) -> bool:
     return path.name.casefold() in (*_NAME_LISTS, "notes.json") or path.suffix.lower() in DESCRIBING_SUFFIXES
 
 
-def _descriptions(files: Iterable[Path], encoding: str) -> list[Description]:
+def _descriptions(files: Iterable[Path], encoding: str) -> list[DataFile]:
     return [found for path in files if describes(path) and (found := _description_in(path, encoding))]
 
 
-def _above(root: Path, encoding: str) -> list[Description]:
+def _above(root: Path, encoding: str) -> list[DataFile]:
     """Class names lie above a folder that is one split, or the images or labels, of a larger set."""
     folder = root.resolve()
     for _ in range(_LEVELS_UP):
@@ -139,11 +139,11 @@ def _above(root: Path, encoding: str) -> list[Description]:
     return []
 
 
-def describe(root: Path, files: Sequence[Path], encoding: str, notes: list[str]) -> Description:
+def describe(root: Path, files: Sequence[Path], encoding: str, notes: list[str]) -> DataFile:
     """All that the files in `root`, or else above it, say. Their class names must agree."""
     found = _descriptions(files, encoding)
     if not any(own.names for own in found) and (above := _above(root, encoding)):
-        found += [Description(own.files, own.names, own.keypoint_values) for own in above]
+        found += [DataFile(own.files, own.names, own.keypoint_values) for own in above]
         notes.append(f"The class names are from {above[0].files[0]}, above the folder that was given.")
     named = [own for own in found if own.names]
     if differing := [own for own in named if own.names != named[0].names]:
@@ -155,7 +155,7 @@ def describe(root: Path, files: Sequence[Path], encoding: str, notes: list[str])
     if any(own.splits != with_splits[0].splits for own in with_splits):
         notes.append(f"Several files define splits. To use those of {with_splits[0].files[0].name}, give that file.")
         with_splits = []
-    return Description(
+    return DataFile(
         [path for own in found for path in own.files],
         named[0].names if named else {},
         next((own.keypoint_values for own in found if own.keypoint_values is not None), None),
@@ -172,7 +172,7 @@ def listed_images(path: Path, root: Path, encoding: str) -> list[Path]:
     return []
 
 
-def split_lists(description: Description, texts: Sequence[Path]) -> dict[Path, list[str]]:
+def split_lists(description: DataFile, texts: Sequence[Path]) -> dict[Path, list[str]]:
     """The list files, each with its splits: those that are named, or else those called like a split."""
     named = [(split, place) for split, place in description.splits if is_file(place)]
     if not description.splits:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from demur.data.labels import class_key, is_missing, is_spreadsheet_error, listed
 from demur.errors import InputError
-from demur.io.tables.table import Table, column_option
+from demur.io.tables.table import TextTable, column_option
 
 _ARM_WORD = re.compile(
     r"(case|control|ctrl|patient|healthy|normal|abnormal|disease|diseased|benign|malignant|cancer|tumou?r|positive"
@@ -126,7 +126,7 @@ def _damaged(ids: Iterable[str], may_be_days: bool) -> dict[str, str]:
 class _IdColumn:
     """A column of ids. `believed` is `written` without placeholders and the ids that a spreadsheet changed."""
 
-    def __init__(self, table: Table, role: str) -> None:
+    def __init__(self, table: TextTable, role: str) -> None:
         self.table, self.role, self.written = table, role, table.text(role)
         self.placeholders = set() if role == "id" else _placeholders(set(self.written))
         self.damaged = _damaged(self.written, may_be_days=role in ("group", "id"))
@@ -172,7 +172,7 @@ def _looks_like_arms(groups: Sequence[str], labels: Sequence[str]) -> bool:
     return is_few and all(map(_CATEGORY.fullmatch, names))
 
 
-def _arm_question(table: Table, groups: _IdColumn) -> str:
+def _arm_question(table: TextTable, groups: _IdColumn) -> str:
     if not _looks_like_arms(groups.believed, table.text("label")):
         return ""
     header = table.role_headers["group"]
@@ -197,7 +197,7 @@ def _refuse_to_merge(ids: Sequence[str], doubted: Sequence[int], doubt: str, les
             )
 
 
-def _patient_column(table: Table, columns: Mapping[str, str]) -> _IdColumn:
+def _patient_column(table: TextTable, columns: Mapping[str, str]) -> _IdColumn:
     """The patient column, or the group column if the user named that or the patient column is empty."""
     patient = _IdColumn(table, "patient")
     is_named = "group" in columns and ("patient" not in columns or "patient" not in table.roles)
@@ -205,7 +205,7 @@ def _patient_column(table: Table, columns: Mapping[str, str]) -> _IdColumn:
     return _IdColumn(table, "group") if "group" in table.roles and (is_named or not has_patients) else patient
 
 
-def read_identifiers(table: Table, columns: Mapping[str, str]) -> Identifiers:
+def read_identifiers(table: TextTable, columns: Mapping[str, str]) -> Identifiers:
     """Each row's patient, lesion and id, with the doubts about them. One that would join rows is raised at once.
 
     `columns` holds the headers that the user gave to roles.

@@ -16,9 +16,9 @@ from demur.data.labels import is_missing, listed, unify
 from demur.data.patients import CaseKey, Marks, Numbers, Patients, find_patients, key_order
 from demur.errors import InputError, option
 from demur.io.rows import ReadOptions, origin_of
-from demur.io.sites import each_numbers_its_own, sites_in_column
+from demur.io.sites import ids_restart_at_sites, sites_in_column
 from demur.io.tables.patient_ids import read_identifiers
-from demur.io.tables.table import Table, read_table
+from demur.io.tables.table import TextTable, read_table
 from demur.progress import Notices
 
 _ROLES = ("label", "probability", "member_", "id", "image", "patient", "group", "fold", "split", "reason")
@@ -51,7 +51,7 @@ class ScoreTable:
     notes: list[str]
 
 
-def _column(table: Table, role: str, logits: bool) -> NDArray[np.float64]:
+def _column(table: TextTable, role: str, logits: bool) -> NDArray[np.float64]:
     """One column's numbers. Its declared kind is enforced, never guessed."""
     cells = table.roles[role]
     try:
@@ -69,7 +69,7 @@ def _column(table: Table, role: str, logits: bool) -> NDArray[np.float64]:
     return values
 
 
-def _scores(table: Table, logits: bool) -> tuple[_Values, _Values | None]:
+def _scores(table: TextTable, logits: bool) -> tuple[_Values, _Values | None]:
     """Each case's score, and its members', as probabilities or as log odds. `probability` wins over their mean."""
     names = sorted((role for role in table.roles if role.startswith("member_")), key=lambda role: int(role[7:]))
     members = np.column_stack([_column(table, name, logits) for name in names]) if names else None
@@ -84,7 +84,9 @@ def _scores(table: Table, logits: bool) -> tuple[_Values, _Values | None]:
     return positive - negative, members
 
 
-def _rows_to_use(table: Table, cases: pd.DataFrame, score: _Values, split: str | None) -> tuple[Numbers, list[Problem]]:
+def _rows_to_use(
+    table: TextTable, cases: pd.DataFrame, score: _Values, split: str | None
+) -> tuple[Numbers, list[Problem]]:
     kept = np.full(len(cases), True)
     if split is not None:
         kept = (cases.split.str.casefold() == split.casefold()).to_numpy()
@@ -102,7 +104,7 @@ def _rows_to_use(table: Table, cases: pd.DataFrame, score: _Values, split: str |
     return np.flatnonzero(kept & ~np.any(list(faults.values()), axis=0)), problems
 
 
-def _links(table: Table, ids: Sequence[str], cases: pd.DataFrame, rows: Numbers) -> Iterator[set[str]]:
+def _links(table: TextTable, ids: Sequence[str], cases: pd.DataFrame, rows: Numbers) -> Iterator[set[str]]:
     """Rows that name no patient are one patient's if they repeat an image or an id, also as `a` and `a#2`."""
     names = {"id": [_REPEAT_NUMBER.sub("", name) for name in ids], "image": table.text("image")}
     patients, sites = cases.patient.tolist(), cases.site.tolist()
@@ -140,7 +142,7 @@ def read_scores(
         others = pd.DataFrame(table.others, index=cases.index).iloc[rows].to_dict("records") or [{}] * len(rows)
         cases.loc[rows, "site"] = sites_in_column(site, others, cases.id[rows].tolist())
     who, where = [patient.casefold() for patient in cases.patient[rows]], cases.site[rows].tolist()
-    restarts = bool(site) and each_numbers_its_own(where, who, notes)
+    restarts = bool(site) and ids_restart_at_sites(where, who, notes)
     images, keys = table.text("image"), []
     for row, place, patient in zip(rows, where, who, strict=True):
         origin = origin_of(images[row], bool(patient))

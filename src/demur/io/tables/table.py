@@ -43,7 +43,7 @@ def column_option(role: str, header: str = "NAME") -> str:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """Columns of text. Those with a role are under the role's name, the others under their header."""
 
     name: str
@@ -154,13 +154,13 @@ class _Located(NamedTuple):
 
 
 def _locate_in_workbook(path: Path | Upload, role_of: _RoleOf) -> _Located:
-    book = read_workbook(path)
-    scored = [(_best_header(sheet.rows(), role_of), sheet) for sheet in book.visible]
+    visible, titles = read_workbook(path)
+    scored = [(_best_header(sheet.rows(), role_of), sheet) for sheet in visible]
     (matched, _, minus_row), best = max(scored, key=lambda pair: pair[0])
     if len(rivals := [sheet.title for score, sheet in scored if score[0] >= max(matched, 1)]) > 1:
         raise InputError(f"{path.name}: the sheets {', '.join(rivals)} could each be the table. Keep one.")
     notes = []
-    if unread := [title for title in book.titles if title != best.title]:
+    if unread := [title for title in titles if title != best.title]:
         notes.append(f"{path.name}: the sheet {best.title!r} was read, and not {listed(unread)}.")
     return _Located(best.rows(), -minus_row, None, notes, best)
 
@@ -178,7 +178,7 @@ def _locate(path: TableSource, role_of: _RoleOf, encoding: str) -> _Located:
 
 
 def _add_columns(
-    table: Table, headers: Sequence[str], role_of: _RoleOf, keep: Sequence[str] | None
+    table: TextTable, headers: Sequence[str], role_of: _RoleOf, keep: Sequence[str] | None
 ) -> dict[int, list[str]]:
     """Give the table its empty columns, and return them by their position in a row."""
     wanted = None if keep is None else {key(name) for name in keep}
@@ -215,7 +215,7 @@ def _repeats_header(where: str, row: Sequence[str], header_roles: Sequence[str |
 
 
 def _add_rows(
-    table: Table, rows: Iterable[NumberedRow], headers: Sequence[str], held: dict[int, list[str]], role_of: _RoleOf
+    table: TextTable, rows: Iterable[NumberedRow], headers: Sequence[str], held: dict[int, list[str]], role_of: _RoleOf
 ) -> None:
     """Fill the table's columns with the rows that are cases, and set the others aside."""
     width = max((position + 1 for position, header in enumerate(headers) if header), default=0)
@@ -264,8 +264,8 @@ def _add_rows(
         )
 
 
-def _account_for_wide_rows(table: Table, numbers: Sequence[int], width: int) -> None:
-    """In delimited text, a cell too many may have shifted the others. In a workbook it can't have."""
+def _account_for_wide_rows(table: TextTable, numbers: Sequence[int], width: int) -> None:
+    """Refuse text rows with a cell too many, which may have shifted the others. In a workbook, only note them."""
     if table.delimiter:
         raise InputError(
             f"{table.name}, row {numbers[0]}: more cells than the header's {width}. Does a value, such as a "
@@ -274,7 +274,7 @@ def _account_for_wide_rows(table: Table, numbers: Sequence[int], width: int) -> 
     table.notes.append(f"{table.name}: cells with no header above them are not read, as in row {numbers[0]}.")
 
 
-def _account_for_formulas(table: Table) -> None:
+def _account_for_formulas(table: TextTable) -> None:
     """A formula with no stored value is refused in a column with a role, and is empty in another."""
     remedy = "Open the workbook in Excel or LibreOffice, let it calculate, and save it"
     for role, cells in table.roles.items():
@@ -289,7 +289,7 @@ def _account_for_formulas(table: Table) -> None:
             table.notes.append(f"{table.name}: {header} has formulas with no stored value, read as missing. {remedy}.")
 
 
-def _account_for_sheet(table: Table, sheet: Sheet) -> None:
+def _account_for_sheet(table: TextTable, sheet: Sheet) -> None:
     if hidden := len(sheet.hidden_rows.intersection(table.rows)):
         table.notes.append(
             f"{table.name}: rows that are hidden or filtered out are read like the others ({hidden} of "
@@ -299,8 +299,8 @@ def _account_for_sheet(table: Table, sheet: Sheet) -> None:
         table.maybe_thousands.update(sheet.typed_numbers)
 
 
-def _value_notes(table: Table) -> list[str]:
-    """What was taken for missing though it may be a fault, and what was not though it may be missing."""
+def _value_notes(table: TextTable) -> list[str]:
+    """Notes on error values that were read as missing, and on labels that may mean missing."""
     notes = []
     for role, cells in table.roles.items():
         errors = Counter(cell for cell in cells if ("#" in cell or ":" in cell) and is_spreadsheet_error(cell))
@@ -328,7 +328,7 @@ def read_table(
     columns: Mapping[str, str],
     encoding: str = "utf-8",
     keep: Sequence[str] | None = None,
-) -> Table:
+) -> TextTable:
     """Read a CSV, TSV or XLSX table. `keep` names the columns without a role to hold; None holds all.
 
     `columns` gives roles their headers. The header "none" leaves a role without a column, unless the table has it.
@@ -345,7 +345,7 @@ def read_table(
     if _NO_COLUMN in map(key, headers):
         named = dict(columns)
     role_of = _role_matcher(roles, {role: named.get(role) for role in columns})
-    table = Table(source, [], {}, {}, list(filter(None, headers)), located.delimiter, notes=list(located.notes))
+    table = TextTable(source, [], {}, {}, list(filter(None, headers)), located.delimiter, notes=list(located.notes))
     held = _add_columns(table, headers, role_of, keep)
     for role, header in named.items():
         if role not in table.roles:

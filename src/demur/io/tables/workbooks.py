@@ -62,13 +62,6 @@ class Sheet:
             yield number, row
 
 
-@dataclass(frozen=True)
-class Workbook:
-    visible: list[Sheet]
-    titles: list[str]
-    """Of all its sheets, the hidden ones too."""
-
-
 def _cell_text(sheet: Any, parsed: dict[str, Any]) -> str:
     from openpyxl.cell.read_only import ReadOnlyCell
 
@@ -89,7 +82,7 @@ def _lacks_its_value(formula_cell: Element) -> bool:
 
 
 def _read_sheet(book: Any, source: Any, file: str, never_calculated: bool) -> Sheet:
-    """openpyxl's public ways through a sheet make an object of every empty cell, so its row parser is used."""
+    """A sheet's filled cells, by openpyxl's private row parser: its public ones make an object of each empty cell."""
     from openpyxl.utils.cell import range_boundaries
     from openpyxl.worksheet._reader import WorkSheetParser
 
@@ -125,7 +118,7 @@ def _read_sheet(book: Any, source: Any, file: str, never_calculated: bool) -> Sh
 
 
 def _asks_to_be_calculated(archive: zipfile.ZipFile) -> bool:
-    """Read from the file itself, since openpyxl reports true where the file says nothing."""
+    """Whether the workbook sets `fullCalcOnLoad`. openpyxl reports true where the file says nothing."""
     if "xl/workbook.xml" not in archive.namelist():
         return False
     with archive.open("xl/workbook.xml") as xml:
@@ -133,7 +126,7 @@ def _asks_to_be_calculated(archive: zipfile.ZipFile) -> bool:
         return any(element.get("fullCalcOnLoad") in ("1", "true") for element in settings)
 
 
-def _read(file: IO[bytes], name: str) -> Workbook:
+def _read(file: IO[bytes], name: str) -> tuple[list[Sheet], list[str]]:
     import openpyxl
 
     with zipfile.ZipFile(file) as archive:
@@ -148,19 +141,20 @@ def _read(file: IO[bytes], name: str) -> Workbook:
     if len({sheet._worksheet_path for sheet in visible}) < len(visible):
         raise ValueError("two sheets are stored as one")
     sheets = [_read_sheet(book, sheet, name, never_calculated) for sheet in visible]
-    return Workbook(sheets, [sheet.title for sheet in book.worksheets])
+    return sheets, [sheet.title for sheet in book.worksheets]
 
 
-def read_workbook(path: Path | Upload) -> Workbook:
+def read_workbook(path: Path | Upload) -> tuple[list[Sheet], list[str]]:
+    """The visible sheets, and the titles of all sheets."""
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")
         try:
-            book = _read(file, path.name)
+            visible, titles = _read(file, path.name)
         except _DAMAGE as error:
             raise InputError(
                 f"{path.name} is not a readable XLSX workbook: it is damaged, has a password, or is another kind of "
                 "file. Open it in a spreadsheet and save it again as XLSX or CSV."
             ) from error
-    if not book.visible:
+    if not visible:
         raise InputError(f"{path.name} has no visible sheet of cells. Unhide the table's sheet, or save it as CSV.")
-    return book
+    return visible, titles

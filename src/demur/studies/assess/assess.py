@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from demur.arguments import command, names, values_of
+from demur.data.cohort import counts_in_words
 from demur.data.labels import class_names, positive_classes
 from demur.data.policy import GATE_REASONS, Evidence, PolicySettings
 from demur.data.problems import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.recipe import Recipe, Wording
 from demur.errors import InputError, option
-from demur.io.reading import CohortSource, introduction, paths_among, set_aside_in_words
+from demur.io.reading import CohortSource, paths_among, set_aside_in_words
 from demur.io.rows import ReadOptions
 from demur.io.sites import Naming, in_a_row, sites_in_words
 from demur.io.tables.scores import ScoreTable, join_sites, read_scores
@@ -131,11 +132,8 @@ def assess(options: AssessOptions) -> Result:
     with output_folder(options.out, paths_among(tables), options.force) as output:
         read, cohort, said = _read(tables, naming, reading, options.logits, [*asked.by, *asked.compare], seed)
         patients, place = [key.patient and (key.source, key.patient) for key in read.keys], read.cases.site.to_numpy()
-        notices.tell(
-            introduction(
-                cohort, "a table of scores", read.cases.label.tolist(), patients, None, names(options.positive)
-            )
-        )
+        counts = counts_in_words(read.cases.label.tolist(), patients, None, names(options.positive))
+        notices.tell(f"Read {cohort} as a table of scores: {counts}.")
         if place.any():
             notices.tell(sites_in_words(place.tolist()))
         notices.add(*read.notes, *set_aside_in_words(read.set_aside))
