@@ -241,7 +241,7 @@ class FinetuneJob(NetworkJob):
 
     def _save(self, trained: Trained) -> None:
         super()._save(trained)
-        chosen, arrays = Runtime.choose(self.recipe.device, self.recipe.precision), {}
+        chosen, arrays = Runtime.choose(self.recipe.device, self.recipe.precision), dict[str, Floats]()
         for precision in {chosen.precision, "fp32"}:
             scores = self._score(Runtime(chosen.device, precision))
             arrays |= {f"{precision}.{name}": values for name, values in scores._asdict().items()}
