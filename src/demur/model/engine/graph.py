@@ -3,8 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -40,7 +39,8 @@ def onnx_runtime() -> ModuleType:
 def _onnx() -> ModuleType:
     """onnx's protobuf classes alone. `import onnx` would add a second to every start, for types that we never use."""
     package = find_spec("onnx")
-    spec = package and PathFinder.find_spec("onnx.onnx_ml_pb2", package.submodule_search_locations)
+    file = Path(package.origin).with_name("onnx_ml_pb2.py") if package and package.origin else None
+    spec = spec_from_file_location("onnx.onnx_ml_pb2", file) if file and file.is_file() else None
     if spec is None or spec.loader is None:
         import onnx
 
