@@ -30,7 +30,7 @@ def alarm_rate(model: demur.Model, table: pd.DataFrame, size: int) -> float:
         drawn = table.iloc[rows[np.unique(patient[rows], return_index=True)[1]]]
         columns = drawn.unfamiliarity, drawn.probability, drawn.tier, drawn.reason.isin(GATE_REASONS)
         batch = Batch(*(column.to_numpy() for column in columns))
-        alarms.append(drift_findings(batch, model.card.reference).alarm)
+        alarms.append(drift_findings(batch, model.card.certificate.reference).alarm)
     return float(np.mean(alarms))
 
 

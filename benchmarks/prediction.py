@@ -33,8 +33,8 @@ def onnx_tiers(model: api.Model, views: list[View], file: Path) -> np.ndarray:
         facts, cut = load_view(view, [crop])
         outputs.append(session.run(None, {"crop": cut[crop][None], "log_aspect": np.float32([facts.aspect])}))
     _, probability, information, unfamiliarity = map(np.concatenate, zip(*outputs, strict=True))
-    gate = np.where(unfamiliarity > model.card.gate.cutoff, "unfamiliar", "")
-    return assign(model.card.policy, probability, information, gate).tier
+    gate = np.where(unfamiliarity > model.card.certificate.gate.cutoff, "unfamiliar", "")
+    return assign(model.card.certificate.policy, probability, information, gate).tier
 
 
 def start_up(folder: Path, view: View, out: Path) -> None:

@@ -78,7 +78,9 @@ def half_of_poland(folder: Path) -> None:
     goals = {"rule_out_target": 0.95, "rule_in_metric": "specificity", "rule_in_target": 0.9}
     for _ in range(50):
         half = rng.permutation(len(table)) < len(table) / 2
-        passes = table.unfamiliarity <= site_cutoff(table.unfamiliarity[half].to_numpy(), 0.99, model.card.gate.cutoff)
+        passes = table.unfamiliarity <= site_cutoff(
+            table.unfamiliarity[half].to_numpy(), 0.99, model.card.certificate.gate.cutoff
+        )
         local, other = table[half & passes], table[~half]
         policy = demur.TriagePolicy(kind="expected", **goals).fit(local.probability, local.label)
         tier, ill = policy.predict(other.probability.where(passes[~half])), other.label.to_numpy() == 1

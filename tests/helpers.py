@@ -21,6 +21,7 @@ from demur.io.rows import ReadOptions
 from demur.model.cache import Cache
 from demur.progress import Notices
 from demur.training.crop_table import crop_cohort
+from demur.training.crossval import train_members, with_given_boxes
 from demur.training.members import Trainer
 from demur.training.trunks import store_trunks
 
@@ -91,6 +92,11 @@ def trainer_for(source, recipe_name, settings, scratch, cache=None):
     trunks = store_trunks(recipe, store, Notices())
     checks, table = crop_cohort(cohort, [trunk.spec.crop for trunk in trunks], recipe.slides, scratch)
     return Trainer(training_cases(cohort, checks, [], recipe.seed, False, Notices()), table, recipe, trunks, store)
+
+
+def cross_validated(trainer, parts):
+    """The last of `parts` is the final model's."""
+    return with_given_boxes(trainer, train_members(trainer, [parts])[0], trainer.runtime)
 
 
 def calibrated(cases, seed=0, spread=2.0):

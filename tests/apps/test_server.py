@@ -144,4 +144,4 @@ def test_the_schema_is_served_and_no_page_uses_a_cdn(client, model):
         client.get("/docs").status_code == 404
         and "default-src 'self'" in client.get("/").headers["Content-Security-Policy"]
     )
-    assert client.get("/v1/model").json()["policy"] == model.card.policy.model_dump()
+    assert client.get("/v1/model").json()["policy"] == model.card.certificate.policy.model_dump()

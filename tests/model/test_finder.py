@@ -12,13 +12,13 @@ from scipy.special import expit, logit
 
 import demur
 from demur.data.boxes import Box
+from demur.data.case import CaseCheck
 from demur.data.crop import Crop, LooseCrop
 from demur.errors import InputError
 from demur.io.images.crops import cut
-from demur.model.decide import Decider
-from demur.model.decisions import FoundLesion, Measured, Placement
-from demur.model.doubt import fit_fallback
-from demur.model.finder import Lesion, lesions_from
+from demur.model.finder import Proposal, lesions_from
+from demur.model.scoring import Instance, ScoredCase
+from demur.training.crossval import fit_fallback
 
 EDGES = list(Box._fields)
 
@@ -51,7 +51,8 @@ def test_each_case_gets_the_thresholds_for_its_kind_of_box(finder_model, new):
     assert set(table.box_source[1::2]) == {"given"} and (table[EDGES][1::2] == new[EDGES][1::2]).all(axis=None)
     assert table.probability[1::2].tolist() == finder_model.predict(new).probability[1::2].tolist()
     assert table.probability[::2].tolist() == finder_model.predict(new.drop(columns=EDGES)).probability[::2].tolist()
-    for source, policy in (("given", card.policy), ("found", card.finder.certificate.policy)):
+    for source in ("given", "found"):
+        policy = card.certificate_for("image", source, "fp32").policy
         own = table[(table.box_source == source) & (table.reason != "unfamiliar")]
         assert len(own) > 30
         assert ((own.tier == "rule_in") == (own.probability >= policy.rule_in.threshold)).all()
@@ -69,27 +70,6 @@ def test_proposals_become_one_lesion_for_each_cluster():
     boxes = np.array([[0.1, 0.1, 0.3, 0.3], [0.12, 0.1, 0.32, 0.3], [0.6, 0.6, 0.9, 0.9], [0.15, 0.15, 0.2, 0.2]])
     first, second = lesions_from(np.array([0.3, 0.3, 0.35, 0.05]), boxes, (100, 200))
     assert first == (Box(11, 20, 31, 60), pytest.approx(0.6)) and second == (Box(60, 120, 90, 180), pytest.approx(0.35))
-
-
-@pytest.mark.parametrize(
-    ("kinds", "frames", "tier"),
-    [
-        ("oo", (None, None), "rule_out"),
-        ("io", (None, None), "rule_in"),
-        ("io", (0, 5), "review"),
-        ("ii", (0, 5), "rule_in"),
-    ],
-)
-def test_several_lesions_are_each_reported_and_a_cines_frames_must_agree(finder_model, kinds, frames, tier):
-    logits = [np.tile([-9.0, 9.0] if kind == "i" else [9.0, -9.0], (2, 1)) for kind in kinds]
-    lesions = [FoundLesion(Box(0, 0, 9, 9), frame, 0.5, own, 0.0) for frame, own in zip(frames, logits, strict=True)]
-    placement = np.array([Placement("found", lesions[0].box, frames[0], 0.5, lesions, searched=True)])
-    case = Measured(logits[0][None], np.zeros(1), np.array([""], dtype=object), np.array([False]), placement)
-    decided = Decider.of(finder_model.card).decide(case)
-    assert decided.tier[0] == tier
-    assert [own["tier"] for own in json.loads(decided.lesions[0])] == [
-        {"o": "rule_out", "i": "rule_in"}[k] for k in kinds
-    ]
 
 
 def test_a_frame_takes_the_answer_of_its_riskiest_lesion(finder_model, new, monkeypatch):
@@ -111,8 +91,13 @@ def test_the_fallback_agrees_with_statsmodels_and_is_the_prevalence_where_no_box
     ill = (rng.random(20_000) < expit(confidence * score - 2 * (1 - confidence))).astype(int)
     logits = np.stack([-score / 2, score / 2], axis=1)[:, None]
     expected = sm.GLM(ill, 1 - confidence, sm.families.Binomial(), offset=confidence * score).fit().params[0]
-    assert np.diff(fit_fallback(logits, confidence, ill))[0] == pytest.approx(expected, abs=0.01)
-    assert expit(np.diff(fit_fallback(logits, np.ones(20_000), ill))[0]) == pytest.approx(ill.mean(), abs=0.001)
+
+    def fallback(confidences):
+        cases = zip(logits, confidences, strict=True)
+        return fit_fallback([ScoredCase(CaseCheck(()), [Instance(None, own, 0, c)], own) for own, c in cases], ill)
+
+    assert np.diff(fallback(confidence))[0] == pytest.approx(expected, abs=0.01)
+    assert expit(np.diff(fallback(np.ones(20_000)))[0]) == pytest.approx(ill.mean(), abs=0.001)
 
 
 def test_a_doubtful_box_gives_a_less_extreme_answer(finder_model, new, monkeypatch):
@@ -120,7 +105,7 @@ def test_a_doubtful_box_gives_a_less_extreme_answer(finder_model, new, monkeypat
     found = []
     for confidence in (1, 0.5):
         for row in (given.idxmin(), given.idxmax()):
-            lesions = [Lesion(Box(*new.loc[row, EDGES]), confidence)]
+            lesions = [Proposal(Box(*new.loc[row, EDGES]), confidence)]
             monkeypatch.setattr("demur.model.finder.lesions_from", lambda *_, own=lesions: own)
             found.append(finder_model.predict(new.image[row]).probability[0])
     sure_low, sure_high, unsure_low, unsure_high = logit(found)
@@ -134,7 +119,7 @@ def test_a_cine_is_searched_past_its_middle_frame(finder_model, new, tmp_path):
     frames[7] = np.asarray(Image.open(new.image[row]))
     table = finder_model.predict(save_dicom(tmp_path / "cine.dcm", np.stack(frames)))
     assert table.box_frame[0] == 7 and table.probability[0] == pytest.approx(stills.probability[row])
-    assert any("covers a cine only" in notice for notice in table.attrs["notices"])
+    assert (table.tier[0], table.reason[0]) == ("review", "no_certificate")
     frames[5] = np.zeros_like(frames[5])
     dark = finder_model.predict(save_dicom(tmp_path / "dark.dcm", np.stack(frames)))
     assert (dark.box_frame[0], dark.probability[0]) == (7, table.probability[0])
@@ -154,18 +139,20 @@ def test_found_boxes_that_are_read_back_keep_their_own_thresholds(finder_model, 
     assert "found" in set(again.box_source) and again.probability.tolist() == first.probability.tolist()
 
 
-def test_each_command_names_its_certificate_and_adapt_leaves_the_other(finder_model, new, tmp_path):
+def test_each_command_names_its_certificate_and_adapt_closes_what_its_cases_do_not_cover(finder_model, new, tmp_path):
     frames, card = new.drop(columns=EDGES), finder_model.card
     tested = demur.evaluate(finder_model, frames, tmp_path / "found")
     assert (
-        tested.findings["boxes"] == "found" and tested.findings["policy"] == card.finder.certificate.policy.model_dump()
+        tested.findings["boxes"] == "found"
+        and tested.findings["policy"] == card.certificate_for("image", "found", "fp32").policy.model_dump()
     )
     answer = ["probability", "tier", "reason", "box_source"]
     pd.testing.assert_frame_equal(tested.predictions[answer], finder_model.predict(frames)[answer])
     assert demur.evaluate(finder_model, new, tmp_path / "given").findings["boxes"] == "given"
     assert not demur.monitor(finder_model, frames, tmp_path / "drift").alarm
     site = demur.load(demur.adapt(finder_model, frames, tmp_path / "site").out / "model")
-    assert site.card.certificate == card.certificate and site.card.finder.certificate.policy.evidence == "exact"
+    assert site.card.certificate.scope.boxes == "found" and site.card.certificate.policy.evidence == "exact"
+    assert set(site.predict(new).reason) == {"no_certificate"} and "rule_in" in set(site.predict(frames).tier)
     planned = demur.plan(finder_model, frames.drop(columns="label"), tmp_path / "plan", labels=60)
     listed = pd.read_csv(planned.out / "to-label.csv")
     listed.assign(label=listed.patient.map(new.set_index("patient").label)).to_csv(
@@ -202,7 +189,7 @@ def test_explanations_show_the_found_box_and_export_says_what_it_lacks(finder_mo
 
 def test_what_a_finder_cannot_learn_from_is_refused(model, rows, empty_frames, tmp_path):
     attempts = {
-        "needs --set find_lesions": {"cohort": rows, "overrides": TINY, "no_lesion": empty_frames},
+        "needs overrides=.*find_lesions": {"cohort": rows, "overrides": TINY, "no_lesion": empty_frames},
         "at least 20 cases with a box": {"cohort": rows.drop(columns=EDGES), "overrides": TINY_FINDER},
         "have a box or a mask": {"cohort": rows, "overrides": TINY_FINDER, "no_lesion": rows[:3]},
         "also a case of the cohort": {"cohort": rows, "overrides": TINY_FINDER, "no_lesion": rows[["image"]][:3]},
@@ -210,5 +197,16 @@ def test_what_a_finder_cannot_learn_from_is_refused(model, rows, empty_frames, t
     for message, options in attempts.items():
         with pytest.raises(InputError, match=message):
             demur.train(out=tmp_path, **options)
-    with pytest.raises(InputError, match="--find needs"):
+    with pytest.raises(InputError, match="find=True needs"):
         demur.predict(model, rows[:2], out=tmp_path / "out.csv", find=True)
+
+
+def test_adapting_on_boxed_cases_renews_the_thresholds_for_whole_frames_too(finder_model, new, tmp_path):
+    result = demur.adapt(finder_model, new[:20], tmp_path, overrides={"policy.rule_in.target": 0.99})
+    assert "decides nothing" in result.summary[0]
+    frames, site = new[20:].drop(columns=EDGES), demur.load(tmp_path / "model")
+    assert set(finder_model.predict(frames).tier) > {"review"} and set(site.predict(frames).tier) == {"review"}
+    assert [(own.scope.boxes, own.adaptation.patients) for own in site.card.certificates] == [
+        ("given", 20),
+        ("found", 20),
+    ]

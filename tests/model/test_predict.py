@@ -122,7 +122,7 @@ def test_a_new_model_has_the_keys_of_its_format_and_no_others(finder_model):
     def keys(value, path=""):
         if isinstance(value, list):
             return {path}.union(*(keys(item, path) for item in value))
-        if not isinstance(value, dict) or path.endswith((".recipe", ".findings", ".site_map", ".adapted_to")):
+        if not isinstance(value, dict) or path.endswith((".recipe", ".performance", ".site_map", ".adaptation")):
             return {path}
         return set().union(*(keys(item, f"{path}.{name}") for name, item in value.items()))
 
@@ -133,8 +133,9 @@ def test_a_new_model_has_the_keys_of_its_format_and_no_others(finder_model):
 def test_a_lesions_logits_are_pooled_before_calibration(model, like_phantoms):
     predictor = predictor_of(model)
     one, other = (View(path) for path in sorted((like_phantoms.parent / "images").iterdir())[:2])
-    first, second, both = predictor.score([[one], [other], [one, other]])
-    assert both.logits == pytest.approx((first.logits + second.logits) / 2)
+    scored = list(predictor.score([[one], [other], [one, other]]))
+    first, second, both = predictor.measure(scored, model.card.certificate).logits
+    assert both == pytest.approx((first + second) / 2)
 
 
 def test_an_output_never_lands_on_an_input(model, like_phantoms):
@@ -218,5 +219,5 @@ def test_onnx_gives_an_adapted_models_answers(model, shifted_phantoms, like_phan
     table = adapted.predict(like_phantoms)
     for name, values in zip(("probability", "mutual_information", "unfamiliarity"), found, strict=True):
         assert values == pytest.approx(table[name], abs=1e-3)
-    assert json.loads(metadata["policy"])["rule_in"]["threshold"] == adapted.card.policy.rule_in.threshold
+    assert json.loads(metadata["policy"])["rule_in"]["threshold"] == adapted.card.certificate.policy.rule_in.threshold
     assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()

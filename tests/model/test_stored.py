@@ -56,8 +56,23 @@ def test_a_stored_dinov2_model_gives_its_stored_answers(name, stored_dinov2):
     expected = pd.read_csv(DINOV2 / name / "expected.csv", keep_default_na=False)
     for column in ("probability", "unfamiliarity"):
         assert table[column].to_numpy() == pytest.approx(expected[column], abs=tolerance(name))
+    if name.endswith("adapted"):  # On boxed cases alone, which left the first site's thresholds for found boxes.
+        expected.loc[12:, ["tier", "reason"]] = "review", "no_certificate"
     if tolerance(name) == 1e-3:
         assert (table.tier.tolist(), table.reason.tolist()) == (expected.tier.tolist(), expected.reason.tolist())
+
+
+@pytest.mark.parametrize(("name", "other"), [("int8", "fp32"), ("fp32", "bf16")])
+def test_stored_thresholds_give_no_tier_in_another_arithmetic(name, other, stored_dinov2):
+    table = demur.load(stored_dinov2 / name, precision=other).predict(DINOV2 / "cohort.csv")[:12]
+    assert set(table.reason) == {"no_certificate"} and table.probability.notna().all()
+
+
+def test_a_format_1_model_with_both_tiers_open_is_unverified():
+    stored = json.loads((FORMATS / "1" / "model" / "model.json").read_text())["policy"]
+    policy = demur.load(FORMATS / "1" / "model").card.certificate.policy
+    assert (stored["evidence"], policy.evidence) == ("exact", "unverified")
+    assert [tier.threshold for tier in policy.tiers.values()] == [stored[name]["threshold"] for name in policy.tiers]
 
 
 def test_a_stored_plan_certifies_what_it_did(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 import demur
 from demur.data.policy import Policy, PolicySettings, RuleOut, Tier
-from demur.model.card import TierWords
+from demur.data.recipe import Wording
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import policy_test
 from demur.report.findings.site import SiteStudy, site_thresholds
@@ -19,7 +19,7 @@ from demur.report.text import Terms, claim, label_scope
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import logit
 
-TERMS = Terms(TierWords(rule_out="", rule_in="", review="", positive=""), ["benign", "malignant"], ["malignant"])
+TERMS = Terms(Wording(), ["benign", "malignant"], ["malignant"])
 POLICY = Policy(
     kind="certified",
     evidence="exact",

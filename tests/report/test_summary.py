@@ -78,7 +78,7 @@ def test_kept_columns_let_assess_compare(crowded, tmp_path):
 
 
 def test_the_thousand_add_up_and_keep_each_classes_shares(model):
-    found = model.card.provenance.performance
+    found = model.card.certificate.performance
     pictures = thousands(found)
     assert [own.prevalence for own in pictures] == sorted((own.prevalence for own in pictures), reverse=True)
     assert len(pictures) == 3

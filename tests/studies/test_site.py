@@ -58,13 +58,13 @@ def test_an_external_test_fails_at_a_shifted_site(model, site, tmp_path):
 )
 def test_verdicts(model, right, total, expected):
     seen = rates(np.arange(total) < right, np.full(total, "rule_in"), interval=True)
-    assert check_target(model.card.policy.rule_in, seen, 0.1).verdict == expected
+    assert check_target(model.card.certificate.policy.rule_in, seen, 0.1).verdict == expected
 
 
 def test_a_tier_that_keeps_its_sensitivity_fails_above_its_ceiling(model):
     cells = [980, 20, 10]
     seen = rates(np.repeat([True, True, False], cells), np.repeat(["review", "rule_out", "rule_out"], cells), True)
-    assert [check_target(model.card.policy.rule_out, seen, ceiling).verdict for ceiling in (0.1, 0.9)] == [
+    assert [check_target(model.card.certificate.policy.rule_out, seen, ceiling).verdict for ceiling in (0.1, 0.9)] == [
         "fails",
         "holds",
     ]
@@ -95,13 +95,13 @@ def test_adaptation(model, shifted_phantoms, like_phantoms, tmp_path):
     assert run("monitor", model.path, shifted_phantoms, "--out", tmp_path / "before") == 3
     result = demur.adapt(model, shifted_phantoms, tmp_path / "adapt", overrides=["policy.rule_out.target=0.99"])
     found, local = result.findings, demur.load(result.out / "model")
-    assert contents(model.path) == parent and local.card.provenance.parent == model.id
+    assert contents(model.path) == parent and local.card.certificate.adaptation.parent == model.id
     assert found["metrics"]["ece"]["value"] < 0.08 < 0.15 < found["frozen"]["metrics"]["ece"]["value"]
     assert found["policy"]["evidence"] == "exact" and found["policy"]["rule_out"]["threshold"] is None
     assert "too few patients" in found["closed"]["rule_out"][0] and found["forecast"]["more_patients"]["rule_out"] > 500
     before, after = model.predict(shifted_phantoms), local.predict(shifted_phantoms)
     assert (before.probability.rank() == after.probability.rank()).all() and (before.member_1 == after.member_1).all()
-    assert (after.tier == "rule_in").sum() == local.card.policy.rule_in.in_tier > 0
+    assert (after.tier == "rule_in").sum() == local.card.certificate.policy.rule_in.in_tier > 0
     assert not demur.monitor(local, shifted_phantoms, tmp_path / "after").alarm
     again = demur.adapt(local, shifted_phantoms, tmp_path / "again").findings
     assert again["site_map"] == pytest.approx(found["site_map"])

@@ -56,7 +56,7 @@ def test_the_command_that_plan_prints_certifies_what_a_random_sample_cannot(mode
     words = shlex.split(planned.findings["adapt_command"])[1:-1]
     assert run(*(word.replace(str(planned.out), str(folder)) for word in words), tmp_path / "site") == 0
     site = demur.load(tmp_path / "site/model")
-    assert site.card.policy.evidence == "exact" and site.card.policy.rule_out.is_open
+    assert site.card.certificate.policy.evidence == "exact" and site.card.certificate.policy.rule_out.is_open
     tiers = site.predict(pool)
     assert np.mean(tiers.tier[tiers.label == 1] != "rule_out") >= 0.97 and np.mean(tiers.tier == "rule_out") > 0.05
     found = json.loads((tmp_path / "site/metrics.json").read_text())["estimated"]

@@ -5,18 +5,18 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FINETUNE, contents, flags, run, save, trainer_for
+import torch
+from helpers import TINY, TINY_FINETUNE, contents, cross_validated, flags, run, save, trainer_for
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import demur
 from demur.errors import InputError
 from demur.model.loaded import predictor_of
-from demur.progress import Notices
-from demur.training.crossval import fit_partitions
 from demur.training.partitions import fold_tests, partition, partitions
 
 COLUMNS = (
@@ -95,9 +95,9 @@ def test_under_holdout_no_folds_labels_reach_its_weights_calibration_or_threshol
             tmp_path / "m.csv", "thyroid", settings | {"policy.kind": "paper"}, tmp_path, tmp_path / name
         )
         fold_cases = np.flatnonzero(np.isin(trainer.cases.row, test))
-        (fold,) = fit_partitions(trainer, [partition(trainer.cases, trainer.recipe, "fold", fold_cases)])
+        fold = cross_validated(trainer, [partition(trainer.cases, trainer.recipe, "fold", fold_cases)]).final
         weights = [(job.head_file.read_bytes(), job.trunk_file.read_bytes()) for job in fold.jobs]
-        return weights, fold.decider.scalings, fold.decider.policy
+        return weights, fold.decider.calibration.scalings, fold.decider.policy
 
     honest = fitted_with_flipped(test[:0], "honest")
     assert fitted_with_flipped(test, "fold") == honest
@@ -107,11 +107,12 @@ def test_under_holdout_no_folds_labels_reach_its_weights_calibration_or_threshol
 def test_under_cross_fit_a_fold_is_judged_by_the_others_and_the_gate_by_cases_it_never_saw(phantoms, tmp_path):
     trainer = trainer_for(phantoms, "thyroid", TINY, tmp_path)
     cases = trainer.cases
-    *folds, final = fit_partitions(trainer, partitions(cases, trainer.recipe, fold_tests(cases, trainer.recipe)))
+    study = cross_validated(trainer, partitions(cases, trainer.recipe, fold_tests(cases, trainer.recipe)))
+    folds, final = study.folds, study.final
     assert all(np.array_equal(fold.basis.label, np.delete(cases.label, fold.part.test)) for fold in folds)
     assert len(final.basis) == len(final.part.train) == len(cases)
-    fitted_on = np.setdiff1d(final.part.train, final.gate.held_out)
-    assert final.gate.familiarity.mean == pytest.approx(
+    fitted_on = np.setdiff1d(final.part.train, final.distance.held_out)
+    assert final.distance.familiarity.mean == pytest.approx(
         trainer.embeddings(final.jobs)[fitted_on].mean(axis=0), abs=1e-5
     )
 
@@ -123,10 +124,25 @@ def test_thresholds_are_set_on_the_very_logits_that_predict_gives(rows, tmp_path
     rows.to_csv(tmp_path / "m.csv", index=False)
     result = demur.train(tmp_path / "m.csv", tmp_path / "run", overrides=settings | {"protocol": "holdout"})
     trainer = trainer_for(tmp_path / "m.csv", "fast", settings | {"protocol": "holdout"}, tmp_path)
-    (final,) = fit_partitions(trainer, partitions(trainer.cases, trainer.recipe, []))
-    served = predictor_of(result.out / "model").run(trainer.cases.cohort.take(final.part.held_out), Notices())[1]
-    assert np.array_equal(served.logits, final.measured.logits[final.part.held_out])
-    assert served.unfamiliarity == pytest.approx(final.measured.unfamiliarity[final.part.held_out], rel=1e-5)
+    final, predictor = (
+        cross_validated(trainer, partitions(trainer.cases, trainer.recipe, [])).final,
+        predictor_of(result.out / "model"),
+    )
+    scored = list(predictor.score(trainer.cases.cohort.take(final.part.held_out).views))
+    served = predictor.measure(scored, predictor.card.certificate)
+    certified = final.measure([final.scores[case] for case in final.part.held_out])
+    assert np.array_equal(served.logits, certified.logits)
+    assert served.unfamiliarity == pytest.approx(certified.unfamiliarity, rel=1e-5)
+
+
+def test_the_final_heads_take_as_many_steps_as_the_folds_whose_scores_certify_them(phantoms, tmp_path, monkeypatch):
+    trainer = trainer_for(
+        phantoms, "thyroid", TINY | {"members": 1, "heads.min_steps": 1}, tmp_path, tmp_path / "cache"
+    )
+    steps, step = Counter(), torch.optim.AdamW.step
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda own: (steps.update([own]), step(own)))
+    cross_validated(trainer, partitions(trainer.cases, trainer.recipe, fold_tests(trainer.cases, trainer.recipe)))
+    assert list(steps.values()) == [6 * 8] * 4  # Six epochs of 240 cases, in batches of 32.
 
 
 def test_a_messy_cohort_with_three_classes_lesions_and_a_test_split(rows, tmp_path):

@@ -6,8 +6,9 @@ from helpers import TINY, TINY_FINETUNE, save, texture, trainer_for
 
 import demur
 from demur.data.case import View
+from demur.data.policy import Scaling
 from demur.io.loading import load_view
-from demur.training.crossval import fit_partitions
+from demur.training.crossval import train_members
 from demur.training.freeze import network_of
 from demur.training.partitions import partition
 from demur.workers import parallel_map
@@ -42,8 +43,8 @@ def planted(tmp_path_factory):
 
 def trained_network(cohort, settings, scratch):
     trainer = trainer_for(cohort, "fast", settings, scratch)
-    (fitted,) = fit_partitions(trainer, [partition(trainer.cases, trainer.recipe, "all", np.arange(0))])
-    return network_of(fitted).in_torch().accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
+    ((fitted,),) = train_members(trainer, [[partition(trainer.cases, trainer.recipe, "all", np.arange(0))]])
+    return network_of(fitted.jobs).in_torch().accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
 @pytest.mark.slow
@@ -65,7 +66,11 @@ def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request):
 
     def heat_of(seed):
         view = View(save(tmp_path / f"{seed}.png", plant(seed, True)[0]))
-        return network.gradcam(load_view(view, network.crops)[1][network.crops[0]], [1], range(len(network.members)))
+        return network.gradcam(
+            load_view(view, network.crops)[1][network.crops[0]],
+            [1],
+            dict.fromkeys(range(len(network.members)), Scaling(scale=[1, 1], bias=[0, 0])),
+        )
 
     seeds, hits = range(1000, 1040), []
     for seed, heat in zip(seeds, parallel_map(heat_of, seeds), strict=True):  # In threads, as `predict` does.

@@ -20,8 +20,8 @@ from demur.errors import InputError
 from demur.io import limits
 from demur.io.loading import picture
 from demur.io.tables.cells import Upload
-from demur.model.answers import Answer, as_answered
 from demur.model.predictor import Predictor
+from demur.model.table import Answer, as_answered
 from demur.workers import workers
 
 UPLOAD_BYTES = 128 * 2**20

@@ -98,6 +98,10 @@ class CheckedCohort:
         return np.asarray(self.cohort.cases.label.isin(self.positive), dtype=bool)
 
     @property
+    def unlabelled(self) -> Marks:
+        return np.asarray(self.cohort.cases.label == "", dtype=bool)
+
+    @property
     def fingerprints(self) -> list[str]:
         return sorted({own for check in self.checks for own in check.fingerprints})
 

@@ -9,7 +9,7 @@ from demur.data.base import Share, Strict
 PolicyKind = Literal["certified", "expected", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
 Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "expected", "empirical"]
-ClosedBecause = Literal["too_few", "errors", "risk", "one_class"]
+ClosedBecause = Literal["too_few", "errors", "risk", "one_class", "no_certificate"]
 TierName = Literal["rule_out", "rule_in"]
 
 TIERS = ("rule_out", "review", "rule_in")

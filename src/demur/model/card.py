@@ -1,82 +1,44 @@
-"""`model.json`: the format of a model folder. Every later release must read every format.
+"""`model.json`: what a model is, and the certificates that say which cases it may decide.
 
-Format 2 adds keys to format 1, each with a default that says what format 1 meant.
-
-The types here stand apart from a recipe's, so a new recipe key changes no stored file. `Crop` and
-`Tiling` alone serve both: they say what a model does to pixels, so a new key there is a new format.
+This is format 3, and `migrations` brings earlier ones up to it. A key may be added to any type that is stored here,
+with a default that says what a file without it meant. Any other change is a new format.
 """
 
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal, Self, cast
 
-from pydantic import model_validator
+from pydantic import Field, field_validator, model_validator
 
 from demur.data.base import Strict
 from demur.data.crop import MaskCases, Tiling
 from demur.data.performance import Performance, Record
-from demur.data.policy import Gate, Policy, Reference, Scaling, SiteMap
+from demur.data.policy import Gate, Policy, PolicySettings, Reference, Scaling, SiteMap
+from demur.data.recipe import Wording
+from demur.model.aggregators import AGGREGATORS
+from demur.model.runtime import Runtime
 from demur.model.specs import FinderSpec, Member, Probe, TrunkSpec
 
-FORMAT = 2
-BoxKind = Literal["given", "found"]
+FORMAT = 3
+
 RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
 
+Unit = Literal["image", "cine", "slide"]
+"""What gets one decision. An `image` is a still, or the views of one lesion."""
+Boxes = Literal["given", "found", "none"]
+Arithmetic = Literal["int8", "fp32", "bf16", "gpu-bf16", "unrecorded"]
+"""Format 1 did not record its arithmetic, so its certificate stands for any."""
 
-class Inputs(Strict):
-    trained_on_boxes: bool
-    mask_cases: MaskCases
-    slides: Tiling
-
-
-class TierWords(Strict):
-    """What reports and the page call the tiers. `positive` is empty to use the class names."""
-
-    rule_out: str
-    rule_in: str
-    review: str
-    positive: str
-    negative: str = ""
-    procedure: str = ""
+_BOXES_IN_WORDS = {"given": " with given boxes", "found": " with found boxes", "none": " without boxes"}
 
 
-class StoredRuleOut(Strict):
-    metric: Literal["sensitivity", "npv"]
-    target: float
-    confidence: float
-    ceiling: float
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-class StoredRuleIn(Strict):
-    metric: Literal["ppv", "specificity"]
-    target: float
-    confidence: float
-
-
-class StoredPaperRule(Strict):
-    retention: float
-    grid: list[float]
-    npv: float
-    ppv: float
-    capture: float
-
-
-class StoredPolicySettings(Strict):
-    """What the policy was asked to achieve, which `adapt` starts from."""
-
-    kind: Literal["certified", "expected", "empirical", "paper"]
-    rule_out: StoredRuleOut
-    rule_in: StoredRuleIn
-    paper: StoredPaperRule
-    familiarity_gate: bool
-    familiar_share: float
-
-
-class RecipeOutline(Record):
-    """The part of a stored recipe that demur reads back. The rest is kept for people."""
-
-    name: str
-    protocol: str
-    folds: int
-    calibration: str
+def arithmetic_of(runtime: Runtime) -> Arithmetic:
+    """fp32 and int8 round alike on every device. bf16 does not."""
+    return cast(Arithmetic, "gpu-bf16" if runtime.precision == "bf16" and not runtime.on_cpu else runtime.precision)
 
 
 class Named(Strict):
@@ -93,121 +55,186 @@ class Source(Named):
     without_patient: int
 
 
-class Provenance(Strict):
-    """`findings` are the model's own figures: from development, or from the site that it was adapted to.
+class Scope(Strict):
+    """The kind of case that a certificate speaks for, and how such a case is scored."""
 
-    A model that was adapted by a `plan` keeps its parent's, as chosen cases are no fair test.
+    unit: Unit
+    aggregator: str
+    boxes: Boxes
+    arithmetic: Arithmetic
+
+    @field_validator("aggregator")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in AGGREGATORS:
+            raise ValueError(f"there is no aggregator {name!r}; this demur has {', '.join(AGGREGATORS)}")
+        return name
+
+    @property
+    def cases(self) -> str:
+        """Such as "images with found boxes"."""
+        return f"{self.unit}s{'' if (self.unit, self.boxes) == ('slide', 'none') else _BOXES_IN_WORDS[self.boxes]}"
+
+    def __str__(self) -> str:
+        return self.cases if self.arithmetic == "unrecorded" else f"{self.cases}, in {self.arithmetic}"
+
+
+class Adaptation(Strict):
+    """Where `adapt` set a certificate's thresholds. `images` are the hashes of the pictures that it used."""
+
+    parent: str
+    site: Source | None
+    patients: int
+    plan: str | None = None
+    images: list[str]
+
+
+class Certificate(Strict):
+    """The calibration, gate and thresholds for one scope, with their evidence.
+
+    One that is not `in_force` still gives its cases a probability, but never a tier.
     """
 
+    scope: Scope
+    in_force: bool = True
     created: str
+    calibrations: list[Scaling]
+    fallback: list[float] | None = None
+    """The logits that stand in for a found box's own, as far as that box is in doubt."""
+    site_map: SiteMap | None = None
+    gate: Gate
+    policy: Policy
+    settings: PolicySettings
+    """What the policy was asked to achieve, which `adapt` starts from."""
+    reference: Reference
+    performance: Performance
+    """Out of fold, or at the site of its adaptation. After a plan it is the parent's, as chosen cases are no test."""
+    adaptation: Adaptation | None = None
+
+    def closed(self) -> "Certificate":
+        """Out of force, with no threshold left in it."""
+        shut = {"threshold": None, "lower_bound": None, "closed_because": "no_certificate", "in_tier": 0, "errors": 0}
+        tiers = {str(name): tier.model_copy(update=shut) for name, tier in self.policy.tiers.items()}
+        return self.model_copy(update={"in_force": False, "policy": self.policy.model_copy(update=tiers)})
+
+
+class Inputs(Strict):
+    trained_on_boxes: bool
+    mask_cases: MaskCases
+    slides: Tiling
+
+
+class Finder(Strict):
+    """The network that boxes lesions in a whole frame."""
+
+    trunk: TrunkSpec
+    head: FinderSpec
+    min_confidence: float
+    also_from: float
+    empty_frames: int
+    """How many frames without a lesion it learned from."""
+    probe: list[float]
+    """The box that it proposes for the probe picture, as a belief-weighted mean in shares of the frame."""
+
+
+class RecipeOutline(Record):
+    """The part of a stored recipe that demur reads back. The rest is kept for people."""
+
+    name: str
+    protocol: str
+    folds: int
+    calibration: str
+
+
+class Provenance(Strict):
+    """How the networks were trained. `images` are the hashes of the pictures that they learned from."""
+
     versions: dict[str, str]
     recipe: dict[str, Any]
     cases: int
     patients: int
     class_counts: dict[str, int]
-    findings: dict[str, Any]
-    parent: str | None = None
-    site_patients: int | None = None
-    trained_on: list[Source] = []  # noqa: RUF012
-    adapted_to: Source | None = None
-    plan: str | None = None
+    trained_on: list[Source]
+    images: list[str]
 
     @property
-    def performance(self) -> Performance:
-        return Performance.model_validate(self.findings)
+    def libraries(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.versions.items())
 
     @property
     def recipe_outline(self) -> RecipeOutline:
         return RecipeOutline.model_validate(self.recipe)
 
     @model_validator(mode="after")
-    def _readable(self) -> Self:
-        """Released programs read these two as dicts, so they stay so, and are checked here."""
-        Performance.model_validate(self.findings)
+    def _has_an_outline(self) -> Self:
         RecipeOutline.model_validate(self.recipe)
         return self
 
 
-class Certificate(Strict):
-    """All that rests on how the boxes were come by. A `ModelCard` has the same fields, for given boxes."""
-
-    calibrations: list[Scaling]
-    site_map: SiteMap | None = None
-    gate: Gate
-    policy: Policy
-    policy_settings: StoredPolicySettings
-    reference: Reference
-    provenance: Provenance
-    adaptation_images: list[str] = []  # noqa: RUF012
-
-
-class Finder(Strict):
-    """`probe` is the box that it proposes for the probe picture, as a belief-weighted mean in shares of the frame."""
-
-    trunk: TrunkSpec
-    head: FinderSpec
-    min_confidence: float
-    also_from: float
-    fallback: list[float]
-    """The logits that stand in for a found box's own, as far as the finder doubts it."""
-    empty_frames: int
-    """How many frames without a lesion it learned from."""
-    probe: list[float]
-    certificate: Certificate
-
-
 class ModelCard(Strict):
     format: int = FORMAT
-    about: Named = Named()
+    about: Named
     classes: list[str]
     positive: list[str]
-    wording: TierWords
+    wording: Wording
     inputs: Inputs
     explain: Literal["member", "ensemble"]
+    seed: int
+    device: Literal["cpu", "auto"]
+    """Where it runs unless it is told otherwise."""
     trunks: list[TrunkSpec]
     members: list[Member]
-    site_map: SiteMap | None = None
-    gate: Gate
-    policy: Policy
-    policy_settings: StoredPolicySettings
-    seed: int
-    reference: Reference
-    probe: Probe
-    provenance: Provenance
-    training_images: list[str]
-    adaptation_images: list[str] = []  # noqa: RUF012 (pydantic copies defaults)
-    checksums: dict[str, str] = {}  # noqa: RUF012
     finder: Finder | None = None
-    precision: str = ""
-    """Of the trunks, if the newest thresholds were set on a CPU. Format 1 does not say."""
+    probe: Probe
+    certificates: list[Certificate] = Field(min_length=1)
+    """At most one for each unit, source of boxes and arithmetic."""
+    provenance: Provenance
+    checksums: dict[str, str] = Field(default_factory=dict)
 
     @property
     def certificate(self) -> Certificate:
-        shared = {name: getattr(self, name) for name in Certificate.model_fields if name != "calibrations"}
-        return Certificate(calibrations=[member.calibration for member in self.members], **shared)
+        """The one that reports and pages describe."""
+        return self.certificates[0]
 
-    def under(self, certificate: Certificate) -> "ModelCard":
-        """The same networks, with that certificate as their only one."""
-        fields = dict(certificate)
-        scalings = zip(self.members, fields.pop("calibrations"), strict=True)
-        members = [member.model_copy(update={"calibration": scaling}) for member, scaling in scalings]
-        return self.model_copy(update={**fields, "members": members, "finder": None})
+    def led_by(self, certificate: Certificate) -> "ModelCard":
+        """The same model, for a report on that certificate."""
+        others = [own for own in self.certificates if own.scope != certificate.scope]
+        return self.model_copy(update={"certificates": [certificate, *others]})
 
-    def updated_by(self, other: "ModelCard", boxes: BoxKind | None) -> "ModelCard":
-        """With the name of `other`, and its certificate in place of that for these `boxes`."""
-        if boxes != "found" or self.finder is None:
-            return other.model_copy(update={"finder": self.finder})
-        finder = self.finder.model_copy(update={"certificate": other.certificate})
-        return self.model_copy(update={"about": other.about, "finder": finder, "precision": other.precision})
+    def certificate_for(self, unit: Unit, boxes: Boxes, arithmetic: Arithmetic) -> Certificate:
+        """The certificate of such cases. If there is none, the nearest one, closed, which gives only a probability."""
+
+        def likeness(own: Certificate) -> tuple[bool, ...]:
+            same_arithmetic = own.scope.arithmetic in (arithmetic, "unrecorded")
+            return own.scope.boxes == boxes, own.scope.unit == unit, own.in_force, same_arithmetic
+
+        nearest = max(self.certificates, key=likeness)
+        if all(likeness(nearest)):
+            return nearest
+        scope = Scope(unit=unit, aggregator=nearest.scope.aggregator, boxes=boxes, arithmetic=arithmetic)
+        return nearest.closed().model_copy(update={"scope": scope})
+
+    def certificates_in(self, arithmetic: Arithmetic) -> list[Certificate]:
+        """One for each kind of case that it has any certificate for."""
+        kinds = dict.fromkeys((own.scope.unit, own.scope.boxes) for own in self.certificates)
+        return [self.certificate_for(*kind, arithmetic) for kind in kinds]
+
+    def recertified(self, renewed: Sequence[Certificate]) -> "ModelCard":
+        """With these certificates in force. The others are closed, as they speak for another site's cases."""
+        kinds = {(own.scope.unit, own.scope.boxes) for own in renewed}
+        others = {(own.scope.unit, own.scope.boxes): own.closed() for own in reversed(self.certificates)}
+        kept = [own for kind, own in others.items() if kind not in kinds]
+        return self.model_copy(update={"certificates": [*renewed, *kept]})
+
+    @property
+    def adaptation_images(self) -> set[str]:
+        return {image for own in self.certificates if own.adaptation for image in own.adaptation.images}
 
     @property
     def name(self) -> str:
         """The name that it was given, or else its recipe's."""
-        if self.about.name:
-            return self.about.name
-        parent = self.provenance.parent or (self.finder and self.finder.certificate.provenance.parent)
-        adapted = ", adapted" if parent else ""
-        return f"The {self.provenance.recipe_outline.name} model{adapted}"
+        adapted = ", adapted" if any(own.adaptation for own in self.certificates) else ""
+        return self.about.name or f"The {self.provenance.recipe_outline.name} model{adapted}"
 
     @property
     def random_weights(self) -> bool:

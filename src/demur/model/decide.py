@@ -1,83 +1,191 @@
-"""From pooled logits to probabilities and tiers. Every command's answers come through here."""
+"""From scored cases to probabilities and tiers. Every command's answers come through here."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from demur.data.boxes import Box
+from demur.data.case import View
 from demur.data.policy import Policy, Scaling, SiteMap
-from demur.model.card import ModelCard
-from demur.model.decisions import Decisions, FoundLesion, Measured
-from demur.stats.arrays import Floats, divide
+from demur.model.aggregators import AGGREGATORS, lesion_means
+from demur.model.card import Boxes, Certificate, ModelCard, Scope
+from demur.model.scoring import ScoredCase
+from demur.stats.arrays import Bools, Floats, PerCase, Words, divide
 from demur.stats.calibration import calibrate, positive_share
+from demur.stats.drift import Batch
+from demur.stats.familiarity import Familiarity
 from demur.stats.policy import assign
 from demur.stats.site import apply_site_map
 from demur.stats.uncertainty import Ensemble
 
+_BEFORE_THE_GATE = ("unreadable", "blank", "no_certificate")
+
+
+class Region(NamedTuple):
+    """Where a case was scored. `lesions` has each lesion's region, logits and unfamiliarity, if it has several."""
+
+    source: Boxes
+    box: Box | None = None
+    frame: int | None = None
+    confidence: float = np.nan
+    lesions: Sequence[tuple["Region", Floats, float]] = ()
+
+    def placed(self, view: View) -> View:
+        """A case's first view, with the box that was found for it, if one was."""
+        return replace(view, box=self.box, frame=self.frame) if self.source == "found" else view
+
+
+@dataclass(frozen=True)
+class Measured(PerCase):
+    """Each case once its instances are aggregated, before any calibration or threshold."""
+
+    logits: Floats
+    """`(cases, members, classes)`, and NaN for a case that could not be scored."""
+    unfamiliarity: Floats
+    withheld: Words
+    """Why a case can get no tier however familiar it is, or an empty string."""
+    region: Words
+
+    @classmethod
+    def of(cls, logits: Floats, unfamiliarity: Floats) -> "Measured":
+        """Cases that nothing but the gate stops."""
+        return cls(logits, unfamiliarity, np.full(len(logits), "", dtype=object), np.full(len(logits), None))
+
+    @property
+    def scored(self) -> Bools:
+        return np.asarray(np.isfinite(self.logits.sum(axis=(1, 2))))
+
+    def stopped_by(self, cutoff: float | None) -> Words:
+        """The first reason that sends each case to review whatever its probability, or an empty string."""
+        unfamiliar = (self.unfamiliarity > (np.inf if cutoff is None else cutoff)) & ~self.before_the_gate
+        return np.where(unfamiliar, "unfamiliar", self.withheld)
+
+    @property
+    def before_the_gate(self) -> Bools:
+        return np.isin(self.withheld, _BEFORE_THE_GATE)
+
+
+@dataclass(frozen=True)
+class Decisions(PerCase):
+    """The members' figures are from before any site map. Unscored cases carry NaN."""
+
+    probability: Floats
+    by_class: Floats
+    predicted_class: Words
+    members: Floats
+    mutual_information: Floats
+    variance: Floats
+    entropy: Floats
+    unfamiliarity: Floats
+    stopped_by: Words
+    tier: Words
+    reason: Words
+    region: Words
+    lesions: Words
+    """Where a case has several: each one's box and own answer, as JSON."""
+
+    @property
+    def batch(self) -> Batch:
+        """What the tests for drift compare."""
+        return Batch(self.unfamiliarity, self.probability, self.tier, self.stopped_by != "")
+
+
+def lesion_distances(cases: Sequence[ScoredCase], familiarity: Familiarity) -> list[Floats]:
+    """The unfamiliarity of each lesion of each case."""
+    distances = familiarity.distance(np.concatenate([case.embeddings for case in cases]))
+    return np.split(distances, np.cumsum([len(case.embeddings) for case in cases])[:-1])
+
+
+def with_doubt(logits: Floats, confidence: Floats, fallback: Sequence[float] | Floats) -> Floats:
+    """A found box may not be the lesion. Its logits count as far as it is believed, and `fallback` fills the rest."""
+    return np.asarray(confidence * logits + (1 - confidence) * np.asarray(fallback))
+
+
+def _region(case: ScoredCase, place: int) -> Region:
+    instance = case.instances[place]
+    if case.boxes != "found":
+        box = None if case.no_lesion or not (instance.view and instance.view.box) else case.check.views[0].box
+        return Region("given", box) if box else Region("none")
+    if case.no_lesion or instance.view is None:
+        return Region("none", confidence=instance.confidence)
+    return Region("found", instance.view.box, instance.view.frame, instance.confidence)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What turns the instances of a scope's cases into each member's probability. `positive` are class numbers."""
+
+    scope: Scope
+    positive: Sequence[int]
+    scalings: Sequence[Scaling]
+    fallback: Sequence[float] | None
+
+    def members(self, logits: Floats) -> Floats:
+        """`(cases, members)`: each member's probability of the positive classes."""
+        return positive_share(calibrate(logits, self.scalings), self.positive)
+
+    def _aggregate(self, case: ScoredCase, distances: Floats) -> tuple[Floats, Region]:
+        logits = np.stack([own.logits for own in case.instances], dtype=float)
+        if not np.isfinite(logits).all():
+            return np.full(logits.shape[1:], np.nan), _region(case, 0)
+        if self.fallback is not None:
+            confidence = np.array([own.confidence for own in case.instances])
+            logits = with_doubt(logits, confidence[:, None, None], self.fallback)
+        lesion = np.array([own.lesion for own in case.instances])
+        aggregate = AGGREGATORS[self.scope.aggregator](logits, lesion, lambda own: self.members(own).mean(axis=1))
+        region = _region(case, aggregate.deciding)
+        if len(distances) > 1:
+            regions = (_region(case, int(first)) for first in np.unique(lesion, return_index=True)[1])
+            region = region._replace(lesions=list(zip(regions, lesion_means(logits, lesion), distances, strict=True)))
+        return aggregate.logits, region
+
+    def _withheld(self, case: ScoredCase, is_scored: bool) -> str:
+        if case.check.status or not is_scored:
+            return case.check.status or "unreadable"
+        in_scope = case.kind == (self.scope.unit, self.scope.boxes)
+        return case.no_lesion if in_scope or case.no_lesion == "no_box" else "no_certificate"
+
+    def logits(self, cases: Sequence[ScoredCase]) -> Floats:
+        """`(cases, members, classes)`: each case's aggregate."""
+        return np.stack([self._aggregate(case, np.zeros(1))[0] for case in cases])
+
+    def measure(self, cases: Sequence[ScoredCase], distances: Sequence[Floats]) -> Measured:
+        """`distances` are as `lesion_distances` gives them. One unfamiliar lesion makes its case unfamiliar."""
+        logits, regions = np.empty((len(cases), *cases[0].instances[0].logits.shape)), np.empty(len(cases), object)
+        for row, (case, own) in enumerate(zip(cases, distances, strict=True)):
+            logits[row], regions[row] = self._aggregate(case, own)
+        unfamiliarity = np.array([own.max() for own in distances])
+        withheld = map(self._withheld, cases, np.isfinite(logits.sum(axis=(1, 2)) + unfamiliarity))
+        return Measured(logits, unfamiliarity, np.array(list(withheld), dtype=object), regions)
+
 
 @dataclass(frozen=True)
 class Decider:
-    """The statistics of a model, or of one fold. `cutoff` is None when the familiarity gate is off."""
+    """A certificate at work, or a fold's statistics. `cutoff` is None when the familiarity gate is off."""
 
     classes: Sequence[str]
-    positive: Sequence[str]
-    scalings: Sequence[Scaling]
+    calibration: Calibration
     cutoff: float | None
     policy: Policy
     site_map: SiteMap | None = None
-    for_found: "Decider | None" = None
-    """It decides the cases that were searched for a lesion."""
+    in_force: bool = True
 
     @classmethod
-    def of(cls, card: ModelCard) -> "Decider":
-        scalings = [member.calibration for member in card.members]
-        for_found = cls.of(card.under(card.finder.certificate)) if card.finder else None
-        return cls(card.classes, card.positive, scalings, card.gate.limit, card.policy, card.site_map, for_found)
-
-    def _class_probabilities(self, calibrated: Floats, before: Floats, after: Floats) -> Floats:
-        """The ensemble's mean, with the positive classes together rescaled to the final probability."""
-        is_positive = np.isin(self.classes, self.positive)
-        scale = np.where(is_positive, divide(after, before)[:, None], divide(1 - after, 1 - before)[:, None])
-        return np.asarray(calibrated.mean(axis=1) * np.nan_to_num(scale, nan=1.0))
+    def of(cls, card: ModelCard, certificate: Certificate) -> "Decider":
+        positive = [card.classes.index(name) for name in card.positive]
+        calibration = Calibration(certificate.scope, positive, certificate.calibrations, certificate.fallback)
+        gate, in_force = certificate.gate.limit, certificate.in_force
+        return cls(card.classes, calibration, gate, certificate.policy, certificate.site_map, in_force)
 
     def decide(self, cases: Measured) -> Decisions:
-        if self.for_found and (searched := cases.searched).any():
-            parts = [self._decide(cases[~searched]), self.for_found.decide(cases[searched])]
-            return Decisions.joined(parts)[np.argsort(np.argsort(searched, kind="stable"))]
-        decisions = self._decide(cases)
-        for case, placement in enumerate(cases.placement):
-            if placement and placement.lesions:
-                self._decide_each_lesion(placement.lesions, decisions, case)
-        return decisions
-
-    def _decide_each_lesion(self, lesions: Sequence[FoundLesion], decisions: Decisions, case: int) -> None:
-        """The case has its riskiest lesion's answer, so it is ruled out only if all are.
-
-        The highest of several frames would be ruled in more often than a still, so each frame must agree to that.
-        """
-        logits, distances = np.stack([own.logits for own in lesions]), np.array([own.unfamiliarity for own in lesions])
-        each = self._decide(Measured(logits, distances, np.full(len(lesions), ""), np.full(len(lesions), False)))
-        answers = list(zip(lesions, each.probability.tolist(), each.tier, strict=True))
-        ruled_in = {own.frame for own, _, tier in answers if tier == "rule_in"}
-        if decisions.tier[case] == "rule_in" and ruled_in != {own.frame for own in lesions}:
-            decisions.tier[case], decisions.reason[case] = "review", "disagreement"
-        decisions.lesions[case] = json.dumps(
-            [
-                {
-                    "box": own.box,
-                    "frame": own.frame,
-                    "confidence": round(own.confidence, 3),
-                    "probability": probability,
-                    "tier": tier,
-                }
-                for own, probability, tier in answers
-            ]
-        )
-
-    def _decide(self, cases: Measured) -> Decisions:
-        calibrated = calibrate(cases.logits, self.scalings)
-        members = positive_share(calibrated, [self.classes.index(name) for name in self.positive])
+        if not self.in_force:
+            has_a_reason = cases.before_the_gate | (cases.withheld == "no_box")
+            cases = replace(cases, withheld=np.where(has_a_reason, cases.withheld, "no_certificate"))
+        calibrated = calibrate(cases.logits, self.calibration.scalings)
+        members = positive_share(calibrated, self.calibration.positive)
         ensemble = Ensemble.of(members)
         probability = apply_site_map(self.site_map, ensemble.probability)
         by_class = self._class_probabilities(calibrated, ensemble.probability, probability)
@@ -97,6 +205,28 @@ class Decider:
             stopped_by=stopped_by,
             tier=tier,
             reason=reason,
-            placement=cases.placement,
-            lesions=np.full(len(cases), "", dtype=object),
+            region=cases.region,
+            lesions=np.array(list(map(self._each_lesion, cases.region, cases.withheld)), dtype=object),
+        )
+
+    def _class_probabilities(self, calibrated: Floats, before: Floats, after: Floats) -> Floats:
+        """The ensemble's mean, with the positive classes together rescaled to the final probability."""
+        is_positive = np.isin(np.arange(len(self.classes)), self.calibration.positive)
+        scale = np.where(is_positive, divide(after, before)[:, None], divide(1 - after, 1 - before)[:, None])
+        return np.asarray(calibrated.mean(axis=1) * np.nan_to_num(scale, nan=1.0))
+
+    def _each_lesion(self, region: Region | None, withheld: str) -> str:
+        """The answer that each of a case's lesions would get by itself, as JSON."""
+        if region is None or not region.lesions:
+            return ""
+        regions, logits, distances = zip(*region.lesions, strict=True)
+        alone = Measured.of(np.stack(logits), np.array(distances))
+        alone.withheld[:] = withheld
+        each = self.decide(alone)
+        return json.dumps(
+            [
+                {"box": own.box, "frame": own.frame, "confidence": round(own.confidence, 3)}
+                | {"probability": probability, "tier": tier}
+                for own, probability, tier in zip(regions, each.probability.tolist(), each.tier, strict=True)
+            ]
         )

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from demur.data.case import View
+from demur.data.policy import Scaling
 from demur.io.loading import load_view
 from demur.model.networks import StoredNetwork
 from demur.model.runtime import Runtime
@@ -34,8 +35,8 @@ class Explanation(NamedTuple):
 class Explainer:
     """Gradients need torch, which is loaded for the first picture and not before."""
 
-    def __init__(self, stored: StoredNetwork, runtime: Runtime) -> None:
-        self._stored, self._runtime = stored, runtime
+    def __init__(self, stored: StoredNetwork, runtime: Runtime, scalings: Sequence[Scaling]) -> None:
+        self._stored, self._runtime, self._scalings = stored, runtime, scalings
         self._network: Network | None = None
         self._loading = threading.Lock()
 
@@ -54,7 +55,8 @@ class Explainer:
             return None
         # Maps of other crops cover other ground, so the mean is over the members that see the first.
         members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
-        heat = self._loaded().gradcam(crops[first], towards, members if whole_ensemble else members[:1])
+        scalings = {at: self._scalings[at] for at in (members if whole_ensemble else members[:1])}
+        heat = self._loaded().gradcam(crops[first], towards, scalings)
         crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
         coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
         return Explanation(*(image.resize(_SHOWN_SIZE, Image.Resampling.BICUBIC) for image in (crop, coloured)))

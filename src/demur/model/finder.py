@@ -1,4 +1,4 @@
-"""From a frame with no box to the scores of its likely lesions. Training and prediction both end here."""
+"""Find the likely lesions in a frame that has no box, and score each of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from demur.data.case import CaseCheck, View, ViewCheck
 from demur.io.loading import load_view
 from demur.model.extraction import Extractor
 from demur.model.networks import Proposer
-from demur.model.scoring import CaseScore, Scorer, crop_piece
+from demur.model.scoring import Instance, ScoredCase, Scorer, crop_piece
 from demur.workers import parallel_map
 
 CINE_FRAMES = 5
@@ -26,34 +26,25 @@ _MOST_LESIONS = 3
 _LEAST_SIDE = 4
 
 
-class Candidate(NamedTuple):
+class _Candidate(NamedTuple):
     """One lesion, in each view that shows it."""
 
     views: tuple[View, ...]
     confidence: float
 
 
-@dataclass(frozen=True)
-class FoundScore(CaseScore):
-    """Its own figures are those of its first lesion, the most confident. It has none if it can't be read."""
-
-    lesions: Sequence[tuple[Candidate, CaseScore]] = ()
-    confident: bool = False
-    """If not, its one lesion is only the finder's best guess."""
-
-
-class Lesion(NamedTuple):
+class Proposal(NamedTuple):
     box: Box
     confidence: float
 
 
-class _Look(NamedTuple):
+class _Search(NamedTuple):
     view: View
     check: ViewCheck
-    lesions: list[Lesion]
+    lesions: list[Proposal]
 
-    def candidate(self, lesion: Lesion) -> Candidate:
-        return Candidate((replace(self.view, box=lesion.box),), lesion.confidence)
+    def candidate(self, lesion: Proposal) -> _Candidate:
+        return _Candidate((replace(self.view, box=lesion.box),), lesion.confidence)
 
 
 def _in_pixels(box: NDArray[np.floating], size: Size) -> Box:
@@ -64,7 +55,7 @@ def _in_pixels(box: NDArray[np.floating], size: Size) -> Box:
     return Box(*low.tolist(), *high.tolist())
 
 
-def lesions_from(belief: NDArray[np.floating], boxes: NDArray[np.floating], size: Size) -> list[Lesion]:
+def lesions_from(belief: NDArray[np.floating], boxes: NDArray[np.floating], size: Size) -> list[Proposal]:
     """At least one, the most confident first. Each is the weighted mean of its proposals, with their summed belief.
 
     `boxes` are shares of the frame, whose `size` is in pixels.
@@ -75,11 +66,11 @@ def lesions_from(belief: NDArray[np.floating], boxes: NDArray[np.floating], size
     )
     area, common = sides.prod(axis=1), shared.prod(axis=2)
     alike = (common / (area[:, None] + area - common) >= _SAME_LESION) | np.eye(len(area), dtype=bool)
-    left, found = belief + 1e-12, list[Lesion]()
+    left, found = belief + 1e-12, list[Proposal]()
     while len(found) < _MOST_LESIONS and left.any():
         best = int(np.argmax(left * (alike @ left)))
         weights = left * alike[best]
-        found.append(Lesion(_in_pixels(weights @ boxes / weights.sum(), size), float(weights.sum())))
+        found.append(Proposal(_in_pixels(weights @ boxes / weights.sum(), size), float(weights.sum())))
         left = np.where(alike[best] | (common[best] >= _PART_OF * np.minimum(area, area[best])), 0, left)
     return sorted(found, key=lambda lesion: -lesion.confidence)
 
@@ -91,70 +82,77 @@ class LesionFinder:
     min_confidence: float
     also_from: float
 
-    def _look(self, view: View, fingerprint: bool = False) -> _Look:
+    def _search(self, view: View, fingerprint: bool = False) -> _Search:
         """The best lesion, however unsure, and then any other likely ones. A box that is given is believed."""
         crop = self.extractor.trunk.spec.crop
         check, crops = load_view(view, [crop], fingerprint)
         if not crops or view.box:
-            return _Look(view, check, [Lesion(view.box, 1)] if view.box and crops else [])
+            return _Search(view, check, [Proposal(view.box, 1)] if view.box and crops else [])
         proposals = self.head.run(self.extractor([crops[crop]])[0])
         best, *others = lesions_from(*proposals, check.size)
-        return _Look(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
+        return _Search(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
 
-    def _is_sure(self, look: _Look) -> bool:
+    def _is_sure(self, search: _Search) -> bool:
         """Belief that is shared between likely lesions counts in full."""
-        return sum(lesion.confidence for lesion in look.lesions) >= self.min_confidence
+        return sum(lesion.confidence for lesion in search.lesions) >= self.min_confidence
 
-    def _in_cine(self, view: View, middle: ViewCheck, fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
+    def _in_cine(self, view: View, middle: ViewCheck, fingerprint: bool) -> tuple[CaseCheck, list[_Candidate], bool]:
         """It is blank only if every frame that is searched is."""
         places = np.unique(((np.arange(CINE_FRAMES) + 0.5) * middle.frames / CINE_FRAMES).astype(int))
-        looks = [self._look(replace(view, frame=frame), fingerprint and not middle.usable) for frame in places.tolist()]
-        damaged = [look.check for look in looks if not look.check.usable and "blank" not in look.check.problems]
-        shown = next((own for own in (middle, *(look.check for look in looks)) if own.usable), middle)
-        check = CaseCheck((replace(shown, middle_frame=False), *damaged))
-        sure = list(filter(self._is_sure, looks))
-        found = [] if check.status else [look.candidate(lesion) for look in sure or looks for lesion in look.lesions]
+        searches = [
+            self._search(replace(view, frame=frame), fingerprint and not middle.usable) for frame in places.tolist()
+        ]
+        damaged = [
+            search.check for search in searches if not search.check.usable and "blank" not in search.check.problems
+        ]
+        shown = next((own for own in (middle, *(search.check for search in searches)) if own.usable), middle)
+        check = CaseCheck((replace(shown, middle_frame=True), *damaged))
+        sure = list(filter(self._is_sure, searches))
+        found = (
+            []
+            if check.status
+            else [search.candidate(lesion) for search in sure or searches for lesion in search.lesions]
+        )
         found.sort(key=lambda candidate: -candidate.confidence)
         return check, found if sure else found[:1], bool(sure)
 
-    def candidates(self, views: Sequence[View], fingerprint: bool) -> tuple[CaseCheck, list[Candidate], bool]:
+    def _candidates(self, views: Sequence[View], fingerprint: bool) -> tuple[CaseCheck, list[_Candidate], bool]:
         """Several views are of one lesion, which is taken to be the best of each. It must be found in them all."""
-        looks = [self._look(view, fingerprint) for view in views]
-        check = CaseCheck(tuple(look.check for look in looks))
+        searches = [self._search(view, fingerprint) for view in views]
+        check = CaseCheck(tuple(search.check for search in searches))
         if len(views) == 1 and check.middle_frame and check.status != "unreadable":
-            return self._in_cine(views[0], looks[0].check, fingerprint)
+            return self._in_cine(views[0], searches[0].check, fingerprint)
         if check.status:
             return check, [], False
-        firsts = [look.candidate(look.lesions[0]) for look in looks]
-        found = [Candidate(tuple(own.views[0] for own in firsts), min(own.confidence for own in firsts))]
-        if sure := all(map(self._is_sure, looks)):
-            found += [look.candidate(lesion) for look in looks for lesion in look.lesions[1:]]
+        firsts = [search.candidate(search.lesions[0]) for search in searches]
+        found = [_Candidate(tuple(own.views[0] for own in firsts), min(own.confidence for own in firsts))]
+        if sure := all(map(self._is_sure, searches)):
+            found += [search.candidate(lesion) for search in searches for lesion in search.lesions[1:]]
         return check, found, sure
 
+    def _score(self, scorer: Scorer, views: Sequence[View], fingerprint: bool) -> ScoredCase:
+        """Where no box is confident, the one lesion is only the best guess. A box on a blank patch is no lesion."""
+        check, candidates, confident = self._candidates(views, fingerprint)
+        crop = partial(crop_piece, crops=list(dict.fromkeys(scorer.crops)), fingerprint=False)
+        pieces = [(number, view) for number, candidate in enumerate(candidates) for view in candidate.views]
+        scored = zip(candidates, scorer.cases(pieces, crop, on_workers=False), strict=True)
+        if lesions := [(candidate.confidence, own) for candidate, own in scored if not own.check.status]:
+            instances = [
+                instance._replace(lesion=number, confidence=confidence)
+                for number, (confidence, own) in enumerate(lesions)
+                for instance in own.instances
+            ]
+            embeddings = np.concatenate([own.embeddings for _, own in lesions])
+            return ScoredCase(check, instances, embeddings, "found", "" if confident else "no_lesion_found")
+        if not check.status:
+            problems = {"blank": f"{views[0].path.name} is blank where a lesion seemed to be."}
+            check = CaseCheck((replace(check.views[0], problems=problems), *check.views[1:]))
+        logits, embedding = scorer.unscored()
+        return ScoredCase(check, [Instance(None, logits, confidence=np.nan)], embedding[None], "found")
 
-def score_frame(finder: LesionFinder, scorer: Scorer, views: Sequence[View], fingerprint: bool = False) -> FoundScore:
-    """A box on a blank patch is no lesion."""
-    check, candidates, confident = finder.candidates(views, fingerprint)
-    crop = partial(crop_piece, crops=list(dict.fromkeys(scorer.crops)), fingerprint=False)
-    pieces = [(number, view) for number, candidate in enumerate(candidates) for view in candidate.views]
-    scored = zip(candidates, scorer.cases(pieces, crop, on_workers=False), strict=True)
-    if lesions := [(candidate, score) for candidate, score in scored if not score.check.status]:
-        first = lesions[0][1]
-        return FoundScore(first.logits, first.embedding, check, {}, lesions, confident)
-    if not check.status:
-        blank = replace(
-            check.views[0], problems={"blank": f"{views[0].path.name} is blank where a lesion seemed to be."}
-        )
-        check = CaseCheck((blank, *check.views[1:]))
-    return FoundScore(*scorer.unscored(), check, {})
-
-
-def score_frames(
-    finder: LesionFinder,
-    scorer: Scorer,
-    cases: Iterable[Sequence[View]],
-    fingerprint: bool = False,
-    on_workers: bool = True,
-) -> Iterator[FoundScore]:
-    score = partial(score_frame, finder, scorer, fingerprint=fingerprint)
-    return parallel_map(score, cases) if on_workers else map(score, cases)
+    def score(
+        self, scorer: Scorer, cases: Iterable[Sequence[View]], fingerprint: bool = False, on_workers: bool = True
+    ) -> Iterator[ScoredCase]:
+        """Each case, with an instance for each view of each lesion. The most confident lesion comes first."""
+        score = partial(self._score, scorer, fingerprint=fingerprint)
+        return parallel_map(score, cases) if on_workers else map(score, cases)

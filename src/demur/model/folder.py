@@ -12,6 +12,7 @@ from demur.errors import ModelError
 from demur.files import file_digest
 from demur.model.card import FORMAT, ModelCard
 from demur.model.engine.graph import graph_file
+from demur.model.migrations import from_format_1_or_2
 from demur.model.networks import StoredNetwork
 from demur.stats.familiarity import Familiarity
 
@@ -60,7 +61,7 @@ def read_card(folder: Path) -> ModelCard:
             raise ModelError(
                 f"{folder} has model format {values['format']}; this demur reads up to {FORMAT}. Upgrade it."
             )
-        return ModelCard.model_validate(values)
+        return ModelCard.model_validate(values) if values["format"] == FORMAT else from_format_1_or_2(values)
     except ValidationError as error:
         first = error.errors()[0]
         raise ModelError(

@@ -10,8 +10,8 @@ from demur.arguments import command, method
 from demur.errors import ModelError
 from demur.files import PathLike
 from demur.io.reading import as_sources
-from demur.io.rows import ReadOptions
 from demur.model.card import RESEARCH_NOTICE
+from demur.model.decide import Decisions
 from demur.model.predictor import Predictor
 from demur.model.table import prediction_table
 from demur.options import LoadOptions, ModelPredictOptions
@@ -35,10 +35,10 @@ class Model:
         """
         notices, predictor = Notices(), predictor_of(self, cropped=options.cropped)
         sources = as_sources([options.inputs])
-        cohort = predictor.read(sources, ReadOptions.of(options), notices, options.box, options.skip_bad)
+        cohort = predictor.read(sources, options, notices, options.box)
         outcome = predictor.known_outcomes(cohort, notices)
-        decisions = predictor.decider.decide(predictor.run(cohort, notices)[1])
-        table = prediction_table(cohort.cases, outcome, decisions, self.card.classes)
+        decisions = Decisions.joined([predictor.decide(cases, notices) for cases in predictor.stream(cohort, notices)])
+        table = prediction_table(cohort.cases, outcome, decisions, self.card)
         if len(sources) == 1 and isinstance(frame := sources[0], pd.DataFrame):
             if len(frame) != len(table):
                 notices.add(
@@ -50,9 +50,10 @@ class Model:
         return table
 
     def _summary(self) -> list[str]:
-        card = self.card
+        card, policy = self.card, self.card.certificate.policy
         lines = [f"Classes: {', '.join(card.classes)}. Positive: {', '.join(card.positive)}."]
-        for name, tier in card.policy.tiers.items():
+        lines.append(f"Certified for {'; '.join(str(own.scope) for own in card.certificates if own.in_force)}.")
+        for name, tier in policy.tiers.items():
             state = "closed" if tier.threshold is None else f"threshold {tier.threshold:.4g}"
             goal = f"{100 * tier.target:g}% {tier.metric}"
             if bound := tier.lower_bound:
@@ -60,7 +61,7 @@ class Model:
                     f" on average, with a lower bound of {bound.value:.1%} at {100 * bound.confidence:g}% confidence"
                 )
             lines.append(f"{name}: {state}, for a target of {goal}.")
-        return [*lines, f"Evidence: {card.policy.evidence}.", RESEARCH_NOTICE]
+        return [*lines, f"Evidence: {policy.evidence}.", RESEARCH_NOTICE]
 
     def __repr__(self) -> str:
         return f"<demur.Model {self.id} at {self.path}>"

@@ -1,59 +1,41 @@
-"""A model folder at work: the steps from a cohort to its decisions. Not public."""
+"""A model folder at work: the steps from a cohort to its decisions."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress, groupby
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from demur.data.boxes import Box, checked_box
-from demur.data.case import CaseCheck, View
+from demur.data.case import View
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import class_names, listed, outcomes
-from demur.data.problems import MIDDLE_FRAME, file_problems, nothing_usable, refuse, summarise
-from demur.errors import InputError
+from demur.data.problems import file_problems, nothing_usable, refuse, summarise
+from demur.errors import InputError, option
 from demur.files import file_digest
 from demur.io.reading import Purpose, Source, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.sites import Naming
 from demur.io.slides import is_slide
 from demur.model.cache import Cache
-from demur.model.card import BoxKind, ModelCard
-from demur.model.decide import Decider
-from demur.model.decisions import Measured
+from demur.model.card import Arithmetic, Boxes, Certificate, ModelCard, Unit, arithmetic_of
+from demur.model.decide import Decider, Decisions, Measured, lesion_distances
 from demur.model.explain import Explainer
-from demur.model.finder import FoundScore, LesionFinder, score_frames
+from demur.model.finder import LesionFinder
 from demur.model.folder import CARD_FILE, read_card, read_weights
-from demur.model.found import Risk, cine_notices, finder_notices, given_placements, lesion_distances, measure_found
 from demur.model.probe import open_finder, open_scorer, runtime_for
-from demur.model.scoring import CaseScore, Scorer, Scores, batched, crop_piece, pieces
+from demur.model.scoring import ScoredCase, Scorer, batched, crop_piece, pieces
+from demur.options import CaseOptions
 from demur.progress import Notices, track
 from demur.stats.arrays import Bools
 from demur.stats.familiarity import Familiarity
 
 _CHUNK = 256
 RANDOM_WEIGHTS = "This model's trunk started from random weights, not pretrained ones. It is for tests only."
-NO_FINDER = "--find needs a model that was trained with --set find_lesions=true, and no --cropped."
-NO_BOX = (
-    "This model was trained on boxed lesions, and {} no box. Its thresholds say nothing of whole frames, so "
-    "{} to review. Give a box (xmin, ymin, xmax, ymax), or say with {} that the image is already a crop of the lesion."
-)
-CROPPED = (
-    "Images with no box are taken as crops of the lesion. The model's bounds cover them only if they are cut like "
-    "its own: the lesion's box, with {} of its width and height added on each side."
-)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """Some consecutive cases of a cohort, scored."""
-
-    rows: slice
-    scores: list[CaseScore]
-    measured: Measured
 
 
 @dataclass(frozen=True)
@@ -64,61 +46,42 @@ class Predictor:
     explainer: Explainer
     familiarity: Familiarity
     scorer: Scorer
+    finder: LesionFinder | None
     notices: Sequence[str]
     """What holds for every answer that it gives."""
     cropped: bool = False
     """Images with no box are crops of the lesion already."""
-    finder: LesionFinder | None = None
-    boxes: BoxKind | None = None
-    """Set where `card` has been narrowed to one of the two certificates of `whole_card`."""
-    whole_card: ModelCard | None = None
 
     @classmethod
     def load(cls, path: Path, device: str = "auto", precision: str = "auto") -> "Predictor":
         card = read_card(path)
-        runtime = runtime_for(card, device, precision)
         network, familiarity = read_weights(path, card)
-        scorer, notices = open_scorer(path, card, network, runtime)
+        scorer, notices = open_scorer(path, card, network, runtime_for(card, device, precision))
         if card.random_weights:
             notices.append(RANDOM_WEIGHTS)
         model_id, finder = file_digest(path / CARD_FILE)[:16], open_finder(path, card, scorer.runtime)
-        explainer = Explainer(network, scorer.runtime)
-        return cls(path, model_id, card, explainer, familiarity, scorer, notices, finder=finder)
+        explainer = Explainer(network, scorer.runtime, card.certificate.calibrations)
+        return cls(path, model_id, card, explainer, familiarity, scorer, finder, notices)
 
-    def under(self, boxes: BoxKind) -> "Predictor":
-        """With just one of its two certificates. Under that for given boxes, it finds none."""
-        whole = self.whole_card or self.card
-        certificate = whole.finder.certificate if whole.finder and boxes == "found" else whole.certificate
-        return replace(self, card=whole.under(certificate), boxes=boxes, whole_card=whole)
-
-    def for_cohort(self, cohort: Cohort, notices: Notices) -> tuple["Predictor", Cohort]:
-        """A test or a new threshold is of one certificate: that of most of the cases."""
-        if self.finder is None:
-            return self, cohort
-        if self.cropped or 2 * cohort.boxed > len(cohort):
-            narrowed = self.under("given")
-            notices.add(*narrowed.box_notices(cohort.has_box))
-            return narrowed, cohort
-        if cohort.boxed:
-            notices.add(f"Most cases have no box, so the boxes of the other {cohort.boxed} are found too, not used.")
-        return self.under("found"), cohort.without_boxes()
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_of(self.scorer.runtime)
 
     @property
     def answer_key(self) -> str:
-        """What a stored answer is filed under. It changes whenever the same case might get another answer."""
-        return f"{self.id}-{self.scorer.runtime.precision}"
+        """Stored answers are good for as long as this stays the same."""
+        return f"{self.id}-{self.arithmetic}"
 
     @property
     def finds(self) -> bool:
-        return self.finder is not None and not self.cropped and self.boxes != "given"
+        return self.finder is not None and not self.cropped
 
     @property
     def needs_box(self) -> bool:
         return self.card.inputs.trained_on_boxes and not (self.cropped or self.finds)
 
-    @property
-    def decider(self) -> Decider:
-        return Decider.of(self.card)
+    def certificate_for(self, unit: Unit, boxes: Boxes) -> Certificate:
+        return self.card.certificate_for(unit, boxes, self.arithmetic)
 
     def with_cache(self, cache: Cache) -> "Predictor":
         finder = self.finder and replace(
@@ -126,42 +89,88 @@ class Predictor:
         )
         return replace(self, scorer=self.scorer.with_cache(cache), finder=finder)
 
+    def in_precision(self, precision: str) -> "Predictor":
+        """The same model, opened again."""
+        device = "cpu" if precision == "int8" else self.scorer.runtime.device
+        return replace(Predictor.load(self.path, device, precision), cropped=self.cropped)
+
     def resized(self, resize: str) -> "Predictor":
         """The same model, fed crops that are resized another way."""
         crops = [crop.model_copy(update={"resize": resize}) for crop in self.scorer.crops]
         return replace(self, scorer=replace(self.scorer, crops=crops))
 
-    def box_notices(self, has_box: Bools, option: str = "--cropped") -> list[str]:
-        """What to say of inputs that are not of the kind that the model was trained on.
+    def without_search(self) -> "Predictor":
+        """The same model, sending an image with no box to review."""
+        return replace(self, finder=None)
 
-        `option` is how this user would say that an image is a crop. It is empty for one who can only draw a box.
-        """
+    def to_search(self, cohort: Cohort) -> Cohort:
+        """The cohort without its boxes, so that every one is found."""
+        if not self.finds:
+            raise InputError(
+                f"{option('find', True)} needs a model that was trained with "
+                f"{option('overrides', {'find_lesions': True})}, and no {option('cropped', True)}."
+            )
+        return cohort.without_boxes()
+
+    def for_cohort(self, cohort: Cohort, notices: Notices) -> tuple["Predictor", Cohort]:
+        """A study is of one source of boxes, that of most of its cases. So either every box is found, or none is."""
+        if not self.finds or 2 * cohort.boxed > len(cohort):
+            return self.without_search(), cohort
+        if cohort.boxed:
+            notices.add(f"Most cases have no box, so the boxes of the other {cohort.boxed} are found too, not used.")
+        return self, cohort.without_boxes()
+
+    def box_notices(self, has_box: Bools, cropped_option: str) -> list[str]:
+        """What to say of images without a box. `cropped_option` is empty for a user who can only draw one."""
         whole = int(np.sum(~has_box))
-        if not self.card.inputs.trained_on_boxes:
-            cut = f"This model was trained on whole images, and {int(has_box.sum())} cases are cropped to a box."
-            return [cut] if has_box.any() else []
-        if self.finds and self.card.finder:
-            return finder_notices(self.card, self.card.finder, has_box)
-        if not whole:
+        if not (whole and self.card.inputs.trained_on_boxes):
             return []
         if self.cropped:
-            return [CROPPED.format(f"{self.scorer.crops[0].margin:.0%}")]
-        if not option:
+            return [
+                "Images with no box are taken as crops of the lesion. The model's bounds cover them only if they are "
+                f"cut like its own: the lesion's box, with {self.scorer.crops[0].margin:.0%} of its width and height "
+                "added on each side."
+            ]
+        if self.finds and self.card.finder and not self.card.finder.empty_frames:
+            return [
+                "The finder never saw a frame without a lesion, so it may box normal tissue. Give it frames that show "
+                f"one, or train with {option('no_lesion')}."
+            ]
+        if self.finds or not cropped_option:
             return []
-        if len(has_box) == 1:
-            return [NO_BOX.format("this case has", "it goes", option)]
-        return [NO_BOX.format(f"{whole} of {len(has_box)} cases have", "they go", option)]
+        have, go = (
+            ("this case has", "it goes") if len(has_box) == 1 else (f"{whole} of {len(has_box)} cases have", "they go")
+        )
+        return [
+            f"This model was trained on boxed lesions, and {have} no box. Its thresholds say nothing of whole frames, "
+            f"so {go} to review. Give a box (xmin, ymin, xmax, ymax), or say with {cropped_option} that the image is "
+            "already a crop of the lesion."
+        ]
+
+    def scope_notices(self, cases: Iterable[ScoredCase]) -> list[str]:
+        """Why any of these cases have no certificate, and how to get them one."""
+        kinds = dict.fromkeys(case.kind for case in cases if not case.check.status and case.no_lesion != "no_box")
+        covered = "; ".join(str(own.scope) for own in self.card.certificates if own.in_force)
+        notices = []
+        for certificate in (self.certificate_for(*kind) for kind in kinds):
+            way_on = "demur adapt earns one from labelled cases of that kind"
+            if certificate.scope.unit == "cine":
+                way_on = "Only some of a cine's frames are scored, so name the one that shows the lesion, as its frame"
+            if not certificate.in_force:
+                notices.append(
+                    f"This model has no certificate for {certificate.scope}, so those get a probability and go to "
+                    f"review. Its certificates are for {covered}. {way_on}."
+                )
+        return notices
 
     def read(
         self,
         inputs: Sequence[Source],
-        options: ReadOptions,
+        options: CaseOptions,
         notices: Notices,
         box: Sequence[float] | None = None,
-        skip_bad: bool = False,
         positive: Sequence[str] | None = None,
         naming: Naming | None = None,
-        find: bool = False,
     ) -> Cohort:
         """A malformed annotation stops everything, as it often means that the other rows are misread too.
 
@@ -169,7 +178,7 @@ class Predictor:
         """
         if not inputs or (box is not None and len(box) != 4):
             raise InputError("Give at least one input, and a box as four numbers: xmin, ymin, xmax, ymax.")
-        checked = None if box is None else checked_box("--box", *_edges(box))
+        checked = None if box is None else checked_box(option("box"), *_edges(box))
         purpose = Purpose(
             positive=positive or self.card.positive,
             classes=self.card.classes,
@@ -177,13 +186,10 @@ class Predictor:
             rests_on_labels=positive is not None,
             naming=naming,
         )
-        cohort = read_cohort(inputs, options, notices, purpose, checked)
-        if find and not self.finds:
-            raise InputError(NO_FINDER)
-        cohort = cohort.without_boxes() if find else cohort
+        cohort = read_cohort(inputs, ReadOptions.of(options), notices, purpose, checked)
         named = zip(cohort.cases.id, cohort.views, strict=True)
         faults = [Problem(name, "bad_annotation", view.fault) for name, views in named for view in views if view.fault]
-        if not skip_bad:
+        if not options.skip_bad:
             refuse(faults, "send them to review")
         notices.add(*self.notices)
         if unnamed := (cohort.unnamed & np.array([bool(key.lesion) for key in cohort.keys])).sum():
@@ -191,7 +197,6 @@ class Predictor:
                 f"{unnamed} cases name a lesion but no patient, so they may be views of another case. If cells "
                 "were merged, fill the patient down."
             )
-        notices.add(*self.box_notices(cohort.has_box))
         return cohort
 
     def known_outcomes(self, cohort: Cohort, notices: Notices) -> dict[str, bool]:
@@ -203,62 +208,51 @@ class Predictor:
 
     def score(
         self, cases: Iterable[Sequence[View]], fingerprint: bool = False, on_workers: bool = True
-    ) -> Iterator[CaseScore]:
+    ) -> Iterator[ScoredCase]:
         crop = partial(crop_piece, crops=list(dict.fromkeys(self.scorer.crops)), fingerprint=fingerprint)
         for searched, run in groupby(cases, self._is_searched):
             if searched and self.finder:
-                yield from score_frames(self.finder, self.scorer, run, fingerprint, on_workers)
+                yield from self.finder.score(self.scorer, run, fingerprint, on_workers)
             else:
-                yield from self.scorer.cases(pieces(run, self.card.inputs.slides), crop, on_workers)
+                scored = self.scorer.cases(pieces(run, self.card.inputs.slides), crop, on_workers)
+                yield from (case.as_given(self.card.inputs.trained_on_boxes, self.cropped) for case in scored)
 
     def _is_searched(self, views: Sequence[View]) -> bool:
         if not self.finds or all(view.box for view in views):
             return False
         return not any(view.on_disk and is_slide(view.path) for view in views)
 
-    def _measure_given(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
-        scores, needs_box = Scores.of(cases), self.card.inputs.trained_on_boxes and not self.cropped
-        measured = Measured(
-            scores.logits, self.familiarity.distance(scores.embeddings), scores.status, ~has_box & needs_box
-        )
-        return (
-            replace(measured, placement=given_placements([case.check for case in cases], has_box))
-            if self.finder
-            else measured
-        )
-
-    def measure(self, cases: Sequence[CaseScore], has_box: Bools) -> Measured:
-        if not (found := [case for case in cases if isinstance(case, FoundScore)]):
-            return self._measure_given(cases, has_box)
-        risk = Risk.of(self.whole_card or self.card)
-        parts = [measure_found(found, lesion_distances(found, self.familiarity), risk)]
-        given = np.array([not isinstance(case, FoundScore) for case in cases])
-        if given.any():
-            parts.append(self._measure_given(list(compress(cases, given)), has_box[given]))
-        return Measured.joined(parts)[np.argsort(np.argsort(given, kind="stable"))]
-
-    def stream(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> Iterator[Chunk]:
+    def stream(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> Iterator[list[ScoredCase]]:
         """A few hundred cases at a time. It ends in an error if not one of them could be read."""
+        notices.add(*self.box_notices(cohort.has_box, option("cropped", True)))
         scored = track(self.score(cohort.views, fingerprint), "Predicting", len(cohort))
-        has_box, readable, problems = cohort.has_box, False, []
-        for number, scores in enumerate(batched(scored, _CHUNK)):
-            rows, checks = slice(number * _CHUNK, (number + 1) * _CHUNK), [score.check for score in scores]
-            problems += file_problems(cohort.cases.id[rows], checks)
+        readable, problems = False, []
+        for number, cases in enumerate(batched(scored, _CHUNK)):
+            checks = [case.check for case in cases]
+            problems += file_problems(cohort.cases.id[number * _CHUNK : (number + 1) * _CHUNK], checks)
             readable |= any(check.status != "unreadable" for check in checks)
-            if any(check.middle_frame for check in checks):
-                notices.add(MIDDLE_FRAME)
-            notices.add(*cine_notices(scores))
-            yield Chunk(rows, scores, self.measure(scores, has_box[rows]))
+            yield cases
         if not readable:
             raise nothing_usable(cohort.name, problems)
         notices.add(*summarise(problems))
 
-    def run(self, cohort: Cohort, notices: Notices, fingerprint: bool = False) -> tuple[list[CaseCheck], Measured]:
-        checks, parts = [], []
-        for chunk in self.stream(cohort, notices, fingerprint):
-            checks += [score.check for score in chunk.scores]
-            parts.append(chunk.measured)
-        return checks, Measured.joined(parts)
+    def measure(self, cases: Sequence[ScoredCase], certificate: Certificate) -> Measured:
+        """The cases as that certificate aggregates them. It withholds a tier from those of another kind."""
+        calibration = Decider.of(self.card, certificate).calibration
+        return calibration.measure(cases, lesion_distances(cases, self.familiarity))
+
+    def decide(self, cases: Sequence[ScoredCase], notices: Notices | None = None) -> Decisions:
+        """Each case by the certificate for its own kind."""
+        if notices is not None:
+            notices.add(*self.scope_notices(cases))
+        rows_by_kind, parts = defaultdict(list), []
+        for row, case in enumerate(cases):
+            rows_by_kind[case.kind].append(row)
+        for kind, rows in rows_by_kind.items():
+            certificate = self.certificate_for(*kind)
+            measured = self.measure([cases[row] for row in rows], certificate)
+            parts.append(Decider.of(self.card, certificate).decide(measured))
+        return Decisions.joined(parts)[np.argsort(np.concatenate(list(rows_by_kind.values())))]
 
 
 def _edges(box: Sequence[float]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The probe: a picture whose answers are stored with a model, so that each load can tell if they have changed."""
+"""Start a model's networks, and check them on the probe: a picture whose answers are stored with the model."""
 
 from pathlib import Path
 
@@ -7,9 +7,9 @@ from PIL import Image
 
 from demur.data.boxes import Box
 from demur.data.case import ViewCheck
-from demur.errors import ModelError
+from demur.errors import ModelError, option
 from demur.io.images.crops import cut, log_aspect
-from demur.model.card import ModelCard
+from demur.model.card import ModelCard, arithmetic_of
 from demur.model.engine import int8
 from demur.model.extraction import Extractor
 from demur.model.finder import LesionFinder
@@ -23,11 +23,6 @@ _BF16_TOLERANCE = 0.25
 _BF16_LEAST_SCALE = 3.0
 _INT8_TOLERANCE = 0.1
 _BOX_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
-
-_NOT_INT8 = (
-    "This model's thresholds were set with its trunk in int8, and {}. Probabilities differ a little, so a case "
-    "close to a threshold may get another tier. `adapt` sets thresholds in the precision that it runs in."
-)
 
 
 def probe_picture() -> tuple[Image.Image, Box]:
@@ -45,12 +40,14 @@ def probe_box(trunk: FrozenTrunk, head: Proposer) -> Floats:
 
 def probe_logits(scorer: Scorer) -> Floats:
     image, box = probe_picture()
-    view = CroppedView(0, ViewCheck(aspect=log_aspect(box)), {crop: cut(image, box, crop) for crop in scorer.crops})
-    return next(scorer.cases([view], lambda own: own, on_workers=False)).logits
+    view = CroppedView(
+        0, ViewCheck(aspect=log_aspect(box)), {crop: cut(image, box, crop) for crop in scorer.crops}, None
+    )
+    return next(scorer.cases([view], lambda own: own, on_workers=False)).instances[0].logits.astype(float)
 
 
 def made_with(card: ModelCard) -> str:
-    return f"It was made with {', '.join(f'{name} {version}' for name, version in card.provenance.versions.items())}."
+    return f"It was made with {card.provenance.libraries}."
 
 
 def agrees_in_int8(card: ModelCard, scorer: Scorer) -> bool:
@@ -68,7 +65,8 @@ def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
         raise ModelError(
             f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g} "
             f"({runtime.device}, {runtime.precision}). Either model.json was edited or a library "
-            f"changed; --device cpu --precision fp32 is the safest way to run it. {made_with(card)}"
+            f"changed. The safest way to run it is {option('device', 'cpu')} with {option('precision', 'fp32')}. "
+            f"{made_with(card)}"
         )
 
 
@@ -80,14 +78,17 @@ def check_probe_box(folder: Path, card: ModelCard, found: Floats, precision: str
 
 
 def runtime_for(card: ModelCard, device: str, precision: str) -> Runtime:
-    """`auto` keeps to the precision of a model that was certified on a CPU in int8 or fp32."""
-    if precision == "auto" and device in ("auto", "cpu") and card.precision in ("int8", "fp32"):
-        return Runtime("cpu", card.precision)
-    return Runtime.choose(device, precision)
-
-
-def precision_notices(card: ModelCard, running: str) -> list[str]:
-    return [_NOT_INT8.format(running)] if card.precision == "int8" else []
+    """`auto` is the quickest arithmetic that the model has a certificate for."""
+    certified = {own.scope.arithmetic for own in card.certificates if own.in_force}
+    chosen = Runtime.choose(card.device if device == "auto" else device, precision)
+    if precision != "auto":
+        return chosen
+    if "int8" in certified and chosen.on_cpu:
+        return INT8
+    in_bf16 = Runtime(chosen.device, "bf16")
+    return (
+        in_bf16 if arithmetic_of(in_bf16) in certified and "fp32" not in certified else Runtime(chosen.device, "fp32")
+    )
 
 
 def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: Runtime) -> tuple[Scorer, list[str]]:
@@ -105,10 +106,10 @@ def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: 
         return scorer, []
     check_probe(folder, card, scorer := scorer_in(PLAIN))
     if runtime == INT8:
-        return scorer, precision_notices(card, "this machine does not reproduce that, so it runs in fp32")
+        return scorer, ["This model can't give its int8 answers here, so it runs in fp32."]
     if runtime != PLAIN:
         check_probe(folder, card, scorer := scorer_in(runtime))
-    return scorer, precision_notices(card, f"it runs here in {runtime.precision}")
+    return scorer, []
 
 
 def open_finder(folder: Path, card: ModelCard, runtime: Runtime) -> LesionFinder | None:

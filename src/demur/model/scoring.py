@@ -1,29 +1,40 @@
-"""From cropped views to each case's pooled logits. Training, prediction and the server all end here."""
+"""Score each instance of each case. Training, prediction and the server all come this way."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from demur.data.case import CaseCheck, Tile, View, ViewCheck
+from demur.data.case import CaseCheck, View, ViewCheck
 from demur.data.crop import Crop, Tiling
 from demur.io.images.pixels import Pixels
 from demur.io.loading import load_view
 from demur.io.slides import expand
 from demur.model.cache import Cache
+from demur.model.card import Boxes, Unit
 from demur.model.extraction import Extractor
 from demur.model.networks import Heads, StoredNetwork, frozen_heads, frozen_trunk
 from demur.model.runtime import Runtime
-from demur.stats.arrays import Floats, PerCase, Words
+from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
 T = TypeVar("T")
 
 Piece = tuple[int, View | tuple[str, str]]
 """A case's number with one of its views, or with the problem that a slide of it gave."""
+
+
+@dataclass(frozen=True)
+class CroppedView:
+    """`crops` is empty if the view can't be used."""
+
+    case: int
+    check: ViewCheck
+    crops: Mapping[Crop, Pixels]
+    view: View | None
 
 
 class ViewScore(NamedTuple):
@@ -34,31 +45,64 @@ class ViewScore(NamedTuple):
     embedding: Floats
 
 
-@dataclass(frozen=True)
-class CaseScore:
-    """The mean logits and embedding of a case's views; NaN if any of them could not be used."""
+class Instance(NamedTuple):
+    """One scored crop or tile. Its logits are `(members, classes)`, and NaN if it could not be used."""
 
+    view: View | None
     logits: Floats
-    embedding: Floats
+    lesion: int = 0
+    """Instances that share it show one lesion. A slide's tiles all do."""
+    confidence: float = 1.0
+    """The belief in its box, if that was found."""
+
+
+@dataclass(frozen=True)
+class ScoredCase:
+    """All that the statistics ever see of the networks."""
+
     check: CaseCheck
-    tiles: dict[Path, list[tuple[Tile, Floats]]]
-    """For each slide, its tiles' logits: a few numbers a tile, for the heat maps."""
-
-
-@dataclass(frozen=True)
-class Scores(PerCase):
-    """All that the statistics ever see of a network."""
-
-    logits: Floats
-    """`(cases, members, classes)`"""
+    instances: Sequence[Instance]
     embeddings: Floats
-    status: Words
-    """`blank` or `unreadable` where the logits are NaN, and empty elsewhere."""
+    """`(lesions, channels)`: the mean over each lesion's instances."""
+    boxes: Boxes = "none"
+    no_lesion: str = ""
+    """`no_box` or `no_lesion_found`, for a whole frame in which a model of lesions has none to go by."""
 
-    @classmethod
-    def of(cls, cases: Iterable[CaseScore]) -> "Scores":
-        logits, embeddings, status = zip(*((c.logits, c.embedding, c.check.status) for c in cases), strict=True)
-        return cls(np.stack(logits), np.stack(embeddings), np.array(status, dtype=object))
+    @property
+    def unit(self) -> Unit:
+        if any(own.view and own.view.tile for own in self.instances):
+            return "slide"
+        return "cine" if self.check.middle_frame else "image"
+
+    @property
+    def kind(self) -> tuple[Unit, Boxes]:
+        return self.unit, self.boxes
+
+    def as_given(self, of_lesions: bool, cropped: bool) -> "ScoredCase":
+        """With the source of its boxes, for a model `of_lesions` or of whole images that did not search it."""
+        boxed = [bool(own.view and own.view.box) for own in self.instances]
+        if not of_lesions or self.unit == "slide":
+            return replace(self, boxes="given" if any(boxed) else "none")
+        return replace(self, boxes="given", no_lesion="" if cropped or all(boxed) else "no_box")
+
+
+def commonest_kind(cases: Iterable[ScoredCase]) -> tuple[Unit, Boxes]:
+    """The kind of case that a cohort can certify. Only some of a cine's frames are scored, so it counts as an image."""
+    ranked = sorted(cases, key=lambda case: case.kind)
+    usable = [case for case in ranked if not case.check.status] or ranked
+    return Counter(("image", case.boxes) if case.unit == "cine" else case.kind for case in usable).most_common(1)[0][0]
+
+
+def pieces(cases: Iterable[Sequence[View]], tiling: Tiling) -> Iterator[Piece]:
+    """Every view of every case, with each slide taken apart into its tiles."""
+    return ((case, piece) for case, views in enumerate(cases) for view in views for piece in expand(view, tiling))
+
+
+def crop_piece(piece: Piece, crops: Sequence[Crop], fingerprint: bool) -> CroppedView:
+    case, view = piece
+    if not isinstance(view, View):
+        return CroppedView(case, ViewCheck(dict([view])), {}, None)
+    return CroppedView(case, *load_view(view, crops, fingerprint), view)
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
@@ -67,29 +111,15 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def pool(views: Iterable[ViewScore]) -> CaseScore:
-    """Sums are in double precision, so the order of the views makes no difference."""
-    logits: Any = 0.0
-    embedding: Any = 0.0
-    checks: list[ViewCheck] = []
-    tiles: dict[Path, list[tuple[Tile, Floats]]] = {}
-    for score in views:
-        logits, embedding = logits + score.logits.astype(float), embedding + score.embedding.astype(float)
-        checks.append(score.check)
-        if score.view and score.view.tile and score.check.usable:
-            tiles.setdefault(score.view.path, []).append((score.view.tile, score.logits))
-    mean_embedding = (embedding / len(checks)).astype(np.float32)
-    return CaseScore(logits / len(checks), mean_embedding, CaseCheck(tuple(checks)), tiles)
-
-
-@dataclass(frozen=True)
-class CroppedView:
-    """`crops` is empty if the view can't be used."""
-
-    case: int
-    check: ViewCheck
-    crops: Mapping[Crop, Pixels]
-    view: View | None = None
+def into_cases(scores: Iterable[ViewScore]) -> Iterator[ScoredCase]:
+    """Each run of one case's views, as one lesion. Embeddings are summed as they come, so a slide's take no memory."""
+    for _, views in groupby(scores, key=lambda view: view.case):
+        checks, instances, total = [], [], np.zeros(1)
+        for view in views:
+            checks.append(view.check)
+            instances.append(Instance(view.view, view.logits))
+            total = total + view.embedding
+        yield ScoredCase(CaseCheck(tuple(checks)), instances, (total[None] / len(checks)).astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -139,7 +169,7 @@ class Scorer:
 
     def cases(
         self, items: Iterable[T], crop: Callable[[T], CroppedView], on_workers: bool = True
-    ) -> Iterator[CaseScore]:
+    ) -> Iterator[ScoredCase]:
         """One result for each case, in order. Memory does not grow with the number of cases.
 
         `crop` makes a view of each item, and a case's items come together. A caller that is itself
@@ -151,17 +181,4 @@ class Scorer:
 
         batches = batched(items, self.runtime.batch)
         scored = parallel_map(score, batches) if on_workers else map(score, batches)
-        for _, views in groupby((view for batch in scored for view in batch), key=lambda view: view.case):
-            yield pool(views)
-
-
-def pieces(cases: Iterable[Sequence[View]], tiling: Tiling) -> Iterator[Piece]:
-    """Every view of every case, with each slide taken apart into its tiles."""
-    return ((case, piece) for case, views in enumerate(cases) for view in views for piece in expand(view, tiling))
-
-
-def crop_piece(piece: Piece, crops: Sequence[Crop], fingerprint: bool) -> CroppedView:
-    case, view = piece
-    if not isinstance(view, View):
-        return CroppedView(case, ViewCheck(dict([view])), {})
-    return CroppedView(case, *load_view(view, crops, fingerprint), view)
+        return into_cases(view for batch in scored for view in batch)

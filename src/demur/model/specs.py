@@ -4,7 +4,6 @@ from typing import Literal
 
 from demur.data.base import Strict
 from demur.data.crop import Crop
-from demur.data.policy import Scaling
 
 # Stored weights mean what they do only with these.
 TOKEN_STEPS = 16
@@ -59,7 +58,6 @@ class Member(Strict):
     head: HeadSpec
     views: list[Literal["plain", "mirror"]]
     seed: int
-    calibration: Scaling
 
 
 class Probe(Strict):

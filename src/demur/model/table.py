@@ -1,6 +1,7 @@
-"""The columns of `predictions.csv`. They are an output: no step of demur reads them back."""
+"""Answers as users get them: the rows of `predictions.csv`, or one case's plain values."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,25 +9,32 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from demur.data.boxes import Box
+from demur.data.case import View
 from demur.data.checked import CheckedCohort
-from demur.model.decisions import Decisions, Placement
+from demur.model.card import ModelCard
+from demur.model.decide import Decisions
+from demur.model.predictor import Predictor
+from demur.model.scoring import ScoredCase
 from demur.stats.arrays import Ints
+
+Answer = dict[str, Any]
+"""The answer columns of `predictions.csv`, with `model` and `notices`."""
 
 
 def _box_columns(decisions: Decisions) -> dict[str, NDArray[Any]]:
     """Only a model with a finder has them, as they would clash with a manifest's in a program that joins the two."""
-    placements = [own or Placement("none") for own in decisions.placement]
-    edges = np.array([own.box or [np.nan] * 4 for own in placements], dtype=float)
+    regions = decisions.region
+    edges = np.array([own.box or [np.nan] * 4 for own in regions], dtype=float)
     return {
         **dict(zip(Box._fields, edges.T, strict=True)),
-        "box_source": np.array([own.source for own in placements], dtype=object),
-        "box_confidence": np.array([own.confidence for own in placements]),
-        "box_frame": np.array([np.nan if own.frame is None else own.frame for own in placements], dtype=float),
+        "box_source": np.array([own.source for own in regions], dtype=object),
+        "box_confidence": np.array([own.confidence for own in regions]),
+        "box_frame": np.array([np.nan if own.frame is None else own.frame for own in regions], dtype=float),
         "lesions": decisions.lesions,
     }
 
 
-def answer_columns(decisions: Decisions, classes: Sequence[str]) -> dict[str, NDArray[Any]]:
+def answer_columns(decisions: Decisions, card: ModelCard) -> dict[str, NDArray[Any]]:
     columns: dict[str, NDArray[Any]] = {
         "probability": decisions.probability,
         "predicted_class": decisions.predicted_class,
@@ -38,31 +46,55 @@ def answer_columns(decisions: Decisions, classes: Sequence[str]) -> dict[str, ND
         "reason": decisions.reason,
     }
     columns |= {f"member_{number}": column for number, column in enumerate(decisions.members.T, 1)}
-    if len(classes) > 2:
-        columns |= {f"probability_{name}": column for name, column in zip(classes, decisions.by_class.T, strict=True)}
-    return columns | (_box_columns(decisions) if any(decisions.placement) else {})
+    if len(card.classes) > 2:
+        columns |= {
+            f"probability_{name}": column for name, column in zip(card.classes, decisions.by_class.T, strict=True)
+        }
+    return columns | (_box_columns(decisions) if card.finder else {})
 
 
 def prediction_table(
-    cases: pd.DataFrame,
-    outcome: Mapping[str, bool],
-    decisions: Decisions,
-    classes: Sequence[str],
-    fold: Ints | None = None,
+    cases: pd.DataFrame, outcome: Mapping[str, bool], decisions: Decisions, card: ModelCard, fold: Ints | None = None
 ) -> pd.DataFrame:
     """Each case's id, image, label, patient and any fold, then its answers. Unknown labels are empty."""
     cases = cases.reset_index(drop=True)
     front = cases[["id", "image"]].assign(label=cases.label.map(outcome).astype("Int64"), patient=cases.patient)
     if fold is not None:
         front["fold"] = fold
-    table = pd.concat([front, pd.DataFrame(answer_columns(decisions, classes))], axis=1)
-    if len(classes) > 2:
+    table = pd.concat([front, pd.DataFrame(answer_columns(decisions, card))], axis=1)
+    if len(card.classes) > 2:
         table["class"] = cases.label
     return table
 
 
 def table_in_input_order(
-    checked: CheckedCohort, decisions: Decisions, classes: Sequence[str], fold: Ints | None = None
+    checked: CheckedCohort, decisions: Decisions, card: ModelCard, fold: Ints | None = None
 ) -> pd.DataFrame:
-    table = prediction_table(checked.cohort.cases, checked.outcome, decisions, classes, fold)
+    table = prediction_table(checked.cohort.cases, checked.outcome, decisions, card, fold)
     return table.iloc[checked.input_order].reset_index(drop=True)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        return float(value) if np.isfinite(value) else None
+    return value
+
+
+def answer_for(predictor: Predictor, views: Sequence[View], case: ScoredCase, cropped_option: str) -> Answer:
+    """`cropped_option` is how this user would say that an image is a crop."""
+    notices = [
+        *(detail for _, detail in case.check.problems),
+        *predictor.box_notices(np.array([all(view.box for view in views)]), cropped_option),
+        *predictor.scope_notices([case]),
+        *predictor.notices,
+    ]
+    columns = answer_columns(predictor.decide([case]), predictor.card)
+    return {name: _plain(values[0]) for name, values in columns.items()} | {"model": predictor.id, "notices": notices}
+
+
+def as_answered(view: View, answer: Answer) -> View:
+    """The first view of a case, with the box that was found for it, if one was."""
+    if answer.get("box_source") != "found":
+        return view
+    frame = None if answer["box_frame"] is None else int(answer["box_frame"])
+    return replace(view, box=Box(*(answer[edge] for edge in Box._fields)), frame=frame)

@@ -6,7 +6,7 @@ from demur.data.cohort import Problem
 from demur.data.crop import Crop
 from demur.data.performance import Counts
 from demur.data.policy import Tier
-from demur.model.card import ModelCard
+from demur.model.card import Certificate, ModelCard
 from demur.report.blocks import Block, Bullets, Section, Table
 from demur.report.findings.study import Characteristics, CohortDescription, Study
 from demur.report.text import Terms, goal_in_words, label_scope, percent, share, supported, threshold
@@ -116,11 +116,19 @@ def _target_in_words(tier: Tier) -> str:
     return f"{goal_in_words(tier)}{average}, threshold {threshold(tier.threshold)}"
 
 
+def _certificate_in_words(certificate: Certificate, terms: Terms) -> str:
+    policy, scope = certificate.policy, certificate.scope
+    if not certificate.in_force:
+        return f"None for {scope.cases}: they go to review."
+    tiers = ". ".join(f"{terms.tier(name)}: {_target_in_words(tier)}" for name, tier in policy.tiers.items())
+    return f"For {scope}. {policy.kind.capitalize()}, evidence: {policy.evidence}. {tiers}."
+
+
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     """The model in plain words, for reports and for the web page."""
-    source, recipe, gate, terms = card.provenance, card.provenance.recipe_outline, card.gate, Terms.of(card)
+    certificate, recipe, terms = card.certificate, card.provenance.recipe_outline, Terms.of(card)
+    gate, site_map = certificate.gate, certificate.site_map
     crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
-    tiers = (f"{terms.tier(name)}: {_target_in_words(tier)}" for name, tier in card.policy.tiers.items())
     rows = [
         ("Name", f"{card.name}. {card.about.description}".strip()),
         (
@@ -136,36 +144,25 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
             f"{'held-out' if recipe.protocol == 'holdout' else 'out-of-fold'} cases, calibration: "
             f"{recipe.calibration}, seed {card.seed}.",
         ),
-        ("Policy", f"{card.policy.kind.capitalize()}, evidence: {card.policy.evidence}. {'. '.join(tiers)}."),
+        *(("Certificate", _certificate_in_words(own, terms)) for own in card.certificates),
         (
             "Familiarity gate",
             f"Cases with unfamiliarity above {gate.cutoff:.3g} go to review." if gate.enabled else "Off.",
         ),
     ]
-    if card.finder:
-        found = card.finder.certificate
-        tiers_found = (f"{terms.tier(name)}: {_target_in_words(tier)}" for name, tier in found.policy.tiers.items())
-        adapted = f" Adapted to {own.name}." if (own := found.provenance.adapted_to) else ""
-        rows.append(
-            (
-                "Finder",
-                f"A frame with no box gets a found one, with thresholds of its own (evidence: "
-                f"{found.policy.evidence}). {'. '.join(tiers_found)}. It learned from {card.finder.empty_frames} "
-                f"frames without a lesion.{adapted}",
-            )
+    if adapted := certificate.adaptation:
+        mapped = (
+            f"slope {site_map.slope:.3g} and intercept {site_map.intercept:.3g}" if site_map else "no recalibration"
         )
-    if source.parent:
-        site = card.site_map
-        mapped = f"slope {site.slope:.3g} and intercept {site.intercept:.3g}" if site else "no recalibration"
-        where = f"patients of {source.adapted_to.name}" if source.adapted_to else "local patients"
+        where = f"patients of {adapted.site.name}" if adapted.site else "local patients"
         rows.append(
-            ("Adapted", f"From the model with id {source.parent}, on {source.site_patients} {where}, with {mapped}.")
+            ("Adapted", f"From the model with id {adapted.parent}, on {adapted.patients} {where}, with {mapped}.")
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
-    limits += f" {label_scope(card.policy)}"
+    limits += f" {label_scope(certificate.policy)}"
     if card.members[0].head.kind == "tokens":
         limits += " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
-    made = f"{source.created[:10]}, with {', '.join(f'{name} {version}' for name, version in source.versions.items())}."
+    made = f"{certificate.created[:10]}, with {card.provenance.libraries}."
     return [*rows, ("Limits", limits), ("Made", made)]
 
 

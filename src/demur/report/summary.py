@@ -199,15 +199,15 @@ def training_sentence(card: ModelCard, terms: Terms) -> str:
     text = f"{made.cases:,} cases, {positives:,} of them {terms.positives}"
     if made.trained_on:
         text += f", from {sources_in_words(made.trained_on)}"
-    if made.parent:
-        site = f" of {made.adapted_to.name}" if made.adapted_to else ""
-        text += f". Its thresholds were then set on {made.site_patients:,} patients{site}"
+    if adapted := card.certificate.adaptation:
+        site = f" of {adapted.site.name}" if adapted.site else ""
+        text += f". Its thresholds were then set on {adapted.patients:,} patients{site}"
     return f"{text}. It sees the image alone."
 
 
 def purpose_sentence(card: ModelCard, terms: Terms) -> str:
     seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
-    if card.finder:
+    if any(own.scope.boxes == "found" for own in card.certificates):
         seen = "a lesion, which it finds unless a person has boxed it,"
     sorting = (
         f"It asks of {seen} whether it is {terms.positive_class}, and then rules that out "
@@ -224,13 +224,13 @@ def _share_missed(tested: Tested) -> float:
 
 
 def _behind_thresholds(card: ModelCard) -> list[Source]:
-    made = card.provenance
-    return [made.adapted_to] if made.adapted_to else made.trained_on
+    adaptation = card.certificate.adaptation
+    return [adaptation.site] if adaptation and adaptation.site else card.provenance.trained_on
 
 
 def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTest]) -> tuple[bool, str]:
     """Whether it is promised, and the sentence."""
-    policy, tier = card.policy, card.policy.tiers[name]
+    policy, tier = card.certificate.policy, card.certificate.policy.tiers[name]
     aim, caveat = claim(tier, policy, Terms.of(card)), ppv_caveat(tier, policy)
     if not tier.is_open:
         return False, f"That any case is {name.replace('rule_', 'ruled ')}. Its cases could not show that {aim}."
@@ -256,25 +256,25 @@ def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTes
 
 def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: bool) -> tuple[list[str], list[str]]:
     """What is promised, and what is not. A target that failed any `external` test is not."""
-    on_tiers = [_on_a_tier(name, card, external) for name in card.policy.tiers]
+    on_tiers = [_on_a_tier(name, card, external) for name in card.certificate.policy.tiers]
     promised = [text for is_promised, text in on_tiers if is_promised]
     not_promised = [text for is_promised, text in on_tiers if not is_promised]
-    if card.finder:
-        unaided = card.under(card.finder.certificate)
+    for other in card.certificates_in(card.certificate.scope.arithmetic)[1:]:
+        of_other = card.led_by(other)
         lost = [
             name
-            for name in card.policy.tiers
-            if _on_a_tier(name, card, external)[0] and not _on_a_tier(name, unaided, external)[0]
+            for name in card.certificate.policy.tiers
+            if _on_a_tier(name, card, external)[0] and not _on_a_tier(name, of_other, external)[0]
         ]
         if lost:
-            not_promised.append("All of that when it finds the lesion itself. The full report says what then holds.")
+            not_promised.append(f"All of that for {other.scope.cases}. The full report says what then holds.")
         elif promised:
-            promised.append("The same, by a test of its own, when it finds the lesion itself.")
+            promised.append(f"The same, by a test of its own, for {other.scope.cases}.")
     if promised:
         promised.append("This holds only for patients and images like those that set its thresholds.")
-        promised.append(label_scope(card.policy))
+        promised.append(label_scope(card.certificate.policy))
     not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")
-    if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.policy.tiers.values()):
+    if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.certificate.policy.tiers.values()):
         not_promised.append("That its answers are right as often where the disease is rarer or commoner.")
     if unnamed_here or any(source.without_patient for source in _behind_thresholds(card)):
         not_promised.append(

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 from demur.data.labels import listed
 from demur.data.performance import Interval, Proportion, Standing
 from demur.data.policy import NOT_RECORDED, Metric, Policy, Tier
-from demur.model.card import ModelCard, TierWords
+from demur.data.recipe import Wording
+from demur.model.card import ModelCard
 from demur.stats.policy import ppv_condition
 
 NONE = "–"
@@ -31,10 +32,11 @@ DRIFT_NAMES = {
 REASONS = {
     "unreadable": "could not be read",
     "blank": "blank",
+    "no_certificate": "the model has no certificate for this kind of case",
     "unfamiliar": "unlike the training images",
     "no_box": "a whole frame, with no box",
     "no_lesion_found": "no lesion was found",
-    "disagreement": "the members or the frames disagree",
+    "disagreement": "the members disagree",
     "tier_closed": "its tier is closed",
     "gray_zone": "between the thresholds",
 }
@@ -116,7 +118,7 @@ def supported(tier: Tier) -> str:
 
 @dataclass(frozen=True)
 class Terms:
-    wording: TierWords
+    wording: Wording
     classes: Sequence[str]
     positive: Sequence[str]
 

@@ -3,7 +3,7 @@
 from demur.data.performance import Headline, Interval, Performance, Rates, Standing
 from demur.data.policy import Policy, SiteMap, Tier, TierName
 from demur.io.sites import in_a_row
-from demur.model.card import BoxKind
+from demur.model.card import Certificate, ModelCard
 from demur.report.findings.breakdown import AddedValue, Breakdown, Comparison, ReaderStudy
 from demur.report.findings.performance import FrozenTest, TargetCheck
 from demur.report.findings.sites import Sites
@@ -237,12 +237,26 @@ def recalibration_verdict(site_map: SiteMap | None, before: Headline, after: Hea
     )
 
 
-def certificate_verdict(boxes: BoxKind, command: str) -> Verdict:
-    other = "found" if boxes == "given" else "given"
-    rest = "is left as it was" if command == "adapt" else "plays no part"
-    return Verdict(
-        "info", f"This concerns the model's certificate for {boxes} boxes. The one for {other} boxes {rest}."
-    )
+def _state(certificate: Certificate) -> str:
+    opened = [TIER_NAMES[name].lower() for name, tier in certificate.policy.tiers.items() if tier.is_open]
+    return f"{certificate.scope} ({f'{in_a_row(opened)} open' if opened else 'both tiers closed'})"
+
+
+def scope_verdicts(card: ModelCard, adapted: bool) -> list[Verdict]:
+    """Which certificate a report is of, wherever the model has one for other cases too, or none for these."""
+    own, *others = card.certificates
+    if not own.in_force:
+        text = f"The model has no certificate for {own.scope}, so it decides none of them. demur adapt can earn one."
+        return [Verdict("closed", text)]
+    if not adapted:
+        has_other_kinds = any(other.scope.cases != own.scope.cases for other in others)
+        return [Verdict("info", f"This concerns the model's certificate for {own.scope}.")] if has_other_kinds else []
+    text = f"This concerns the certificate for {own.scope}."
+    if renewed := [_state(other) for other in others if other.in_force]:
+        text += f" The same cases also set those for {'; '.join(renewed)}."
+    if closed := [other.scope.cases for other in others if not other.in_force]:
+        text += f" These cases say nothing of {in_a_row(closed)}, so the new model sends all of those to review."
+    return [Verdict("info", text)] if others else []
 
 
 def _sign(found: Interval) -> int:

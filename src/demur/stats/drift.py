@@ -7,7 +7,6 @@ import numpy as np
 import scipy
 
 from demur.data.policy import Reference
-from demur.model.decisions import Decisions
 from demur.stats.arrays import Bools, Floats, PerCase, Words
 
 FALSE_ALARM_RATE = 0.05
@@ -42,10 +41,6 @@ class Batch(PerCase):
     probability: Floats
     tier: Words
     stopped: Bools
-
-    @classmethod
-    def of(cls, decisions: Decisions) -> "Batch":
-        return cls(decisions.unfamiliarity, decisions.probability, decisions.tier, decisions.stopped_by != "")
 
     @property
     def counts(self) -> dict[str, int]:

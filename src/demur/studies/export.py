@@ -13,11 +13,10 @@ from demur.files import atomic
 from demur.io.images.crops import cut, log_aspect
 from demur.io.phantoms import FIRST_SCANNER, phantom
 from demur.model.card import RESEARCH_NOTICE, ModelCard
-from demur.model.decide import Decider
-from demur.model.decisions import Measured
+from demur.model.decide import Decider, Measured
 from demur.model.folder import read_card, read_weights
 from demur.model.loaded import Model
-from demur.model.probe import open_scorer, precision_notices
+from demur.model.probe import open_scorer
 from demur.model.runtime import PLAIN
 from demur.options import ExportOptions
 from demur.stats.familiarity import Familiarity
@@ -46,7 +45,7 @@ def _metadata(card: ModelCard, network: Network) -> dict[str, str]:
             "autocontrast": "1% cut off at each end, before resizing",
             "log_aspect": "float32, (batch,): ln(height / width) of the box without its margin",
         },
-        "policy": card.policy.model_dump() | {"max_unfamiliarity": card.gate.limit},
+        "policy": card.certificate.policy.model_dump() | {"max_unfamiliarity": card.certificate.gate.limit},
         "wording": card.wording.model_dump(),
     }
     notices = {"notice": RESEARCH_NOTICE, **({"finder": _NO_FINDER} if card.finder else {})}
@@ -64,8 +63,9 @@ def _largest_difference(path: Path, card: ModelCard, network: Network, familiari
     crops = [{crop: cut(image.convert("RGB"), box, crop) for crop in network.crops} for image, box in drawn]
     aspects = [log_aspect(box) for _, box in drawn]
     logits, embeddings = network.run(crops, aspects)
-    usable = np.full(len(drawn), ""), np.full(len(drawn), False)
-    answers = Decider.of(card).decide(Measured(logits.astype(float), familiarity.distance(embeddings), *usable))
+    answers = Decider.of(card, card.certificate).decide(
+        Measured.of(logits.astype(float), familiarity.distance(embeddings))
+    )
     expected = [answers.members, answers.probability, answers.mutual_information, answers.unfamiliarity]
     inputs = [*(np.stack([view[crop] for view in crops]) for crop in network.crops), np.array(aspects, np.float32)]
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -82,6 +82,7 @@ def export(options: ExportOptions) -> Result:
         raise InputError('export needs ONNX. Install the extra: pip install ".[onnx]"')
     folder = options.model.path if isinstance(options.model, Model) else Path(options.model)
     card = read_card(folder)
+    card = card.led_by(card.certificate_for("image", "given" if card.inputs.trained_on_boxes else "none", "fp32"))
     path = new_file(options.out, [folder], options.force)
     stored, familiarity = read_weights(folder, card)
     open_scorer(folder, card, stored, PLAIN)
@@ -91,9 +92,5 @@ def export(options: ExportOptions) -> Result:
         difference = _largest_difference(scratch, card, network, familiarity)
         if not difference <= _TOLERANCE:
             raise DemurError(f"The ONNX graph differs from the model by {difference:.3g}, so it was not written.")
-    summary = [
-        *precision_notices(card, "this file runs in fp32"),
-        f"Checked against the model: the largest difference is {difference:.1e}.",
-        f"ONNX: {path}",
-    ]
+    summary = [f"Checked against the model: the largest difference is {difference:.1e}.", f"ONNX: {path}"]
     return Result(path, [_NO_FINDER, *summary] if card.finder else summary, {"difference": difference})

@@ -22,7 +22,7 @@ from demur.data.performance import Record
 from demur.errors import InputError, option
 from demur.io.tables.cells import write_csv
 from demur.io.tables.table import key
-from demur.model.card import BoxKind
+from demur.model.card import ModelCard
 from demur.studies.folders import METRICS, Output
 
 if TYPE_CHECKING:
@@ -74,24 +74,25 @@ def publish(
     notices: Sequence[str],
     predictions: pd.DataFrame | None,
     images: bool,
-    boxes: BoxKind | None = None,
+    card: ModelCard | None = None,
 ) -> Result:
     """Write the results beside whatever the command has staged, and swap them all into place.
 
-    `boxes` says which certificate they are of, where the model has two.
+    They are of the first certificate of `card`, if a saved model was applied.
     """
     from demur.report.page import write_report
-    from demur.report.verdicts import certificate_verdict
+    from demur.report.verdicts import scope_verdicts
 
-    if boxes:
-        # "Decides nothing" is true of one certificate only, so it must not stand first.
-        place = 0 if report.verdicts[0].status == "closed" else 1
-        verdicts = [*report.verdicts[:place], certificate_verdict(boxes, command), *report.verdicts[place:]]
+    scope = card.certificate.scope if card else None
+    if card:
+        place = 1 if card.certificate.in_force else 0
+        verdicts = [*report.verdicts[:place], *scope_verdicts(card, command == "adapt"), *report.verdicts[place:]]
         report = replace(report, verdicts=verdicts)
     if predictions is not None:
         write_csv(predictions, output.staging / "predictions.csv")
     write_report(report, notices, output.staging, images)
-    header = {"format": METRICS_FORMAT, "demur": __version__, "command": command, "boxes": boxes}
+    header = {"format": METRICS_FORMAT, "demur": __version__, "command": command, "scope": scope and scope.model_dump()}
+    header["boxes"] = scope.boxes if scope and scope.boxes != "none" else None
     ending = {
         "conclusions": [verdict._asdict() for verdict in report.verdicts],
         "notices": notices,

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from scipy.special import softmax
 
 from demur.arguments import command, names
 from demur.data.checked import check_classes_early, set_test_split_aside, training_cases
@@ -27,13 +26,13 @@ from demur.report.findings.performance import confusion_at
 from demur.report.model_card import left_out_table
 from demur.report.text import Verdict, estimate, number, share
 from demur.stats.arrays import Bools, Floats, Ints
-from demur.stats.calibration import positive_share
 from demur.stats.discrimination import auroc
 from demur.stats.metrics import auroc_difference, brier, discrimination, ece
 from demur.studies.folders import output_folder
 from demur.studies.output import Result, publish
 from demur.studies.study import recipe_files
 from demur.training.crop_table import crop_cohort
+from demur.training.crossval import scope_of, uncalibrated
 from demur.training.members import Trainer, check_resources
 from demur.training.partitions import Partition, fold_tests, partition
 from demur.training.trunks import store_trunks
@@ -63,8 +62,9 @@ _HEADER = (
 def _probabilities(trainer: Trainer, part: Partition) -> Floats:
     jobs = trainer.jobs(part)
     trainer.run(jobs)
-    logits = trainer.logits(part, jobs)[part.test]
-    return np.asarray(positive_share(softmax(logits, axis=2), trainer.cases.positive_indices).mean(axis=1))
+    scored = trainer.score(jobs, part.test, trainer.runtime)
+    calibration = uncalibrated(trainer.cases, scope_of(scored, trainer.recipe, trainer.runtime))
+    return np.asarray(calibration.members(calibration.logits(scored)).mean(axis=1))
 
 
 class BackboneRow(Record):

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.data.case import CaseCheck, ViewCheck
+from demur.data.case import CaseCheck, View, ViewCheck
 from demur.data.cohort import Cohort
 from demur.data.crop import Crop, Tiling
 from demur.io.images.pixels import Pixels
-from demur.model.scoring import CroppedView, Scorer, Scores, crop_piece, pieces
+from demur.model.scoring import CroppedView, ScoredCase, Scorer, crop_piece, pieces
 from demur.progress import track
 from demur.stats.arrays import Floats, Ints
 from demur.workers import parallel_map
@@ -49,6 +49,7 @@ class CropTable:
     digests: NDArray[np.bytes_]
     """`(records, crops)`: of each crop's pixels and its box's aspect."""
     checks: Sequence[ViewCheck]
+    views: Sequence[View | None]
 
     def pixels(self, crop: Crop) -> Pixels:
         return self.records.read()[f"crop{self.crops.index(crop)}"]
@@ -62,17 +63,17 @@ class CropTable:
         columns = [self.crops.index(crop) for crop in crops if crop in self.crops]
         return hashlib.sha256(self.digests[rows][:, columns].tobytes()).hexdigest()
 
-    def score(self, scorer: Scorer, cases: Ints) -> Scores:
+    def score(self, scorer: Scorer, cases: Ints) -> list[ScoredCase]:
         """By the path that `predict` takes, from the crop onward."""
         pixels = {crop: self.pixels(crop) for crop in scorer.crops}
 
         def cropped(view: tuple[int, int]) -> CroppedView:
             row, place = view
             return CroppedView(
-                place, ViewCheck(aspect=float(self.aspect[row])), {c: own[row] for c, own in pixels.items()}
+                place, self.checks[row], {crop: own[row] for crop, own in pixels.items()}, self.views[row]
             )
 
-        return Scores.of(scorer.cases(zip(*self.rows_of(cases), strict=True), cropped))
+        return list(scorer.cases(zip(*self.rows_of(cases), strict=True), cropped))
 
 
 def crop_cohort(
@@ -100,5 +101,6 @@ def crop_cohort(
     for row in sorted(range(len(views)), key=digests.__getitem__):
         views_of[views[row][0]].append(row)
     aspect = np.array([check.aspect for check in checks], dtype=np.float32)
-    table = CropTable(records, crops, views_of, aspect, np.array(digests, dtype="S16"), checks)
+    usable = [view if isinstance(view, View) else None for _, view in views]
+    table = CropTable(records, crops, views_of, aspect, np.array(digests, dtype="S16"), checks, usable)
     return [CaseCheck(tuple(checks[row] for row in sorted(rows))) for rows in views_of], table

@@ -1,18 +1,26 @@
-"""From members' logits to each fold's calibration, gate and policy, and to the final model's."""
+"""From held-out scores to each fold's calibration, gate and policy, and to the final model's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import scipy
+from scipy.special import log_softmax
 
 from demur.data.checked import CheckedCohort
 from demur.data.patients import assign_parts
-from demur.data.policy import Evidence, Scaling
+from demur.data.policy import Evidence, Policy, Reference, Scaling
 from demur.data.recipe import Recipe
-from demur.model.decide import Decider
-from demur.model.decisions import Decisions, Measured
+from demur.errors import InputError, option
+from demur.model.card import Scope, arithmetic_of
+from demur.model.decide import Calibration, Decider, Decisions, Measured, lesion_distances, with_doubt
+from demur.model.runtime import Runtime
+from demur.model.scoring import ScoredCase, commonest_kind
+from demur.progress import say
+from demur.stats import drift
 from demur.stats.arrays import Floats, Ints
-from demur.stats.calibration import calibrate, fit_members, positive_share
+from demur.stats.calibration import fit_members
 from demur.stats.familiarity import Familiarity, cutoff
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.uncertainty import Ensemble
@@ -22,127 +30,35 @@ from demur.training.partitions import Partition
 
 _GATE_HELD_OUT = 0.3
 
+Scores = Mapping[int, ScoredCase]
+"""By case number."""
 
-@dataclass(frozen=True)
-class FittedGate:
-    """`held_out` are the cases that set the cut-off. The distance was fitted on none of them."""
+
+class FittedDistance(NamedTuple):
+    """`held_out` are the cases that set the gate's cut-off. The distance was fitted on none of them."""
 
     familiarity: Familiarity
-    cutoff: float
     held_out: Ints
-    distances: Floats
-    """For every case; NaN for those that the distance was fitted on."""
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """A partition's members and statistics. `basis` are the cases that set its thresholds."""
+    """A partition's statistics for one scope. `basis` are the cases that set its thresholds."""
 
     part: Partition
-    jobs: list[MemberJob]
-    gate: FittedGate
+    jobs: Sequence[MemberJob]
+    distance: FittedDistance
+    cutoff: float
     decider: Decider
     basis: Scored
-    measured: Measured
-    """For every case, with NaN for the logits of those that the members trained on."""
+    scores: Scores
+    """Each case as members that did not train on it scored it: this partition's, or else its fold's."""
 
-    def test_decisions(self) -> Decisions:
-        return self.decider.decide(self.measured[self.part.test])
+    def measure(self, scored: Sequence[ScoredCase]) -> Measured:
+        return self.decider.calibration.measure(scored, lesion_distances(scored, self.distance.familiarity))
 
-
-def fit_gate(cases: CheckedCohort, recipe: Recipe, part: Partition, embeddings: Floats) -> FittedGate:
-    """Cases held out of training set the cut-off. Where all train, the trunk is frozen and any will do."""
-    fit, held_out = part.train, np.concatenate([part.stop, part.calibrate])
-    if not len(held_out):
-        side = assign_parts(np.zeros_like(fit), cases.group[fit], (1 - _GATE_HELD_OUT, _GATE_HELD_OUT), recipe.seed)
-        fit, held_out = fit[side == 0], fit[side == 1]
-    familiarity, distances = Familiarity.fit(embeddings[fit]), np.full(len(cases), np.nan)
-    unseen = np.append(held_out, part.test)
-    distances[unseen] = familiarity.distance(embeddings[unseen])
-    return FittedGate(familiarity, cutoff(distances[held_out], recipe.policy.familiar_share), held_out, distances)
-
-
-def relative_to_cutoff(measured: Measured, gate: FittedGate) -> Measured:
-    """With the unfamiliarity as a multiple of the cut-off, so that several folds' cases can be pooled."""
-    return replace(measured, unfamiliarity=measured.unfamiliarity / max(gate.cutoff, 1e-12))
-
-
-def fit_decider(
-    cases: CheckedCohort, recipe: Recipe, calibration: Ints, thresholds: Ints, relative: Measured, gate: FittedGate
-) -> tuple[Decider, Scored]:
-    """Calibrate on some cases and set thresholds on some. `relative` is as `relative_to_cutoff` gives it."""
-    scalings = fit_members(
-        relative.logits[calibration], cases.class_index[calibration], recipe.calibration, recipe.passes
-    )
-    return fit_thresholds(cases, recipe, scalings, thresholds, relative, gate)
-
-
-def fit_thresholds(
-    cases: CheckedCohort,
-    recipe: Recipe,
-    scalings: Sequence[Scaling],
-    thresholds: Ints,
-    relative: Measured,
-    gate: FittedGate,
-) -> tuple[Decider, Scored]:
-    logits, gated = relative.logits, recipe.policy.familiarity_gate
-    ensemble = Ensemble.of(positive_share(calibrate(logits[thresholds], scalings), cases.positive_indices))
-    basis = Scored(
-        label=cases.label[thresholds],
-        probability=ensemble.probability,
-        mutual_information=ensemble.mutual_information,
-        stopped=relative[thresholds].stopped_by(1 if gated else None) != "",
-        independent=cases.patients.independent[thresholds],
-    )
-    evidence: Evidence = "cross-validated" if recipe.protocol == "cross-fit" else "held-out"
-    policy = fit_policy(basis, recipe.policy, evidence)
-    return Decider(cases.classes, cases.positive, scalings, gate.cutoff if gated else None, policy), basis
-
-
-def pooled_over_folds(parts: Sequence[Partition], measured: Sequence[Measured]) -> Measured:
-    """Each case as the fold that tests it measured it. One that no fold tests is as the first has it."""
-    cases = len(measured[0])
-    whose = np.zeros(cases, dtype=int)
-    for number, part in enumerate(parts):
-        whose[part.test] = number
-    return Measured.joined(measured)[whose * cases + np.arange(cases)]
-
-
-def fit_studies(trainer: Trainer, studies: Sequence[Sequence[Partition]]) -> list[list[Fitted]]:
-    """Train the members of all the studies' partitions as one batch of jobs, then fit each study's statistics."""
-    jobs = [[trainer.jobs(part) for part in parts] for parts in studies]
-    trainer.run([job for study in jobs for own in study for job in own])
-    return [_fit_statistics(trainer, parts, own) for parts, own in zip(studies, jobs, strict=True)]
-
-
-def fit_partitions(trainer: Trainer, parts: Sequence[Partition]) -> list[Fitted]:
-    return fit_studies(trainer, [parts])[0]
-
-
-def _fit_statistics(trainer: Trainer, parts: Sequence[Partition], jobs: Sequence[list[MemberJob]]) -> list[Fitted]:
-    """Calibrate each partition's trained members, and set its gate and thresholds.
-
-    Under `holdout` each has its own calibration and threshold cases. Under `cross-fit` each takes
-    both from the out-of-fold logits of all the other folds, so the final model takes them from all.
-    """
-    cases, recipe = trainer.cases, trainer.recipe
-    logits = [trainer.logits(part, own) for part, own in zip(parts, jobs, strict=True)]
-    gates = [fit_gate(cases, recipe, part, trainer.embeddings(own)) for part, own in zip(parts, jobs, strict=True)]
-    readable = np.full(len(cases), "", dtype=object)
-    measured = [
-        Measured(own, gate.distances, readable, trainer.no_box) for own, gate in zip(logits, gates, strict=True)
-    ]
-    relative = [relative_to_cutoff(own, gate) for own, gate in zip(measured, gates, strict=True)]
-    fitted = []
-    for index, (part, gate) in enumerate(zip(parts, gates, strict=True)):
-        if recipe.protocol == "holdout":
-            calibration = part.calibrate if len(part.calibrate) else part.stop
-            decider, basis = fit_decider(cases, recipe, calibration, part.stop, relative[index], gate)
-        else:
-            others = part.development
-            decider, basis = fit_decider(cases, recipe, others, others, pooled_over_folds(parts, relative), gate)
-        fitted.append(Fitted(part, jobs[index], gate, decider, basis, measured[index]))
-    return fitted
+    def decide(self, cases: Ints) -> Decisions:
+        return self.decider.decide(self.measure([self.scores[case] for case in cases]))
 
 
 @dataclass(frozen=True)
@@ -159,6 +75,174 @@ class OutOfFold:
         tested = np.concatenate([fold.part.test for fold in folds])
         order = np.argsort(tested)
         number = np.repeat(np.arange(1, len(folds) + 1), [len(fold.part.test) for fold in folds])
-        logits = np.concatenate([fold.measured.logits[fold.part.test] for fold in folds])
-        decisions = Decisions.joined([fold.test_decisions() for fold in folds])
-        return cls(cases.take(tested[order]), number[order], logits[order], decisions[order])
+        measured = [fold.measure([fold.scores[case] for case in fold.part.test]) for fold in folds]
+        decisions = Decisions.joined([fold.decider.decide(own) for fold, own in zip(folds, measured, strict=True)])
+        return cls(cases.take(tested[order]), number[order], Measured.joined(measured).logits[order], decisions[order])
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """The folds and the final model, for one scope."""
+
+    cases: CheckedCohort
+    folds: Sequence[Fitted]
+    final: Fitted
+
+    @property
+    def scope(self) -> Scope:
+        return self.final.decider.calibration.scope
+
+    def reference(self, protocol: str) -> Reference:
+        """For `monitor`. Its distances are the deployed gate's, of cases that were held out of that gate."""
+        final, drawn = self.final, self.cases.patients.drawn
+        watched = final.decide(final.distance.held_out[drawn[final.distance.held_out]])
+        # Probabilities do not depend on the gate, so every out-of-fold case can sharpen theirs.
+        more = (
+            final.basis.probability[drawn & np.isfinite(final.basis.probability)] if protocol == "cross-fit" else None
+        )
+        return drift.summarise(watched.batch[np.isfinite(watched.probability)], float(self.cases.label.mean()), more)
+
+
+def fit_distance(cases: CheckedCohort, recipe: Recipe, part: Partition, embeddings: Floats) -> FittedDistance:
+    """Cases held out of training set the cut-off. Where all train, the trunk is frozen and any will do."""
+    fit, held_out = part.train, np.concatenate([part.stop, part.calibrate])
+    if not len(held_out):
+        side = assign_parts(np.zeros_like(fit), cases.group[fit], (1 - _GATE_HELD_OUT, _GATE_HELD_OUT), recipe.seed)
+        fit, held_out = fit[side == 0], fit[side == 1]
+    return FittedDistance(Familiarity.fit(embeddings[fit]), held_out)
+
+
+def _fit_cutoff(distance: FittedDistance, scores: Scores, scope: Scope, share: float) -> float:
+    scored = [scores[case] for case in distance.held_out if not scores[case].check.status]
+    in_scope = [case for case in scored if case.kind == (scope.unit, scope.boxes) and not case.no_lesion]
+    farthest = [own.max() for own in lesion_distances(in_scope or scored, distance.familiarity)]
+    return max(cutoff(np.array(farthest), share), 1e-12)
+
+
+def fit_fallback(scored: Sequence[ScoredCase], classes: Ints) -> list[float]:
+    """The logits that best stand in for a doubtful box, by cross-entropy on each case's most confident one.
+
+    A unit normal prior pulls them toward the classes' prevalence, which is all there is to go by if no box is in doubt.
+    """
+    mean = np.stack([case.instances[0].logits.mean(axis=0) for case in scored])
+    belief, onehot = np.array([[case.instances[0].confidence] for case in scored]), np.eye(mean.shape[1])[classes]
+    log_counts = np.log(onehot.sum(axis=0) + 1)
+    prior = log_counts - log_counts.mean()
+
+    def loss(fallback: Floats) -> tuple[float, Floats]:
+        log_probability, pull = log_softmax(with_doubt(mean, belief, fallback), axis=1), fallback - prior
+        gradient = ((np.exp(log_probability) - onehot) * (1 - belief)).sum(axis=0)
+        return -(log_probability * onehot).sum() + pull @ pull / 2, gradient + pull
+
+    return [float(own) for own in scipy.optimize.minimize(loss, prior, jac=True, method="L-BFGS-B").x]
+
+
+def scope_of(scored: Sequence[ScoredCase], recipe: Recipe, runtime: Runtime) -> Scope:
+    unit, boxes = commonest_kind(scored)
+    return Scope(unit=unit, aggregator=recipe.aggregator, boxes=boxes, arithmetic=arithmetic_of(runtime))
+
+
+def uncalibrated(cases: CheckedCohort, scope: Scope) -> Calibration:
+    classes = len(cases.classes)
+    return Calibration(scope, cases.positive_indices, [Scaling(scale=[1.0] * classes, bias=[0.0] * classes)], None)
+
+
+def _fit_calibration(cases: CheckedCohort, recipe: Recipe, scope: Scope, scores: Scores, rows: Ints) -> Calibration:
+    rows = rows[[not scores[row].check.status and scores[row].no_lesion != "no_lesion_found" for row in rows]]
+    scored, classes, calibration = [scores[row] for row in rows], cases.class_index[rows], uncalibrated(cases, scope)
+    if scope.boxes == "found":
+        if len(np.unique(cases.label[rows])) < 2:
+            raise InputError(
+                "Too few boxes are found with confidence to set thresholds on. Give more boxed cases, or lower "
+                f"the recipe's min_confidence with {option('overrides')}."
+            )
+        calibration = replace(calibration, fallback=fit_fallback(scored, classes))
+    logits = calibration.logits(scored)
+    return replace(calibration, scalings=fit_members(logits, classes, recipe.calibration, recipe.passes))
+
+
+def _fit_policy(
+    cases: CheckedCohort, recipe: Recipe, calibration: Calibration, measured: Measured, rows: Ints
+) -> tuple[Policy, Scored]:
+    """`measured` has each unfamiliarity as a multiple of its own fold's cut-off."""
+    ensemble = Ensemble.of(calibration.members(measured.logits))
+    basis = Scored(
+        label=cases.label[rows],
+        probability=ensemble.probability,
+        mutual_information=ensemble.mutual_information,
+        stopped=measured.stopped_by(1 if recipe.policy.familiarity_gate else None) != "",
+        independent=cases.patients.independent[rows],
+    )
+    evidence: Evidence = "cross-validated" if recipe.protocol == "cross-fit" else "held-out"
+    return fit_policy(basis, recipe.policy, evidence), basis
+
+
+class HeldOut(NamedTuple):
+    """A partition's trained members, and their scores of the cases that it holds out."""
+
+    part: Partition
+    jobs: Sequence[MemberJob]
+    distance: FittedDistance
+    scores: Scores
+
+
+def cross_validate(cases: CheckedCohort, recipe: Recipe, runtime: Runtime, parts: Sequence[HeldOut]) -> CrossValidation:
+    """Calibrate each partition, and set its gate and thresholds. The last of `parts` is the final model's.
+
+    Under `holdout` each has its own calibration and threshold cases. Under `cross-fit` each takes
+    both from the out-of-fold scores of all the other folds, so the final model takes them from all.
+    """
+    scope = scope_of([case for own in parts for case in own.scores.values()], recipe, runtime)
+    out_of_fold = {case: own.scores[case] for own in parts for case in own.part.test.tolist()}
+    seen = [out_of_fold | dict(own.scores) for own in parts]
+    cutoffs = [
+        _fit_cutoff(own.distance, scores, scope, recipe.policy.familiar_share)
+        for own, scores in zip(parts, seen, strict=True)
+    ]
+
+    def relative_distances(number: int, rows: Ints) -> dict[int, Floats]:
+        scored = [parts[number].scores[row] for row in rows]
+        distances = lesion_distances(scored, parts[number].distance.familiarity) if scored else []
+        return {row: own / cutoffs[number] for row, own in zip(rows.tolist(), distances, strict=True)}
+
+    by_fold = {row: own for at, held in enumerate(parts) for row, own in relative_distances(at, held.part.test).items()}
+    fitted = []
+    for number, (part, jobs, distance, own_scores) in enumerate(parts):
+        scores, distances, calibrating, certifying = out_of_fold, by_fold, part.development, part.development
+        if recipe.protocol == "holdout":
+            scores, distances = dict(own_scores), relative_distances(number, part.stop)
+            calibrating, certifying = part.calibrate if len(part.calibrate) else part.stop, part.stop
+        calibration = _fit_calibration(cases, recipe, scope, scores, calibrating)
+        measured = calibration.measure([scores[row] for row in certifying], [distances[row] for row in certifying])
+        policy, basis = _fit_policy(cases, recipe, calibration, measured, certifying)
+        limit = cutoffs[number] if recipe.policy.familiarity_gate else None
+        decider = Decider(cases.classes, calibration, limit, policy)
+        fitted.append(Fitted(part, jobs, distance, cutoffs[number], decider, basis, seen[number]))
+    return CrossValidation(cases, fitted[:-1], fitted[-1])
+
+
+def train_members(trainer: Trainer, studies: Sequence[Sequence[Partition]]) -> list[list[HeldOut]]:
+    """Train the members of all the studies' partitions as one batch of jobs, and score what each holds out."""
+    jobs = [[trainer.jobs(part) for part in parts] for parts in studies]
+    trainer.run([job for study in jobs for own in study for job in own])
+    trained = []
+    for parts, study in zip(studies, jobs, strict=True):
+        scores = [_held_out_scores(trainer, part, own, trainer.runtime) for part, own in zip(parts, study, strict=True)]
+        distances = [
+            fit_distance(trainer.cases, trainer.recipe, part, trainer.embeddings(own))
+            for part, own in zip(parts, study, strict=True)
+        ]
+        trained.append(list(map(HeldOut, parts, study, distances, scores)))
+    return trained
+
+
+def _held_out_scores(trainer: Trainer, part: Partition, jobs: Sequence[MemberJob], runtime: Runtime) -> Scores:
+    return dict(zip(part.held_out.tolist(), trainer.score(jobs, part.held_out, runtime), strict=True))
+
+
+def with_given_boxes(trainer: Trainer, parts: Sequence[HeldOut], runtime: Runtime) -> CrossValidation:
+    """The study of the cases as they came, scored in `runtime`."""
+    if runtime != trainer.runtime:
+        say(f"Scoring the held-out cases in {runtime.precision} too, for its own thresholds.")
+        parts = [own._replace(scores=_held_out_scores(trainer, own.part, own.jobs, runtime)) for own in parts]
+    return cross_validate(trainer.cases, trainer.recipe, runtime, parts)

@@ -1,4 +1,4 @@
-"""Train each partition's finder, and give found boxes a calibration, a gate and thresholds of their own."""
+"""Train each partition's finder, and score its held-out cases with their boxes hidden."""
 
 import hashlib
 from collections import defaultdict
@@ -8,24 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.data.case import CaseCheck, ViewCheck
+from demur.data.case import ViewCheck
 from demur.data.checked import CheckedCohort
-from demur.errors import InputError
-from demur.model.decisions import Decisions, Measured
-from demur.model.doubt import fit_fallback, with_doubt
+from demur.data.cohort import Cohort
+from demur.model.card import Finder
+from demur.model.decide import Decisions
 from demur.model.extraction import Extractor
-from demur.model.finder import FoundScore, LesionFinder, score_frames
-from demur.model.found import Risk, lesion_distances, measure_found
-from demur.model.networks import Proposer
-from demur.model.runtime import Runtime
+from demur.model.finder import LesionFinder
+from demur.model.folder import FINDER_FILES
+from demur.model.networks import Proposer, frozen_trunk
+from demur.model.probe import probe_box
+from demur.model.runtime import PLAIN, Runtime
+from demur.model.scoring import ScoredCase
 from demur.model.specs import FinderSpec
 from demur.progress import say, track
 from demur.stats.arrays import Floats, Ints
-from demur.stats.calibration import fit_members
-from demur.stats.familiarity import cutoff
 from demur.training.crop_table import CropTable, Records
-from demur.training.crossval import Fitted, FittedGate, fit_thresholds
-from demur.training.jobs import Job, LabelledRows
+from demur.training.crossval import CrossValidation, FittedDistance, HeldOut, cross_validate
+from demur.training.freeze import FrozenFinder
+from demur.training.jobs import Job, LabelledRows, MemberJob
 from demur.training.members import Trainer
 from demur.training.nets.finder import Frames, fit_finder
 from demur.training.nets.fitting import Trained
@@ -44,6 +45,8 @@ class FinderJob(Job):
     boxes: Floats
     empty_tokens: Records | None
     empty: Ints
+    steps_like: int
+    """It takes as many optimiser steps as so many frames would."""
 
     @property
     def input_file(self) -> Path:
@@ -52,7 +55,7 @@ class FinderJob(Job):
     @property
     def images_shown(self) -> int:
         settings = self.recipe.finder
-        return max((len(self.boxes) + len(self.empty)) * settings.epochs, settings.min_steps * settings.batch)
+        return max(self.steps_like * settings.epochs, settings.min_steps * settings.batch)
 
     def _train(self, runtime: Runtime) -> Trained:
         sources = [(self.tokens, self.train.rows), *([(self.empty_tokens, self.empty)] if self.empty_tokens else [])]
@@ -60,16 +63,7 @@ class FinderJob(Job):
         tokens = [stored[row, 0] for stored, rows in tables for row in rows]
         boxes = np.concatenate([self.boxes, np.full((len(self.empty), *self.boxes.shape[1:]), np.nan)])
         with one_thread():
-            return fit_finder(self.head, Frames(tokens, boxes), self.recipe.finder, self.seed, runtime)
-
-
-@dataclass(frozen=True)
-class FoundStudy:
-    """Each partition's finder, and its members as they are fitted to found boxes. The final model's come last."""
-
-    jobs: list[FinderJob]
-    fitted: list[Fitted]
-    risks: list[Risk]
+            return fit_finder(self.head, Frames(tokens, boxes), self.recipe.finder, self.seed, runtime, self.steps_like)
 
 
 @dataclass(frozen=True)
@@ -123,10 +117,10 @@ class FinderTrainer:
         seen = [self.frames.table.content_of(rows, [trunk.spec.crop]), hashlib.sha256(boxes.tobytes()).hexdigest()]
         seen.append(self.empty.table.content_of(empty, [trunk.spec.crop]) if self.empty else "")
         settings = recipe.finder.model_dump(exclude={"min_confidence", "also_from"})
-        identity = self.frames.tokens.extractor.identity
+        identity, steps_like = self.frames.tokens.extractor.identity, round(part.step_share * (len(rows) + len(empty)))
         return FinderJob(
             name=f"{part.name.capitalize()}, finder",
-            folder=self.trainer.cache.entry("members", "finder", identity, recipe.seed, seen, settings),
+            folder=self.trainer.cache.entry("members", "finder", identity, recipe.seed, seen, settings, steps_like),
             recipe=recipe,
             trunk=trunk,
             seed=recipe.seed,
@@ -136,64 +130,11 @@ class FinderTrainer:
             boxes=boxes,
             empty_tokens=self.empty.tokens.records if self.empty else None,
             empty=empty,
+            steps_like=steps_like,
         )
 
-    def _score(self, job: FinderJob, given: Fitted, frames: FrameSet, cases: Ints) -> list[FoundScore]:
-        """By the path that `predict` takes, from the file onward."""
-        settings, extractor = self.trainer.recipe.finder, self.frames.tokens.extractor
-        head = Proposer(job.head, job.head_file)
-        finder = LesionFinder(extractor, head, settings.min_confidence, settings.also_from)
-        views = frames.cases.cohort.take(cases).without_boxes().views
-        found = score_frames(finder, self.trainer.scorer(given.jobs), views)
-        return list(track(found, f"Finding lesions, {given.part.name}", len(views)))
-
-    def _gate(self, given: Fitted, scores: Sequence[FoundScore]) -> tuple[FittedGate, list[Floats]]:
-        """The same distance, with a cut-off from the found boxes of the cases that were held out of it."""
-        distances = lesion_distances(scores, given.gate.familiarity)
-        farthest = np.array([own.max() if len(own) else np.nan for own in distances])
-        held_out = np.flatnonzero(self.frames.cases.cohort.has_box)[given.gate.held_out]
-        boxed = [case for case in held_out if scores[case].confident]
-        limit = cutoff(farthest[boxed], self.trainer.recipe.policy.familiar_share) if boxed else given.gate.cutoff
-        return FittedGate(given.gate.familiarity, limit, held_out[np.isfinite(farthest[held_out])], farthest), distances
-
-    def _risk(self, best: Measured, development: Ints) -> Risk:
-        """Fitted to the most confident lesion of each frame that has one."""
-        cases, recipe = self.frames.cases, self.trainer.recipe
-        boxed = development[~best.no_box[development]]
-        if len(np.unique(cases.label[boxed])) < 2:
-            raise InputError(
-                "The finder is sure of too few boxes to set thresholds on. Give it more boxed cases, or lower "
-                "--set finder.min_confidence."
-            )
-        logits, classes = best.logits[boxed], cases.class_index[boxed]
-        confidence = np.array([placement.confidence for placement in best.placement[boxed]])
-        fallback = fit_fallback(logits, confidence, classes)
-        weighed = with_doubt(logits, confidence[:, None, None], fallback)
-        return Risk(fit_members(weighed, classes, recipe.calibration, recipe.passes), cases.positive_indices, fallback)
-
-    def _fit(self, parts: Sequence[Partition], given: Sequence[Fitted], jobs: Sequence[FinderJob]) -> FoundStudy:
-        """As for given boxes, each partition takes its statistics from the other folds' out-of-fold cases."""
-        cases, recipe = self.frames.cases, self.trainer.recipe
-        untested = FoundScore(*self.trainer.scorer(given[0].jobs).unscored(), CaseCheck(()), {})
-        scores, tested_by = [untested] * len(cases), np.zeros(len(cases), dtype=int)
-        for number, (part, own, job) in enumerate(zip(parts, given, jobs, strict=True)):
-            tested_by[part.test] = number
-            for case, score in zip(part.test, self._score(job, own, self.frames, part.test), strict=True):
-                scores[case] = score
-        gates, distances = zip(*(self._gate(own, scores) for own in given), strict=True)
-        relative = [distances[fold][case] / gates[fold].cutoff for case, fold in enumerate(tested_by)]
-        best, fitted = measure_found(scores, relative, None), []
-        risks = [self._risk(best, part.development) for part in parts]
-        for part, own, gate, own_distances, risk in zip(parts, given, gates, distances, risks, strict=True):
-            riskiest = measure_found(scores, relative, risk)
-            decider, basis = fit_thresholds(cases, recipe, list(risk.scalings), part.development, riskiest, gate)
-            fitted.append(Fitted(part, own.jobs, gate, decider, basis, measure_found(scores, own_distances, risk)))
-        return FoundStudy(list(jobs), fitted, risks)
-
-    def fit_studies(
-        self, studies: Sequence[Sequence[Partition]], given: Sequence[Sequence[Fitted]]
-    ) -> list[FoundStudy]:
-        """Only the first study holds frames without a lesion out, as they belong to no site."""
+    def train(self, studies: Sequence[Sequence[Partition]]) -> list[list[FinderJob]]:
+        """A finder for each partition. Only the first study holds frames without a lesion out: they have no site."""
         jobs = [
             [
                 self._job(part, np.flatnonzero((self.empty_fold != fold) | (study > 0)))
@@ -205,16 +146,53 @@ class FinderTrainer:
         if left := [job for job in every_job if not job.is_done()]:
             say(f"Training {len(left)} of {len(every_job)} finders. They take longer than the members did.")
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
-        return [self._fit(parts, members, own) for parts, members, own in zip(studies, given, jobs, strict=True)]
+        return jobs
 
-    def decide_empty_frames(self, study: FoundStudy) -> Decisions | None:
-        """Out of fold, and in their key order."""
+    def _score(
+        self, job: FinderJob, members: Sequence[MemberJob], cohort: Cohort, runtime: Runtime
+    ) -> list[ScoredCase]:
+        """By the path that `predict` takes, from the file onward."""
+        settings, trunk = self.trainer.recipe.finder, self.trunk
+        extractor = self.frames.tokens.extractor
+        if runtime != extractor.runtime:
+            extractor = Extractor(trunk.frozen(runtime), trunk.digest, 1, runtime, self.trainer.cache)
+        finder = LesionFinder(extractor, Proposer(job.head, job.head_file), settings.min_confidence, settings.also_from)
+        found = finder.score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
+        return list(track(found, f"{job.name}, searching in {runtime.precision}", len(cohort)))
+
+    def with_found_boxes(
+        self, parts: Sequence[Partition], jobs: Sequence[FinderJob], members: Sequence[HeldOut], runtime: Runtime
+    ) -> CrossValidation:
+        """The study of every case with its box hidden. The gate keeps its distance, and gets a cut-off of its own."""
+        cases, held_out = self.frames.cases, []
+        boxed = np.flatnonzero(cases.cohort.has_box)
+        for part, job, own in zip(parts, jobs, members, strict=True):
+            scored = self._score(job, own.jobs, cases.cohort.take(part.test), runtime) if len(part.test) else []
+            distance = FittedDistance(own.distance.familiarity, boxed[own.distance.held_out])
+            held_out.append(HeldOut(part, own.jobs, distance, dict(zip(part.test.tolist(), scored, strict=True))))
+        return cross_validate(cases, self.trainer.recipe, runtime, held_out)
+
+    def decide_empty_frames(self, study: CrossValidation, jobs: Sequence[FinderJob]) -> Decisions | None:
+        """Out of fold, a fold at a time."""
         if self.empty is None:
             return None
-        parts, order = [], np.argsort(np.argsort(self.empty_fold, kind="stable"))
-        for fold in np.unique(self.empty_fold):
-            own = study.fitted[fold]
-            scores = self._score(study.jobs[fold], own, self.empty, np.flatnonzero(self.empty_fold == fold))
-            distances = lesion_distances(scores, own.gate.familiarity)
-            parts.append(own.decider.decide(measure_found(scores, distances, study.risks[fold])))
-        return Decisions.joined(parts)[order]
+        parts = []
+        for number in np.unique(self.empty_fold):
+            fold, frames = study.folds[number], self.empty.cases.cohort.take(self.empty_fold == number)
+            scored = self._score(jobs[number], fold.jobs, frames, self.trainer.runtime)
+            parts.append(fold.decider.decide(fold.measure(scored)))
+        return Decisions.joined(parts)
+
+    def frozen(self, job: FinderJob) -> FrozenFinder:
+        """What a model keeps of the final model's finder."""
+        settings, trunk = self.trainer.recipe.finder, job.trunk
+        card = Finder(
+            trunk=trunk.spec,
+            head=job.head,
+            min_confidence=settings.min_confidence,
+            also_from=settings.also_from,
+            empty_frames=len(job.empty),
+            probe=probe_box(frozen_trunk(trunk.spec, trunk.file, PLAIN), Proposer(job.head, job.head_file)).tolist(),
+        )
+        images = [*self.frames.cases.fingerprints, *(self.empty.cases.fingerprints if self.empty else ())]
+        return FrozenFinder(card, dict(zip(FINDER_FILES, (trunk.file, job.head_file), strict=True)), images)

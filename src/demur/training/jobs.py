@@ -9,9 +9,9 @@ from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import safetensors.numpy
 
-from demur.data.policy import Scaling
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
 from demur.files import file_digest, write_atomic
@@ -121,16 +121,9 @@ class Job(ABC):
             self.checkpoint_file.unlink(missing_ok=True)
 
 
-def uncalibrated_member(job: "HeadJob | FinetuneJob", trunk: int) -> Member:
+def member_of(job: "HeadJob | FinetuneJob", trunk: int) -> Member:
     mirrored = isinstance(job, HeadJob) and job.recipe.heads.views == 2
-    identity = Scaling(scale=[1.0] * job.head.classes, bias=[0.0] * job.head.classes)
-    return Member(
-        trunk=trunk,
-        head=job.head,
-        views=["plain", "mirror"] if mirrored else ["plain"],
-        seed=job.seed,
-        calibration=identity,
-    )
+    return Member(trunk=trunk, head=job.head, views=["plain", "mirror"] if mirrored else ["plain"], seed=job.seed)
 
 
 @dataclass(frozen=True)
@@ -225,7 +218,7 @@ class FinetuneJob(NetworkJob):
     def _score(self, runtime: Runtime) -> RowScores:
         """By the networks that `predict` runs."""
         extractor = Extractor(frozen_trunk(self.trunk.spec, self.trunk_file, runtime), "", 1, runtime)
-        heads = frozen_heads([uncalibrated_member(self, 0)], [self.head_file], runtime)
+        heads = frozen_heads([member_of(self, 0)], [self.head_file], runtime)
         pixels = self.table.pixels(self.trunk.spec.crop)
         logits = np.empty((len(self.to_score), max(self.head.passes, 1), self.head.classes), np.float32)
         embeddings = np.empty((len(self.to_score), self.head.channels), np.float32)
@@ -247,10 +240,11 @@ class FinetuneJob(NetworkJob):
             arrays |= {f"{precision}.{name}": values for name, values in scores._asdict().items()}
         write_atomic(self._scores_file, safetensors.numpy.save(arrays))
 
-    def scores(self, precision: str) -> RowScores:
-        """The scores of the rows `to_score`, in fp32 or in the recipe's precision for scoring."""
+    def scores_of(self, rows: Ints, precision: str) -> RowScores:
+        """The scores of some of the rows `to_score`, in fp32 or in the recipe's precision for scoring."""
         arrays = safetensors.numpy.load_file(self._scores_file)
-        return RowScores(arrays[f"{precision}.logits"], arrays[f"{precision}.embeddings"])
+        places = pd.Index(self.to_score).get_indexer(rows)
+        return RowScores(arrays[f"{precision}.logits"][places], arrays[f"{precision}.embeddings"][places])
 
 
 @dataclass(frozen=True)

@@ -11,19 +11,21 @@ import numpy as np
 from demur.data.checked import CheckedCohort
 from demur.data.crop import LooseCrop
 from demur.data.recipe import Recipe
+from demur.errors import InputError
+from demur.model.aggregators import AGGREGATORS
 from demur.model.cache import Cache
 from demur.model.engine import dinov2, int8
 from demur.model.extraction import Extractor
 from demur.model.networks import frozen_heads
 from demur.model.runtime import INT8, PLAIN, Runtime
-from demur.model.scoring import Scorer
+from demur.model.scoring import ScoredCase, Scorer, ViewScore, into_cases
 from demur.model.specs import HeadSpec, TrunkSpec
 from demur.progress import track
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.cluster import require_dask, run_on_cluster
 from demur.training.crop_table import CropTable
 from demur.training.estimate import announce
-from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, uncalibrated_member
+from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, member_of
 from demur.training.nets.backbones import timm_name
 from demur.training.partitions import Partition
 from demur.training.tokens import Look, TokenTable
@@ -59,6 +61,8 @@ def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
 def check_resources(recipe: Recipe, cluster: str | None) -> None:
     """Fail before any slow work on a device, a backbone name or an extra that is not there."""
     local_runtime(recipe, cluster)
+    if recipe.aggregator not in AGGREGATORS:
+        raise InputError(f"There is no aggregator {recipe.aggregator!r}. Choose from: {', '.join(AGGREGATORS)}.")
     for backbone in recipe.backbone:
         timm_name(backbone)
     if cluster:
@@ -141,11 +145,19 @@ class Trainer:
         )
         name = f"{part.name.capitalize()}, member {member + 1}"
         if recipe.method == "heads":
-            tokens = self._token_tables[index]
+            tokens, steps_like = self._token_tables[index], round(part.step_share * len(train.rows))
             folder = self._folder(
-                trunk, seed, [train], recipe.heads.model_dump(), head.model_dump(), tokens.extractor.identity
+                trunk,
+                seed,
+                [train],
+                recipe.heads.model_dump(),
+                head.model_dump(),
+                tokens.extractor.identity,
+                steps_like,
             )
-            return HeadJob(name, folder, recipe, trunk, seed, train, head, tokens.records, self.table.aspect)
+            return HeadJob(
+                name, folder, recipe, trunk, seed, train, head, tokens.records, self.table.aspect, steps_like
+            )
         # The first member's embeddings make the gate, so it scores every case.
         to_score = self.cases.row if member == 0 else self.cases.row[part.held_out]
         scored_rows, scored_cases = self.table.rows_of(to_score)
@@ -204,38 +216,49 @@ class Trainer:
         """They are the same in every fold, so each case's is kept from when it is first scored."""
         return np.full((len(self.cases), self.trunks[0].spec.channels), np.nan, dtype=np.float32)
 
-    def scorer(self, jobs: Sequence[MemberJob]) -> Scorer:
+    @property
+    def runtimes(self) -> list[Runtime]:
+        """Those that the model is certified in: its own, and fp32, which every machine can run."""
+        return list(dict.fromkeys([self.runtime, Runtime(self.runtime.device, "fp32")]))
+
+    @cached_property
+    def _extractors(self) -> dict[Runtime, list[Extractor]]:
+        return {self.runtime: [tokens.extractor for tokens in self._token_tables]}
+
+    def scorer(self, jobs: Sequence[MemberJob], runtime: Runtime) -> Scorer:
         """For trained heads."""
-        members = [uncalibrated_member(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
-        readout = frozen_heads(members, [job.head_file for job in jobs], self.runtime)
-        extractors = [tokens.extractor for tokens in self._token_tables[: len(jobs)]]
-        return Scorer(extractors, [extractor.trunk.spec.crop for extractor in extractors], readout)
+        if runtime not in self._extractors:
+            views = self.recipe.heads.views
+            self._extractors[runtime] = [
+                Extractor(own.frozen(runtime), own.digest, views, runtime, self.cache) for own in self.trunks
+            ]
+        members = [member_of(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
+        heads, extractors = frozen_heads(members, [job.head_file for job in jobs], runtime), self._extractors[runtime]
+        return Scorer(extractors[: len(jobs)], [own.trunk.spec.crop for own in extractors[: len(jobs)]], heads)
 
-    def _score_with_heads(self, jobs: Sequence[MemberJob], cases: Ints) -> Floats:
-        scores = self.table.score(self.scorer(jobs), self.cases.row[cases])
-        self._frozen_embeddings[cases] = scores.embeddings
-        return scores.logits
+    def _as_the_jobs_scored(self, jobs: Sequence[FinetuneJob], cases: Ints, runtime: Runtime) -> Iterator[ScoredCase]:
+        rows, place = self.table.rows_of(self.cases.row[cases])
+        scores = [job.scores_of(rows, runtime.precision) for job in jobs]
+        logits, embeddings = np.concatenate([logits for logits, _ in scores], axis=1), scores[0][1]
+        checks, views = ([own[row] for row in rows] for own in (self.table.checks, self.table.views))
+        return into_cases(map(ViewScore, place, checks, views, logits, embeddings))
 
-    def _pooled(self, job: FinetuneJob) -> list[Floats]:
-        """The mean logits and embedding of each case that the job scored."""
-        case_of = {row: case for case, rows in enumerate(self.table.views_of) for row in rows}
-        starts = np.flatnonzero(np.diff([case_of[row] for row in job.to_score])) + 1
-        scores = job.scores(self.runtime.precision)
-        return [np.stack([views.mean(axis=0, dtype=float) for views in np.split(own, starts)]) for own in scores]
-
-    def logits(self, part: Partition, jobs: Sequence[MemberJob]) -> Floats:
-        """`(cases, members, classes)` for every case; NaN for those that the members trained on."""
-        logits = np.full((len(self.cases), len(jobs) * self.recipe.passes, len(self.cases.classes)), np.nan)
-        if tuned := [self._pooled(job)[0] for job in jobs if isinstance(job, FinetuneJob) and len(job.to_score)]:
-            logits[part.held_out] = np.concatenate([tuned[0][part.held_out], *tuned[1:]], axis=1)
-        elif len(part.held_out):
-            logits[part.held_out] = self._score_with_heads(jobs, part.held_out)
-        return logits
+    def score(self, jobs: Sequence[MemberJob], cases: Ints, runtime: Runtime) -> list[ScoredCase]:
+        """Cases that these members did not train on."""
+        if not len(cases):
+            return []
+        if tuned := [job for job in jobs if isinstance(job, FinetuneJob)]:
+            scored = list(self._as_the_jobs_scored(tuned, cases, runtime))
+        else:
+            scored = self.table.score(self.scorer(jobs, runtime), self.cases.row[cases])
+            if runtime == self.runtime:
+                self._frozen_embeddings[cases] = [case.embeddings[0] for case in scored]
+        return [case.as_given(self.needs_box, self.cropped) for case in scored]
 
     def embeddings(self, jobs: Sequence[MemberJob]) -> Floats:
         """Of every case, from the first member's trunk."""
         if isinstance(jobs[0], FinetuneJob):
-            return self._pooled(jobs[0])[1].astype(np.float32)
-        if len(unscored := np.flatnonzero(np.isnan(self._frozen_embeddings[:, 0]))):
-            self._score_with_heads(jobs[:1], unscored)
+            scored = self.score(jobs[:1], np.arange(len(self.cases)), self.runtime)
+            return np.concatenate([case.embeddings for case in scored])
+        self.score(jobs[:1], np.flatnonzero(np.isnan(self._frozen_embeddings[:, 0])), self.runtime)
         return self._frozen_embeddings

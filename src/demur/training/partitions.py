@@ -1,6 +1,6 @@
 """Which cases train, stop, calibrate and test each fold's members and the final ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class Partition:
     stop: Ints
     calibrate: Ints
     test: Ints
+    step_share: float = 1.0
+    """The share of `train` whose number of steps its heads take."""
 
     @property
     def development(self) -> Ints:
@@ -35,9 +37,10 @@ class Partition:
     def among(self, kept: Bools) -> "Partition":
         """Of the `kept` cases alone, numbered as they are once the others are gone."""
         number = np.cumsum(kept) - 1
-        return Partition(
-            self.name, *(number[own[kept[own]]] for own in (self.train, self.stop, self.calibrate, self.test))
+        train, stop, calibrate, test = (
+            number[own[kept[own]]] for own in (self.train, self.stop, self.calibrate, self.test)
         )
+        return Partition(self.name, train, stop, calibrate, test, self.step_share)
 
 
 def _split(cases: CheckedCohort, among: Ints, shares: list[float], recipe: Recipe, what: str) -> Ints:
@@ -65,10 +68,15 @@ def fold_tests(cases: CheckedCohort, recipe: Recipe, among: Ints | None = None) 
     return [among[fold == number] for number in range(recipe.run_folds or recipe.folds)]
 
 
+def _as_long_as_a_fold(final: Partition, recipe: Recipe) -> Partition:
+    """Under `cross-fit` the folds' scores certify the final heads, so those must not train for longer."""
+    return replace(final, step_share=1 - 1 / recipe.folds) if recipe.protocol == "cross-fit" else final
+
+
 def partitions(cases: CheckedCohort, recipe: Recipe, tests: list[Ints]) -> list[Partition]:
     """A partition for each fold, and last the final model's."""
     folds = [partition(cases, recipe, f"fold {number}", test) for number, test in enumerate(tests, 1)]
-    return [*folds, partition(cases, recipe, "final model", _NONE)]
+    return [*folds, _as_long_as_a_fold(partition(cases, recipe, "final model", _NONE), recipe)]
 
 
 def partitions_without(cases: CheckedCohort, recipe: Recipe, site: str) -> list[Partition]:
@@ -82,7 +90,8 @@ def partitions_without(cases: CheckedCohort, recipe: Recipe, site: str) -> list[
         raise InputError("The other sites do not have both positive and negative cases to learn from.")
     tests = fold_tests(cases, recipe, others) if recipe.protocol == "cross-fit" else []
     folds = [partition(cases, recipe, f"without {site}, fold {at}", test, others) for at, test in enumerate(tests, 1)]
-    return [*folds, partition(cases, recipe, f"without {site}", np.flatnonzero(here), others)]
+    final = partition(cases, recipe, f"without {site}", np.flatnonzero(here), others)
+    return [*folds, _as_long_as_a_fold(final, recipe)]
 
 
 @dataclass(frozen=True)

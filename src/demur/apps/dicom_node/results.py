@@ -22,8 +22,8 @@ from demur.data.policy import GATE_REASONS
 from demur.io.images.crops import outlined
 from demur.io.images.pixels import Decoded
 from demur.io.loading import picture
-from demur.model.answers import Answer, as_answered
 from demur.model.card import RESEARCH_NOTICE, ModelCard
+from demur.model.table import Answer, as_answered
 from demur.report.text import REASONS, Terms, share
 
 RESEARCH_ONLY = "RESEARCH USE ONLY"

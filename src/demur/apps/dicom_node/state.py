@@ -11,7 +11,7 @@ from demur.apps.workbench.cases import StoredResult
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount
 from demur.data.policy import GATE_REASONS
-from demur.model.answers import Answer
+from demur.model.table import Answer
 from demur.progress import say
 from demur.report.text import DRIFT_NAMES, Verdict, percent
 from demur.stats.drift import FALSE_ALARM_RATE, Batch, DriftTest, drift_tests, rate_at_look
@@ -123,7 +123,7 @@ class DriftWatch:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, predictor = workspace, workspace.predictor
-        self._reference = (predictor.under("found") if predictor.finds else predictor).card.reference
+        self._reference = predictor.certificate_for("image", "found" if predictor.finds else "none").reference
         self._alarms: dict[tuple[int, ...], list[DriftTest]] = {}
 
     def _look(self, look: int, rows: tuple[int, ...]) -> list[DriftTest]:

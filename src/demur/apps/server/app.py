@@ -19,10 +19,11 @@ from demur.data.boxes import Box
 from demur.data.case import UNUSABLE, View
 from demur.data.performance import Metrics
 from demur.data.policy import Gate, Policy
+from demur.data.recipe import Wording
 from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError
-from demur.model.answers import answer_for
-from demur.model.card import RESEARCH_NOTICE, TierWords
+from demur.model.card import RESEARCH_NOTICE, Certificate, Scope
 from demur.model.predictor import Predictor
+from demur.model.table import answer_for
 from demur.report.model_card import card_rows
 from demur.report.text import EVIDENCE, REASONS
 
@@ -61,10 +62,17 @@ class Prediction(BaseModel):
     explanation: ExplanationImages | None
 
 
-class FoundBoxInfo(BaseModel):
+class CertificateInfo(BaseModel):
+    scope: Scope
+    in_force: bool = Field(description="If not, such cases go to review as `no_certificate`.")
     policy: Policy
     gate: Gate
     adapted: bool
+
+    @classmethod
+    def of(cls, own: Certificate) -> "CertificateInfo":
+        adapted = own.site_map is not None
+        return cls(scope=own.scope, in_force=own.in_force, policy=own.policy, gate=own.gate, adapted=adapted)
 
 
 class ModelInfo(BaseModel):
@@ -72,11 +80,12 @@ class ModelInfo(BaseModel):
     name: str
     classes: list[str]
     positive: list[str]
-    wording: TierWords
+    wording: Wording
     policy: Policy
     gate: Gate
     trained_on_boxes: bool
-    found_boxes: FoundBoxInfo | None = Field(
+    certificates: list[CertificateInfo] = Field(description="For each kind of case, in the arithmetic that is served.")
+    found_boxes: CertificateInfo | None = Field(
         description="What applies to a case with no box, if the model finds lesions."
     )
     adapted: bool = Field(description="If so, `probability` is recalibrated for a site and the members' are not.")
@@ -115,17 +124,23 @@ PREDICT_REQUEST = {"requestBody": {"required": True, "content": {"multipart/form
 
 
 def describe(predictor: Predictor) -> ModelInfo:
-    card = predictor.card
-    found = card.finder.certificate if card.finder else None
+    """`policy` and `gate` are those for cases as they come, with given boxes or none."""
+    by_boxes = {own.scope.boxes: own for own in reversed(predictor.card.certificates_in(predictor.arithmetic))}
+    found = by_boxes.pop("found", None)
+    own = max(by_boxes.values(), key=lambda certificate: certificate.in_force)
+    card = predictor.card.led_by(own)
     return ModelInfo(
         id=predictor.id,
-        **{name: getattr(card, name) for name in ("name", "classes", "positive", "wording", "policy", "gate")},
+        **{name: getattr(card, name) for name in ("name", "classes", "positive", "wording")},
+        policy=own.policy,
+        gate=own.gate,
         trained_on_boxes=card.inputs.trained_on_boxes,
-        found_boxes=found and FoundBoxInfo(policy=found.policy, gate=found.gate, adapted=found.site_map is not None),
-        adapted=card.site_map is not None,
-        evidence=EVIDENCE[card.policy.evidence],
+        certificates=list(map(CertificateInfo.of, card.certificates_in(predictor.arithmetic))),
+        found_boxes=found and CertificateInfo.of(found),
+        adapted=own.site_map is not None,
+        evidence=EVIDENCE[own.policy.evidence],
         card=card_rows(card),
-        metrics=card.provenance.performance.metrics,
+        metrics=own.performance.metrics,
         notice=RESEARCH_NOTICE,
     )
 

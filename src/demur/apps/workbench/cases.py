@@ -12,7 +12,7 @@ from demur.data.boxes import Box, Size
 from demur.data.problems import plan_of
 from demur.errors import InputError
 from demur.files import content_key
-from demur.model.answers import Answer
+from demur.model.table import Answer
 
 Kind = Literal["added", "label", "box", "image", "removed", "file"]
 

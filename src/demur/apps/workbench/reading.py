@@ -10,7 +10,7 @@ from demur.apps.workbench.cases import Case, Change, Details, Kind, Opinion, Pic
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.errors import ConflictError, InputError
-from demur.model.answers import Answer
+from demur.model.table import Answer
 
 _PART = {"label": "opinions", "box": "pictures", "image": "pictures", "removed": "removed"}
 """The part of a state that each kind of change touches."""

@@ -138,7 +138,7 @@ def node(request: Request, _: AtDesk) -> object:
 
 @router.get("/about")
 def about_the_model(request: Request) -> About:
-    return about(request.app.state.predictor.card)
+    return about(request.app.state.predictor)
 
 
 @router.post("/preview")

@@ -10,7 +10,7 @@ from demur.apps.workbench.cases import Case, State, StoredResult
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount, class_names, listed, outcomes
 from demur.data.patients import CaseKey, Patients, patient_groups
-from demur.model.card import ModelCard
+from demur.model.card import Boxes, Certificate, ModelCard
 from demur.report.findings.sequential import Arrivals, sequential_test, sequential_verdicts
 from demur.report.text import Verdict, worst_first
 
@@ -20,7 +20,7 @@ _CHOSEN = (
     "demur adapt --plan."
 )
 _HEADINGS = {
-    "": "Against the model's targets",
+    "none": "Against the model's targets",
     "given": "Cases that came with a box",
     "found": "Cases where the model finds the lesion",
 }
@@ -60,7 +60,7 @@ def _first_of_each_patient(trials: Sequence[_Trial]) -> list[_Trial]:
     return [trials[place] for place in np.flatnonzero(patients.independent).tolist()]
 
 
-def _verdicts(trials: Sequence[_Trial], card: ModelCard) -> list[Verdict]:
+def _verdicts(trials: Sequence[_Trial], card: ModelCard, certificate: Certificate) -> list[Verdict]:
     """A label that is not blind, or whose case was removed, counts as awaited: it may turn out either way."""
     states = [trial.case.state for trial in trials]
     outcome = outcomes(class_names(state.label for state in states), card.classes, card.positive)
@@ -71,7 +71,7 @@ def _verdicts(trials: Sequence[_Trial], card: ModelCard) -> list[Verdict]:
         np.array([own is False for own in known]),
         np.array(tiers, dtype=object),
     )
-    found = sequential_test(cases, card.policy, card.policy_settings.rule_out.ceiling)
+    found = sequential_test(cases, certificate.policy, certificate.settings.rule_out.ceiling)
     verdicts = worst_first(sequential_verdicts(found)[: len(found.targets)])
     basis = f"This rests on the first {amount(found.patients, 'patient')} in order of arrival."
     if found.awaited:
@@ -117,25 +117,23 @@ def standing(workspace: Workspace) -> Standing:
                 *notes,
             ]
         )
-    used = {
-        *card.training_images,
-        *card.adaptation_images,
-        *(card.finder.certificate.adaptation_images if card.finder else ()),
-    }
+    used = {*card.provenance.images, *card.adaptation_images}
     if seen := sum(not used.isdisjoint(trial.result.fingerprints) for trial in trials):
         return Standing(
             notes=[f"There is no verdict, as the model was trained or adapted on {seen:,} of these cases.", *notes]
         )
     if not any(case.state.label and case.state.blind for case in cases):
         return Standing(notes=["There is no verdict yet. It takes labels that were given blind.", *notes])
-    kinds: dict[str, list[_Trial]] = {}
+    kinds: dict[Boxes, list[_Trial]] = {}
     for trial in _first_of_each_patient(trials):
-        boxed = all(picture.box for picture in trial.tested.pictures)
-        kinds.setdefault(("given" if boxed else "found") if predictor.finds else "", []).append(trial)
+        is_searched = predictor.finds and not all(picture.box for picture in trial.tested.pictures)
+        as_given: Boxes = "given" if card.inputs.trained_on_boxes else "none"
+        kinds.setdefault("found" if is_searched else as_given, []).append(trial)
     sections = [
         VerdictGroup(
-            heading=_HEADINGS[kind], verdicts=_verdicts(own, predictor.under("found").card if kind == "found" else card)
+            heading=_HEADINGS[boxes if predictor.finds else "none"],
+            verdicts=_verdicts(own, card, predictor.certificate_for("image", boxes)),
         )
-        for kind, own in kinds.items()
+        for boxes, own in kinds.items()
     ]
     return Standing(sections=sections, notes=notes)

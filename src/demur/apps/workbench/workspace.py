@@ -18,8 +18,8 @@ from demur.data.labels import class_key
 from demur.errors import InputError, LimitError, StorageError, option
 from demur.files import content_key, file_digest, write_atomic
 from demur.io.formats import known_suffix
-from demur.model.answers import answer_for
 from demur.model.predictor import Predictor
+from demur.model.table import answer_for
 from demur.workers import parallel_map
 
 DATABASE = "workspace.sqlite"

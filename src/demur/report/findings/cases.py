@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.data.checked import CheckedCohort
 from demur.data.performance import Proportion
-from demur.model.decisions import Decisions
+from demur.model.decide import Decisions
 from demur.stats.arrays import Bools, Floats, Ints, WithLabels, Words, divide, logit
 from demur.stats.binomial import exact_interval
 from demur.stats.policy import Scored
@@ -31,6 +31,8 @@ class Triaged(WithLabels):
     stopped_by: Words
     tier: Words
     reason: Words
+    unblinded: Bools
+    """The label came from someone who had seen the model's answer. Metrics use it, and no bound trusts it."""
 
     @classmethod
     def of(cls, cases: CheckedCohort, decisions: Decisions) -> "Triaged":
@@ -47,6 +49,8 @@ class Triaged(WithLabels):
             stopped_by=decisions.stopped_by,
             tier=decisions.tier,
             reason=decisions.reason,
+            unblinded=np.zeros(len(cases), dtype=bool),
+            unknown=cases.unlabelled,
         )
 
     def with_probability(self, probability: Floats) -> "Triaged":
@@ -71,10 +75,8 @@ class Triaged(WithLabels):
         return np.asarray((self.probability >= 0.5) != self.label)
 
     def for_policy(self) -> Scored:
-        stopped = self.stopped_by != ""
-        return Scored(
-            self.label, self.probability, self.mutual_information, stopped, self.independent, unknown=self.unknown
-        )
+        stopped, unknown = self.stopped_by != "", self.unknown | self.unblinded
+        return Scored(self.label, self.probability, self.mutual_information, stopped, self.independent, unknown=unknown)
 
 
 def proportion(count: Any, total: Any, interval: bool = True) -> Proportion:

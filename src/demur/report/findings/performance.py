@@ -28,7 +28,7 @@ from demur.data.performance import (
     UncertaintyScore,
 )
 from demur.data.policy import Metric, Policy, Tier, TierName
-from demur.model.card import ModelCard
+from demur.model.card import Certificate
 from demur.report.findings.cases import Triaged, proportion
 from demur.stats import metrics
 from demur.stats.arrays import Bools, Floats, Ints, Words
@@ -260,7 +260,7 @@ def check_target(tier: Tier, rates: Rates, ceiling: float) -> TargetCheck:
 def policy_test(cases: Triaged, policy: Policy, ceiling: float) -> FrozenTest:
     """The labelled cases' figures and each tier's verdict. A target holds only if no unknown label could undo it."""
     found, units = performance(cases), cases.units
-    at_worst = rates(units.label, units.tier, unknown=units.unknown)
+    at_worst = rates(units.label, units.tier, unknown=units.unknown | units.unblinded)
     checks = {name: check_target(tier, found.triage.by_patient, ceiling) for name, tier in policy.tiers.items()}
     for name, tier in policy.tiers.items():
         if checks[name].verdict == "holds" and check_target(tier, at_worst, ceiling).verdict != "holds":
@@ -268,5 +268,5 @@ def policy_test(cases: Triaged, policy: Policy, ceiling: float) -> FrozenTest:
     return FrozenTest(**found.fields(), verdicts=checks)
 
 
-def frozen_test(cases: Triaged, card: ModelCard) -> FrozenTest:
-    return policy_test(cases, card.policy, card.policy_settings.rule_out.ceiling)
+def frozen_test(cases: Triaged, certificate: Certificate) -> FrozenTest:
+    return policy_test(cases, certificate.policy, certificate.settings.rule_out.ceiling)

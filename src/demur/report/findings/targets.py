@@ -169,6 +169,8 @@ def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
     """Why a tier is closed, as far as the policy alone can tell."""
     tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
     goal = goal_in_words(tier)
+    if tier.closed_because == "no_certificate":
+        return f"{opening} the model has no certificate for this kind of case."
     if tier.closed_because == "one_class":
         return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few":

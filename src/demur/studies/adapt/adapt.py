@@ -1,34 +1,33 @@
 """`demur adapt`: recalibrate and re-certify a model for one site, as a new model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from demur.arguments import command, names
-from demur.data.checked import CheckedCohort
-from demur.data.cohort import Cohort
 from demur.data.performance import Performance
+from demur.data.policy import Evidence, PolicySettings
 from demur.data.problems import drawn_by_a_plan, refuse_chosen
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.reading import paths_among
-from demur.io.rows import ReadOptions
-from demur.model.card import ModelCard, Named
-from demur.model.decide import Decider
-from demur.model.decisions import Decisions, Measured
+from demur.model.card import Adaptation, Certificate, ModelCard, Named
+from demur.model.decide import Decider, Decisions
 from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
 from demur.options import AdaptOptions
-from demur.progress import Notices
+from demur.progress import Notices, say
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import frozen_test, performance
 from demur.report.findings.site import SiteStudy, on_mapped_scale, site_thresholds
-from demur.report.findings.study import sources_of
+from demur.report.findings.study import label_sources, sources_of
 from demur.stats import drift
-from demur.studies.adapt.report import Adaptation, adaptation_report
+from demur.studies.adapt.report import AdaptedSite, adaptation_report
 from demur.studies.folders import Output, output_folder
 from demur.studies.label_plan.certify import PlannedStudy, planned_settings
 from demur.studies.label_plan.files import Plan, places_in_plan, plan_file, read_plan
@@ -39,18 +38,18 @@ from demur.studies.label_plan.next_step import (
     from_chosen_labels,
     from_the_same_labels,
     next_commands,
-    reading_flags,
 )
 from demur.studies.label_plan.report import planned_report
 from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
-from demur.studies.scored import keep_labelled, refuse_doubtful_labels, require_labels, score_cohort
+from demur.studies.scored import ScoredCohort, cohort_outcome, require_labels, score_cases, score_cohort
 from demur.studies.site_model import (
+    before_any_site_map,
     known_to_be_new,
-    models_own_outcome,
-    new_cases,
+    renewed,
     require_boxes,
-    site_card,
+    site_evidence,
     site_gate,
+    site_scope,
     write_site_model,
 )
 from demur.studies.study import changed_policy, model_name, named_inputs, other_columns, questions, study_of
@@ -60,8 +59,8 @@ from demur.studies.study import changed_policy, model_name, named_inputs, other_
 class _Request:
     """What `adapt` was asked, and where its results go."""
 
-    predictor: Predictor
     options: AdaptOptions
+    parent: Predictor
     about: Named
     asked: Questions
     kept: list[str]
@@ -70,12 +69,48 @@ class _Request:
     notices: Notices
 
 
-def _with_site_reference(card: ModelCard, checked: CheckedCohort, measured: Measured) -> ModelCard:
-    drawn = checked.patients.drawn
-    scored = measured.status == ""
-    watched = drawn & scored if (drawn & scored).any() else scored
-    batch = drift.Batch.of(Decider.of(card).decide(measured[watched]))
-    return card.model_copy(update={"reference": drift.summarise(batch, float(checked.label[drawn].mean()))})
+class _Renewal(NamedTuple):
+    """A new certificate, the study that set it, and each case as the other folds would decide it."""
+
+    certificate: Certificate
+    study: SiteStudy
+    cross_fitted: Triaged
+
+
+def _renew(site: ScoredCohort, settings: PolicySettings, evidence: Evidence, notices: Notices) -> _Renewal:
+    cases, gate = site.cases, site_gate(site, settings, notices)
+    sources = label_sources(site.labelled.cohort.extra)
+    study = SiteStudy.of(site.triaged(before_any_site_map(site, gate)), settings, evidence, site.card.seed, sources)
+    cross_fitted = study.cross_fitted()
+    own = performance(cross_fitted)
+    adaptation = Adaptation(
+        parent=site.predictor.id, site=sources_of(cases.cohort)[0], patients=own.patients, images=cases.fingerprints
+    )
+    certificate = renewed(site.certificate, site_scope(site), study.fit, settings, gate, adaptation)
+    drawn, scored = cases.patients.drawn, site.measured.scored
+    watched = Decider.of(site.card, certificate).decide(
+        site.measured[drawn & scored if (drawn & scored).any() else scored]
+    )
+    reference = drift.summarise(watched.batch, own.triage.by_patient.prevalence.value or 0)
+    return _Renewal(certificate.model_copy(update={"reference": reference, "performance": own}), study, cross_fitted)
+
+
+def _in_other_scopes(site: ScoredCohort, request: _Request) -> Iterator[ScoredCohort]:
+    """The same cases in every other scope that they cover: the model's other arithmetic, and with their boxes found."""
+    parent, cohort, done = request.parent, site.cases.cohort, {site_scope(site)}
+    can_be_searched = parent.finds and site.certificate.scope.unit == "image"
+    cohorts = {site.predictor.finds: cohort} | ({True: cohort.without_boxes()} if can_be_searched else {})
+    has_int8 = any(own.scope.arithmetic == "int8" for own in parent.card.certificates)
+    others = [own for own in (*["int8"] * has_int8, "fp32") if own != parent.arithmetic]
+    for predictor in (parent, *map(parent.in_precision, others)):
+        for searched, cases in cohorts.items():
+            boxes = "found" if searched else site.certificate.scope.boxes
+            scope = site_scope(site).model_copy(update={"boxes": boxes, "arithmetic": predictor.arithmetic})
+            if scope not in done:
+                done.add(scope)
+                say(f"Scoring the cases again, for the certificate for {scope}.")
+                own = predictor if searched else predictor.without_search()
+                yield ScoredCohort(own, site.cases, score_cases(own, cases, request.options.cache, Notices(quiet=True)))
 
 
 def _next_steps(study: SiteStudy, own: Performance, commands: Commands) -> list[NextStep]:
@@ -90,93 +125,72 @@ def _next_steps(study: SiteStudy, own: Performance, commands: Commands) -> list[
     return best_first(steps, closed, commands)
 
 
-def _cross_fitted_table(
-    checked: CheckedCohort, measured: Measured, card: ModelCard, study: SiteStudy, adapted: Triaged, frozen: Triaged
-) -> pd.DataFrame:
-    by_fold = [replace(Decider.of(card), site_map=fit.site_map).decide(measured[test]) for test, fit in study.folds]
+def _cross_fitted_table(site: ScoredCohort, card: ModelCard, renewal: _Renewal, frozen: Triaged) -> pd.DataFrame:
+    decider, (_, study, adapted) = Decider.of(card, card.certificate), renewal
+    by_fold = [replace(decider, site_map=fit.site_map).decide(site.measured[test]) for test, fit in study.folds]
     order = np.argsort(np.concatenate([np.flatnonzero(test) for test, _ in study.folds]))
     decisions = replace(Decisions.joined(by_fold)[order], tier=adapted.tier, reason=adapted.reason)
-    table, before = table_in_input_order(checked, decisions, card.classes, study.fold), frozen[checked.input_order]
+    table, before = table_in_input_order(site.cases, decisions, card, study.fold), frozen[site.cases.input_order]
     return table.assign(frozen_probability=before.probability, frozen_tier=before.tier)
 
 
-def _from_a_fair_sample(read: Cohort, request: _Request) -> Result:
-    predictor, notices, parent = request.predictor, request.notices, request.predictor.card
+def _evidence(site: ScoredCohort, request: _Request) -> Evidence:
+    cohort, notices = site.cases.cohort, request.notices
+    if lacks_its_plan := drawn_by_a_plan(cohort.cases.id, cohort.extra):
+        notices.add(
+            "demur plan drew these cases. Without its plan, its targets are not used and nothing shows that no row "
+            f"was deleted, so the evidence is unverified. Add {option('plan', 'plan.json')}."
+        )
+    is_new = known_to_be_new(site) and not lacks_its_plan
+    return site_evidence(sources_of(cohort)[0], is_new, request.options.independent, notices)
+
+
+def _from_a_fair_sample(site: ScoredCohort, request: _Request) -> Result:
+    notices, parent = request.notices, request.parent.card
     settings = changed_policy(request.commands.inherited, request.options.overrides)
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
-    refuse_chosen(read.cases.id, read.extra)
-    if lacks_its_plan := drawn_by_a_plan(read.cases.id, read.extra):
-        notices.add(
-            "demur plan drew these cases. Without --plan, its targets are not used and nothing shows that no row was "
-            "deleted, so the evidence is unverified. Add --plan plan.json."
-        )
-    read, left_out = keep_labelled(read, request.options.skip_bad, notices)
-    notices.add(*request.asked.check(other_columns(read)))
-    outcome = models_own_outcome(read, parent, names(request.options.positive))
-    require_boxes(read, predictor)
-    checked, measured = score_cohort(predictor, read, outcome, left_out, request.options.cache, notices)
-    checked, measured = new_cases(checked, measured, parent.training_images, "trained", notices)
-    gate = site_gate(checked, measured, parent, settings, notices)
-    # A new site map replaces an old one; they never stack.
-    unmapped = Triaged.of(checked, replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured))
-    is_exact = known_to_be_new(checked) and not lacks_its_plan
-    study = SiteStudy.of(unmapped, settings, "exact" if is_exact else "unverified", parent.seed)
-    frozen_cases, adapted = Triaged.of(checked, predictor.decider.decide(measured)), study.cross_fitted()
-    own = performance(adapted)
-    history = {
-        "site_patients": own.patients,
-        "findings": own.model_dump(),
-        "adapted_to": sources_of(checked.cohort)[0],
-        "plan": None,
-    }
-    card = site_card(predictor, study.fit, settings, gate, request.about, checked.fingerprints, history)
-    card = _with_site_reference(card, checked, measured)
-    write_site_model(request.output.staging / "model", card, predictor)
+    site = site.new_to_the_model(parent.provenance.images, "trained", notices)
+    if site.cases.unlabelled.all():
+        raise InputError("None of the cases that are new to the model has a label.")
+    evidence = _evidence(site, request)
+    renewal = _renew(site, settings, evidence, notices)
+    certificate, study, adapted = renewal
+    others = [_renew(own, settings, evidence, Notices(quiet=True)) for own in _in_other_scopes(site, request)]
+    certificates = [certificate, *(other.certificate for other in others)]
+    card = write_site_model(request.output.staging / "model", request.parent, certificates, request.about)
 
-    found = Adaptation(
-        **own.fields(),
+    frozen, labelled = site.triaged(site.decider.decide(site.measured)), site.labelled
+    found = AdaptedSite(
+        **certificate.performance.fields(),
         **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),
-        **study_of(checked, adapted, request.asked, None).fields(),
-        parent=predictor.id,
-        gate=gate,
-        frozen=frozen_test(frozen_cases, parent),
-        next_steps=_next_steps(study, own, request.commands),
+        **study_of(labelled, adapted.labelled, request.asked, None).fields(),
+        parent=request.parent.id,
+        gate=certificate.gate,
+        frozen=frozen_test(frozen, site.certificate),
+        next_steps=_next_steps(study, certificate.performance, request.commands),
     )
-    report = adaptation_report(found, frozen_cases, adapted, other_columns(checked.cohort), card)
-    table = _cross_fitted_table(checked, measured, card, study, adapted, frozen_cases)
-    table = with_cohort_columns(table, checked, request.kept)
-    return publish(request.output, "adapt", found, report, notices, table, request.options.images, predictor.boxes)
+    report = adaptation_report(found, frozen.labelled, adapted.labelled, other_columns(labelled.cohort), card)
+    table = with_cohort_columns(_cross_fitted_table(site, card, renewal, frozen), site.cases, request.kept)
+    return publish(request.output, "adapt", found, report, notices, table, request.options.images, card)
 
 
-def _from_a_plan(read: Cohort, plan: Plan, request: _Request) -> Result:
-    predictor, notices = request.predictor, request.notices
-    if request.asked.by or request.asked.compare:
-        raise InputError("--by and --compare need a fair sample, so they can't go with --plan. Use demur evaluate.")
-    settings, evidence = planned_settings(plan, request.options.overrides, notices)
-    require_labels(read)
-    refuse_doubtful_labels(read, predictor.card)
-    outcome = models_own_outcome(read, predictor.card, names(request.options.positive))
-    checked, measured = score_cohort(predictor, read, outcome, [], request.options.cache, notices)
-    places = places_in_plan(checked, plan)
-    study = PlannedStudy.of(plan, checked, places, settings, evidence)
-    card = study.card(predictor, request.about, checked.fingerprints)
-    write_site_model(request.output.staging / "model", card, predictor)
-
-    found = study.findings(predictor, card, request.commands)
-    table = table_in_input_order(checked, Decider.of(card).decide(measured), card.classes)
-    table = table.assign(weight=study.weights[places][checked.input_order], plan=plan.name)
-    table = with_cohort_columns(table, checked, [name for name in request.kept if name != "plan"])
-    return publish(
-        request.output,
-        "adapt",
-        found,
-        planned_report(found, card),
-        notices,
-        table,
-        request.options.images,
-        predictor.boxes,
-    )
+def _from_a_plan(site: ScoredCohort, plan: Plan, request: _Request) -> Result:
+    """The labels were chosen by one scope's scores, so they certify that scope alone."""
+    options, notices, places = request.options, request.notices, places_in_plan(site.cases, plan)
+    settings = planned_settings(plan, options.overrides, notices)
+    as_planned = plan.known_to_be_new and settings == plan.settings
+    evidence = site_evidence(plan.source, as_planned, plan.independent or options.independent, notices)
+    study = PlannedStudy.of(plan, site.cases, places, settings, evidence)
+    scope = plan.scope or site_scope(site)
+    before = site.card.certificate_for(scope.unit, scope.boxes, scope.arithmetic)
+    certificate = study.certificate(before, scope, request.parent.id, site.cases.fingerprints)
+    card = write_site_model(request.output.staging / "model", request.parent, [certificate], request.about)
+    found = study.findings(request.parent.id, before, certificate, request.commands)
+    table = table_in_input_order(site.cases, Decider.of(card, certificate).decide(site.measured), card)
+    table = table.assign(weight=study.weights[places][site.cases.input_order], plan=plan.name)
+    table = with_cohort_columns(table, site.cases, [name for name in request.kept if name != "plan"])
+    return publish(request.output, "adapt", found, planned_report(found, card), notices, table, options.images, card)
 
 
 @command(AdaptOptions)
@@ -184,26 +198,25 @@ def adapt(options: AdaptOptions) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
     sources, naming = named_inputs(options.cohort, options)
     asked, about = questions(options), model_name(options)
-    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    parent, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
     plan_path = None if options.plan is None else plan_file(Path(options.plan))
-    planned = plan_path and read_plan(plan_path, predictor.id)
-    flags = reading_flags(
-        options, names(options.positive), cropped=options.cropped, find=options.find, skip_bad=options.skip_bad
-    )
-    inputs = paths_among([*sources, predictor.path, plan_path])
-    with output_folder(options.out, inputs, options.force, ["model", "summary.html"]) as output:
-        read = predictor.read(
-            sources,
-            ReadOptions.of(options),
-            notices,
-            skip_bad=options.skip_bad,
-            positive=names(options.positive),
-            naming=naming,
-            find=options.find,
+    plan = plan_path and read_plan(plan_path, parent.id)
+    if plan and (asked.by or asked.compare):
+        raise InputError(
+            f"{option('by')} and {option('compare')} need a fair sample, which a plan is not. Use demur evaluate."
         )
+    inputs = paths_among([*sources, parent.path, plan_path])
+    with output_folder(options.out, inputs, options.force, ["model", "summary.html"]) as output:
+        read = parent.read(sources, options, notices, positive=names(options.positive), naming=naming)
         output.spare(read.files)
-        predictor, read = predictor.for_cohort(read, notices)
-        commands = next_commands(predictor.path, predictor.card, options.cohort, Path(options.out), flags, plan_path)
-        kept = kept_columns(read.extra, names(options.keep))
-        request = _Request(predictor, options, about, asked, kept, commands, output, notices)
-        return _from_a_plan(read, planned, request) if planned else _from_a_fair_sample(read, request)
+        read = parent.to_search(read) if options.find else read
+        if not plan:
+            refuse_chosen(read.cases.id, read.extra)
+        require_labels(read, parent.card, bool(plan) or options.skip_bad, notices)
+        require_boxes(read, parent)
+        notices.add(*asked.check(other_columns(read)))
+        kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, parent.card, options)
+        site = score_cohort(parent, read, outcome, options.cache, notices)
+        commands = next_commands(parent.path, site.card, options, plan_path)
+        request = _Request(options, parent, about, asked, kept, commands, output, notices)
+        return _from_a_plan(site, plan, request) if plan else _from_a_fair_sample(site, request)

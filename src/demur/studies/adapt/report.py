@@ -27,7 +27,7 @@ from demur.report.verdicts import (
 from demur.studies.label_plan.next_step import NextStep, next_step_verdicts
 
 
-class Adaptation(Study, SiteThresholds, Performance):
+class AdaptedSite(Study, SiteThresholds, Performance):
     """The performance is cross-fitted, and `frozen` is the parent's."""
 
     parent: str
@@ -36,8 +36,10 @@ class Adaptation(Study, SiteThresholds, Performance):
     next_steps: list[NextStep]
 
 
-def _decides_nothing(parent: FrozenTest) -> Verdict:
+def _decides_nothing(parent: FrozenTest, card: ModelCard) -> Verdict:
     tiers, text = parent.triage.tiers, "The new model decides nothing: every case goes to review."
+    if any(tier.is_open for own in card.certificates for tier in own.policy.tiers.values()):
+        text = f"The new model sends all {card.certificate.scope} to review."
     if not parent.triage.by_case.decided.count:
         return Verdict("closed", f"{text} Its parent decided none of these cases either.")
     failed = "".join(f" It fails {TIER_NAMES[name].lower()}'s target here." for name in parent.failed_tiers)
@@ -49,23 +51,27 @@ def _decides_nothing(parent: FrozenTest) -> Verdict:
     )
 
 
-def adaptation_verdicts(found: Adaptation, terms: Terms) -> list[Verdict]:
+def adaptation_verdicts(found: AdaptedSite, card: ModelCard) -> list[Verdict]:
     decides = any(tier.is_open for tier in found.policy.tiers.values())
     decided = [Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}")] if decides else []
     verdicts = worst_first(
         [
             *decided,
-            *comparison_verdicts(found, terms),
+            *comparison_verdicts(found, Terms.of(card)),
             recalibration_verdict(found.site_map, found.frozen, found),
             *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
             discrimination_verdict(found),
             *independence_verdicts(found),
         ]
     )
-    return [*([] if decides else [_decides_nothing(found.frozen)]), *verdicts, *next_step_verdicts(found.next_steps)]
+    return [
+        *([] if decides else [_decides_nothing(found.frozen, card)]),
+        *verdicts,
+        *next_step_verdicts(found.next_steps),
+    ]
 
 
-def adaptation_summary(found: Adaptation, card: ModelCard) -> Summary:
+def adaptation_summary(found: AdaptedSite, card: ModelCard) -> Summary:
     terms = Terms.of(card)
     tested_on = f"{found.cases:,} cases from {sources_in_words(found.sources)}, each with thresholds set on the others."
     summary = summary_of(found, card, [Tested(f"on {found.cohort}, after adaptation", found)], [], tested_on)
@@ -77,7 +83,7 @@ def adaptation_summary(found: Adaptation, card: ModelCard) -> Summary:
 
 
 def adaptation_report(
-    found: Adaptation, frozen_cases: Triaged, adapted: Triaged, extra: pd.DataFrame, card: ModelCard
+    found: AdaptedSite, frozen_cases: Triaged, adapted: Triaged, extra: pd.DataFrame, card: ModelCard
 ) -> Report:
     terms, frozen = Terms.of(card), found.frozen
     curves = {"Frozen": frozen_cases.probability, "Adapted, cross-fitted": adapted.probability}
@@ -88,14 +94,16 @@ def adaptation_report(
         Section(
             "Frozen: the parent model on these cases", [*frozen_verdicts(frozen), *outcome_blocks(frozen, terms, {})]
         ),
-        performance_section(adapted, {"Adapted, cross-fitted": found, "Frozen": frozen}, curves, card.policy),
+        performance_section(
+            adapted, {"Adapted, cross-fitted": found, "Frozen": frozen}, curves, card.certificate.policy
+        ),
         subgroup_section(found),
         *closing_sections(found, found, terms, card_rows(card)),
     ]
     return Report(
         "Site adaptation",
         f"{card.name}, at {found.cohort}",
-        adaptation_verdicts(found, terms),
+        adaptation_verdicts(found, card),
         sections,
         descriptions(card, found),
         adaptation_summary(found, card),

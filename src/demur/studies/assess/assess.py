@@ -19,7 +19,6 @@ from demur.io.reading import CohortSource, paths_among, set_aside_in_words
 from demur.io.rows import ReadOptions
 from demur.io.sites import Naming, in_a_row, sites_in_words
 from demur.io.tables.scores import ScoreTable, join_sites, read_scores
-from demur.model.card import TierWords
 from demur.options import AssessOptions, Reading, TableReading
 from demur.progress import Notices
 from demur.report.findings.breakdown import breakdown
@@ -55,6 +54,7 @@ def as_given(scores: ScoreTable, positive: list[str]) -> Triaged:
         stopped_by=stopped_by,
         tier=np.full(len(cases), "review", dtype=object),
         reason=stopped_by,
+        unblinded=np.zeros(len(cases), dtype=bool),
     )
 
 
@@ -168,8 +168,6 @@ def assess(options: AssessOptions) -> Result:
             left_out=read.problems,
             recalibrated=headline(recalibrated),
         )
-        report = assessment_report(
-            found, given, recalibrated, read.extra, Terms(TierWords.taken_from(Wording()), classes, positives), about
-        )
+        report = assessment_report(found, given, recalibrated, read.extra, Terms(Wording(), classes, positives), about)
         table = _table(read, given, recalibrated)
         return publish(output, "assess", found, report, notices, table, options.images)

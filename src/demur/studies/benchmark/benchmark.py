@@ -21,16 +21,16 @@ from demur.files import file_digest
 from demur.io.images.pixels import Pixels
 from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
-from demur.model.decide import Decider
-from demur.model.decisions import Measured
+from demur.model.decide import Measured
 from demur.model.predictor import RANDOM_WEIGHTS
-from demur.model.scoring import Scorer, Scores
+from demur.model.runtime import PLAIN
+from demur.model.scoring import Instance, ScoredCase, Scorer
 from demur.options import BenchmarkOptions
 from demur.progress import Notices, say
 from demur.report.findings.cases import Triaged
 from demur.report.findings.study import class_table
 from demur.stats.arrays import Floats, Ints
-from demur.stats.familiarity import Familiarity, nearest_neighbour_distance
+from demur.stats.familiarity import nearest_neighbour_distance
 from demur.stats.uncertainty import energy, msp_uncertainty
 from demur.studies.benchmark.measures import Benchmark, Measure, Outcome, Row, SuiteCohort, few_shot_rows, shift_rows
 from demur.studies.benchmark.report import shift_report
@@ -47,8 +47,8 @@ from demur.studies.benchmark.suite import (
 )
 from demur.studies.folders import output_folder
 from demur.studies.output import Result, publish
-from demur.training.crossval import fit_decider, fit_gate, fit_partitions, relative_to_cutoff
-from demur.training.freeze import network_of, trunk_files
+from demur.training.crossval import Fitted, HeldOut, cross_validate, fit_distance, train_members, with_given_boxes
+from demur.training.freeze import network_of
 from demur.training.members import Trainer, check_resources
 from demur.training.nets.fewshot import draw_episode, embed_crops, episode_logits
 from demur.training.nets.trunk import Trunk
@@ -59,48 +59,44 @@ from demur.workers import parallel_map
 _COLUMNS = ["method", "cohort", "subset", "metric", "value", "low", "high"]
 
 
-def _measured(scores: Scores, familiarity: Familiarity) -> Measured:
-    """A missing box stops no case here: how a method copes with such a shift is what is being measured."""
-    return Measured(scores.logits, familiarity.distance(scores.embeddings), scores.status, np.full(len(scores), False))
-
-
 @dataclass(frozen=True)
 class Classifier:
     """`training` are the training cases' embeddings."""
 
-    score: Callable[[Cropped], Scores]
-    decider: Decider
-    familiarity: Familiarity
+    score: Callable[[Cropped], list[ScoredCase]]
+    fitted: Fitted
     training: Floats
 
     def test(self, cohort: Cropped) -> Outcome:
-        scores = self.score(cohort)
-        measured = _measured(scores, self.familiarity)
-        decisions = self.decider.decide(measured)
+        """Neither a missing box nor a missing certificate stops a case: how a method copes is what is measured."""
+        scored, decider = self.score(cohort), self.fitted.decider
+        measured = self.fitted.measure(scored)
+        measured = Measured.of(measured.logits, measured.unfamiliarity)
+        decisions, embeddings = decider.decide(measured), np.concatenate([case.embeddings for case in scored])
         ood_scores = {"entropy": decisions.entropy, "msp": msp_uncertainty(decisions.probability)}
-        if scores.logits.shape[1] > 1:
+        if measured.logits.shape[1] > 1:
             ood_scores["mutual_information"] = decisions.mutual_information
         ood_scores |= {
-            "energy": energy(scores.logits),
-            "nearest_neighbour": nearest_neighbour_distance(scores.embeddings, self.training),
+            "energy": energy(measured.logits),
+            "nearest_neighbour": nearest_neighbour_distance(embeddings, self.training),
             "unfamiliarity": measured.unfamiliarity,
         }
-        ungated = replace(self.decider, cutoff=None).decide(measured).tier
+        ungated = replace(decider, cutoff=None).decide(measured).tier
         return Outcome(
             Triaged.of(cohort.cases, decisions), cohort.cases.cohort.cases.label.to_numpy(), ungated, ood_scores
         )
 
 
 def network_method(trainer: Trainer, part: Partition) -> Classifier:
-    (fitted,) = fit_partitions(trainer, [part])
-    digests = list(map(file_digest, trunk_files(fitted)))
-    scorer = Scorer.of(network_of(fitted), digests, trainer.runtime).with_cache(trainer.cache)
+    ((held_out,),) = train_members(trainer, [[part]])
+    fitted, network = with_given_boxes(trainer, [held_out], trainer.runtime).final, network_of(held_out.jobs)
+    scorer = Scorer.of(network, list(map(file_digest, network.trunk_files)), trainer.runtime).with_cache(trainer.cache)
 
-    def score(cohort: Cropped) -> Scores:
+    def score(cohort: Cropped) -> list[ScoredCase]:
         say(f"Scoring {cohort.cases.cohort.name}")
         return cohort.table.score(scorer, cohort.cases.row)
 
-    return Classifier(score, fitted.decider, fitted.gate.familiarity, trainer.embeddings(fitted.jobs)[part.train])
+    return Classifier(score, fitted, trainer.embeddings(fitted.jobs)[part.train])
 
 
 def _per_case(cohort: Cropped, describe: Callable[[Sequence[Pixels]], Floats], batch: int) -> Floats:
@@ -121,16 +117,16 @@ def colour_method(training: Cropped, recipe: Recipe, part: Partition) -> Classif
     model = make_pipeline(StandardScaler(), LogisticRegression(C=100, max_iter=1000))
     model.fit(colour[part.train], cases.class_index[part.train])
 
-    def score(cohort: Cropped) -> Scores:
+    def score(cohort: Cropped) -> list[ScoredCase]:
         own = _mean_colour(cohort)
         values = model.decision_function(own)
         logits = values if values.ndim == 2 else np.column_stack([-values / 2, values / 2])
-        return Scores(logits[:, None], own, np.full(len(own), "", dtype=object))
+        rows = zip(cohort.cases.checks, logits, own, strict=True)
+        return [ScoredCase(check, [Instance(None, logit[None])], mean[None]) for check, logit, mean in rows]
 
-    gate, plain = fit_gate(cases, recipe, part, colour), recipe.model_copy(update={"dropout_passes": 0})
-    relative = relative_to_cutoff(_measured(score(training), gate.familiarity), gate)
-    decider = fit_decider(cases, plain, part.stop, part.stop, relative, gate)[0]
-    return Classifier(score, decider, gate.familiarity, colour[part.train])
+    held_out = HeldOut(part, [], fit_distance(cases, recipe, part, colour), dict(enumerate(score(training))))
+    fitted = cross_validate(cases, recipe.model_copy(update={"dropout_passes": 0}), PLAIN, [held_out]).final
+    return Classifier(score, fitted, colour[part.train])
 
 
 @dataclass(frozen=True)
@@ -247,7 +243,7 @@ def benchmark(options: BenchmarkOptions) -> Result:
             )
             outcomes = {cohort: method.test(own) for cohort, own in data.tests.items()}
             entropies[name] = {cohort: outcome.scores["entropy"] for cohort, outcome in outcomes.items()}
-            policies[name] = method.decider.policy
+            policies[name] = method.fitted.decider.policy
             for cohort, outcome in outcomes.items():
                 results += _measures(name, cohort, shift_rows(outcome, outcomes[INTERNAL]))
         write_csv(pd.DataFrame([row.model_dump() for row in results], columns=_COLUMNS), output.staging / "results.csv")

@@ -7,7 +7,7 @@ from PIL import Image
 
 from demur.data.boxes import GOOD_OVERLAP, WRONG_PLACE, Box
 from demur.data.performance import Performance, Proportion, Record
-from demur.model.decisions import Decisions, Placement
+from demur.model.decide import Decisions, Region
 from demur.report.blocks import Block, Gallery, Section, Table
 from demur.report.findings.cases import proportion
 from demur.report.findings.sites import Sites
@@ -34,9 +34,9 @@ class EmptyFrames(Record):
     ruled_out: Proportion
 
 
-def overlaps(placements: Sequence[Placement], given: Sequence[Box | None]) -> Floats:
+def overlaps(regions: Sequence[Region], given: Sequence[Box | None]) -> Floats:
     """The IoU of each found box with the given one; NaN where either is lacking."""
-    pairs = zip(placements, given, strict=True)
+    pairs = zip(regions, given, strict=True)
     return np.array([own.box.overlap(box) if own.box and box else np.nan for own, box in pairs])
 
 
@@ -44,8 +44,8 @@ def _share(marks: Sequence[bool] | np.ndarray) -> Proportion:
     return proportion(np.sum(marks), len(marks), interval=False)
 
 
-def localisation(placements: Sequence[Placement], given: Sequence[Box | None]) -> Localisation:
-    overlap = overlaps(placements, given)[[box is not None for box in given]]
+def localisation(regions: Sequence[Region], given: Sequence[Box | None]) -> Localisation:
+    overlap = overlaps(regions, given)[[box is not None for box in given]]
     found = overlap[np.isfinite(overlap)]
     return Localisation(
         boxed=_share(np.isfinite(overlap)),
@@ -56,7 +56,7 @@ def localisation(placements: Sequence[Placement], given: Sequence[Box | None]) -
 
 def empty_frames(decisions: Decisions) -> EmptyFrames:
     return EmptyFrames(
-        boxed=_share([own.source == "found" for own in decisions.placement]),
+        boxed=_share([own.source == "found" for own in decisions.region]),
         ruled_in=_share(decisions.tier == "rule_in"),
         ruled_out=_share(decisions.tier == "rule_out"),
     )
@@ -80,8 +80,8 @@ def found_sections(found: FoundBoxes | None, given: Performance, terms: Terms, m
         return []
     by_site = (_localisation_row(f"{name}, left out", own) for name, own in found.localisation_by_site.items())
     blocks: list[Block] = [
-        "Every given box was hidden, and each case got its box from a finder that was trained outside its fold. "
-        "Found boxes have their own calibration, gate and thresholds, so these bounds cover the finder's mistakes.",
+        "Every given box was hidden, and each case got its box from a network that was trained outside its fold. "
+        "Found boxes have their own calibration, gate and thresholds, so these bounds cover that network's errors.",
         Table(
             "Against the given boxes. IoU is the area that two boxes share, over the area that they cover.",
             ["Cases", "Get a box", "Of those, IoU 0.5 or more", "Wrong place: IoU under 0.1"],
@@ -95,6 +95,6 @@ def found_sections(found: FoundBoxes | None, given: Performance, terms: Terms, m
         row = ["Out of fold", *map(counted, (empty.boxed, empty.ruled_in, empty.ruled_out))]
         blocks.append(Table("Frames without a lesion.", ["Frames", "Get a box", "Ruled in", "Ruled out"], [row]))
     if misses:
-        caption = "Misses, the finder's surest first. The given box is dashed and blue, and the found one orange."
+        caption = "Misses, the surest first. The given box is dashed and blue, and the found one orange."
         blocks.append(Gallery(caption, misses))
     return [Section("Found boxes", blocks), Section("Sites, with found boxes", sites_section(found.sites).blocks)]

@@ -153,9 +153,7 @@ def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
         f"out of fold, {share(placed.boxed.value)} of lesions get a box. {share(placed.overlapping.value)} of those "
         f"overlap the given one by half or more, and {share(placed.misplaced.value)} are in the wrong place."
     )
-    on_empty = Verdict(
-        "too_few", "the finder never saw a frame without a lesion, and may box normal tissue. See --no-lesion."
-    )
+    on_empty = Verdict("too_few", "no frame without a lesion was learned from, so normal tissue may get a box.")
     if empty:
         on_empty = Verdict(
             "info",
@@ -244,7 +242,7 @@ def training_report(
         *found_sections(found.found_boxes, found, terms, misses),
         comparison_section(found, *compared, terms, f"Cases are as they were scored {scored}."),
         _policies_section(found.policies, recipe.policy, terms),
-        performance_section(cases, columns, curves, card.policy),
+        performance_section(cases, columns, curves, card.certificate.policy),
         _folds_section(found.folds),
         selective_section(cases, found, {}),
         subgroup_section(found),

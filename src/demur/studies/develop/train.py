@@ -1,16 +1,17 @@
 """`demur train`: cross-validate, calibrate, set the policy and freeze a model."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from scipy.special import softmax
 
 from demur.arguments import command, names
 from demur.data.checked import CheckedCohort, check_classes_early, set_test_split_aside, training_cases
 from demur.data.problems import refuse_chosen
 from demur.data.settings import load_recipe
+from demur.errors import option
 from demur.files import content_key
 from demur.io.reading import Purpose, paths_among, read_cohort
 from demur.io.rows import ReadOptions
@@ -25,9 +26,10 @@ from demur.options import TrainOptions
 from demur.progress import Notices, say
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import FrozenTest, frozen_test, headline, performance
-from demur.report.findings.sites import Sites, across_sites, site_result
-from demur.report.findings.targets import Trial, capacity, thresholds
+from demur.report.findings.performance import FrozenTest, frozen_test, headline
+from demur.report.findings.study import sources_of
+from demur.report.findings.targets import capacity
+from demur.stats.arrays import Floats
 from demur.stats.calibration import positive_share
 from demur.studies.develop.finder import (
     FOUND_PREDICTIONS,
@@ -40,11 +42,13 @@ from demur.studies.develop.finder import (
 )
 from demur.studies.develop.folds import both_policies, classification_by_fold
 from demur.studies.develop.report import Development, Panel, training_report
+from demur.studies.develop.scopes import Validated, left_out_sites
 from demur.studies.folders import Output, output_folder
 from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
+from demur.studies.scored import ScoredCohort, score_cases
 from demur.studies.study import model_name, named_inputs, other_columns, questions, recipe_files, study_of
 from demur.training.crop_table import crop_cohort
-from demur.training.crossval import Fitted, OutOfFold, fit_studies
+from demur.training.crossval import Fitted, OutOfFold, train_members, with_given_boxes
 from demur.training.finder import FinderTrainer
 from demur.training.freeze import freeze, network_of
 from demur.training.members import Trainer, check_resources, loose_crops
@@ -71,7 +75,7 @@ def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notic
     if whole_frames := trainer.no_box.sum():
         notices.add(
             f"{whole_frames} cases have no box. They train as whole images, but set no threshold and go to review. "
-            "Add --cropped if they are crops of the lesion."
+            f"Add {option('cropped', True)} if they are crops of the lesion."
         )
     elif cases.cohort.boxed and not trainer.needs_box:
         notices.add(f"Only {cases.cohort.boxed} of {len(cases)} cases have a box, so this is a model of whole images.")
@@ -88,7 +92,7 @@ def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notic
 
 def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
     """The paper's Figure 5: four seeded picks from the first fold, explained by that fold's members."""
-    cases, answers = trainer.cases.take(fold.part.test), fold.test_decisions()
+    cases, answers = trainer.cases.take(fold.part.test), fold.decide(fold.part.test)
     label, called, information = cases.label, answers.probability >= 0.5, answers.mutual_information
     kinds = {
         "True negative": ~label & ~called,
@@ -96,7 +100,7 @@ def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
         "Mistake": label != called,
         "High mutual information": information >= max(float(np.quantile(information, 1 - _HIGHEST_MI)), 1e-12),
     }
-    explain, panel = Explainer(network_of(fold), trainer.runtime), []
+    explain, panel = Explainer(network_of(fold.jobs), trainer.runtime, fold.decider.calibration.scalings), []
     for title, chosen in kinds.items():
         case = int(np.argmax(chosen))  # The key order is a seeded shuffle.
         view, towards = cases.cohort.views[case][0], [cases.classes.index(answers.predicted_class[case])]
@@ -113,18 +117,16 @@ def _test_final_model(
     trainer: Trainer, test: CheckedCohort, kept: list[str], staging: Path, notices: Notices
 ) -> FrozenTest:
     """The saved model, loaded as any user would load it."""
-    predictor = replace(
-        Predictor.load(staging / "model", trainer.runtime.device, trainer.recipe.precision), cropped=trainer.cropped
-    )
-    predictor, cohort = predictor.for_cohort(test.cohort, notices)
-    if predictor.boxes:
-        notices.add(f"Your test split tests the certificate for {predictor.boxes} boxes.")
-    decisions = predictor.decider.decide(predictor.with_cache(trainer.cache).run(cohort, notices)[1])
+    loaded = Predictor.load(staging / "model", trainer.runtime.device, trainer.runtime.precision)
+    predictor, cohort = replace(loaded, cropped=trainer.cropped).for_cohort(test.cohort, notices)
+    scored = ScoredCohort(predictor, test, score_cases(predictor, cohort, trainer.cache.root, notices))
+    if loaded.finds:
+        notices.add(f"Your test split tests the certificate for {scored.certificate.scope.cases}.")
+    decisions = scored.decider.decide(scored.measured)
     write_csv(
-        with_cohort_columns(table_in_input_order(test, decisions, test.classes), test, kept),
-        staging / _TEST_PREDICTIONS,
+        with_cohort_columns(table_in_input_order(test, decisions, loaded.card), test, kept), staging / _TEST_PREDICTIONS
     )
-    return frozen_test(Triaged.of(test, decisions), predictor.card)
+    return frozen_test(scored.triaged(decisions), scored.certificate)
 
 
 @dataclass(frozen=True)
@@ -135,24 +137,6 @@ class _Request:
     asked: Questions
     kept: list[str]
     images: bool
-
-
-def _left_out_sites(
-    trainer: Trainer, finals: Mapping[str, Fitted], untested: Mapping[str, str], kept: list[str], staging: Path
-) -> tuple[Sites | None, OutOfFold | None]:
-    """The findings, and each case as it was scored with its site left out. `finals` are the models that did so."""
-    if not finals:
-        return across_sites([], True, untested) if untested else None, None
-    tested, ceiling = OutOfFold.of(trainer.cases, list(finals.values())), trainer.recipe.policy.rule_out.ceiling
-    results = [
-        site_result(
-            name, Triaged.of(trainer.cases.take(own.part.test), own.test_decisions()), own.decider.policy, ceiling
-        )
-        for name, own in finals.items()
-    ]
-    table = table_in_input_order(tested.cases, tested.decisions, trainer.cases.classes, tested.fold)
-    write_csv(with_cohort_columns(table, tested.cases, kept), staging / _SITE_PREDICTIONS)
-    return across_sites(results, True, untested), tested
 
 
 def _study(
@@ -169,38 +153,44 @@ def _study(
     of_members = [[part.among(everyone.cohort.has_box) for part in parts] for parts in studies] if finders else studies
     could = _capacity(trainer, of_members[0][-1])
     _announce(trainer, could, output, notices)
-    fitted, finding = fit_studies(trainer, of_members), None
-    if finders:
-        whole, *others = finders.fit_studies(studies, fitted)
-        without = {name: study.fitted[-1] for name, study in zip(by_site.studies, others, strict=True)}
-        finding = found_results(finders, whole, without, request.kept, images, output.staging)
-    say("Calibrated. Writing the model and the report.")
-    (*folds, final), *without_sites = fitted
-    finals = {
-        name: study[-1] for name, study in zip(by_site.studies, without_sites, strict=True) if len(study[-1].part.test)
+    members = train_members(trainer, of_members)
+    given = [Validated.of(with_given_boxes(trainer, members[0], runtime), recipe) for runtime in trainer.runtimes]
+    without_site = {
+        name: with_given_boxes(trainer, parts, trainer.runtime)
+        for name, parts in zip(by_site.studies, members[1:], strict=True)
     }
-    sites, left_out = _left_out_sites(trainer, finals, by_site.untested, request.kept, output.staging)
-    tested = OutOfFold.of(trainer.cases, folds)
-    cases = Triaged.of(tested.cases, tested.decisions)
+    finding = finders and found_results(finders, studies, members, list(by_site.studies), images)
+
+    say("Calibrated. Writing the model and the report.")
+    (study, tested, cases, _), staging = given[0], output.staging
+    certificates = [own.certificate for own in (*given, *(finding.validated if finding else ()))]
+    finder, sources = finding.finder if finding else None, sources_of(trainer.cases.cohort)
+    card = freeze(trainer, study.final, certificates, finder, request.about, sources, staging / "model")
+
+    def table_of(own: OutOfFold, **more: Floats) -> pd.DataFrame:
+        table = table_in_input_order(own.cases, own.decisions, card, own.fold)
+        more = {name: column[own.cases.input_order] for name, column in more.items()}
+        return with_cohort_columns(table.assign(**more), own.cases, request.kept)
+
+    sites, left_out = left_out_sites(without_site, by_site.untested, recipe)
+    if left_out:
+        write_csv(table_of(left_out), staging / _SITE_PREDICTIONS)
+    for name, (own, overlap) in finding.tables.items() if finding else ():
+        write_csv(table_of(own, iou=overlap), staging / name)
+
     uncalibrated = positive_share(softmax(tested.logits, axis=2), tested.cases.positive_indices).mean(axis=1)
-    own = performance(cases)
-    card = freeze(
-        trainer, final, folds, own, request.about, output.staging / "model", finding.finder if finding else None
-    )
-    trials = [Trial(fold.basis, cases[tested.fold == number].for_policy()) for number, fold in enumerate(folds, 1)]
     external = left_out if left_out and len(left_out.cases) == len(tested.cases) else None
     compared = Triaged.of(external.cases, external.decisions) if external else cases
     found = Development(
-        **own.fields(),
-        **thresholds(card.policy, Trial(final.basis, final.basis), trials, recipe.policy).fields(),
+        **given[0].findings(recipe),
         **study_of(tested.cases, cases, request.asked, sites, compared).fields(),
         compared_left_out=external is not None,
         found_boxes=finding.findings if finding else None,
-        policies=both_policies(trials, recipe.policy, recipe.members * recipe.passes),
-        folds=classification_by_fold(trials),
+        policies=both_policies(given[0].trials, recipe.policy, recipe.members * recipe.passes),
+        folds=classification_by_fold(given[0].trials),
         uncalibrated=headline(cases.with_probability(uncalibrated)),
-        test=_test_final_model(trainer, test, request.kept, output.staging, notices) if test else None,
-        histories=[job.history for fitted in (*folds, final) for job in fitted.jobs],
+        test=_test_final_model(trainer, test, request.kept, staging, notices) if test else None,
+        histories=[job.history for fitted in (*study.folds, study.final) for job in fitted.jobs],
         capacity=could,
     )
     report = training_report(
@@ -210,15 +200,11 @@ def _study(
         (compared, other_columns(tested.cases.cohort)),
         card,
         recipe,
-        _gradcam_panel(trainer, folds[0]) if images else [],
+        _gradcam_panel(trainer, study.folds[0]) if images else [],
         finding.misses if finding else [],
     )
-    if finding:
-        tested = with_found_cases(tested, finding.tested)
-    table = table_in_input_order(tested.cases, tested.decisions, card.classes, tested.fold)
-    return publish(
-        output, "train", found, report, notices, with_cohort_columns(table, tested.cases, request.kept), images
-    )
+    every_case = with_found_cases(tested, finding.validated[0].tested) if finding else tested
+    return publish(output, "train", found, report, notices, table_of(every_case), images)
 
 
 @command(TrainOptions)

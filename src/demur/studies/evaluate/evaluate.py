@@ -1,53 +1,46 @@
 """`demur evaluate`: the external test of a frozen model."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
 from demur.arguments import command, names
 from demur.data.checked import CheckedCohort
-from demur.data.cohort import Cohort
+from demur.data.cohort import Cohort, Problem
+from demur.data.labels import listed
 from demur.data.problems import refuse_chosen
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.io.loading import load_view
 from demur.io.reading import paths_among
-from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
-from demur.model.card import ModelCard
-from demur.model.decisions import Decisions
-from demur.model.found import as_placed
+from demur.model.decide import Decisions
 from demur.model.loaded import predictor_of
-from demur.model.predictor import NO_FINDER, Predictor
+from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
 from demur.options import EvaluateOptions
 from demur.progress import Notices
 from demur.report.findings.cases import Triaged
 from demur.report.findings.performance import frozen_test
 from demur.report.findings.sequential import Arrivals, sequential_test, with_sequential_verdicts
-from demur.report.findings.sites import one_policy_at_each
+from demur.report.findings.sites import Sites, one_policy_at_each
 from demur.stats.arrays import Words
 from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results
 from demur.studies.folders import output_folder
 from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
-from demur.studies.scored import (
-    cohort_outcome,
-    contradiction,
-    keep_boxed,
-    keep_labelled,
-    refuse_doubtful_labels,
-    require_labels,
-    score_cohort,
-)
+from demur.studies.scored import ScoredCohort, cohort_outcome, require_labels, score_cohort, unblinded
 from demur.studies.study import named_inputs, other_columns, questions, study_of
 
 _GALLERY = 12
 
 
-def _mistakes(predictor: Predictor, cohort: Cohort, cases: Triaged, placements: Words) -> list[tuple[Image.Image, str]]:
+def _mistakes(predictor: Predictor, cohort: Cohort, cases: Triaged, regions: Words) -> list[tuple[Image.Image, str]]:
     crop, pictures = predictor.scorer.crops[0], []
     wrong = np.flatnonzero(cases.wrong & cases.has_score)
     for row in wrong[np.argsort(-np.abs(cases.probability[wrong] - 0.5), kind="stable")][:_GALLERY]:
-        view, case = as_placed(cohort.views[row][0], placements[row]), cohort.cases.iloc[row]
+        view, case = regions[row].placed(cohort.views[row][0]), cohort.cases.iloc[row]
         if not is_slide(view.path) and (crops := load_view(view, [crop])[1]):
             tier = getattr(predictor.card.wording, cases.tier[row])
             caption = f"{case.id}: {case.label}, p = {cases.probability[row]:.2f}. {tier}."
@@ -55,14 +48,17 @@ def _mistakes(predictor: Predictor, cohort: Cohort, cases: Triaged, placements: 
     return pictures
 
 
-def _overlap_warnings(card: ModelCard, checked: CheckedCohort) -> list[str]:
-    sets = {"training set": card.training_images, "set that it was adapted on": card.adaptation_images}
-    return [
-        f"Warning: {count} of these {len(checked)} cases have an image that was in the model's {name}. "
-        "This is not an external test, and the results are too good."
-        for name, fingerprints in sets.items()
-        if (count := int(checked.seen_in(fingerprints).sum()))
-    ]
+def _boxed_only(cohort: Cohort, notices: Notices) -> tuple[Cohort, list[Problem]]:
+    """Where most cases have a box, without those in which the model would find one, under another certificate."""
+    kept = cohort.has_box | [any(view.fault for view in views) for views in cohort.views]
+    if 2 * cohort.boxed <= len(cohort) or kept.all():
+        return cohort, []
+    ids = cohort.cases.id[~kept].tolist()
+    notices.add(
+        f"{len(ids)} cases have no box and are left out, as the model would decide them by its certificate for "
+        f"found boxes: {listed(ids)}. {option('find', True)} tests that certificate, on every case."
+    )
+    return cohort.take(kept), [Problem(name, "no_box", "It falls under the other certificate.") for name in ids]
 
 
 def _arrivals(everyone: CheckedCohort, decisions: Decisions, notices: Notices) -> Arrivals:
@@ -75,10 +71,29 @@ def _arrivals(everyone: CheckedCohort, decisions: Decisions, notices: Notices) -
         if is_sorted and len(set(zip(everyone.group[rows], labels[rows], strict=True))) > len(first):
             raise InputError(
                 "The rows are sorted by label, so the first row of a patient with several is no fair pick. For "
-                "--sequential, list the cases in their order of arrival."
+                f"{option('sequential', True)}, list the cases in their order of arrival."
             )
         notices.add("Each patient's first row stands for them. Keep the rows in their order of arrival, and only add.")
-    return Arrivals(everyone.label, ~everyone.label & (labels != ""), decisions.tier)[first]
+    known = ~everyone.unlabelled & ~unblinded(everyone.cohort)
+    return Arrivals(everyone.label & known, ~everyone.label & known, decisions.tier)[first]
+
+
+def _tests(scored: ScoredCohort, decisions: Decisions, sequential: bool, notices: Notices) -> dict[str, Any]:
+    """The fields of an `Evaluation` that test the targets: in one look, or in a way that stays valid over many."""
+    certificate = scored.certificate
+    test = frozen_test(scored.triaged(decisions), certificate)
+    if not sequential:
+        return test.fields() | {"sequential": None}
+    arrivals = _arrivals(scored.cases, decisions, notices)
+    so_far = sequential_test(arrivals, certificate.policy, certificate.settings.rule_out.ceiling)
+    return with_sequential_verdicts(test, so_far).fields() | {"sequential": so_far}
+
+
+def _at_each_site(scored: ScoredCohort, decisions: Decisions) -> Sites | None:
+    site, certificate = scored.cases.cohort.cases.site.to_numpy(), scored.certificate
+    has_labels = np.isin(site, site[~scored.cases.unlabelled])
+    cases = scored.triaged(decisions)[has_labels]
+    return one_policy_at_each(cases, site[has_labels], certificate.policy, certificate.settings.rule_out.ceiling)
 
 
 @command(EvaluateOptions)
@@ -94,57 +109,36 @@ def evaluate(options: EvaluateOptions) -> Result:
             "predict cuts them."
         )
     with output_folder(options.out, paths_among([*sources, predictor.path]), options.force, ["summary.html"]) as output:
-        read = predictor.read(
-            sources,
-            ReadOptions.of(options),
-            notices,
-            skip_bad=options.skip_bad,
-            positive=names(options.positive),
-            naming=naming,
-        )
+        read = predictor.read(sources, options, notices, positive=names(options.positive), naming=naming)
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
         if options.sequential and len(read.sites) > 1:
-            raise InputError("--sequential follows one site's arrivals. Test each site on its own.")
-        require_labels(read)
-        if options.sequential:
-            refuse_doubtful_labels(read, predictor.card)
-        read, left_out = (read, []) if options.sequential else keep_labelled(read, options.skip_bad, notices)
-        read, unboxed = keep_boxed(read, notices) if predictor.finds and not options.find else (read, [])
+            raise InputError(f"{option('sequential', True)} follows one site's arrivals. Test each site on its own.")
+        require_labels(read, predictor.card, options.sequential or options.skip_bad, notices)
+        read, unboxed = _boxed_only(read, notices) if predictor.finds and not options.find else (read, [])
         notices.add(*asked.check(other_columns(read)))
-        kept = kept_columns(read.extra, names(options.keep))
-        as_read = read
-        if options.find and not predictor.finds:
-            raise InputError(NO_FINDER)
-        predictor, read = predictor.for_cohort(read.without_boxes() if options.find else read, notices)
-        card = predictor.card
-        outcome = cohort_outcome(read, card, names(options.positive))
-        if flipped := contradiction(outcome, card):
-            notices.add(flipped)
-        everyone, measured = score_cohort(predictor, read, outcome, left_out + unboxed, options.cache, notices)
-        decisions, awaited = predictor.decider.decide(measured), (everyone.cohort.cases.label == "").to_numpy()
-        checked = everyone.without(awaited, "missing_label", "Its label is awaited.")
-        cases = Triaged.of(checked, decisions[~awaited])
-        test, so_far = frozen_test(cases, card), None
-        if options.sequential:
-            so_far = sequential_test(
-                _arrivals(everyone, decisions, notices), card.policy, card.policy_settings.rule_out.ceiling
-            )
-            test = with_sequential_verdicts(test, so_far)
-        sites = one_policy_at_each(
-            cases, checked.cohort.cases.site.to_numpy(), card.policy, card.policy_settings.rule_out.ceiling
-        )
+        kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, predictor.card, options)
+        to_score = predictor.to_search(read) if options.find else read
+        scored = score_cohort(predictor, to_score, outcome, options.cache, notices)
+        scored = scored.new_to_the_model(predictor.card.provenance.images, "trained", notices)
+        scored = scored.new_to_the_model(predictor.card.adaptation_images, "adapted", notices)
+        if scored.cases.unlabelled.all():
+            raise InputError("None of the cases that are new to the model has a label.")
+        notices.add(*scored.predictor.scope_notices(scored.scores))
+
+        card, everyone, decisions = scored.card, scored.cases, scored.decider.decide(scored.measured)
+        checked = replace(scored.labelled, left_out=[*unboxed, *scored.labelled.left_out])
+        cases = scored.triaged(decisions).labelled
         found = Evaluation(
-            **test.fields(),
-            **study_of(checked, cases, asked, sites).fields(),
+            **_tests(scored, decisions, options.sequential, notices),
+            **study_of(checked, cases, asked, _at_each_site(scored, decisions)).fields(),
             model=predictor.id,
-            policy=card.policy,
-            development=card.provenance.performance,
-            warnings=_overlap_warnings(card, everyone),
-            sequential=so_far,
-            robustness=disturbed_results(predictor, checked, as_read) if options.robustness else [],
+            policy=card.certificate.policy,
+            development=card.certificate.performance,
+            robustness=disturbed_results(scored.predictor, checked, read) if options.robustness else [],
         )
-        mistakes = _mistakes(predictor, checked.cohort, cases, decisions.placement[~awaited]) if options.images else []
+        regions = decisions.region[~everyone.unlabelled]
+        mistakes = _mistakes(predictor, checked.cohort, cases, regions) if options.images else []
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
-        table = with_cohort_columns(table_in_input_order(everyone, decisions, card.classes), everyone, kept)
-        return publish(output, "evaluate", found, report, notices, table, options.images, predictor.boxes)
+        table = with_cohort_columns(table_in_input_order(everyone, decisions, card), everyone, kept)
+        return publish(output, "evaluate", found, report, notices, table, options.images, card)

@@ -82,7 +82,6 @@ class Evaluation(Study, FrozenTest):
     model: str
     policy: Policy
     development: Performance
-    warnings: list[str]
     robustness: list[Disturbed]
     sequential: Sequential | None
     """If it is there, `verdicts` are its own."""
@@ -100,26 +99,26 @@ def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
     if any(verdict.status == "fails" for verdict in own):
         advice = "Do not rely on this model here as it is. demur adapt recalibrates it and sets thresholds for a site."
         verdicts.append(Verdict("fails", advice))
-    return [*(Verdict("fails", warning) for warning in found.warnings), *verdicts]
+    return verdicts
 
 
 def evaluation_summary(found: Evaluation, card: ModelCard) -> Summary:
     whole = Tested("at all sites together" if found.sites else f"on {found.cohort}", found)
-    warnings = [Verdict("fails", warning) for warning in found.warnings]
     tested = worst_tested_first([*tested_at_sites(found.sites), whole])
     tested_on = f"{found.cases:,} cases from {sources_in_words(found.sources)}."
     if found.sites and found.cohort in found.descriptions:
         study = Named(name=found.cohort, description=found.descriptions[found.cohort])
         tested_on = f"{sources_in_words([study])}: {tested_on}"
-    return summary_of(found, card, tested, warnings, tested_on)
+    return summary_of(found, card, tested, [], tested_on)
 
 
 def evaluation_report(
     found: Evaluation, cases: Triaged, extra: pd.DataFrame, card: ModelCard, mistakes: Sequence[tuple[Image.Image, str]]
 ) -> Report:
     terms = Terms.of(card)
-    own_figures = "At adaptation" if card.provenance.parent else "In development"
-    beside = {"Its parent's own" if card.provenance.plan else own_figures: found.development}
+    adaptation = card.certificate.adaptation
+    own_figures = "At adaptation" if adaptation else "In development"
+    beside = {"Its parent's own" if adaptation and adaptation.plan else own_figures: found.development}
     gallery = [Gallery("The wrong answers that the model was surest of. Check their labels and boxes first.", mistakes)]
     sections = [
         sequential_section(found.sequential),
@@ -128,13 +127,15 @@ def evaluation_report(
         ),
         sites_section(found.sites),
         comparison_section(found, cases, extra, terms),
-        performance_section(cases, {"This cohort": found, **beside}, {"Frozen model": cases.probability}, card.policy),
+        performance_section(
+            cases, {"This cohort": found, **beside}, {"Frozen model": cases.probability}, card.certificate.policy
+        ),
         half_section(found, beside),
         selective_section(cases, found, beside),
         subgroup_section(found),
         robustness_section(found.robustness),
         Section("The most confident mistakes", gallery if mistakes else []),
-        Section("The frozen thresholds", evidence_blocks(card.policy)),
+        Section("The frozen thresholds", evidence_blocks(card.certificate.policy)),
         *closing_sections(found, found, terms, card_rows(card)),
     ]
     return Report(

@@ -10,8 +10,8 @@ from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.performance import Number, Record
 from demur.io.slides import is_slide
-from demur.model.card import BoxKind
-from demur.model.decisions import Decisions
+from demur.model.card import Boxes
+from demur.model.decide import Decisions
 from demur.model.predictor import Predictor
 from demur.progress import track
 from demur.report.blocks import Section, Table
@@ -37,16 +37,16 @@ def _decide(
             for case, check in pairs
         ]
         cohort = replace(cohort, views=views)
-    if predictor.boxes == "found":
+    if predictor.finds:
         cohort = cohort.without_boxes()
     scores = list(track(predictor.score(cohort.views), change, len(cohort)))
-    return predictor.decider.decide(predictor.measure(scores, cohort.has_box))
+    return predictor.decide(scores)
 
 
 class Disturbed(Record):
     """`crossed` are cases that go from one decided tier to the other. `located` is of all that came with a box."""
 
-    boxes: BoxKind
+    boxes: Boxes
     change: str
     cases: int
     auroc: Number
@@ -58,12 +58,12 @@ class Disturbed(Record):
 
 
 def disturbed(
-    boxes: BoxKind, change: str, label: Bools, before: Decisions, after: Decisions, given: Sequence[Box | None]
+    boxes: Boxes, change: str, label: Bools, before: Decisions, after: Decisions, given: Sequence[Box | None]
 ) -> Disturbed:
     scored, changed = np.isfinite(before.probability + after.probability), before.tier != after.tier
     located = None
     if boxes == "found" and any(given):
-        placed = localisation(list(after.placement), given)
+        placed = localisation(list(after.region), given)
         located = placed.overlapping.count / placed.boxed.of
     return Disturbed(
         boxes=boxes,
@@ -78,7 +78,7 @@ def disturbed(
     )
 
 
-def _rows(predictor: Predictor, boxes: BoxKind, cases: CheckedCohort, cohort: Cohort) -> Iterator[Disturbed]:
+def _rows(predictor: Predictor, boxes: Boxes, cases: CheckedCohort, cohort: Cohort) -> Iterator[Disturbed]:
     changes = {
         **(OF_BOXES if boxes == "given" and cohort.boxed else {}),
         **OF_PIXELS,
@@ -91,7 +91,7 @@ def _rows(predictor: Predictor, boxes: BoxKind, cases: CheckedCohort, cohort: Co
 
 
 def disturbed_results(predictor: Predictor, checked: CheckedCohort, as_read: Cohort) -> list[Disturbed]:
-    """`as_read` still has any boxes that the finder was not shown. They say where to paint, and what to find."""
+    """`as_read` still has any boxes that the model was not shown. They say where to paint, and what to find."""
     usable = [
         not check.status and not any(view.on_disk and is_slide(view.path) for view in views)
         for check, views in zip(checked.checks, checked.cohort.views, strict=True)
@@ -99,7 +99,7 @@ def disturbed_results(predictor: Predictor, checked: CheckedCohort, as_read: Coh
     if not any(usable):
         return []
     cases = checked.take(np.flatnonzero(usable)[:_MOST_CASES])
-    return list(_rows(predictor, predictor.boxes or "given", cases, as_read.take(cases.row)))
+    return list(_rows(predictor, "found" if predictor.finds else "given", cases, as_read.take(cases.row)))
 
 
 def _on_calipers(rows: dict[str, Disturbed]) -> str:
@@ -108,7 +108,7 @@ def _on_calipers(rows: dict[str, Disturbed]) -> str:
     on, beside, plain = rows[CALIPERS], rows[DECOY], rows[UNCHANGED]
     if plain.located is not None:
         return (
-            f" The finder boxes {share(plain.located, 0)} of lesions well, {share(on.located, 0)} with calipers "
+            f" It boxes {share(plain.located, 0)} of lesions well, {share(on.located, 0)} with calipers "
             f"painted on them, and {share(beside.located, 0)} with calipers painted beside them."
         )
     shift = on.probability_shift or 0

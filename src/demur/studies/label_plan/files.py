@@ -11,12 +11,12 @@ from demur.data.base import Strict
 from demur.data.case import CaseCheck
 from demur.data.checked import CheckedCohort
 from demur.data.labels import listed
-from demur.data.policy import Gate, Strata
+from demur.data.policy import Gate, PolicySettings, Strata
 from demur.data.problems import PLANNED_ID, planned_id
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.files import content_key
 from demur.io.tables.table import read_table
-from demur.model.card import Source, StoredPolicySettings
+from demur.model.card import Scope, Source
 from demur.stats.arrays import Ints
 from demur.studies.output import view_cells
 
@@ -27,7 +27,7 @@ SHOWS_A_SCORE = re.compile(
     re.IGNORECASE,
 )
 
-FORMAT = 1
+FORMAT = 2
 
 
 def content_of(check: CaseCheck) -> str:
@@ -60,16 +60,24 @@ class Plan(Strict):
     patients: int
     """In the pool, that pass the gates."""
     known_to_be_new: bool
-    settings: StoredPolicySettings
+    settings: PolicySettings
     gate: Gate
     strata: Strata | None
     cases: list[PlannedCase]
     pool: PoolSample
+    scope: Scope | None = None
+    """What the scores are of. Format 1 did not say."""
+    independent: bool = False
 
     @property
     def name(self) -> str:
-        """Each case's id begins with it. It changes with any edit."""
-        return f"{'chosen' if self.strata else 'random'}-{content_key(self.model_dump(mode='json'))[:8]}"
+        """Each case's id begins with it. It is a hash of the keys that were stored, so it changes with any edit."""
+        stored = self.model_dump(mode="json", exclude_unset=True)
+        return f"{'chosen' if self.strata else 'random'}-{content_key(stored)[:8]}"
+
+    def as_stored(self) -> "Plan":
+        """With every default written out, so that a later release's defaults can't change it."""
+        return Plan.model_validate(self.model_dump(mode="json"))
 
 
 def to_label(cases: CheckedCohort, plan: Plan, folder: Path) -> pd.DataFrame:
@@ -88,9 +96,11 @@ def to_label(cases: CheckedCohort, plan: Plan, folder: Path) -> pd.DataFrame:
 
 
 def refuse_to_lose_labels(path: Path) -> None:
-    """Labels that were typed into an earlier list are someone's work, which not even --force may replace."""
+    """Labels that were typed into an earlier list are someone's work, which nothing may replace."""
     if path.is_file() and any(read_table(path, ["label"], {}, "utf-8").text("label")):
-        raise InputError(f"{path} has labels in it, so not even --force replaces it. Choose another --out.")
+        raise InputError(
+            f"{path} has labels in it, so not even {option('force', True)} replaces it. Choose another {option('out')}."
+        )
 
 
 def write_plan(plan: Plan, path: Path) -> None:
@@ -108,7 +118,7 @@ def read_plan(path: Path, model_id: str) -> Plan:
             raise InputError(f"{path} has plan format {values['format']}; this demur reads up to {FORMAT}. Upgrade it.")
         name, plan = values.pop("name"), Plan.model_validate(values)
     except FileNotFoundError:
-        raise InputError(f"--plan {path}: there is no such file.") from None
+        raise InputError(f"{option('plan')} {path}: there is no such file.") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is not a {PLAN_FILE} as demur plan writes it.") from None
     if name != plan.name:
@@ -129,11 +139,11 @@ def places_in_plan(cases: CheckedCohort, plan: Plan) -> Ints:
     ]:
         raise InputError(
             f"{len(unusable)} cases can't be read, such as {min(unusable)} If {TO_LABEL} was moved, put it back or "
-            "give --image-dir. A row that you delete counts as a missing label."
+            f"give {option('image_dir')}. A row that you delete counts as a missing label."
         )
     marks = {name: mark for name in ids if (mark := PLANNED_ID.match(name.casefold()))}
     if others := sorted({mark[1] for mark in marks.values()} - {plan.name}):
-        raise InputError(f"These cases are from the plan {others[0]}, and --plan gives {plan.name}.")
+        raise InputError(f"These cases are from the plan {others[0]}, and the one given is {plan.name}.")
     known = {case.content: place for place, case in enumerate(plan.cases)}
     places = np.array([known.get(content_of(check), -1) for check in cases.checks])
     faults = {

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.arguments import values_of
+from demur.arguments import names, values_of
 from demur.data.performance import Record
 from demur.data.policy import PolicySettings, SiteMap, TierName
+from demur.errors import flag
 from demur.model.card import ModelCard
-from demur.options import Reading
+from demur.options import AdaptOptions, Reading
 from demur.report.findings.targets import Trial, pooled_rates
 from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share, supported
 from demur.stats.arrays import Bools, Floats
@@ -150,29 +151,35 @@ def sibling(folder: Path, ending: str) -> Path:
     return next(path for path in names if not path.exists())
 
 
-def reading_flags(reading: Reading, positive: Sequence[str], **switches: bool) -> list[str]:
-    """The options that read a cohort as it was just read."""
-    flags = [f"--positive={name}" for name in positive]
-    for name, value in values_of(reading, Reading).items():
-        flag = "--column" if name == "columns" else f"--{name.replace('_', '-')}"
+def _flags(options: AdaptOptions) -> list[str]:
+    """The options that read and score a cohort as it just was."""
+    flags = [f"{flag('positive')}={name}" for name in names(options.positive)]
+    for name, value in values_of(options, Reading).items():
         if isinstance(value, Mapping):
-            flags += [f"{flag}={old}={new}" for old, new in value.items()]
+            flags += [f"{flag(name)}={old}={new}" for old, new in value.items()]
         elif value not in (None, "utf-8"):
-            flags.append(f"{flag}={value}")
-    return flags + [f"--{name.replace('_', '-')}" for name, on in switches.items() if on]
+            flags.append(f"{flag(name)}={value}")
+    return flags + [flag(name) for name in ("cropped", "skip_bad") if getattr(options, name)]
 
 
-def next_commands(
-    model: Path, card: ModelCard, cohort: object, out: Path, flags: Sequence[str], plan: Path | None
-) -> Commands:
-    """For after `adapt` has written to `out`."""
-    cohort, cropped = Path(cohort) if isinstance(cohort, str) else cohort, [own for own in flags if own == "--cropped"]
-    recipe = card.provenance.recipe_outline.name
+def next_commands(model: Path, card: ModelCard, options: AdaptOptions, plan: Path | None) -> Commands:
+    """For after `adapt` has written its results."""
+    cohort, out = Path(options.cohort) if isinstance(options.cohort, str) else options.cohort, Path(options.out)
+    flags, recipe = _flags(options), card.provenance.recipe_outline.name
+    of_the_site = [flag(name) for name in ("find", "independent") if getattr(options, name)]
+    cropped = [flag("cropped")] if options.cropped else []
     return Commands(
         adapt=command_line(
-            "adapt", model, cohort, *(("--plan", plan) if plan else ()), *flags, "--out", sibling(out, "next")
+            "adapt",
+            model,
+            cohort,
+            *(("--plan", plan) if plan else ()),
+            *flags,
+            *of_the_site,
+            "--out",
+            sibling(out, "next"),
         ),
-        plan=command_line("plan", out / "model", "POOL", *cropped, "--out", sibling(out, "plan")),
+        plan=command_line("plan", out / "model", "POOL", *cropped, *of_the_site, "--out", sibling(out, "plan")),
         train=command_line(
             "train",
             "FIRST_COHORT",
@@ -183,5 +190,5 @@ def next_commands(
             "--out",
             sibling(out, "trained"),
         ),
-        inherited=inherited_settings(card),
+        inherited=inherited_settings(card.certificate),
     )

@@ -1,19 +1,15 @@
 """`demur plan`: choose which cases to label, and say what they will probably certify."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from demur.arguments import command
 from demur.data.checked import CheckedCohort
 from demur.data.labels import listed
 from demur.data.problems import refuse_chosen
-from demur.errors import InputError
+from demur.errors import InputError, flag, option
 from demur.io.reading import paths_among
-from demur.io.rows import ReadOptions
 from demur.io.tables.cells import write_csv
-from demur.model.card import StoredPolicySettings
-from demur.model.decisions import Decisions
+from demur.model.decide import Decisions
 from demur.model.loaded import predictor_of
 from demur.options import PlanOptions
 from demur.progress import Notices
@@ -37,7 +33,15 @@ from demur.studies.label_plan.next_step import command_line, sibling
 from demur.studies.label_plan.report import planning_report
 from demur.studies.output import Result, publish
 from demur.studies.scored import score_cohort
-from demur.studies.site_model import inherited_settings, known_to_be_new, new_cases, require_boxes, site_gate
+from demur.studies.site_model import (
+    before_any_site_map,
+    inherited_settings,
+    known_to_be_new,
+    require_boxes,
+    site_evidence,
+    site_gate,
+    site_scope,
+)
 from demur.studies.study import changed_policy, named_inputs
 
 _POOL_KEPT = 5000
@@ -62,31 +66,33 @@ def plan(options: PlanOptions) -> Result:
         options.out, paths_among([*sources, predictor.path]), options.force, [PLAN_FILE, TO_LABEL]
     ) as output:
         refuse_to_lose_labels(output.folder / TO_LABEL)
-        read = predictor.read(
-            sources, ReadOptions.of(options), notices, skip_bad=options.skip_bad, naming=naming, find=options.find
-        )
+        read = predictor.read(sources, options, notices, naming=naming)
         output.spare(read.files)
         refuse_chosen(read.cases.id, read.extra)
-        predictor, read = predictor.for_cohort(read, notices)
-        card, settings = predictor.card, changed_policy(inherited_settings(predictor.card), options.overrides)
+        read = predictor.to_search(read) if options.find else read
+        require_boxes(read, predictor)
+        if labelled := int((read.cases.label != "").sum()):
+            notices.add(f"{labelled} cases of the pool have a label. The plan does not look at those, or copy them.")
+        pool = score_cohort(predictor, read, {}, options.cache, notices)
+        pool = pool.new_to_the_model(predictor.card.provenance.images, "trained", notices)
+        pool = pool.new_to_the_model(predictor.card.adaptation_images, "adapted", notices)
+        card, checked = pool.card, pool.cases
+        settings = changed_policy(inherited_settings(pool.certificate), options.overrides)
         if settings.kind != "certified":
             raise InputError(
                 f"A plan is for a certified policy. For policy.kind={settings.kind}, label a random sample."
             )
-        require_boxes(read, predictor)
-        if labelled := int((read.cases.label != "").sum()):
-            notices.add(f"{labelled} cases of the pool have a label. The plan does not look at those, or copy them.")
-        checked, measured = score_cohort(predictor, read, {}, [], options.cache, notices)
-        checked, measured = new_cases(checked, measured, card.training_images, "trained", notices)
-        checked, measured = new_cases(checked, measured, card.adaptation_images, "adapted", notices)
-        gate = site_gate(checked, measured, card, settings, notices)
-        decisions = replace(predictor.decider, site_map=None, cutoff=gate.limit).decide(measured)
+        gate, source = site_gate(pool, settings, notices), sources_of(checked.cohort)[0]
+        site_evidence(source, known_to_be_new(pool), options.independent, notices)
+        decisions = before_any_site_map(pool, gate)
         eligible = np.flatnonzero(checked.patients.independent & (decisions.stopped_by == ""))
         if options.labels > len(eligible):
-            raise InputError(f"--labels {options.labels}: only {len(eligible)} of the pool's patients pass the gates.")
+            raise InputError(
+                f"{option('labels', options.labels)}: only {len(eligible)} of the pool's patients pass the gates."
+            )
 
         planner, patients = (
-            Planner.of(decisions.probability[eligible], card.seed, card.site_map),
+            Planner.of(decisions.probability[eligible], card.seed, card.certificate.site_map),
             int(checked.patients.independent.sum()),
         )
         design, passing = planner.choose(options.labels, settings).design, len(eligible) / patients
@@ -94,10 +100,10 @@ def plan(options: PlanOptions) -> Result:
         drawn, scores = checked.take(eligible[places]), planner.score[places]
         made = Plan(
             model=predictor.id,
-            source=sources_of(checked.cohort)[0],
+            source=source,
             patients=len(eligible),
-            known_to_be_new=known_to_be_new(checked),
-            settings=StoredPolicySettings.taken_from(settings),
+            known_to_be_new=known_to_be_new(pool),
+            settings=settings,
             gate=gate,
             strata=strata,
             cases=[
@@ -105,7 +111,9 @@ def plan(options: PlanOptions) -> Result:
                 for check, score in zip(drawn.checks, scores, strict=True)
             ],
             pool=_pool_sample(checked, decisions),
-        )
+            scope=site_scope(pool),
+            independent=options.independent,
+        ).as_stored()
         write_plan(made, output.staging / PLAN_FILE)
         listing = to_label(drawn, made, output.folder)
         write_csv(listing, output.staging / TO_LABEL)
@@ -118,9 +126,9 @@ def plan(options: PlanOptions) -> Result:
         forecast = Forecast.of(planner.forecast(design, options.labels, settings), options.labels, settings, passing)
         files = (
             output.folder / TO_LABEL,
-            "--plan",
+            flag("plan"),
             output.folder / PLAN_FILE,
-            *(["--cropped"] if options.cropped else []),
+            *([flag("cropped")] if options.cropped else []),
         )
         found = Planning(
             model=predictor.id,
@@ -137,6 +145,6 @@ def plan(options: PlanOptions) -> Result:
             budgets=other_budgets(planner, forecast, settings, passing),
             targets=other_targets(planner, options.labels, settings, passing),
             left_out=checked.left_out,
-            adapt_command=command_line("adapt", predictor.path, *files, "--out", sibling(output.folder, "adapted")),
+            adapt_command=command_line("adapt", predictor.path, *files, flag("out"), sibling(output.folder, "adapted")),
         )
-        return publish(output, "plan", found, planning_report(found, card), notices, None, False, predictor.boxes)
+        return publish(output, "plan", found, planning_report(found, card), notices, None, False, card)

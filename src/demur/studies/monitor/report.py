@@ -65,16 +65,16 @@ def drift_findings(batch: drift.Batch, reference: Reference) -> Drift:
 def _distributions(batch: Batch, card: ModelCard) -> Figure:
     figure, axes = panels(2, 3.1)
     shown = {
-        "Unfamiliarity": (card.reference.unfamiliarity, batch.unfamiliarity),
-        "Probability": (card.reference.probability, batch.probability),
+        "Unfamiliarity": (card.certificate.reference.unfamiliarity, batch.unfamiliarity),
+        "Probability": (card.certificate.reference.probability, batch.probability),
     }
     for axis, (title, (reference, own)) in zip(axes, shown.items(), strict=True):
         axis.ecdf(reference, color=BLUE, label="Reference")
         if len(values := own[np.isfinite(own)]):
             axis.ecdf(np.sort(values)[:: max(len(values) // 2000, 1)], color=ORANGE, linestyle="--", label="This batch")
         axis.set(xlabel=title, ylabel="Share of patients at or below")
-    if card.gate.enabled:
-        axes[0].axvline(card.gate.cutoff, linestyle=":", color=GREY, label="The gate's cut-off")
+    if card.certificate.gate.enabled:
+        axes[0].axvline(card.certificate.gate.cutoff, linestyle=":", color=GREY, label="The gate's cut-off")
     axes[0].legend(loc="lower right")
     return figure
 
@@ -140,7 +140,8 @@ def monitoring_verdicts(found: Monitoring) -> list[Verdict]:
 
 def monitoring_report(found: Monitoring, batch: Batch, card: ModelCard) -> Report:
     caption = (
-        f"One case per patient, against at least {card.reference.patients} reference patients. A test alarms only if "
+        f"One case per patient, against at least {card.certificate.reference.patients} reference patients. "
+        "A test alarms only if "
         f"its effect is large enough and its p-value is at most {found.tests[0].level:g}. The effect is the "
         "Kolmogorov-Smirnov distance for the two distributions, and the difference for shares."
     )

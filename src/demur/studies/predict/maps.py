@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,9 @@ from demur.files import atomic, content_key
 from demur.io import slides
 from demur.io.images.crops import outlined
 from demur.io.loading import picture
-from demur.model.decisions import Measured, Placement
-from demur.model.found import as_placed
+from demur.model.decide import Decider, Measured, Region
 from demur.model.predictor import Predictor
-from demur.model.scoring import CaseScore
+from demur.model.scoring import ScoredCase
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FRAME_SIDE = 480
-Explained = tuple[str, str, tuple[View, ...], Placement | None]
+Explained = tuple[str, str, tuple[View, ...], Region]
 """A case's id, its predicted class (empty if it has none), its views and where it was looked at."""
 
 
@@ -63,17 +63,22 @@ def heat_maps(
     return figure
 
 
-def write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: Path) -> None:
+def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: Path) -> None:
     # Matplotlib takes longer to import than an image takes to triage.
     from demur.report.blocks import Chart
     from demur.report.page import save_chart
 
     pass
 
-    for number, (slide, scored) in enumerate(score.tiles.items(), 1):
+    by_slide = defaultdict(list)
+    for view, logits, *_ in score.instances:
+        if view and view.tile and np.isfinite(logits).all():
+            by_slide[view.path].append((view.tile, logits))
+    decider = Decider.of(predictor.card, predictor.certificate_for("image", "none"))
+    for number, (slide, scored) in enumerate(by_slide.items(), 1):
         tiles, logits = [tile for tile, _ in scored], np.stack([logits for _, logits in scored])
         count, side = len(tiles), tiles[0].side
-        answers = predictor.decider.decide(Measured(logits, np.zeros(count), np.full(count, ""), np.full(count, False)))
+        answers = decider.decide(Measured.of(logits, np.zeros(count)))
         maps = {
             "Probability": (answers.probability, 1.0),
             "Entropy (nats)": (answers.entropy, math.log(2)),
@@ -83,14 +88,14 @@ def write_heat_maps(predictor: Predictor, case: str, score: CaseScore, folder: P
             ),
         }
         draw = partial(heat_maps, slides.thumbnail(slide, side), slides.grid_shape(slide, side), tiles, maps)
-        save_chart(Chart(_file_stem(case, number, len(score.tiles)), "", draw), folder)
+        save_chart(Chart(_file_stem(case, number, len(by_slide)), "", draw), folder)
 
 
-def _with_found_boxes(explanation: Image.Image, view: View, placement: Placement | None) -> Image.Image:
+def _with_found_boxes(explanation: Image.Image, view: View, region: Region) -> Image.Image:
     """The whole frame goes first, with each lesion that was found in it."""
-    if not (placement and placement.searched and placement.box):
+    if region.source != "found" or region.box is None:
         return explanation
-    boxes = [own.box for own in placement.lesions if own.frame == placement.frame] or [placement.box]
+    boxes = [own.box for own, *_ in region.lesions if own.box and own.frame == region.frame] or [region.box]
     frame = outlined(picture(view).image, boxes, None, _FRAME_SIDE)
     joined = Image.new("RGB", (frame.width + explanation.width, max(frame.height, explanation.height)))
     joined.paste(frame)
@@ -100,15 +105,15 @@ def _with_found_boxes(explanation: Image.Image, view: View, placement: Placement
 
 def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder: Path, whole_ensemble: bool) -> None:
     def write(item: Explained) -> None:
-        case, predicted, views, placement = item
-        if placement and placement.searched:
-            views = (as_placed(views[0], placement),) if placement.box else ()
+        case, predicted, views, region = item
+        if np.isfinite(region.confidence):
+            views = (region.placed(views[0]),) if region.box else ()
         for number, view in enumerate(views if predicted else (), 1):
             if slides.is_slide(view.path):
                 continue
             if shown := predictor.explainer(view, [predictor.card.classes.index(predicted)], whole_ensemble):
                 with atomic(folder / f"{_file_stem(case, number, len(views))}.png") as scratch:
-                    _with_found_boxes(shown.side_by_side, view, placement).save(scratch)
+                    _with_found_boxes(shown.side_by_side, view, region).save(scratch)
 
     folder.mkdir(parents=True, exist_ok=True)
     list(parallel_map(write, cases))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.data.crop import Crop
+from demur.data.policy import Scaling
 from demur.io.images.pixels import Pixels
 from demur.model.runtime import Runtime
 from demur.model.specs import Member, TrunkSpec
@@ -173,7 +174,7 @@ class Network(nn.Module):
             logits, embeddings = self(inputs, _aspects(aspects, self.runtime))
         return logits[: len(crops)].cpu().numpy(), embeddings[: len(crops)].cpu().numpy()
 
-    def gradcam(self, crop: Pixels, towards: Sequence[int], members: Sequence[int]) -> Floats:
+    def gradcam(self, crop: Pixels, towards: Sequence[int], members: Mapping[int, Scaling]) -> Floats:
         """The mean map of `members`, which all take `crop`, for the classes `towards`. It runs from 0 to 1.
 
         The map is the sum over channels of gradient times activation, at the last layer whose vectors still stand
@@ -187,11 +188,11 @@ class Network(nn.Module):
             for number in members:
                 trunk = self.trunks[self.members[number].trunk]
                 if norm := _last_attention_norm(trunk):
-                    coarse = _map_in_trunk(self, number, norm, image, towards)
+                    coarse = _map_in_trunk(self, number, norm, image, members[number].scale, towards)
                 else:
                     if trunk not in features:
                         features[trunk] = trunk(image)
-                    coarse = _map_in_head(self, number, features[trunk], towards)
+                    coarse = _map_in_head(self, number, features[trunk], members[number].scale, towards)
                 fine = functional.interpolate(coarse.relu()[None], size, mode="bilinear")[0, 0].cpu().numpy()
                 total += fine / max(fine.max(), 1e-12)
         return np.asarray(total / max(total.max(), 1e-12))
@@ -208,8 +209,10 @@ def _centred(activation: Tensor) -> Tensor:
     return activation - activation.mean(dim=(1, 2), keepdim=True)
 
 
-def _map_in_head(network: Network, number: int, features: Tensor, towards: Sequence[int]) -> Tensor:
-    head, scale = network.heads[number], network.members[number].calibration.scale
+def _map_in_head(
+    network: Network, number: int, features: Tensor, scale: Sequence[float], towards: Sequence[int]
+) -> Tensor:
+    head = network.heads[number]
     local = head.local(features).float().detach().requires_grad_()
     with torch.enable_grad():
         gradient = _gradient(head.conclude(local, local.new_zeros(1)), scale, towards, local)
@@ -232,7 +235,9 @@ def _as_grid(tokens: Tensor, channels: int) -> Tensor:
     return flat[-(side**2) :].float().reshape(1, side, side, channels)
 
 
-def _map_in_trunk(network: Network, number: int, norm: nn.LayerNorm, image: Tensor, towards: Sequence[int]) -> Tensor:
+def _map_in_trunk(
+    network: Network, number: int, norm: nn.LayerNorm, image: Tensor, scale: Sequence[float], towards: Sequence[int]
+) -> Tensor:
     member, own_thread, outputs = network.members[number], threading.get_ident(), []
 
     def keep(_layer: nn.Module, _inputs: object, output: Tensor) -> None:
@@ -241,7 +246,7 @@ def _map_in_trunk(network: Network, number: int, norm: nn.LayerNorm, image: Tens
 
     with torch.enable_grad(), norm.register_forward_hook(keep):
         logits = network.heads[number](network.trunks[member.trunk](image), None)
-        gradient = _gradient(logits, member.calibration.scale, towards, outputs[0])
+        gradient = _gradient(logits, scale, towards, outputs[0])
     (channels,) = norm.normalized_shape
     # Attention makes the signed sum cancel, so that its sign differs from one training to the next.
     return (_as_grid(gradient, channels) * _centred(_as_grid(outputs[0], channels))).relu().sum(dim=3)

@@ -34,11 +34,11 @@ class _Calibrated(nn.Module):
 
     def __init__(self, network: Network, card: ModelCard, familiarity: Familiarity) -> None:
         super().__init__()
-        self.network, self.site = network, card.site_map
+        self.network, self.site = network, card.certificate.site_map
         passes = [max(member.head.passes, 1) for member in card.members]
         constants = {
-            "scale": np.repeat([member.calibration.scale for member in card.members], passes, axis=0),
-            "bias": np.repeat([member.calibration.bias for member in card.members], passes, axis=0),
+            "scale": np.repeat([own.scale for own in card.certificate.calibrations], passes, axis=0),
+            "bias": np.repeat([own.bias for own in card.certificate.calibrations], passes, axis=0),
             "positive": np.isin(card.classes, card.positive),
             "centre": familiarity.mean,  # Older exporters confuse a buffer called mean with the operation.
             "whitening": familiarity.whitening,
