@@ -30,7 +30,7 @@ class FrozenTrunk(Protocol):
         """`(crops, views, grid, grid, channels)` for at most one batch. A fine-tuned trunk's grid is its mean."""
 
 
-class Heads(Protocol):
+class FrozenHeads(Protocol):
     @property
     def members(self) -> Sequence[Member]: ...
 
@@ -93,7 +93,7 @@ class EngineHeads:
         return logits, embeddings
 
 
-def frozen_heads(members: Sequence[Member], files: Sequence[Path], runtime: Runtime) -> Heads:
+def frozen_heads(members: Sequence[Member], files: Sequence[Path], runtime: Runtime) -> FrozenHeads:
     """On a CPU, heads run in fp32 whatever the trunk's precision."""
     if runtime.on_cpu and (members[0].head.kind == "tokens" or all(graph_file(file).exists() for file in files)):
         pairs = zip(members, files, strict=True)

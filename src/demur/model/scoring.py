@@ -16,7 +16,7 @@ from demur.io.slides import expand
 from demur.model.cache import Cache
 from demur.model.card import Boxes, Unit
 from demur.model.extraction import Extractor
-from demur.model.networks import Heads, StoredNetwork, frozen_heads, frozen_trunk
+from demur.model.networks import FrozenHeads, StoredNetwork, frozen_heads, frozen_trunk
 from demur.model.runtime import Runtime
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
@@ -128,7 +128,7 @@ class Scorer:
 
     extractors: Sequence[Extractor]
     crops: Sequence[Crop]
-    readout: Heads
+    readout: FrozenHeads
 
     @classmethod
     def of(cls, network: StoredNetwork, weights_digests: Sequence[str], runtime: Runtime) -> "Scorer":
