@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from demur.studies.screen import screen
     from demur.studies.study import read_cohort
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cohort",
     "DemurError",

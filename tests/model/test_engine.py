@@ -18,7 +18,8 @@ from demur.model.cache import Cache
 from demur.model.engine import int8
 from demur.model.engine.graph import Graph, graph_file
 from demur.model.extraction import Extractor
-from demur.model.networks import EngineHeads, EngineTrunk, Proposer, frozen_heads, frozen_trunk
+from demur.model.finder import proposer
+from demur.model.networks import EngineHeads, EngineTrunk, frozen_heads, frozen_trunk
 from demur.model.runtime import INT8, PLAIN
 from demur.model.specs import FinderSpec, HeadSpec, Member
 from demur.progress import Notices
@@ -148,9 +149,9 @@ def test_the_heads_give_torchs_logits_and_embeddings(tmp_path, kind, grid, passe
 def test_the_finder_gives_torchs_boxes(tmp_path, exported):
     spec = FinderSpec(channels=6, grid=5, width=4)
     head, tokens = FinderHead(spec), np.random.default_rng(0).normal(size=(1, 5, 5, 6)).astype(np.float32)
-    found = Proposer(spec, randomised(head, tmp_path / "finder", exported)).run(tokens)
+    found = proposer(spec, randomised(head, tmp_path / "finder", exported))(tokens)
     for ours, theirs in zip(found, head(torch.tensor(tokens)), strict=True):
-        assert ours == pytest.approx(theirs[0].detach().numpy(), abs=1e-4)
+        assert ours == pytest.approx(theirs.detach().numpy(), abs=1e-4)
 
 
 def test_a_changed_or_missing_graph_is_refused(trained, tmp_path):

@@ -227,6 +227,10 @@ class ModelCard(Strict):
         return self.model_copy(update={"certificates": [*renewed, *kept]})
 
     @property
+    def finds_lesions(self) -> bool:
+        return self.finder is not None
+
+    @property
     def adaptation_images(self) -> set[str]:
         return {image for own in self.certificates if own.adaptation for image in own.adaptation.images}
 

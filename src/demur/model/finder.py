@@ -3,20 +3,32 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from demur.data.boxes import Box, Size
 from demur.data.case import CaseCheck, View, ViewCheck
+from demur.errors import ModelError
+from demur.io.images.crops import cut
+from demur.io.images.pixels import Pixels
 from demur.io.loading import load_view
+from demur.model.card import ModelCard
+from demur.model.engine import old_formats
+from demur.model.engine.graph import Forward
 from demur.model.extraction import Extractor
-from demur.model.networks import Proposer
+from demur.model.folder import FINDER_FILES
+from demur.model.networks import exported, frozen_trunk
+from demur.model.probe import probe_picture
+from demur.model.runtime import Runtime
 from demur.model.scoring import Instance, ScoredCase, Scorer, crop_piece
+from demur.model.specs import FinderSpec
+from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
 CINE_FRAMES = 5
+_PROBE_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
 
 _SAME_LESION = 0.4
 """Proposals that overlap the best one by this IoU are of one lesion."""
@@ -47,7 +59,7 @@ class _Search(NamedTuple):
         return _Candidate((replace(self.view, box=lesion.box),), lesion.confidence)
 
 
-def _in_pixels(box: NDArray[np.floating], size: Size) -> Box:
+def _in_pixels(box: Floats, size: Size) -> Box:
     """Whole pixels, so that a box that is written down and given back cuts the same crop."""
     limits = np.array(size)
     low = np.clip(np.round(box[:2] * limits), 0, np.maximum(limits - _LEAST_SIDE, 0))
@@ -55,7 +67,7 @@ def _in_pixels(box: NDArray[np.floating], size: Size) -> Box:
     return Box(*low.tolist(), *high.tolist())
 
 
-def lesions_from(belief: NDArray[np.floating], boxes: NDArray[np.floating], size: Size) -> list[Proposal]:
+def lesions_from(belief: Floats, boxes: Floats, size: Size) -> list[Proposal]:
     """At least one, the most confident first. Each is the weighted mean of its proposals, with their summed belief.
 
     `boxes` are shares of the frame, whose `size` is in pixels.
@@ -75,12 +87,41 @@ def lesions_from(belief: NDArray[np.floating], boxes: NDArray[np.floating], size
     return sorted(found, key=lambda lesion: -lesion.confidence)
 
 
+def proposer(spec: FinderSpec, file: Path) -> Forward:
+    """From a frame's features to each token's belief, and its box in shares of the frame. It runs on the CPU."""
+    return exported(file) or old_formats.finder_head(spec, file)
+
+
 @dataclass(frozen=True)
 class LesionFinder:
     extractor: Extractor
-    head: Proposer
+    head: Forward
     min_confidence: float
     also_from: float
+
+    @classmethod
+    def load(cls, folder: Path, card: ModelCard, runtime: Runtime) -> "LesionFinder | None":
+        """A model's finder, if it has one, once it has proposed its stored box for the probe picture."""
+        if (stored := card.finder) is None:
+            return None
+        trunk_file, head_file = (folder / name for name in FINDER_FILES)
+        frames = Extractor(frozen_trunk(stored.trunk, trunk_file, runtime), card.checksums[trunk_file.name], 1, runtime)
+        head = proposer(stored.head, head_file)
+        finder = cls(frames, head, stored.min_confidence, stored.also_from)
+        if not np.abs(finder.probe_box() - stored.probe).max() <= _PROBE_TOLERANCE[runtime.precision]:
+            raise ModelError(
+                f"{folder} no longer finds the box that it was saved with, in a probe image. "
+                f"It was made with {card.provenance.libraries}."
+            )
+        return finder
+
+    def _propose(self, frame: Pixels) -> tuple[Floats, Floats]:
+        belief, boxes = self.head(self.extractor([frame])[0])
+        return belief[0].astype(float), boxes[0].astype(float)
+
+    def probe_box(self) -> Floats:
+        belief, boxes = self._propose(cut(*probe_picture(), self.extractor.trunk.spec.crop))
+        return np.asarray(np.average(boxes, axis=0, weights=belief + 1e-9))
 
     def _search(self, view: View, fingerprint: bool = False) -> _Search:
         """The best lesion, however unsure, and then any other likely ones. A box that is given is believed."""
@@ -88,8 +129,7 @@ class LesionFinder:
         check, crops = load_view(view, [crop], fingerprint)
         if not crops or view.box:
             return _Search(view, check, [Proposal(view.box, 1)] if view.box and crops else [])
-        proposals = self.head.run(self.extractor([crops[crop]])[0])
-        best, *others = lesions_from(*proposals, check.size)
+        best, *others = lesions_from(*self._propose(crops[crop]), check.size)
         return _Search(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
 
     def _is_sure(self, search: _Search) -> bool:

@@ -12,7 +12,7 @@ from demur.io.images.pixels import Pixels
 from demur.model.engine import dinov2, old_formats
 from demur.model.engine.graph import Array, Forward, Session, graph_file, onnx_runtime, with_weights
 from demur.model.runtime import Runtime
-from demur.model.specs import FinderSpec, Member, TrunkSpec
+from demur.model.specs import Member, TrunkSpec
 
 if TYPE_CHECKING:
     from demur.training.nets.network import Network
@@ -38,7 +38,7 @@ class FrozenHeads(Protocol):
         """`(images, members, classes)` logits, and the first trunk's embeddings. `features` go by trunk."""
 
 
-def _exported(file: Path) -> Session | None:
+def exported(file: Path) -> Session | None:
     """The weights in `file` on the graph that lies beside them, or None if there is no graph."""
     graph = graph_file(file)
     return Session(with_weights(graph.read_bytes(), file)) if graph.exists() else None
@@ -62,7 +62,7 @@ def frozen_trunk(spec: TrunkSpec, file: Path, runtime: Runtime) -> FrozenTrunk:
         engine = f"onnxruntime {onnx_runtime().__version__} {file_digest(graph_file(file)) if has_graph else ''}"
         if dinov2.suits(spec) and (in_int8 or not has_graph):
             return EngineTrunk(spec, engine, dinov2.build(spec, file, in_int8, exact=has_graph))
-        if session := _exported(file):
+        if session := exported(file):
             return EngineTrunk(spec, engine, session)
     from demur.training.nets.network import TorchTrunk
 
@@ -97,22 +97,10 @@ def frozen_heads(members: Sequence[Member], files: Sequence[Path], runtime: Runt
     """On a CPU, heads run in fp32 whatever the trunk's precision."""
     if runtime.on_cpu and (members[0].head.kind == "tokens" or all(graph_file(file).exists() for file in files)):
         pairs = zip(members, files, strict=True)
-        return EngineHeads(members, [_exported(file) or old_formats.token_head(own.head, file) for own, file in pairs])
+        return EngineHeads(members, [exported(file) or old_formats.token_head(own.head, file) for own, file in pairs])
     from demur.training.nets.network import Readout
 
     return Readout(members, files).accelerate(runtime)
-
-
-class Proposer:
-    """The finder's head. It always runs on the CPU, in fp32."""
-
-    def __init__(self, spec: FinderSpec, file: Path) -> None:
-        self._forward = _exported(file) or old_formats.finder_head(spec, file)
-
-    def run(self, features: Array) -> tuple[Array, Array]:
-        """For one frame's stored features: each token's belief, and its box in shares of the frame."""
-        belief, boxes = self._forward(features)
-        return belief[0].astype(float), boxes[0].astype(float)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from demur.model.decide import Decider, Decisions, Measured, lesion_distances
 from demur.model.explain import Explainer
 from demur.model.finder import LesionFinder
 from demur.model.folder import CARD_FILE, read_card, read_weights
-from demur.model.probe import open_finder, open_scorer, runtime_for
+from demur.model.probe import open_scorer, runtime_for
 from demur.model.scoring import ScoredCase, Scorer, batched, crop_piece, pieces
 from demur.options import CaseOptions
 from demur.progress import Notices, track
@@ -59,7 +59,7 @@ class Predictor:
         scorer, notices = open_scorer(path, card, network, runtime_for(card, device, precision))
         if card.random_weights:
             notices.append(RANDOM_WEIGHTS)
-        model_id, finder = file_digest(path / CARD_FILE)[:16], open_finder(path, card, scorer.runtime)
+        model_id, finder = file_digest(path / CARD_FILE)[:16], LesionFinder.load(path, card, scorer.runtime)
         explainer = Explainer(network, scorer.runtime, card.certificate.calibrations)
         return cls(path, model_id, card, explainer, familiarity, scorer, finder, notices)
 

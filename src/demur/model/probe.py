@@ -11,10 +11,7 @@ from demur.errors import ModelError, option
 from demur.io.images.crops import cut, log_aspect
 from demur.model.card import ModelCard, arithmetic_of
 from demur.model.engine import int8
-from demur.model.extraction import Extractor
-from demur.model.finder import LesionFinder
-from demur.model.folder import FINDER_FILES
-from demur.model.networks import FrozenTrunk, Proposer, StoredNetwork, frozen_trunk
+from demur.model.networks import StoredNetwork
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import CroppedView, Scorer
 from demur.stats.arrays import Floats
@@ -22,7 +19,6 @@ from demur.stats.arrays import Floats
 _BF16_TOLERANCE = 0.25
 _BF16_LEAST_SCALE = 3.0
 _INT8_TOLERANCE = 0.1
-_BOX_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
 
 
 def probe_picture() -> tuple[Image.Image, Box]:
@@ -33,11 +29,6 @@ def probe_picture() -> tuple[Image.Image, Box]:
     return Image.fromarray(np.dstack(planes).astype(np.uint8)), Box(52, 41, 214, 163)
 
 
-def probe_box(trunk: FrozenTrunk, head: Proposer) -> Floats:
-    belief, boxes = head.run(trunk.extract([cut(*probe_picture(), trunk.spec.crop)], 1)[0])
-    return np.asarray(np.average(boxes, axis=0, weights=belief + 1e-9))
-
-
 def probe_logits(scorer: Scorer) -> Floats:
     image, box = probe_picture()
     view = CroppedView(
@@ -46,17 +37,13 @@ def probe_logits(scorer: Scorer) -> Floats:
     return next(scorer.cases([view], lambda own: own, on_workers=False)).instances[0].logits.astype(float)
 
 
-def made_with(card: ModelCard) -> str:
-    return f"It was made with {card.provenance.libraries}."
-
-
 def agrees_in_int8(card: ModelCard, scorer: Scorer) -> bool:
     stored = card.probe.int8_logits
     return stored is not None and bool(np.abs(probe_logits(scorer) - stored).max() <= _INT8_TOLERANCE)
 
 
 def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
-    """The stored logits are fp32, so in bf16 only a gross fault shows here. The kernels have closer checks."""
+    """The stored logits are fp32, so in bf16 only a gross fault shows here."""
     tolerance, runtime = card.probe.tolerance, scorer.runtime
     if runtime.precision == "bf16":
         tolerance = _BF16_TOLERANCE * max(float(np.abs(card.probe.logits).max()), _BF16_LEAST_SCALE)
@@ -66,14 +53,7 @@ def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
             f"{folder} no longer gives the answers it was saved with: a probe image's logits moved by {drift:.3g} "
             f"({runtime.device}, {runtime.precision}). Either model.json was edited or a library "
             f"changed. The safest way to run it is {option('device', 'cpu')} with {option('precision', 'fp32')}. "
-            f"{made_with(card)}"
-        )
-
-
-def check_probe_box(folder: Path, card: ModelCard, found: Floats, precision: str) -> None:
-    if card.finder and not np.abs(found - card.finder.probe).max() <= _BOX_TOLERANCE[precision]:
-        raise ModelError(
-            f"{folder} no longer finds the box that it was saved with, in a probe image. {made_with(card)}"
+            f"It was made with {card.provenance.libraries}."
         )
 
 
@@ -86,9 +66,7 @@ def runtime_for(card: ModelCard, device: str, precision: str) -> Runtime:
     if "int8" in certified and chosen.on_cpu:
         return INT8
     in_bf16 = Runtime(chosen.device, "bf16")
-    return (
-        in_bf16 if arithmetic_of(in_bf16) in certified and "fp32" not in certified else Runtime(chosen.device, "fp32")
-    )
+    return in_bf16 if arithmetic_of(in_bf16) in certified and "fp32" not in certified else chosen
 
 
 def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: Runtime) -> tuple[Scorer, list[str]]:
@@ -99,7 +77,8 @@ def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: 
             return Scorer.of(network, [card.checksums[file.name] for file in network.trunk_files], own)
         except (RuntimeError, KeyError, ValueError) as error:
             raise ModelError(
-                f"{folder} does not fit its model.json or the installed timm ({str(error)[:200]}). {made_with(card)}"
+                f"{folder} does not fit its model.json or the installed timm ({str(error)[:200]}). "
+                f"It was made with {card.provenance.libraries}."
             ) from None
 
     if runtime == INT8 and int8.available() and agrees_in_int8(card, scorer := scorer_in(INT8)):
@@ -110,13 +89,3 @@ def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: 
     if runtime != PLAIN:
         check_probe(folder, card, scorer := scorer_in(runtime))
     return scorer, []
-
-
-def open_finder(folder: Path, card: ModelCard, runtime: Runtime) -> LesionFinder | None:
-    if card.finder is None:
-        return None
-    trunk = frozen_trunk(card.finder.trunk, folder / FINDER_FILES[0], runtime)
-    head = Proposer(card.finder.head, folder / FINDER_FILES[1])
-    check_probe_box(folder, card, probe_box(trunk, head), runtime.precision)
-    frames = Extractor(trunk, card.checksums[FINDER_FILES[0]], 1, runtime)
-    return LesionFinder(frames, head, card.finder.min_confidence, card.finder.also_from)

@@ -22,7 +22,7 @@ Answer = dict[str, Any]
 
 
 def _box_columns(decisions: Decisions) -> dict[str, NDArray[Any]]:
-    """Only a model with a finder has them, as they would clash with a manifest's in a program that joins the two."""
+    """Only a model that finds lesions has them: they would clash with a manifest's in a program that joins both."""
     regions = decisions.region
     edges = np.array([own.box or [np.nan] * 4 for own in regions], dtype=float)
     return {
@@ -50,7 +50,7 @@ def answer_columns(decisions: Decisions, card: ModelCard) -> dict[str, NDArray[A
         columns |= {
             f"probability_{name}": column for name, column in zip(card.classes, decisions.by_class.T, strict=True)
         }
-    return columns | (_box_columns(decisions) if card.finder else {})
+    return columns | (_box_columns(decisions) if card.finds_lesions else {})
 
 
 def prediction_table(

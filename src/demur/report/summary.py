@@ -207,7 +207,7 @@ def training_sentence(card: ModelCard, terms: Terms) -> str:
 
 def purpose_sentence(card: ModelCard, terms: Terms) -> str:
     seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
-    if any(own.scope.boxes == "found" for own in card.certificates):
+    if card.finds_lesions:
         seen = "a lesion, which it finds unless a person has boxed it,"
     sorting = (
         f"It asks of {seen} whether it is {terms.positive_class}, and then rules that out "

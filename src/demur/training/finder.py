@@ -14,10 +14,8 @@ from demur.data.cohort import Cohort
 from demur.model.card import Finder
 from demur.model.decide import Decisions
 from demur.model.extraction import Extractor
-from demur.model.finder import LesionFinder
+from demur.model.finder import LesionFinder, proposer
 from demur.model.folder import FINDER_FILES
-from demur.model.networks import Proposer, frozen_trunk
-from demur.model.probe import probe_box
 from demur.model.runtime import PLAIN, Runtime
 from demur.model.scoring import ScoredCase
 from demur.model.specs import FinderSpec
@@ -148,16 +146,18 @@ class FinderTrainer:
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
         return jobs
 
+    def _finder(self, job: FinderJob, runtime: Runtime) -> LesionFinder:
+        settings, extractor = self.trainer.recipe.finder, self.frames.tokens.extractor
+        if runtime != extractor.runtime:
+            extractor = Extractor(self.trunk.frozen(runtime), self.trunk.digest, 1, runtime, self.trainer.cache)
+        head = proposer(job.head, job.head_file)
+        return LesionFinder(extractor, head, settings.min_confidence, settings.also_from)
+
     def _score(
         self, job: FinderJob, members: Sequence[MemberJob], cohort: Cohort, runtime: Runtime
     ) -> list[ScoredCase]:
         """By the path that `predict` takes, from the file onward."""
-        settings, trunk = self.trainer.recipe.finder, self.trunk
-        extractor = self.frames.tokens.extractor
-        if runtime != extractor.runtime:
-            extractor = Extractor(trunk.frozen(runtime), trunk.digest, 1, runtime, self.trainer.cache)
-        finder = LesionFinder(extractor, Proposer(job.head, job.head_file), settings.min_confidence, settings.also_from)
-        found = finder.score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
+        found = self._finder(job, runtime).score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
         return list(track(found, f"{job.name}, searching in {runtime.precision}", len(cohort)))
 
     def with_found_boxes(
@@ -192,7 +192,7 @@ class FinderTrainer:
             min_confidence=settings.min_confidence,
             also_from=settings.also_from,
             empty_frames=len(job.empty),
-            probe=probe_box(frozen_trunk(trunk.spec, trunk.file, PLAIN), Proposer(job.head, job.head_file)).tolist(),
+            probe=self._finder(job, PLAIN).probe_box().tolist(),
         )
         images = [*self.frames.cases.fingerprints, *(self.empty.cases.fingerprints if self.empty else ())]
         return FrozenFinder(card, dict(zip(FINDER_FILES, (trunk.file, job.head_file), strict=True)), images)
