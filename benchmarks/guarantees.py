@@ -16,9 +16,9 @@ from scipy.special import expit
 
 from demur.data.policy import Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier, TierName
 from demur.stats.arrays import Bools, Floats, logit
+from demur.stats.calibration import apply_site_map, even_odds, fit_site_map
 from demur.stats.certify import choose_tier
 from demur.stats.policy import Scored, SiteFit, fit_policy, fit_site
-from demur.stats.site import apply_site_map, even_odds, fit_site_map
 
 _POINTS = 5600
 _ROUNDING = 1e-9

@@ -12,7 +12,7 @@ from demur.data.boxes import Box
 from demur.errors import WeightsError
 from demur.io.images.crops import region
 from demur.io.phantoms import SECOND_SCANNER, write_phantoms
-from demur.stats.bootstrap import RESAMPLES
+from demur.stats.metrics import RESAMPLES
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -45,13 +45,13 @@ def _figures_only_where_marked(request):
 def _few_resamples():
     """A small run would spend a third of its time on intervals that its test does not read."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("demur.stats.bootstrap.RESAMPLES", 200)
+        patch.setattr("demur.stats.metrics.RESAMPLES", 200)
         yield
 
 
 @pytest.fixture
 def all_resamples(monkeypatch):
-    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", RESAMPLES)
+    monkeypatch.setattr("demur.stats.metrics.RESAMPLES", RESAMPLES)
 
 
 @pytest.fixture

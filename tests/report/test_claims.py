@@ -11,10 +11,9 @@ import pytest
 import demur
 from demur.data.policy import Policy, PolicySettings, RuleOut, Tier
 from demur.data.recipe import Wording
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import policy_test
-from demur.report.findings.site import SiteStudy, site_thresholds
+from demur.report.findings.performance import Triaged, policy_test
 from demur.report.findings.study import label_sources
+from demur.report.findings.targets import SiteStudy, site_thresholds
 from demur.report.text import Terms, claim, label_scope
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import logit

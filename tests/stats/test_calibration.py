@@ -11,9 +11,8 @@ from sklearn.covariance import OAS
 
 from demur.errors import FitError
 from demur.stats import drift
-from demur.stats.calibration import calibrate, fit_members, fit_scaling
+from demur.stats.calibration import apply_site_map, calibrate, fit_members, fit_scaling, fit_site_map
 from demur.stats.familiarity import SITE_CAP, Familiarity, cutoff, site_cutoff
-from demur.stats.site import apply_site_map, fit_site_map
 
 
 def three_classes(cases=6000):

@@ -16,10 +16,18 @@ from demur.io.tables.scores import read_scores
 from demur.report.findings.performance import headline, rates
 from demur.stats import metrics
 from demur.stats.binomial import errors_allowed, exact_interval, trials_needed
-from demur.stats.bootstrap import resamples
-from demur.stats.discrimination import Ranking, confusion, fpr_at_tpr, net_benefit, youden_threshold
-from demur.stats.metrics import bin_of, ece, ece_floor
-from demur.stats.site import fit_intercept, fit_line
+from demur.stats.calibration import fit_intercept, fit_line
+from demur.stats.metrics import (
+    Ranking,
+    bin_of,
+    confusion,
+    ece,
+    ece_floor,
+    fpr_at_tpr,
+    net_benefit,
+    resamples,
+    youden_threshold,
+)
 from demur.stats.uncertainty import Ensemble, RiskCoverage
 from demur.studies.assess.assess import as_given
 

@@ -7,6 +7,7 @@ import pytest
 from scipy.special import expit, logit
 
 from demur.data.policy import CHOSEN_BY_SCORE, PaperRule, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier
+from demur.stats.calibration import apply_site_map
 from demur.stats.certify import choose_tier
 from demur.stats.policy import (
     FORECAST_SIZES,
@@ -21,7 +22,6 @@ from demur.stats.policy import (
     retention_limit,
     tiers_of,
 )
-from demur.stats.site import apply_site_map
 
 LENIENT = PolicySettings(rule_out=RuleOut(target=0.9), rule_in=RuleIn(metric="specificity", target=0.9))
 

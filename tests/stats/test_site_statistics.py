@@ -9,8 +9,7 @@ from scipy import stats
 from scipy.special import expit
 from statsmodels.stats.contingency_tables import mcnemar
 
-from demur.stats.comparison import added_value, paired_difference
-from demur.stats.metrics import calibration_error
+from demur.stats.metrics import added_value, calibration_error, paired_difference
 from demur.stats.random_effects import pool
 
 

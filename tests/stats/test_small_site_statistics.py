@@ -13,9 +13,9 @@ import demur
 from demur.data.policy import Strata
 from demur.stats.arrays import logit
 from demur.stats.binomial import log_evidence, wait_for_verdict
+from demur.stats.calibration import fit_site_map
 from demur.stats.chosen import Answers, Staircase, chance_of_passing, draw, errors_allowed, fit_planned, staircase
 from demur.stats.label_plan import Planner
-from demur.stats.site import fit_site_map
 
 SITES = 500
 LEVEL = 0.05 + 2.5 * np.sqrt(0.05 * 0.95 / SITES)

@@ -14,11 +14,10 @@ from demur.model.aggregators import AGGREGATORS, lesion_means
 from demur.model.card import Boxes, Certificate, ModelCard, Scope
 from demur.model.scoring import ScoredCase
 from demur.stats.arrays import Bools, Floats, PerCase, Words, divide
-from demur.stats.calibration import calibrate, positive_share
+from demur.stats.calibration import apply_site_map, calibrate, positive_share
 from demur.stats.drift import Batch
 from demur.stats.familiarity import Familiarity
 from demur.stats.policy import assign
-from demur.stats.site import apply_site_map
 from demur.stats.uncertainty import Ensemble
 
 _BEFORE_THE_GATE = ("unreadable", "blank", "no_certificate")

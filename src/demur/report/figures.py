@@ -7,14 +7,12 @@ import numpy as np
 
 from demur.data.performance import Metrics
 from demur.data.policy import Policy
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import uncertainty_scores
-from demur.report.findings.site import LabellingForecast
+from demur.report.findings.performance import Triaged, uncertainty_scores
+from demur.report.findings.targets import LabellingForecast
 from demur.report.text import SCORE_NAMES, TIER_NAMES, estimate
 from demur.stats.arrays import Bools, Floats
 from demur.stats.binomial import exact_interval
-from demur.stats.discrimination import Curve, net_benefit
-from demur.stats.metrics import bin_of
+from demur.stats.metrics import Curve, bin_of, net_benefit
 from demur.stats.uncertainty import RiskCoverage
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from demur.data.crop import Crop
 from demur.data.performance import Counts
 from demur.data.policy import Tier
 from demur.model.card import Certificate, ModelCard
-from demur.report.blocks import Block, Bullets, Section, Table
 from demur.report.findings.study import Characteristics, CohortDescription, Study
+from demur.report.page import Block, Bullets, Section, Table
 from demur.report.text import Terms, goal_in_words, label_scope, percent, share, supported, threshold
 
 _MAX_LISTED = 500

@@ -1,13 +1,17 @@
-"""Write a report as one offline HTML file, with its summary, its figures as PNG and SVG, and its tables as CSV."""
+"""What a report is made of, and how it is written: offline HTML, with figures as PNG and SVG, and tables as CSV.
+
+All text in a report's blocks is plain text, and the template escapes it.
+"""
 
 import base64
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -18,14 +22,67 @@ from demur import __version__
 from demur.files import atomic
 from demur.io.tables.cells import write_csv
 from demur.model.card import RESEARCH_NOTICE
-from demur.report.blocks import Chart, Gallery, Report, Section, Table
 from demur.report.figures import STYLE
 from demur.report.summary import Summary, icon_array
-from demur.report.text import NONE
+from demur.report.text import NONE, Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _GALLERY_SIDE = 224
 _PRINT_DPI = 300
 _LARGEST_PRINT, _CHARACTERS_AT_LARGEST = 9.6, 2400
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns are figures, set to the right, except for the first `text_columns`. Cells from `--` on are code."""
+
+    caption: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    marked: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`name` is its file name in `figures/`. One with `patient_pixels` is left out of a report without images."""
+
+    name: str
+    caption: str
+    draw: Callable[[], "Figure"]
+    patient_pixels: bool = False
+
+
+@dataclass(frozen=True)
+class Gallery:
+    caption: str
+    pictures: Sequence[tuple[Image.Image, str]]
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+Block = str | Verdict | Table | Chart | Gallery | Bullets
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    subject: str
+    verdicts: Sequence[Verdict]
+    sections: Sequence[Section]
+    descriptions: Sequence[str] = ()
+    summary: Summary | None = None
 
 
 def _data_uri(content: bytes, kind: str) -> str:
@@ -57,6 +114,10 @@ def _shows_patients(block: Any) -> bool:
     return isinstance(block, Gallery) or (isinstance(block, Chart) and block.patient_pixels)
 
 
+def _distinct(header: Sequence[str]) -> list[str]:
+    return [f"{cell} ({at})" if cell in header[:at] else cell or "Item" for at, cell in enumerate(header)]
+
+
 def _write_tables(sections: Sequence[Section], folder: Path) -> None:
     """Each is named after its section. `captions.csv` says what each holds."""
     folder.mkdir(exist_ok=True)
@@ -69,10 +130,6 @@ def _write_tables(sections: Sequence[Section], folder: Path) -> None:
             write_csv(pd.DataFrame(rows, columns=_distinct(table.header), dtype=object), folder / name)
             captions.append((name, section.title, table.caption))
     write_csv(pd.DataFrame(captions, columns=["file", "section", "caption"], dtype=object), folder / "captions.csv")
-
-
-def _distinct(header: Sequence[str]) -> list[str]:
-    return [f"{cell} ({at})" if cell in header[:at] else cell or "Item" for at, cell in enumerate(header)]
 
 
 def _summary_page(template: Template, summary: Summary) -> str:

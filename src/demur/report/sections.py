@@ -8,10 +8,9 @@ import numpy as np
 from demur.data.performance import Headline, Performance, Rates
 from demur.data.policy import GATE_REASONS, Policy
 from demur.report import figures
-from demur.report.blocks import Block, Chart, Section, Table
-from demur.report.findings.cases import Triaged
-from demur.report.findings.site import LabellingForecast
-from demur.report.findings.targets import Thresholds
+from demur.report.findings.performance import Triaged
+from demur.report.findings.targets import LabellingForecast, Thresholds
+from demur.report.page import Block, Chart, Section, Table
 from demur.report.text import (
     EVIDENCE,
     NONE,

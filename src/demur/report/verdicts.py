@@ -27,7 +27,7 @@ from demur.report.text import (
     threshold,
     worst_first,
 )
-from demur.stats.site import CASES_FOR_INTERCEPT
+from demur.stats.calibration import CASES_FOR_INTERCEPT
 
 _LEAST_USEFUL_GAIN = 0.02
 

@@ -5,7 +5,9 @@ score. Several cases of one patient, or a target picked after seeing the result,
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,10 +16,13 @@ import scipy
 from demur.data.policy import Bound, ClosedBecause, RuleIn, RuleOut, SiteMap, Tier
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.binomial import errors_allowed, lower_bound, trials_needed
-from demur.stats.learn_then_test import certified_sizes, starting_sizes
-from demur.stats.site import apply_site_map
+from demur.stats.calibration import apply_site_map
 
 _Kind = Literal["certified", "expected", "empirical"]
+
+_GROWTH = 1.02
+_START_ERRORS = (0, 3, 12, 24, 48, 96, 192, 384, 768)
+_LAST_START_SHARE = 0.5
 
 
 def _boundaries(ranked: Floats) -> Ints:
@@ -76,6 +81,40 @@ class _Choice(NamedTuple):
 
     size: int
     closed_because: ClosedBecause
+
+
+@lru_cache(maxsize=256)
+def starting_sizes(cases: int, target: float, level: float) -> tuple[int, ...]:
+    """Tier sizes at which a test sequence starts: the smallest that could pass with 0, 3, 12... errors."""
+    for count in range(len(_START_ERRORS), 1, -1):
+        if trials_needed(target, 1 - level / count, _START_ERRORS[count - 1]) <= _LAST_START_SHARE * cases:
+            return tuple(trials_needed(target, 1 - level / count, errors) for errors in _START_ERRORS[:count])
+    return (trials_needed(target, 1 - level),)
+
+
+def certified_sizes(boundaries: Ints, p_value: Callable[[Ints], Floats], target: float, level: float) -> Ints:
+    """The tier sizes that pass. With probability `1 - level`, none of them misses its target.
+
+    This is Learn-then-Test, so the error rate need not be monotone in the threshold. `boundaries` are the sizes
+    that split no tie, ascending; the last is the number of cases. Candidates and starting points never depend on
+    the labels. Testing follows the fallback procedure (Wiens, 2003): each starting point owns a share of the error
+    level, a candidate that passes hands its level on to the next, and one that fails loses it. So one unlucky
+    error among the most confident cases costs a share, not the tier.
+    """
+    cases = int(boundaries[-1])
+    starts = np.array(starting_sizes(cases, target, level))
+    if starts[0] > cases:
+        return boundaries[:0]
+    steps = int(np.log(cases / starts[0]) / np.log(_GROWTH)) + 1
+    wanted = np.concatenate([starts, np.minimum(starts[0] * _GROWTH ** np.arange(steps), cases), [cases]])
+    sizes = np.unique(boundaries[np.searchsorted(boundaries, wanted)])
+    owned = np.bincount(np.searchsorted(sizes, starts), minlength=len(sizes)) * level / len(starts)
+    passed, carried = np.zeros(len(sizes), dtype=bool), 0.0
+    for index, p in enumerate(p_value(sizes)):
+        carried += owned[index]
+        passed[index] = carried > 0 and p <= carried
+        carried *= passed[index]
+    return sizes[passed]
 
 
 def _by_order_statistic(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _Choice:
@@ -159,7 +198,7 @@ def _at_face_value(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _Choice
 
 
 @dataclass(frozen=True)
-class _Search:
+class _TierSearch:
     """The search for one tier.
 
     The sizes that pass are certified all at once, and `usable` and `room` only pick among them. So
@@ -182,7 +221,7 @@ class _Search:
         even_odds: float,
         site: SiteMap | None,
         unknown: Bools | None,
-    ) -> "_Search":
+    ) -> "_TierSearch":
         rule_out = isinstance(goal, RuleOut)
         side = _Side.of(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)
         # Near 0 and 1, a site map rounds distinct scores to one value, and no threshold parts them again.
@@ -233,7 +272,7 @@ def choose_tier(
     Rule-out is `score < threshold` and rule-in is `score >= threshold`. `even_odds` is the score
     at which the calibrated probability is one half.
     """
-    search = _Search.of(label, score, goal, kind, even_odds, None, unknown)
+    search = _TierSearch.of(label, score, goal, kind, even_odds, None, unknown)
     return search.tier(search.within(len(score)))
 
 
@@ -255,9 +294,17 @@ def choose_tiers(
     make each tier look worse.
     """
     cases = len(score)
-    low = _Search.of(label, score, rule_out, kind, even_odds, site_map, unknown)
-    high = _Search.of(label, score, rule_in, kind, even_odds, site_map, unknown)
+    low = _TierSearch.of(label, score, rule_out, kind, even_odds, site_map, unknown)
+    high = _TierSearch.of(label, score, rule_in, kind, even_odds, site_map, unknown)
     out, into = low.within(cases), high.within(cases)
     if out.size + into.size > cases:
         out, into = low.within(cases - into.size), high.within(cases - out.size)
     return low.tier(out), high.tier(into)
+
+
+# MERGED: Learn-then-Test for a tier's error rate, which need not be monotone in the threshold.
+# MERGED: Cases are sorted from the most to the least confident, and a candidate tier is the first so many.
+# MERGED: Candidates and starting points depend on the number of cases, the ties and the target, never on the
+# MERGED: labels. Testing follows the fallback procedure (Wiens, 2003): each starting point owns a share of
+# MERGED: the error level, a candidate that passes hands its level on to the next, and one that fails loses
+# MERGED: it. So one unlucky error among the most confident cases costs a share, not the tier.

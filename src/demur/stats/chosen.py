@@ -27,8 +27,8 @@ from scipy import special
 
 from demur.data.policy import CHOSEN_BY_SCORE, Evidence, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Strata, Tier
 from demur.stats.arrays import Bools, Floats, Ints, PerCase, logit
+from demur.stats.calibration import apply_site_map, even_odds, fit_site_map
 from demur.stats.policy import Scored, SiteFit, fit_site, with_counts
-from demur.stats.site import apply_site_map, even_odds, fit_site_map
 
 _ERRORS = np.array([0, 1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50, 64, 80, 100, 128, 160, 200])
 _LEVELS_TRIED = 24

@@ -12,9 +12,9 @@ from scipy.special import ndtri
 
 from demur.data.policy import PolicySettings, SiteMap, Strata
 from demur.stats.arrays import Floats, Ints, logit
+from demur.stats.calibration import mapped_log_odds
 from demur.stats.certify import choose_tiers
 from demur.stats.chosen import Sample, certified_tiers, draw, stratum_of
-from demur.stats.site import mapped_log_odds
 
 _PILOT_SHARE, _LARGEST_PILOT, _SMALLEST_PILOT = 0.2, 1000, 40
 _SIMULATED_SCORES = 4000

@@ -9,9 +9,9 @@ import scipy
 
 from demur.data.policy import CHOSEN_BY_SCORE, Evidence, PaperRule, Policy, PolicyKind, PolicySettings, SiteMap, Tier
 from demur.stats.arrays import Bools, Floats, WithLabels, Words
+from demur.stats.calibration import apply_site_map, even_odds, fit_site_map
 from demur.stats.certify import choose_tiers
-from demur.stats.discrimination import Curve
-from demur.stats.site import apply_site_map, even_odds, fit_site_map
+from demur.stats.metrics import Curve
 
 _ROUNDING = 1e-9
 

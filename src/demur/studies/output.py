@@ -26,7 +26,7 @@ from demur.model.card import ModelCard
 from demur.studies.folders import METRICS, Output
 
 if TYPE_CHECKING:
-    from demur.report.blocks import Report
+    from demur.report.page import Report
 
 METRICS_FORMAT = 1
 

@@ -21,7 +21,7 @@ from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase, commonest_kind
 from demur.options import PositiveOptions
 from demur.progress import Notices
-from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import Triaged
 from demur.stats.arrays import Bools
 from demur.studies.cache import optional_cache
 

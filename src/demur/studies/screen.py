@@ -20,14 +20,13 @@ from demur.model.cache import Cache
 from demur.model.predictor import RANDOM_WEIGHTS
 from demur.options import ScreenOptions
 from demur.progress import Notices, say
-from demur.report.blocks import Chart, Report, Section, Table
 from demur.report.figures import BLUE, panels
 from demur.report.findings.performance import confusion_at
 from demur.report.model_card import left_out_table
+from demur.report.page import Chart, Report, Section, Table
 from demur.report.text import Verdict, estimate, number, share
 from demur.stats.arrays import Bools, Floats, Ints
-from demur.stats.discrimination import auroc
-from demur.stats.metrics import auroc_difference, brier, discrimination, ece
+from demur.stats.metrics import auroc, auroc_difference, brier, discrimination, ece
 from demur.studies.folders import output_folder
 from demur.studies.output import Result, publish
 from demur.studies.study import recipe_files

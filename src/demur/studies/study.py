@@ -24,7 +24,7 @@ from demur.model.card import Named
 from demur.options import CohortNameOptions, ComparingOptions, NameOptions, ReadCohortOptions
 from demur.progress import Notices
 from demur.report.findings.breakdown import Questions, breakdown
-from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import Triaged
 from demur.report.findings.sites import Sites
 from demur.report.findings.study import Characteristics, Study, characteristics, describe
 

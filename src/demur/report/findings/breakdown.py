@@ -13,11 +13,9 @@ from demur.data.patients import assign_parts
 from demur.data.performance import Counts, Headline, Interval, Number, Proportion, Rates, Record
 from demur.errors import InputError, option
 from demur.io.tables.table import key
-from demur.report.findings.cases import Triaged, proportion
-from demur.report.findings.performance import counts, headline, rates
+from demur.report.findings.performance import Triaged, counts, headline, proportion, rates
 from demur.stats.arrays import Bools, Floats, Words
-from demur.stats.comparison import added_value, paired_difference
-from demur.stats.metrics import auroc_difference
+from demur.stats.metrics import added_value, auroc_difference, paired_difference
 
 _MAX_LEVELS = 30
 _MAX_NUMERIC_LEVELS = 8

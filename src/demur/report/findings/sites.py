@@ -9,8 +9,7 @@ from scipy.stats import norm
 
 from demur.data.performance import Interval, Number, Record
 from demur.data.policy import Policy
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import FrozenTest, policy_test
+from demur.report.findings.performance import FrozenTest, Triaged, policy_test
 from demur.stats.arrays import Words
 from demur.stats.random_effects import logit_auroc_by_counts, pool
 

@@ -16,7 +16,7 @@ from demur.data.policy import LABEL_SOURCES, NOT_RECORDED
 from demur.io.tables.table import key
 from demur.model.card import Source
 from demur.report.findings.breakdown import Breakdown, as_numbers, column
-from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import Triaged
 from demur.report.findings.sites import Sites
 from demur.report.text import NONE, share
 from demur.stats.arrays import Bools, Floats, Words

@@ -22,10 +22,9 @@ from demur.model.table import table_in_input_order
 from demur.options import AdaptOptions
 from demur.progress import Notices, say
 from demur.report.findings.breakdown import Questions
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import frozen_test, performance
-from demur.report.findings.site import SiteStudy, on_mapped_scale, site_thresholds
+from demur.report.findings.performance import Triaged, frozen_test, performance
 from demur.report.findings.study import label_sources, sources_of
+from demur.report.findings.targets import SiteStudy, on_mapped_scale, site_thresholds
 from demur.stats import drift
 from demur.studies.adapt.report import AdaptedSite, adaptation_report
 from demur.studies.folders import Output, output_folder

@@ -5,13 +5,12 @@ import pandas as pd
 from demur.data.performance import Performance
 from demur.data.policy import Gate
 from demur.model.card import ModelCard
-from demur.report.blocks import Report, Section
 from demur.report.comparisons import comparison_section, subgroup_section
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import FrozenTest
-from demur.report.findings.site import SiteThresholds
+from demur.report.findings.performance import FrozenTest, Triaged
 from demur.report.findings.study import Study
+from demur.report.findings.targets import SiteThresholds
 from demur.report.model_card import card_rows, closing_sections, descriptions
+from demur.report.page import Report, Section
 from demur.report.sections import CROSS_FITTED, outcome_blocks, outcome_section, performance_section, targets_section
 from demur.report.summary import MOST_RESULTS, Summary, Tested, result_in_words, sources_in_words, summary_of
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, worst_first

@@ -22,11 +22,10 @@ from demur.io.tables.scores import ScoreTable, join_sites, read_scores
 from demur.options import AssessOptions, Reading, TableReading
 from demur.progress import Notices
 from demur.report.findings.breakdown import breakdown
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import headline, performance
-from demur.report.findings.site import SiteStudy, site_thresholds
+from demur.report.findings.performance import Triaged, headline, performance
 from demur.report.findings.sites import one_policy_at_each
 from demur.report.findings.study import characteristics, class_table, sources
+from demur.report.findings.targets import SiteStudy, site_thresholds
 from demur.report.text import Terms
 from demur.stats.arrays import logit
 from demur.stats.uncertainty import Ensemble, binary_entropy

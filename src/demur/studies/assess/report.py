@@ -4,12 +4,12 @@ import pandas as pd
 
 from demur.data.performance import Headline, Performance
 from demur.model.card import Named
-from demur.report.blocks import Report
-from demur.report.comparisons import comparison_section, subgroup_section
-from demur.report.findings.cases import Triaged
-from demur.report.findings.site import SiteThresholds
+from demur.report.comparisons import comparison_section, sites_section, subgroup_section
+from demur.report.findings.performance import Triaged
 from demur.report.findings.study import Study
+from demur.report.findings.targets import SiteThresholds
 from demur.report.model_card import closing_sections, descriptions
+from demur.report.page import Report
 from demur.report.sections import (
     CROSS_FITTED,
     half_section,
@@ -18,7 +18,6 @@ from demur.report.sections import (
     selective_section,
     targets_section,
 )
-from demur.report.sites import sites_section
 from demur.report.text import Terms, Verdict, worst_first
 from demur.report.verdicts import (
     calibration_verdict,

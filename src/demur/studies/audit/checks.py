@@ -32,8 +32,7 @@ from demur.io.tables.patient_ids import is_placeholder
 from demur.progress import track
 from demur.report.findings.breakdown import as_numbers, column
 from demur.stats.arrays import Bools, Floats
-from demur.stats.bootstrap import bootstrap
-from demur.stats.discrimination import Ranking
+from demur.stats.metrics import Ranking, bootstrap
 
 _TILES_PER_SLIDE = 4
 

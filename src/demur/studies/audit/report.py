@@ -8,9 +8,9 @@ from PIL import Image
 from demur.data.cohort import Problem, SetAside
 from demur.data.performance import Record, Standing
 from demur.io.reading import shown
-from demur.report.blocks import Block, Bullets, Gallery, Report, Section, Table
 from demur.report.findings.study import ClassCount
 from demur.report.model_card import problem_rows
+from demur.report.page import Block, Bullets, Gallery, Report, Section, Table
 from demur.report.text import Verdict, estimate, number, worst_first
 from demur.studies.audit.checks import Shortcut
 

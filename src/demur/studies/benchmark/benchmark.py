@@ -27,7 +27,7 @@ from demur.model.runtime import PLAIN
 from demur.model.scoring import Instance, ScoredCase, Scorer
 from demur.options import BenchmarkOptions
 from demur.progress import Notices, say
-from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import Triaged
 from demur.report.findings.study import class_table
 from demur.stats.arrays import Floats, Ints
 from demur.stats.familiarity import nearest_neighbour_distance

@@ -10,14 +10,12 @@ from scipy.special import entr
 from demur.data.cohort import Problem
 from demur.data.performance import Interval, Record
 from demur.data.policy import Policy
-from demur.report.findings.cases import Triaged
+from demur.report.findings.performance import Triaged
 from demur.report.findings.study import ClassCount
 from demur.report.text import Verdict, number, share
 from demur.stats.arrays import Bools, Floats, Ints, divide
 from demur.stats.binomial import exact_interval
-from demur.stats.bootstrap import Estimate, bootstrap
-from demur.stats.discrimination import Ranking, fpr_at_tpr
-from demur.stats.metrics import brier, ece
+from demur.stats.metrics import Estimate, Ranking, bootstrap, brier, ece, fpr_at_tpr
 from demur.stats.uncertainty import RiskCoverage, binary_entropy
 from demur.studies.benchmark.suite import FEW_SHOT, INTERNAL, MEAN_COLOUR
 

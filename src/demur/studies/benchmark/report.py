@@ -9,9 +9,9 @@ from PIL import Image
 
 from demur.data.performance import Interval
 from demur.data.recipe import Recipe
-from demur.report.blocks import Block, Chart, Gallery, Report, Section, Table
 from demur.report.figures import BLUE, panels
 from demur.report.model_card import left_out_table
+from demur.report.page import Block, Chart, Gallery, Report, Section, Table
 from demur.report.text import NONE, estimate, number, rate, threshold
 from demur.stats.arrays import Floats
 from demur.studies.benchmark.measures import Benchmark, SuiteCohort, benchmark_verdicts

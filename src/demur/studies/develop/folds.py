@@ -9,8 +9,7 @@ from demur.data.performance import Number, PolicyRates, Record
 from demur.data.policy import PolicySettings
 from demur.report.findings.performance import confusion_at, rates
 from demur.report.findings.targets import Trial
-from demur.stats.discrimination import Ranking, youden_threshold
-from demur.stats.metrics import brier, ece, mean_and_sd
+from demur.stats.metrics import Ranking, brier, ece, mean_and_sd, youden_threshold
 from demur.stats.policy import Scored
 
 

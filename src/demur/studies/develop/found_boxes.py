@@ -8,12 +8,12 @@ from PIL import Image
 from demur.data.boxes import GOOD_OVERLAP, WRONG_PLACE, Box
 from demur.data.performance import Performance, Proportion, Record
 from demur.model.decide import Decisions, Region
-from demur.report.blocks import Block, Gallery, Section, Table
-from demur.report.findings.cases import proportion
+from demur.report.comparisons import sites_section
+from demur.report.findings.performance import proportion
 from demur.report.findings.sites import Sites
 from demur.report.findings.targets import Thresholds
+from demur.report.page import Block, Gallery, Section, Table
 from demur.report.sections import evidence_blocks, metrics_table, outcome_blocks
-from demur.report.sites import sites_section
 from demur.report.text import Terms, counted
 from demur.stats.arrays import Floats
 

@@ -11,13 +11,12 @@ from demur.data.policy import PolicySettings
 from demur.data.recipe import Recipe
 from demur.model.card import ModelCard
 from demur.report import figures
-from demur.report.blocks import Block, Bullets, Chart, Report, Section, Table
-from demur.report.comparisons import comparison_section, subgroup_section
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import FrozenTest
+from demur.report.comparisons import comparison_section, sites_section, subgroup_section
+from demur.report.findings.performance import FrozenTest, Triaged
 from demur.report.findings.study import Study
 from demur.report.findings.targets import Thresholds
 from demur.report.model_card import card_rows, closing_sections, descriptions
+from demur.report.page import Block, Bullets, Chart, Report, Section, Table
 from demur.report.sections import (
     metrics_table,
     outcome_blocks,
@@ -26,7 +25,6 @@ from demur.report.sections import (
     selective_section,
     targets_section,
 )
-from demur.report.sites import sites_section
 from demur.report.summary import Summary, Tested, faults_in_words, summary_of, tested_at_sites, worst_tested_first
 from demur.report.text import NONE, Terms, Verdict, number, percent, share, worst_first
 from demur.report.verdicts import (

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from demur.data.recipe import Recipe
 from demur.model.card import Certificate
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import performance
+from demur.report.findings.performance import Triaged, performance
 from demur.report.findings.sites import Sites, across_sites, site_result
 from demur.report.findings.study import label_sources
 from demur.report.findings.targets import Trial, thresholds

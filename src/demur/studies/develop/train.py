@@ -25,8 +25,7 @@ from demur.model.table import table_in_input_order
 from demur.options import TrainOptions
 from demur.progress import Notices, say
 from demur.report.findings.breakdown import Questions
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import FrozenTest, frozen_test, headline
+from demur.report.findings.performance import FrozenTest, Triaged, frozen_test, headline
 from demur.report.findings.study import sources_of
 from demur.report.findings.targets import capacity
 from demur.stats.arrays import Floats

@@ -21,8 +21,7 @@ from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
 from demur.options import EvaluateOptions
 from demur.progress import Notices
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import frozen_test
+from demur.report.findings.performance import Triaged, frozen_test
 from demur.report.findings.sequential import Arrivals, sequential_test, with_sequential_verdicts
 from demur.report.findings.sites import Sites, one_policy_at_each
 from demur.stats.arrays import Words

@@ -11,16 +11,14 @@ from PIL import Image
 from demur.data.performance import Performance
 from demur.data.policy import Policy
 from demur.model.card import ModelCard, Named
-from demur.report.blocks import Chart, Gallery, Report, Section, Table
-from demur.report.comparisons import comparison_section, subgroup_section
+from demur.report.comparisons import comparison_section, sites_section, subgroup_section
 from demur.report.figures import BLUE, GREY, ORANGE, panels
-from demur.report.findings.cases import Triaged
-from demur.report.findings.performance import FrozenTest
+from demur.report.findings.performance import FrozenTest, Triaged
 from demur.report.findings.sequential import Sequential, SequentialTarget, sequential_verdicts
 from demur.report.findings.study import Study
 from demur.report.model_card import card_rows, closing_sections, descriptions
+from demur.report.page import Chart, Gallery, Report, Section, Table
 from demur.report.sections import evidence_blocks, half_section, outcome_section, performance_section, selective_section
-from demur.report.sites import sites_section
 from demur.report.summary import Summary, Tested, sources_in_words, summary_of, tested_at_sites, worst_tested_first
 from demur.report.text import NONE, TIER_NAMES, Terms, Verdict, goal_in_words, worst_first
 from demur.report.verdicts import (

@@ -14,10 +14,10 @@ from demur.model.card import Boxes
 from demur.model.decide import Decisions
 from demur.model.predictor import Predictor
 from demur.progress import track
-from demur.report.blocks import Section, Table
+from demur.report.page import Section, Table
 from demur.report.text import NONE, Verdict, number, share
 from demur.stats.arrays import Bools
-from demur.stats.discrimination import auroc
+from demur.stats.metrics import auroc
 from demur.studies.develop.found_boxes import localisation
 from demur.studies.evaluate.disturbances import CALIPERS, DECOY, OF_BOXES, OF_CALIPERS, OF_PIXELS, Disturbance
 

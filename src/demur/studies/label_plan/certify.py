@@ -14,9 +14,9 @@ from demur.progress import Notices
 from demur.report.findings.study import label_sources
 from demur.stats import drift
 from demur.stats.arrays import Bools, Floats, Ints, Words
+from demur.stats.calibration import apply_site_map, effective_cases
 from demur.stats.chosen import Answers, fit_planned, stratum_of
 from demur.stats.policy import SiteFit, assign
-from demur.stats.site import apply_site_map, effective_cases
 from demur.studies.label_plan.files import Plan
 from demur.studies.label_plan.findings import (
     PlannedAdaptation,

@@ -8,9 +8,9 @@ from matplotlib.ticker import PercentFormatter
 
 from demur.data.policy import Strata
 from demur.model.card import ModelCard
-from demur.report.blocks import Block, Chart, Report, Section, Table
 from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.model_card import card_rows, card_section, descriptions, left_out_table
+from demur.report.page import Block, Chart, Report, Section, Table
 from demur.report.sections import RATES, evidence_blocks
 from demur.report.summary import Summary, promises, purpose_sentence, training_sentence
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, threshold

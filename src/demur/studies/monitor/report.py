@@ -10,9 +10,9 @@ from demur.data.cohort import Problem
 from demur.data.performance import Number, Record
 from demur.data.policy import Policy, Reference
 from demur.model.card import ModelCard
-from demur.report.blocks import Chart, Report, Section, Table
 from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.model_card import card_rows, card_section, descriptions, left_out_table
+from demur.report.page import Chart, Report, Section, Table
 from demur.report.text import DRIFT_NAMES, Verdict, number, percent, share
 from demur.stats import drift
 from demur.stats.drift import Batch

@@ -65,8 +65,7 @@ def heat_maps(
 
 def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: Path) -> None:
     # Matplotlib takes longer to import than an image takes to triage.
-    from demur.report.blocks import Chart
-    from demur.report.page import save_chart
+    from demur.report.page import Chart, save_chart
 
     pass
 

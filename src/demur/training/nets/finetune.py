@@ -16,7 +16,7 @@ from demur.errors import FitError
 from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
 from demur.stats.arrays import Floats, Ints
-from demur.stats.discrimination import Ranking
+from demur.stats.metrics import Ranking
 from demur.training.nets.devices import autocast
 from demur.training.nets.fitting import Checkpoint, Examples, History, Trained
 from demur.training.nets.heads import Head, new_head
