@@ -59,6 +59,13 @@ def test_it_is_one_of_several_sites_and_is_not_changed_by_that(tmp_path):
     assert whole_result(cohort, purpose=purpose) == whole_result(north, purpose=purpose)
 
 
+def test_among_sites_it_keeps_the_name_that_it_was_read_with(tmp_path):
+    named = read(site(tmp_path / "north"), purpose=Purpose(naming=Naming(names=["Leeds"])))
+    south = read(site(tmp_path / "south"))
+    for cohort in (named, read(named, purpose=Purpose(naming=Naming()))):
+        assert read(cohort, south, purpose=Purpose(naming=Naming())).sites == ["Leeds", "south"]
+
+
 def test_its_options_stay_and_new_ones_are_refused(tmp_path):
     cohort = read(site(tmp_path / "north", split=list("abbb")), split="b", label_map={"unknown": "NA"})
     again = read(cohort)

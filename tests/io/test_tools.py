@@ -123,7 +123,7 @@ def test_two_formats_need_a_choice_only_if_they_differ(tmp_path):
     files = {"images/a.png": None, "annotations/a.xml": TWO_OBJECTS, "labels/a.txt": YOLO, "set.yaml": NAMES}
     assert "the same annotations in YOLO" in reasons(read(lay_out(tmp_path, files)))
     lay_out(tmp_path, {"set.yaml": "names: [malignant, benign]"})
-    with pytest.raises(InputError, match=r"VOC, give \S+annotations; for YOLO, give \S+set.yaml"):
+    with pytest.raises(InputError, match="differ: Pascal VOC and YOLO"):
         read(tmp_path)
     assert boxes(read(tmp_path / "annotations")) == EXPECTED
     assert read(tmp_path / "set.yaml").rows[0].label == "malignant"
@@ -242,7 +242,6 @@ def test_tn5000():
     [
         {"classes.txt": "benign\nmalignant\n"},
         {"thyroid.yml": "names:\n  1: malignant\n  0: benign"},
-        {"notes.json": {"categories": [{"id": 0, "name": "benign"}, {"id": 1, "name": "malignant"}]}},
     ],
 )
 def test_yolo_names_are_found_from_any_folder_of_the_set(tmp_path, names):

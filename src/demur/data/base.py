@@ -1,6 +1,6 @@
 """What all of demur's typed settings have in common."""
 
-from typing import Annotated, Self
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,8 +15,3 @@ class Strict(BaseModel):
     """Immutable, with no unknown keys and no NaN."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @classmethod
-    def taken_from(cls, other: BaseModel) -> Self:
-        """A stored type from a recipe's, or the reverse. Keys that only `other` has are left behind."""
-        return cls.model_validate(other.model_dump(), extra="ignore")

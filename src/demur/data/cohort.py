@@ -109,6 +109,8 @@ class Cohort:
     account: Account
     descriptions: Mapping[str, str] = field(default_factory=dict)
     """What the user said of the cohort or of its sites, by name."""
+    is_named: bool = False
+    """Whether the user gave the name, which it then keeps as one of several sites."""
     questions: Sequence[str] = ()
     sources: Sequence[Path] = ()
     """The absolute paths that it was read from."""

@@ -82,10 +82,8 @@ def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
     """For stacks of pairs: the highest correlation over every rotation, flip and zoom."""
     weight = np.sqrt(_RADII, dtype=np.float32)[:, None]
     first, second = one * weight, other * weight
-    spectra, energies = (
-        [scipy.fft.rfft(stack) for stack in (first, second)],
-        [np.square(stack).sum(axis=2) for stack in (first, second)],
-    )
+    spectra = [scipy.fft.rfft(stack) for stack in (first, second)]
+    energies = [np.square(stack).sum(axis=2) for stack in (first, second)]
     flips = np.stack([spectra[1].conj(), spectra[1]])
     best = np.zeros(len(one), dtype=np.float32)
     for shift in range(-_MAX_ZOOM_RINGS, _MAX_ZOOM_RINGS + 1):

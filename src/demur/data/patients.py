@@ -172,23 +172,22 @@ def assign_parts(classes: Numbers, groups: Numbers, shares: Sequence[float], see
     return part[group]
 
 
-def check_split(part: Numbers, parts: int, classes: Numbers, groups: Numbers, names: Sequence[str], what: str) -> None:
-    """No group may be on two sides, and no class missing from one."""
-    if len(np.unique(np.stack([groups, part]), axis=1).T) != len(np.unique(groups)):
-        raise AssertionError(f"A patient is in two of the {what}.")
-    for number, name in enumerate(names):
-        if len(np.unique(part[classes == number])) < parts:
-            raise InputError(
-                f"The class {name!r} has too few patients ({len(np.unique(groups[classes == number]))}) to be in "
-                f"each of the {parts} {what}. Add cases, merge classes with {option('label_map')}, or use fewer folds "
-                f"({option('overrides', {'folds': 'N'})}). Copies of an image or frames of a video are one patient."
-            )
+
 
 
 def split(
     classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int, names: Sequence[str], what: str
 ) -> Numbers:
-    """`assign_parts`, checked. `names` are the class names, and `what` names the parts in an error."""
+    """`assign_parts`, with no group in two parts and no class missing from one. `what` names the parts in an error."""
     part = assign_parts(classes, groups, shares, seed)
-    check_split(part, len(shares), classes, groups, names, what)
+    if len(np.unique(np.stack([groups, part]), axis=1).T) != len(np.unique(groups)):
+        raise AssertionError(f"A patient is in two of the {what}.")
+    for number, name in enumerate(names):
+        if len(np.unique(part[classes == number])) < len(shares):
+            raise InputError(
+                f"The class {name!r} has too few patients ({len(np.unique(groups[classes == number]))}) to be in "
+                f"each of the {len(shares)} {what}. Add cases, merge classes with {option('label_map')}, or use fewer "
+                f"folds ({option('overrides', {'folds': 'N'})}). Copies of an image or frames of a video are one "
+                "patient."
+            )
     return part

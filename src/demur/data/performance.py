@@ -65,7 +65,7 @@ class Metrics(Record):
     observed_expected: Interval
 
 
-class Calibration(Record):
+class CalibrationVerdict(Record):
     verdict: Standing
     ece_variant: str
     ece_floor: Number
@@ -76,7 +76,7 @@ class Headline(Record):
     """The metrics of the cases that have a score. `undefined` says why any is missing."""
 
     metrics: Metrics
-    calibration: Calibration
+    calibration: CalibrationVerdict
     scored_cases: int
     resamples: int
     undefined: list[str]

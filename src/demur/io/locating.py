@@ -5,9 +5,9 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
 
 from demur.errors import InputError, option
 from demur.io.formats import IMAGE_SUFFIXES, is_dicom, is_volume, stem_of
@@ -63,6 +63,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[^\W_\d]+|\d+", re.sub(r"(?<=s)(?=T[rs]$)", " ", name).casefold())
 
 
+@lru_cache(maxsize=4096)
 def is_split_name(name: str) -> bool:
     """Such as `train`, `val2017`, `Test set` or nnU-Net's `imagesTr`."""
     words = [word for word in words_of(name) if not word.isdigit() and word not in ("set", "data", *_IMAGE_WORDS)]
@@ -77,6 +78,12 @@ def names_masks(folder: str) -> bool:
     """A folder of `images_and_masks` is not one of masks."""
     words = words_of(folder)
     return not _MASK_WORDS.isdisjoint(words) and "and" not in words and "with" not in words
+
+
+@lru_cache(maxsize=4096)
+def holds_masks(folders: tuple[str, ...]) -> bool:
+    roles = [folder for folder in folders if names_masks(folder) or names_images(folder)]
+    return bool(roles) and names_masks(roles[-1])
 
 
 def without_role(folder: str) -> str:
@@ -121,13 +128,6 @@ class PathMatcher:
 
 def name_image_dir() -> str:
     return f"Name its folder with {option('image_dir', 'DIR')}."
-
-
-class Located(NamedTuple):
-    """A path for each name. One that was not found is where the name points, and does not exist."""
-
-    paths: list[Path]
-    notes: list[str]
 
 
 def _parts(name: str) -> _Parts:
@@ -180,14 +180,7 @@ def _search(index: _Index, names: Sequence[str], foreign: bool) -> list[list[Pat
 
 def _of_the_wanted_kind(matches: list[Path], folder: Path, masks: bool) -> list[Path]:
     """`images/1.png` and `masks/1.png` are told apart by their folders' names."""
-
-    def in_masks(path: Path) -> bool:
-        folders = path.relative_to(folder).parts[:-1]
-        return any(map(names_masks, folders)) and not (
-            folders and names_images(folders[-1]) and not names_masks(folders[-1])
-        )
-
-    fitting = [path for path in matches if in_masks(path) == masks]
+    fitting = [path for path in matches if holds_masks(path.relative_to(folder).parts[:-1]) == masks]
     return fitting or (matches if masks else [])
 
 
@@ -203,21 +196,22 @@ def is_file(path: Path) -> bool:
 def locate(
     names: Sequence[str],
     near: Path | None,
-    given: Path | None = None,
+    given: Path | None,
+    notes: list[str],
     *,
     masks: bool = False,
     from_a_tool: bool = False,
-) -> Located:
+) -> list[Path]:
     """Find images, or masks, from the folder `given` by the user, or else `near` the file that names them.
 
-    With neither, names start from the working folder. Labelling tools write absolute paths of
-    their own machine, so `from_a_tool` lets the front of those be dropped.
+    With neither, names start from the working folder. A name that is not found gives the path that it points to.
+    Labelling tools write absolute paths of their own machine, so `from_a_tool` lets the front of those be dropped.
     """
     folder, find = given or near or Path(), PathMatcher(given or near or Path())
     as_written = [find(name) for name in names]
     there = [bool(name) and is_file(path) for name, path in zip(names, as_written, strict=True)]
     if 2 * sum(there) > sum(map(bool, names)) or not any(names) or not (given or near):
-        return Located(as_written, [])
+        return as_written
     files = files_under(folder, _DEPTH) if given else _nearby_files(folder)
     index = _Index(files, lambda path: is_image(path) or (masks and is_volume(path)))
     absolute = all(PureWindowsPath(name).anchor for name in names if name)
@@ -235,10 +229,10 @@ def locate(
             raise InputError(f"{name} could be {one} or {other}. {way_out}, or give each its path.")
         paths.append(matches[0] if matches and not is_there else written)
     places = _shown((path.parent for path, written in zip(paths, as_written, strict=True) if path != written), folder)
-    if given or places in ([], ["."]):
-        return Located(paths, [])
-    shown = ", ".join(places if len(places) <= 4 else [*places[:3], f"and {len(places) - 3} more folders"])
-    return Located(paths, [f"The {kind} were found in {shown}. If they are elsewhere, give {flag}."])
+    if not given and places not in ([], ["."]):
+        shown = ", ".join(places if len(places) <= 4 else [*places[:3], f"and {len(places) - 3} more folders"])
+        notes.append(f"The {kind} were found in {shown}. If they are elsewhere, give {flag}.")
+    return paths
 
 
 def is_folder(path: Path) -> bool:
@@ -265,29 +259,25 @@ def _fullest(folders: Sequence[Path], names: Sequence[str]) -> Path | None:
     return best
 
 
-def _flattened(names: Sequence[str], folders: Sequence[Path]) -> Located | None:
-    """Images that were copied out of their folders, as long as no two of them share a name."""
-    short = [PurePosixPath(name).name for name in names]
-    if len(set(short)) < len(set(names)) or not (folder := _fullest(folders, short)):
-        return None
-    note = (
-        f"The folders of names such as {names[0]} are not here, so the images were found by their file names "
-        f"in {folder}. If they are elsewhere, give {option('image_dir', 'DIR')}."
-    )
-    return Located(list(map(PathMatcher(folder), short)), [note])
-
-
-def find_images(names: Sequence[str], export: Path, subset: str, options: ReadOptions) -> Located:
+def find_images(names: Sequence[str], export: Path, subset: str, options: ReadOptions, notes: list[str]) -> list[Path]:
     """Names restart in each subset, so a subset's own folder hides the one that it lies in."""
     near, given = export.parent, options.image_dir
     usual = [given] if given else [near / folder for folder in _USUAL_FOLDERS]
     of_subset = [[folder / subset, folder / subset / "images"] if subset else [] for folder in usual]
     places = [_fullest(inner, names) or folder for folder, inner in zip(usual, of_subset, strict=True)]
     if folder := _fullest(places, names):
-        return Located(list(map(PathMatcher(folder), names)), [])
+        return list(map(PathMatcher(folder), names))
     own = [folder for inner in of_subset for folder in inner if is_folder(folder)]
     start = own[0] if own else given or near
-    located = locate(names, start, start if given else None, from_a_tool=True)
-    if any(map(is_file, located.paths)):
+    located = locate(names, start, start if given else None, notes, from_a_tool=True)
+    # Images may have been copied out of their folders. They are found so if no two of them share a name.
+    short = [PurePosixPath(name).name for name in names]
+    if any(map(is_file, located)) or len(set(short)) < len(set(names)):
         return located
-    return _flattened(names, [*own, *usual]) or located
+    if not (folder := _fullest([*own, *usual], short)):
+        return located
+    notes.append(
+        f"The folders of names such as {names[0]} are not here, so the images were found by their file names "
+        f"in {folder}. If they are elsewhere, give {option('image_dir', 'DIR')}."
+    )
+    return list(map(PathMatcher(folder), short))

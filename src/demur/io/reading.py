@@ -19,8 +19,7 @@ from demur.data.labels import class_key, listed, unify
 from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
 from demur.io.images.pictures import picture_of
-from demur.io.layouts.choosing import is_single_image, list_images, list_path, list_table
-from demur.io.layouts.folders import labels_from_folders
+from demur.io.layouts.choosing import is_single_image, labels_from_folders, list_images, list_path, list_table
 from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble
 from demur.io.sites import Naming, ids_restart_at_sites, in_a_row, sites_in_column, sites_in_words
@@ -181,13 +180,8 @@ def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose) -> Listing:
         source = name if uses[name] == 1 else f"{name} {number}"
         for row in listing.rows if len(named) > 1 else ():
             row.source = f"{source}/{row.source}" if row.source else source
-        whole.rows += listing.rows
-        whole.annotations |= listing.annotations
-        whole.set_aside += listing.set_aside
-        whole.masks |= listing.masks
-        whole.class_folders += listing.class_folders
-        whole.notes += [*listing.notes, *listing.questions]
-        whole.questions += listing.questions
+        whole.extend(listing)
+        whole.notes += listing.questions
     return whole
 
 
@@ -277,5 +271,7 @@ def read_cohort(
         descriptions = dict(sources[0].descriptions)
     else:
         descriptions = {name: "".join(named.values())}
+    is_named = len(sources) == 1 and bool((naming and naming.names) or getattr(sources[0], "is_named", False))
+    cohort = replace(cohort, name=name, is_named=is_named, descriptions=descriptions, questions=listing.questions)
     as_read = _AsRead(listing, cohort.cases.copy(), cohort.extra.copy(), purpose.mask_components, Path.cwd())
-    return replace(cohort, name=name, descriptions=descriptions, questions=listing.questions, as_read=as_read)
+    return replace(cohort, as_read=as_read)

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -64,6 +65,14 @@ class Row:
     def patient_key(self) -> str:
         return (self.hidden_patient or self.patient).casefold()
 
+    @contextmanager
+    def keeping_fault(self) -> Iterator[None]:
+        """An `InputError` in the block becomes this row's fault, so that the other rows are still read."""
+        try:
+            yield
+        except InputError as error:
+            self.fault = str(error)
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -119,6 +128,18 @@ class Listing:
     """The masks that have been turned into boxes."""
     class_folders: list[tuple[list[Path], list[str]]] = field(default_factory=list)
     """Where folders gave the labels: the images' relative paths, and the class names that chose the level."""
+    image_classes: set[str] = field(default_factory=set)
+    """The attributes by which a tool classifies a whole image: its tags, flags or choices."""
+
+    def extend(self, other: "Listing") -> None:
+        self.rows += other.rows
+        self.annotations |= other.annotations
+        self.set_aside += other.set_aside
+        self.notes += other.notes
+        self.questions += other.questions
+        self.masks |= other.masks
+        self.class_folders += other.class_folders
+        self.image_classes |= other.image_classes
 
 
 def _join_views(rows: Sequence[Row]) -> list[list[Row]]:

@@ -27,7 +27,7 @@ def checked_text(text: str, flag: str, limit: int) -> str:
 
 
 def _names_from_paths(sources: Sequence[object]) -> list[str]:
-    """A name for each input: its stem, or its folder's name where stems repeat, as cohort.csv does."""
+    """A name for each input: the one it was read with, else its stem, or its folder's name where stems repeat."""
     given = (own.sources[0] if isinstance(own, Cohort) and len(own.sources) == 1 else own for own in sources)
     paths = [Path(own).resolve() if isinstance(own, str | os.PathLike) else None for own in given]
     if repeated := [path for path, count in Counter(paths).items() if path and count > 1]:
@@ -38,6 +38,9 @@ def _names_from_paths(sources: Sequence[object]) -> list[str]:
         path.parent.name if path and uses[stem.casefold()] > 1 else stem
         for path, stem in zip(paths, stems, strict=True)
     ]
+    for at, source in enumerate(sources):
+        if isinstance(source, Cohort) and source.is_named:
+            names[at] = source.name
     uses = Counter(name.casefold() for name in names)
     return [
         name if name and uses[name.casefold()] == 1 else f"{name or 'site'} {at}" for at, name in enumerate(names, 1)

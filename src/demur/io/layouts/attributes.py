@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from demur.data.boxes import Box
@@ -18,14 +17,6 @@ _OWN_NAME = "object"
 _DIAGNOSES = {"benign", "malignant"}
 _DIAGNOSIS_WORDS = ("benign", "malignan", "diagnos", "patholog", "histolog", "cancer")
 _AND = " + "
-
-
-@dataclass
-class Annotated(Listing):
-    """A listing whose rows hold their objects' own names in `label`, and every attribute in `extra`."""
-
-    image_classes: set[str] = field(default_factory=set)
-    """The attributes by which a tool classifies a whole image: its tags, flags or choices."""
 
 
 def ticked(names: Iterable[str]) -> str:
@@ -90,7 +81,7 @@ def _ask(listing: Listing, classes: list[str], candidates: list[str]) -> None:
         row.label = ""
 
 
-def _label_attribute(listing: Annotated, classes: list[str], values: dict[str, set[str]]) -> str | None:
+def _label_attribute(listing: Listing, classes: list[str], values: dict[str, set[str]]) -> str | None:
     """The attribute that is plainly the label, if one is. Where that is in doubt, ask."""
     holders = [name for name, own in values.items() if any(map(_diagnoses_in, own))]
     if any(map(_diagnoses_in, classes)) or set(map(class_key, classes)) == {"0", "1"}:
@@ -113,7 +104,7 @@ def _label_attribute(listing: Annotated, classes: list[str], values: dict[str, s
     return None
 
 
-def _take_label(listing: Annotated, name: str, keep_own_names: bool) -> None:
+def _take_label(listing: Listing, name: str, keep_own_names: bool) -> None:
     for row in listing.rows:
         value = row.extra.get(name, "")
         if keep_own_names:
@@ -128,8 +119,11 @@ def _take_label(listing: Annotated, name: str, keep_own_names: bool) -> None:
         listing.notes.append(f"{name!r} is said of a whole image, so the boxes of an image ({shared} such) share it.")
 
 
-def apply_attributes(listing: Annotated, options: ReadOptions) -> Listing:
-    """Give attributes the roles that the user names, or that are plain. The others stay in `extra`."""
+def apply_attributes(listing: Listing, options: ReadOptions) -> Listing:
+    """Give attributes the roles that the user names, or that are plain. The others stay in `extra`.
+
+    A tool's reader gives rows with their objects' own names in `label`, and every attribute in `extra`.
+    """
     rows = listing.rows
     for row in rows:
         row.label, row.extra = _present(row.label), {name: _present(own) for name, own in row.extra.items()}

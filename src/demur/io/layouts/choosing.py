@@ -1,30 +1,214 @@
-"""Decide what an input is, have the right reader list it, and take missing patients from DICOM headers."""
+"""Decide what an input is, and list it. Missing patients are taken from DICOM headers.
 
+Tables and labelling tools have their own readers. Class folders, an archive's disc and TN3K are read here.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePath
 
 import pandas as pd
 
 from demur.data.cohort import SetAside
-from demur.data.labels import amount, class_key
+from demur.data.labels import amount, class_key, listed
 from demur.errors import InputError, option
-from demur.io.dicom.header import Header, read_header
-from demur.io.formats import why_unread
+from demur.io.dicom.header import Header, files_on_disc, read_header
+from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume, why_unread
 from demur.io.layouts import tools
-from demur.io.layouts.folders import read_folders, read_tn3k, tn3k_splits
 from demur.io.layouts.manifest import ROLES, read_manifest
-from demur.io.locating import files_under, is_file, is_image
+from demur.io.locating import PathMatcher, files_under, is_file, is_image, is_split_name, split_in, without_role
 from demur.io.masks.pairing import absolute, attach_masks, files_near
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables import table as tables
+from demur.io.tables.cells import read_text
 from demur.io.tables.patient_ids import is_placeholder
 from demur.io.tables.table import column_option
+
+_MOST_CLASSES = 30
+_Folders = list[tuple[str, ...]]
+
+_WEB_FOLDER = "ihe_pdi"
+"""Where IHE's Portable Data for Imaging profile puts a disc's web pages and previews."""
+_Labels = tuple[list[str], str]
+"""A label for each path, and the question to ask if they can't be told."""
 
 _TABLE = "List the files in a manifest with a patient column"
 
 _NO_PATIENT = {"patient": "none"}
 Headers = dict[Path, Header]
+
+
+def _at(folders: _Folders, level: int) -> list[str]:
+    return [own[level] if level < len(own) else "" for own in folders]
+
+
+def _recurs_below(folders: _Folders, level: int) -> list[str]:
+    """Names that several of this level's folders all have below them, as sites or patients have classes."""
+    below = defaultdict(set)
+    for own in folders:
+        if len(own) > level + 1:
+            below[own[level]].add(own[level + 1])
+    in_all = set.intersection(*below.values()) if len(below) > 1 else set()
+    return sorted(in_all) if len(in_all) > 1 else []
+
+
+def _only_wraps(folders: _Folders, level: int) -> bool:
+    """One folder that holds nothing but further folders. 0 or 1 is a class even so."""
+    names = set(_at(folders, level))
+    return len(names) == 1 and names.isdisjoint({"0", "1"}) and all(_at(folders, level + 1))
+
+
+def _level_option(paths: Sequence[PurePath], name: str) -> str:
+    """The option that makes the folder `name` a class."""
+    return option("class_level", next(path.parts.index(name) + 1 for path in paths if name in path.parts[:-1]))
+
+
+def _unless_nested(paths: Sequence[PurePath], folders: _Folders, level: int) -> _Labels:
+    """The labels at this level, unless one class's folder lies in another's."""
+    labels = _at(folders, level)
+    classes = {class_key(name) for name in set(labels) if not name.isdigit()}
+    for path, own in zip(paths, folders, strict=True):
+        below = (name for name in own[level + 1 :] if not name.isdigit())
+        if inner := next((name for name in below if class_key(name) in classes - {class_key(own[level])}), ""):
+            outer = f"{own[level]} ({_level_option([path], own[level])})"
+            return [""] * len(paths), f"Is {path.as_posix()} {outer} or {inner} (move its folder)?"
+    return labels, ""
+
+
+def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], level: int | None = None) -> _Labels:
+    """`level` counts folders from 1 as the user sees them. Without it, a class that is `expected` shows the level.
+
+    Folders that name a split, or that only say `images`, are passed over, and so is one that wraps all the rest.
+    """
+    if level is not None:
+        return [path.parts[level - 1] if 0 < level < len(path.parts) else "" for path in paths], ""
+    folders = [tuple(own for own in path.parts[:-1] if without_role(own) and not is_split_name(own)) for path in paths]
+    known, depth = {class_key(name) for name in (*expected, "benign", "malignant")}, max(map(len, folders), default=0)
+    for candidate in range(depth):
+        if any(class_key(name) in known and not name.isdigit() for name in set(_at(folders, candidate))):
+            return _unless_nested(paths, folders, candidate)
+    top = 0
+    while top < depth and _only_wraps(folders, top):
+        top += 1
+    names = sorted(set(_at(folders, top)) - {""})
+    if not names:
+        return _at(folders, top), ""
+    at_top = _level_option(paths, names[0])
+    if below := _recurs_below(folders, top):
+        question = f"Are the classes {listed(names)} ({at_top}) or {listed(below)} ({_level_option(paths, below[0])})?"
+    elif len(names) > _MOST_CLASSES:
+        question = f"Are the {len(names)} folders {listed(names[:3])} and so on classes ({at_top}), or patients?"
+    else:
+        return _at(folders, top), ""
+    neither = (
+        f"{option('class_level', 0)} says that no folder is a class; a manifest can name both labels and patients."
+    )
+    return [""] * len(paths), f"{question} {neither}"
+
+
+def _discs(files: Sequence[Path]) -> set[Path]:
+    """The folders that are the top of a disc: they hold a DICOMDIR, or its web folder."""
+    with_index = {path.parent for path in files if path.name.upper() == "DICOMDIR"}
+    folders = {above for folder in {path.parent for path in files} for above in (folder, *folder.parents)}
+    return with_index | {folder.parent for folder in folders if folder.name.casefold() == _WEB_FOLDER}
+
+
+def _lost_from_discs(root: Path, files: Sequence[Path], listing: Listing) -> list[Row]:
+    """Images that a DICOMDIR lists and the disc lacks. They stay cases, so that they are reported."""
+    lost = []
+    for index in (path for path in files if path.name.upper() == "DICOMDIR"):
+        if (names := files_on_disc(index)) is None:
+            listing.set_aside.append(SetAside(index, "a DICOMDIR that can't be read"))
+            continue
+        listing.annotations.add(index)
+        missing = (path for path in map(PathMatcher(index.parent), names) if not path.exists())
+        lost += [Row(path.relative_to(root).as_posix(), path) for path in missing if path.is_relative_to(root)]
+    return lost
+
+
+
+
+
+def _without_strays(listing: Listing) -> None:
+    """Beside split folders of classes, the odd image at the top is a cover or a sample."""
+    strays = [row for row in listing.rows if "/" not in row.image]
+    sorted_out = [row for row in listing.rows if row.split and row.label]
+    if len(strays) < len(sorted_out) == len(listing.rows) - len(strays):
+        listing.rows = sorted_out
+        listing.set_aside += [SetAside(row.path, "an image outside the split folders") for row in strays]
+
+
+def _read_folders(
+    root: Path, files: Sequence[Path], headers: Mapping[Path, Header], options: ReadOptions, expected: Collection[str]
+) -> Listing:
+    """`expected` are class names that the command already knows of."""
+    listing, discs, not_cases = Listing("a folder of images", []), _discs(files), []
+    outside = []
+    for path in filter(is_image, files):
+        on_disc = bool(discs) and not discs.isdisjoint(path.parents)
+        if other_object := headers.get(absolute(path), Header()).other_object:
+            not_cases.append(SetAside(path, other_object))
+        elif on_disc and not (path.suffix.lower() in DICOM_SUFFIXES or is_dicom(path)):
+            not_cases.append(SetAside(path, "a preview or a picture of the disc's viewer"))
+        elif options.image_dir and not absolute(path).is_relative_to(absolute(options.image_dir)):
+            not_cases.append(SetAside(path, f"an image outside {option('image_dir')}"))
+            outside.append(path)
+        else:
+            listing.rows.append(Row(path.relative_to(root).as_posix(), path))
+    possible_masks = map(absolute, [*filter(is_volume, files), *outside])
+    attach_masks(listing, possible_masks, headers, options.mask_dir, set(map(absolute, outside)))
+    listing.set_aside += not_cases
+    listing.rows += _lost_from_discs(root, files, listing)
+    # A disc's own folders are studies and series. Those above it may be classes.
+    paths = [
+        next((folder / "disc" for folder in row.path.parents if folder in discs), row.path) if discs else row.path
+        for row in listing.rows
+    ]
+    paths = [path.relative_to(root) if path.is_relative_to(root) else Path("disc") for path in paths]
+    class_names = [*expected, *options.label_map]
+    labels, question = labels_from_folders(paths, class_names, options.class_level)
+    if options.class_level is None:
+        listing.class_folders.append((paths, class_names))
+    for row, path, label in zip(listing.rows, paths, labels, strict=True):
+        row.label, row.split = label, split_in(path)
+    _without_strays(listing)
+    if question:
+        listing.questions.append(question)
+    if any(labels):
+        listing.layout = "class folders"
+    elif discs:
+        listing.layout = "a DICOM disc"
+    return listing
+
+
+def _tn3k_splits(root: Path) -> list[str]:
+    names = (folder.name.removesuffix("-image") for folder in sorted(root.glob("*-image")))
+    return [name for name in names if (root / f"{name}-mask").is_dir()]
+
+
+def _tn3k_labels(path: Path, encoding: str) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for number, line in enumerate(read_text(path, encoding) if path.exists() else (), 1):
+        cells = [cell for cell in (cell.strip().strip('"') for cell in re.split(r"[,;\t]", line)) if cell]
+        if cells and (len(cells) != 2 or labels.setdefault(cells[0], cells[1]) != cells[1]):
+            raise InputError(f"{path.name}, row {number}: each file name needs one label, as in 0000.jpg,1.")
+    return labels
+
+
+def _read_tn3k(root: Path, options: ReadOptions) -> Listing:
+    listing = Listing("TN3K", [])
+    for split in _tn3k_splits(root):
+        table = root / f"label4{split}.csv"
+        labels = _tn3k_labels(table, options.encoding)
+        listing.annotations |= {table} if table.exists() else set()
+        masks = {path.stem: path for path in files_under(root / f"{split}-mask")}
+        names = {path.name for path in files_under(root / f"{split}-image") if is_image(path)}
+        for name in sorted(names | labels.keys()):
+            image, mask = f"{split}-image/{name}", masks.get(Path(name).stem, root / f"{split}-mask" / name)
+            listing.rows.append(Row(image, root / image, label=labels.get(name, ""), split=split, mask=mask))
+    return listing
 
 
 def _shared_ids(headers: Sequence[Header]) -> set[str]:
@@ -36,9 +220,8 @@ def _shared_ids(headers: Sequence[Header]) -> set[str]:
     return one_for_all | set(filter(is_placeholder, ids))
 
 
-def join_named_patients(rows: Sequence[Row], headers: Mapping[Path, Header]) -> list[str]:
+def _join_named_patients(rows: Sequence[Row], known: Sequence[tuple[Row, Header]]) -> list[str]:
     """Give a row with no patient that of the rows whose header has the same id. Gives notes."""
-    known = [(row, headers[row.path]) for row in rows if row.path in headers]
     shared, named = _shared_ids([header for _, header in known]) | {""}, defaultdict(set)
     for row, header in known:
         if row.patient and header.patient not in shared:
@@ -57,9 +240,8 @@ def join_named_patients(rows: Sequence[Row], headers: Mapping[Path, Header]) -> 
     return notes
 
 
-def group_by_header(rows: Sequence[Row], headers: Mapping[Path, Header]) -> tuple[list[str], list[str]]:
-    """Name each row's patient by a serial number, so that the real id goes no further. Gives notes and questions."""
-    known = [(row, headers[row.path]) for row in rows if not row.patient and row.path in headers]
+def _group_by_header(known: Sequence[tuple[Row, Header]], listing: Listing, may_ask: bool) -> None:
+    """Name each row's patient by a serial number, so that the real id goes no further."""
     shared, names, by_study = _shared_ids([header for _, header in known]), dict[str, str](), 0
     for row, header in known:
         own_id = "" if header.patient in shared else header.patient
@@ -67,24 +249,22 @@ def group_by_header(rows: Sequence[Row], headers: Mapping[Path, Header]) -> tupl
         by_study += bool(header.study and not own_id)
         if row.hidden_patient:
             row.patient = names.setdefault(row.hidden_patient.casefold(), f"dicom-patient-{len(names) + 1}")
-    notes, questions = [], []
     if len(names) and by_study < sum(bool(row.patient) for row, _ in known):
         patients = amount(len(names), "patient")
-        notes.append(f"Cases with no patient are grouped by DICOM's patient id: {patients}, renamed here.")
+        listing.notes.append(f"Cases with no patient are grouped by DICOM's patient id: {patients}, renamed here.")
     if by_study:
-        notes.append(
+        listing.notes.append(
             f"{by_study} DICOM files have no patient id of their own, so each study counts as one patient. If a "
             f"patient has several studies, the results are too good. {_TABLE} to say so."
         )
-    if anonymous := sum(header.patient in shared for _, header in known):
+    anonymous = sum(header.patient in shared for _, header in known)
+    if may_ask and anonymous > 1:
         stock = next(filter(is_placeholder, sorted(shared)), "")
         found = f"the patient id {stock}" if stock else "one patient id, under several names"
-        if anonymous > 1:
-            questions.append(
-                f"{anonymous} DICOM files have {found}, which tells no patient from another. {_TABLE}, or add "
-                f"{column_option('patient', 'none')} if each study is another patient's."
-            )
-    return notes, questions
+        listing.questions.append(
+            f"{anonymous} DICOM files have {found}, which tells no patient from another. {_TABLE}, or add "
+            f"{column_option('patient', 'none')} if each study is another patient's."
+        )
 
 
 def is_single_image(path: Path) -> bool:
@@ -104,11 +284,10 @@ def _headers(paths: Iterable[Path]) -> Headers:
 def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Headers | None = None) -> Listing:
     headers = _headers(row.path for row in listing.rows) if headers is None else headers
     if headers:
-        own = {row.path: headers[path] for row in listing.rows if (path := absolute(row.path)) in headers}
-        listing.notes += join_named_patients(listing.rows, own)
-        notes, questions = group_by_header(listing.rows, own)
-        listing.notes += notes
-        listing.questions += [] if _NO_PATIENT.items() <= options.columns.items() else questions
+        known = [(row, headers[path]) for row in listing.rows if (path := absolute(row.path)) in headers]
+        listing.notes += _join_named_patients(listing.rows, known)
+        unnamed = [(row, header) for row, header in known if not row.patient]
+        _group_by_header(unnamed, listing, may_ask=options.columns.get("patient") != "none")
     return listing
 
 
@@ -156,10 +335,8 @@ def list_images(paths: Sequence[Path], options: ReadOptions) -> Listing:
     _refuse_columns(paths[0].name, options)
     if len(paths) == 1 and not is_image(paths[0]) and (reason := why_unread(paths[0])):
         raise InputError(f"{paths[0].name} is {reason}")
-    listing, headers = (
-        Listing("an image" if len(paths) == 1 else "images", [Row(str(path), path) for path in paths]),
-        _headers(paths),
-    )
+    listing = Listing("an image" if len(paths) == 1 else "images", [Row(str(path), path) for path in paths])
+    headers = _headers(paths)
     if len(paths) > 1 or options.mask_dir:
         attach_masks(listing, [], headers, options.mask_dir)
     return _with_dicom_patients(listing, options, headers)
@@ -188,20 +365,15 @@ def _table_within(root: Path, files: Sequence[Path], options: ReadOptions) -> Pa
     return found[0] if len(found) == 1 else None
 
 
-def _named(listing: Listing, table: Path) -> Listing:
-    listing.layout = f"the manifest {table.name}"
-    return listing
-
-
 def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expected: Collection[str]) -> Listing:
     table, headers = _table_within(root, files, options), _headers(files)
     if table is None:
         _refuse_columns(root.name, options)
     elif options.columns.items() - _NO_PATIENT.items():
-        return _named(list_table(table, options), table)
-    folders = read_folders(root, files, headers, options, expected)
+        return replace(list_table(table, options), layout=f"the manifest {table.name}")
+    folders = _read_folders(root, files, headers, options, expected)
     if table:
-        by_table = _named(list_table(table, options), table)
+        by_table = replace(list_table(table, options), layout=f"the manifest {table.name}")
         used = {absolute(path) for row in by_table.rows for path in (row.path, row.mask) if path}
         has_labels = any(row.label for row in by_table.rows) or len({row.label for row in folders.rows} - {""}) < 2
         if has_labels and all(absolute(row.path) in used for row in folders.rows):
@@ -237,9 +409,9 @@ def _list_tool_folder(root: Path, files: list[Path], options: ReadOptions) -> Li
     return listing
 
 
-def list_folder(root: Path, options: ReadOptions, expected: Collection[str]) -> Listing:
+def _list_folder(root: Path, options: ReadOptions, expected: Collection[str]) -> Listing:
     files = files_under(root)
-    listing = read_tn3k(root, options) if tn3k_splits(root) else _list_tool_folder(root, files, options)
+    listing = _read_tn3k(root, options) if _tn3k_splits(root) else _list_tool_folder(root, files, options)
     listing = _with_dicom_patients(listing, options) if listing else _list_plain_folder(root, files, options, expected)
     _account_for_the_rest(listing, files)
     return listing
@@ -250,7 +422,7 @@ def list_path(source: Path, options: ReadOptions, expected: Collection[str]) -> 
     if not source.exists():
         raise InputError(f"{source} does not exist.")
     if source.is_dir() or source.name.upper() == "DICOMDIR":
-        return list_folder(source if source.is_dir() else source.parent, options, expected)
+        return _list_folder(source if source.is_dir() else source.parent, options, expected)
     if source.suffix.lower() in tools.SUFFIXES:
         return _with_dicom_patients(tools.read_tool_file(source, options), options)
     if source.suffix.lower() in tables.SUFFIXES:

@@ -12,7 +12,7 @@ from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.formats import IMAGE_SUFFIXES
 from demur.io.images.decoding import image_size
-from demur.io.layouts.attributes import Annotated, ticked
+from demur.io.layouts.attributes import ticked
 from demur.io.layouts.documents import (
     Fields,
     as_fields,
@@ -26,8 +26,8 @@ from demur.io.layouts.documents import (
     text,
 )
 from demur.io.layouts.shapes import NO_AREA, annotations_agree, box_of_brush, box_round, ellipse_box, pairs, turned_box
-from demur.io.locating import Located, find_images, is_file, name_image_dir, split_named_by
-from demur.io.rows import ReadOptions, Row
+from demur.io.locating import find_images, is_file, name_image_dir, split_named_by
+from demur.io.rows import Listing, ReadOptions, Row
 
 _UPLOAD = re.compile(r"(?:^|/)data/upload/(?:\d+/)?([^/]+)$")
 _HASH = re.compile(r"^[0-9a-f]{8}-")
@@ -68,17 +68,17 @@ def _image_field(data: Fields, where: str) -> str:
     return found[0]
 
 
-def _locate(names: list[str], path: Path, options: ReadOptions) -> Located:
+def _locate(names: list[str], path: Path, options: ReadOptions, notes: list[str]) -> list[Path]:
     """An upload gains eight hex digits. They are dropped only where no two uploads then share a name."""
-    located = find_images(names, path, "", options)
-    if any(map(is_file, located.paths)):
+    located = find_images(names, path, "", options, notes)
+    if any(map(is_file, located)):
         return located
     uses = Counter(_HASH.sub("", name) for name in set(names))
     plain = [_HASH.sub("", name) if uses[_HASH.sub("", name)] == 1 else name for name in names]
     if plain == names:
         return located
-    paths, notes = find_images(plain, path, "", options)
-    return Located(paths, [*notes, "Images were looked for without the prefix that Label Studio gives an upload."])
+    notes.append("Images were looked for without the prefix that Label Studio gives an upload.")
+    return find_images(plain, path, "", options, notes)
 
 
 def _box(value: Fields, size: Size, where: str) -> Box:
@@ -130,7 +130,7 @@ def _region(results: Sequence[Fields], whole: Row, where: str) -> Row:
     further = dict(list(labels.items())[1:])
     row = replace(whole, label=next(iter(labels.values()), ""), extra=whole.extra | further | _answers(results))
     drawn = next(filter(_is_drawn, results))
-    try:
+    with row.keeping_fault():
         if number(drawn.get("image_rotation") or 0, f"{where}: image_rotation") % 360:
             raise InputError(f"{where} was saved with the image turned. Turn it back, and save the task again.")
         if " + " in row.label:
@@ -139,8 +139,6 @@ def _region(results: Sequence[Fields], whole: Row, where: str) -> Row:
         if not row.stated_size and not is_file(row.path):
             raise InputError(f"{where}: its image {row.image} was not found. {name_image_dir()}")
         row.box = _box(drawn["value"], row.stated_size or image_size(row.path), where)
-    except InputError as error:
-        row.fault = str(error)
     return row
 
 
@@ -149,7 +147,7 @@ def _is_keypoint(result: Fields) -> bool:
     return "x" in value and "keypoint" in text(result.get("type")) + "".join(value)
 
 
-def _annotation_rows(annotation: Fields, whole: Row, where: str, listing: Annotated) -> list[Row]:
+def _annotation_rows(annotation: Fields, whole: Row, where: str, listing: Listing) -> list[Row]:
     by_region = defaultdict(list)
     for count, result in enumerate(records(annotation.get("result"), f"{where}: 'result'")):
         by_region[text(result.get("id")) or f"#{count}"].append(result)
@@ -165,7 +163,7 @@ def _annotation_rows(annotation: Fields, whole: Row, where: str, listing: Annota
     return rows or [whole]
 
 
-def _task_rows(task: Fields, whole: Row, where: str, listing: Annotated) -> list[Row]:
+def _task_rows(task: Fields, whole: Row, where: str, listing: Listing) -> list[Row]:
     """Annotations marked as ground truth outrank the others. Those that are left must agree."""
     listing.set_aside += [SetAside(where, "a model's prediction") for _ in as_list(task.get("predictions"))]
     given = records(task.get("annotations", task.get("completions")), f"{where}: 'annotations'")
@@ -185,16 +183,15 @@ def _task_rows(task: Fields, whole: Row, where: str, listing: Annotated) -> list
     return first
 
 
-def read_label_studio(document: object, path: Path, options: ReadOptions) -> Annotated:
-    listing = Annotated("Label Studio", [], annotations={path})
+def read_label_studio(document: object, path: Path, options: ReadOptions) -> Listing:
+    listing = Listing("Label Studio", [], annotations={path})
     tasks = records([document] if isinstance(document, dict) else document, path.name)
     places = [f"{path.name}, task {text(task.get('id')) or count}" for count, task in enumerate(tasks, 1)]
     data = [as_fields(task.get("data")) for task in tasks]
     fields = [_image_field(own, where) for own, where in zip(data, places, strict=True)]
     names = [_address(own[field]) for own, field in zip(data, fields, strict=True)]
-    located, split = _locate(names, path, options), split_named_by(path)
-    listing.notes += located.notes
-    for task, where, own, field, name, found in zip(tasks, places, data, fields, names, located.paths, strict=True):
+    located, split = _locate(names, path, options, listing.notes), split_named_by(path)
+    for task, where, own, field, name, found in zip(tasks, places, data, fields, names, located, strict=True):
         shown = found.name if _HASH.match(name) else PurePosixPath(name.lstrip("/")).as_posix()
         whole = Row(shown, found, split=split, extra=single_values(own, [field]))
         listing.rows += _task_rows(task, whole, where, listing)

@@ -1,7 +1,7 @@
 """A manifest: a table with one row per image, box or mask, and perhaps the columns that the workbench adds."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from demur.data.boxes import Box, checked_box
 from demur.data.labels import amount, listed
 from demur.errors import InputError
 from demur.files import file_digest
-from demur.io.locating import Located, locate
+from demur.io.locating import locate
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables.cells import Upload
 from demur.io.tables.patient_ids import Identifiers, read_identifiers
@@ -19,6 +19,7 @@ CHECKSUM, READER, TIME, BLIND = "image_sha256", "labelled_by", "labelled_at", "l
 
 _EDGES = Box._fields
 _TEXT = ("id", "label", "patient", "lesion", "split")
+ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
 _BOX_LIKE = re.compile(r"(b?box.*)|[xy][012]?|w|h|width|height|left|top|right|bottom")
 _PATIENT_LIKE = re.compile(
     r"(mrn|pid|case|subject|participant|person|pat|pt|patient|hospital|nhs|record)(id|no|nr|number|code|name)?"
@@ -37,29 +38,22 @@ def check_images(rows: Sequence[Row]) -> None:
             )
 
 
-def blinding_notes(rows: Sequence[Row]) -> list[str]:
-    if not (seen := sum(bool(row.label) and row.extra.get(BLIND) == "no" for row in rows)):
-        return []
-    return [
-        f"{amount(seen, 'label')} came from a reader who could see the model's answer ({BLIND} is no). If it swayed "
-        "them, the results are too good and no bound holds."
-    ]
-
-
-ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
+def _provenance_notes(rows: Sequence[Row]) -> Iterator[str]:
+    if seen := sum(bool(row.label) and row.extra.get(BLIND) == "no" for row in rows):
+        yield (
+            f"{amount(seen, 'label')} came from a reader who could see the model's answer ({BLIND} is no). If it "
+            "swayed them, the results are too good and no bound holds."
+        )
+    if found := sum(map(_was_found, rows)):
+        yield (
+            f"A model found the box in {found} of the rows, so it is not used. Empty box_source where a person "
+            "checked it."
+        )
 
 
 def _was_found(row: Row) -> bool:
     """In a table that `predict` wrote. Such a box must not get the thresholds for one that a person gave."""
     return row.extra.get("box_source") == "found"
-
-
-def _found_box_notes(rows: Sequence[Row]) -> list[str]:
-    found = sum(map(_was_found, rows))
-    note = (
-        f"A model found the box in {found} of the rows, so it is not used. Empty box_source where a person checked it."
-    )
-    return [note] if found else []
 
 
 def _annotate(row: Row, table: TextTable, index: int, filled: set[str]) -> None:
@@ -77,24 +71,28 @@ def _annotate(row: Row, table: TextTable, index: int, filled: set[str]) -> None:
         row.mpp = table.number("mpp", index)
 
 
-def _find(names: list[str], source: TableSource, given: Path | None, masks: bool = False) -> Located:
+def _find(
+    names: list[str], source: TableSource, given: Path | None, notes: list[str], masks: bool = False
+) -> list[Path]:
     """A DataFrame's paths start from the working folder. An upload's are not looked for on this machine."""
     if isinstance(source, Upload):
-        return Located(list(map(Path, names)), [])
-    return locate(names, source.parent if isinstance(source, Path) else None, given, masks=masks)
+        return list(map(Path, names))
+    return locate(names, source.parent if isinstance(source, Path) else None, given, notes, masks=masks)
 
 
-def _unused_box_columns(table: TextTable) -> list[str]:
-    """Columns that seem to hold a box or a mask, in a table that has neither under our names."""
-    if table.roles.keys() & {"xmin", "mask"}:
-        return []
-    found = [header for header in table.others if _BOX_LIKE.fullmatch(key(header))]
-    if len(found) < 4 and not any("box" in key(header) for header in found):
-        return []
-    return [
-        f"The columns {', '.join(found)} are not read as a box. If they are its corners, name them with "
-        f"{column_option('xmin')} and so on."
-    ]
+def _unused_column_notes(table: TextTable, patients: Sequence[str]) -> Iterator[str]:
+    """Notes on columns that seem to hold a box or the patients, in a table that has none under our names."""
+    edges = [header for header in table.others if _BOX_LIKE.fullmatch(key(header))]
+    seem_a_box = len(edges) >= 4 or any("box" in key(header) for header in edges)
+    if seem_a_box and not table.roles.keys() & {"xmin", "mask"}:
+        yield (
+            f"The columns {', '.join(edges)} are not read as a box. If they are its corners, name them with "
+            f"{column_option('xmin')} and so on."
+        )
+    repeating = (header for header, cells in table.others.items() if len(cells) > len(set(cells)) > 1)
+    found = [header for header in repeating if _PATIENT_LIKE.fullmatch(key(header))]
+    if found and not any(patients):
+        yield f"If the column {found[0]} names the patients, add {column_option('patient', found[0])}."
 
 
 def _kinds_of_lesion(table: TextTable, named: Identifiers, columns: Mapping[str, str]) -> str:
@@ -110,12 +108,6 @@ def _kinds_of_lesion(table: TextTable, named: Identifiers, columns: Mapping[str,
         f"views of one case. If they are, add {column_option('lesion', header)}; if these are kinds of lesion, "
         f"add {column_option('lesion', 'none')}."
     )
-
-
-def _unused_patient_columns(table: TextTable, patients: Sequence[str]) -> list[str]:
-    repeating = (header for header, cells in table.others.items() if len(cells) > len(set(cells)) > 1)
-    found = [] if any(patients) else [header for header in repeating if _PATIENT_LIKE.fullmatch(key(header))]
-    return [f"If the column {own} names the patients, add {column_option('patient', own)}." for own in found[:1]]
 
 
 def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
@@ -134,29 +126,19 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
         questions.append(kinds)
         text["lesion"] = [""] * len(table.rows)
     mask_names = [_SEVERAL_MASKS.split(cell) if cell else [] for cell in text["mask"]]
-    images = _find(table.roles["image"], source, options.image_dir)
-    masks = _find([name for own in mask_names for name in own], source, options.mask_dir, masks=True)
-    rows, mask_paths = [], iter(masks.paths)
-    for index, (written, path) in enumerate(zip(table.roles["image"], images.paths, strict=True)):
+    notes = [*table.notes, *named.notes]
+    images = _find(table.roles["image"], source, options.image_dir, notes)
+    masks = _find([name for own in mask_names for name in own], source, options.mask_dir, notes, masks=True)
+    rows, mask_paths = [], iter(masks)
+    for index, (written, path) in enumerate(zip(table.roles["image"], images, strict=True)):
         row = Row(written.replace("\\", "/"), path, only_grouped=named.are_groups)
         row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)
         row.extra = {name: cells[index] for name, cells in others.items()}
-        try:
+        with row.keeping_fault():
             _annotate(row, table, index, {role for role in ROLES if text[role][index]})
-        except InputError as error:
-            row.fault = str(error)
         rows += [replace(row, mask=next(mask_paths)) for _ in mask_names[index]] or [row]
     if not isinstance(source, Upload):
         check_images(rows)
-    notes = [
-        *blinding_notes(rows),
-        *_found_box_notes(rows),
-        *table.notes,
-        *named.notes,
-        *images.notes,
-        *masks.notes,
-        *_unused_box_columns(table),
-        *_unused_patient_columns(table, named.patients),
-    ]
+    notes = [*_provenance_notes(rows), *notes, *_unused_column_notes(table, named.patients)]
     annotations = {source} if isinstance(source, Path) else set()
     return Listing("a manifest", rows, annotations, list(table.set_aside), notes, questions)

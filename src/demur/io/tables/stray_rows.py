@@ -3,8 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice
 
 from demur.data.labels import class_key, is_missing
@@ -42,13 +40,18 @@ def may_be_stray(filled: Sequence[str], is_first: bool) -> bool:
     return bool(_SUMMARY.fullmatch(first) or _NOTE.match(first) or _RULE.fullmatch(first))
 
 
-@dataclass(frozen=True)
 class _Body:
     """The rows under a header. Each suspect is judged against the rows that are plainly cases."""
 
-    roles: Mapping[str, list[str]]
-    count: int
-    suspects: Mapping[int, list[str]]
+    def __init__(self, roles: Mapping[str, list[str]], count: int, suspects: Mapping[int, list[str]]) -> None:
+        self.roles, self.suspects = roles, suspects
+        self._last_plain_row = next((index for index in reversed(range(count)) if index not in suspects), -1)
+        labels = {cell for index, cell in enumerate(roles.get("label", ())) if index not in suspects}
+        self._classes = set(map(class_key, labels))
+        self._suspect_labels = Counter(self._cell("label", index) for index in suspects)
+        images = self._plain("image")
+        self._images_have_suffixes = bool(images) and all(map(_IMAGE_FILE.search, images))
+        self._images_are_numbers = any(map(_NUMBER.fullmatch, images))
 
     def _cell(self, role: str, index: int) -> str:
         cell = self.roles[role][index] if role in self.roles else ""
@@ -58,34 +61,11 @@ class _Body:
         cells = (cell for index, cell in enumerate(self.roles.get(role, ())) if index not in self.suspects)
         return list(islice(filter(None, cells), _ROWS_COMPARED))
 
-    @cached_property
-    def _last_plain_row(self) -> int:
-        return next((index for index in reversed(range(self.count)) if index not in self.suspects), -1)
-
-    @cached_property
-    def _classes(self) -> set[str]:
-        labels = {cell for index, cell in enumerate(self.roles.get("label", ())) if index not in self.suspects}
-        return set(map(class_key, labels))
-
-    @cached_property
-    def _repeated_labels(self) -> set[str]:
-        uses = Counter(self._cell("label", index) for index in self.suspects)
-        return {label for label, count in uses.items() if count > 1}
-
-    @cached_property
-    def _images_have_suffixes(self) -> bool:
-        names = self._plain("image")
-        return bool(names) and all(map(_IMAGE_FILE.search, names))
-
-    @cached_property
-    def _images_are_numbers(self) -> bool:
-        return any(map(_NUMBER.fullmatch, self._plain("image")))
-
     def _has_a_class(self, index: int) -> bool:
         label = self._cell("label", index)
         if not label:
             return False
-        is_named_like_a_statistic = label in self._repeated_labels and not _NUMBER.fullmatch(label)
+        is_named_like_a_statistic = self._suspect_labels[label] > 1 and not _NUMBER.fullmatch(label)
         return class_key(label) in self._classes or class_key(label) in ("0", "1") or is_named_like_a_statistic
 
     def _is_summary(self, index: int, word: str) -> bool:

@@ -16,9 +16,19 @@ from demur.data.cohort import SetAside
 from demur.data.labels import is_missing, is_spreadsheet_error, listed, may_mean_missing, missing_labels
 from demur.errors import InputError, on_command_line, option
 from demur.io import limits
-from demur.io.tables.cells import DELIMITERS, FRAME_NAME, NumberedRow, Upload, frame_rows, text_rows, tidy
+from demur.io.tables.cells import (
+    DELIMITERS,
+    FRAME_NAME,
+    UNCOMPUTED,
+    NumberedRow,
+    Sheet,
+    Upload,
+    frame_rows,
+    read_workbook,
+    text_rows,
+    tidy,
+)
 from demur.io.tables.stray_rows import may_be_stray, stray_rows
-from demur.io.tables.workbooks import UNCOMPUTED, Sheet, read_workbook
 
 TableSource: TypeAlias = Path | Upload | pd.DataFrame
 _RoleOf: TypeAlias = Callable[[str], str | None]
@@ -83,10 +93,7 @@ class TextTable:
                 marks |= set(cell) & {".", ","}
         return marks
 
-    def _is_ambiguous(self, cell: str) -> bool:
-        if not _MAYBE_THOUSANDS.fullmatch(cell):
-            return False
-        return cell in self.maybe_thousands or cell[-4] not in self._decimal_marks
+
 
     def number(self, role: str, index: int, may_be_thousands: bool = False) -> float:
         """One cell as a number, with a decimal point or a decimal comma."""
@@ -94,7 +101,8 @@ class TextTable:
         if not _NUMBER.fullmatch(cell) or abs(value := float(cell.replace(",", "."))) == float("inf"):
             found = f"{cell!r}, not a plain number" if cell else "empty"
             raise InputError(f"{self.where(index)}: {role} is {found}.")
-        if may_be_thousands and self._is_ambiguous(cell):
+        has_three_decimals = may_be_thousands and _MAYBE_THOUSANDS.fullmatch(cell)
+        if has_three_decimals and (cell in self.maybe_thousands or cell[-4] not in self._decimal_marks):
             raise InputError(
                 f"{self.where(index)}: {role} {cell} may mean {value:g} or {value * 1000:.0f}. "
                 "Write it without a thousands separator."
@@ -256,7 +264,13 @@ def _add_rows(
             column[:] = [cell for index, cell in enumerate(column) if index not in strays]
     table.set_aside.extend(SetAside(f"{table.name}, row {number}", reasons[number]) for number in sorted(reasons))
     if table.roles and (too_wide := [number for number in too_wide if number not in reasons]):
-        _account_for_wide_rows(table, too_wide, width)
+        # In text, a cell too many may have shifted the others.
+        if table.delimiter:
+            raise InputError(
+                f"{table.name}, row {too_wide[0]}: more cells than the header's {width}. Does a value, such as a "
+                "decimal comma, hold the delimiter without quotes, or has a column no name?"
+            )
+        table.notes.append(f"{table.name}: cells with no header above them are not read, as in row {too_wide[0]}.")
     if too_short := [number for number in too_short if number not in reasons]:
         table.notes.append(
             f"{table.name}: {len(too_short)} rows have fewer cells than the header, such as row {too_short[0]}. Their "
@@ -264,18 +278,8 @@ def _add_rows(
         )
 
 
-def _account_for_wide_rows(table: TextTable, numbers: Sequence[int], width: int) -> None:
-    """Refuse text rows with a cell too many, which may have shifted the others. In a workbook, only note them."""
-    if table.delimiter:
-        raise InputError(
-            f"{table.name}, row {numbers[0]}: more cells than the header's {width}. Does a value, such as a "
-            "decimal comma, hold the delimiter without quotes, or has a column no name?"
-        )
-    table.notes.append(f"{table.name}: cells with no header above them are not read, as in row {numbers[0]}.")
-
-
-def _account_for_formulas(table: TextTable) -> None:
-    """A formula with no stored value is refused in a column with a role, and is empty in another."""
+def _account_for_sheet(table: TextTable, sheet: Sheet) -> None:
+    """Note hidden rows. A formula with no stored value is refused in a column with a role, and is empty in another."""
     remedy = "Open the workbook in Excel or LibreOffice, let it calculate, and save it"
     for role, cells in table.roles.items():
         if UNCOMPUTED in cells:
@@ -287,9 +291,6 @@ def _account_for_formulas(table: TextTable) -> None:
         if UNCOMPUTED in cells:
             cells[:] = ["" if cell == UNCOMPUTED else cell for cell in cells]
             table.notes.append(f"{table.name}: {header} has formulas with no stored value, read as missing. {remedy}.")
-
-
-def _account_for_sheet(table: TextTable, sheet: Sheet) -> None:
     if hidden := len(sheet.hidden_rows.intersection(table.rows)):
         table.notes.append(
             f"{table.name}: rows that are hidden or filtered out are read like the others ({hidden} of "
@@ -352,7 +353,6 @@ def read_table(
             raise InputError(f"{source} has no column {header!r}. Its columns are: {', '.join(table.headers)}.")
     _add_rows(table, below, headers, held, role_of)
     if located.sheet:
-        _account_for_formulas(table)
         _account_for_sheet(table, located.sheet)
     table.notes.extend(_value_notes(table))
     return table
