@@ -172,9 +172,6 @@ def assign_parts(classes: Numbers, groups: Numbers, shares: Sequence[float], see
     return part[group]
 
 
-
-
-
 def split(
     classes: Numbers, groups: Numbers, shares: Sequence[float], seed: int, names: Sequence[str], what: str
 ) -> Numbers:

@@ -1,4 +1,4 @@
-"""Read settings from TOML files and `--set`, with errors that name the key."""
+"""Read settings from TOML files and overrides, with errors that name the key."""
 
 import difflib
 import tomllib
@@ -15,7 +15,7 @@ from demur.files import PathLike
 
 Model = TypeVar("Model", bound=BaseModel)
 Overrides = Mapping[str, Any] | Sequence[str] | None
-"""Dotted keys with their values, or `key=value` texts as `--set` takes them."""
+"""Dotted keys with their values, or `key=value` texts as the command line takes them."""
 
 _BUILT_IN = Path(str(files("demur.data") / "recipes"))
 _TEXT_KEYS = ("name", "weights", "test_split", "data_root", "wording")

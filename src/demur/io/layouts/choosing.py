@@ -128,9 +128,6 @@ def _lost_from_discs(root: Path, files: Sequence[Path], listing: Listing) -> lis
     return lost
 
 
-
-
-
 def _without_strays(listing: Listing) -> None:
     """Beside split folders of classes, the odd image at the top is a cover or a sample."""
     strays = [row for row in listing.rows if "/" not in row.image]

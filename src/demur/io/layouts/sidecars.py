@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from demur.data.boxes import Box, checked_box
@@ -63,9 +62,6 @@ _OUTLINES = ("polygon", "rectangle", "rotation", "oriented_rectangle")
 _NOT_OBJECTS = ("__ignore__", "_background_")
 _STANDARD_KEYS = ("label", "group_id", "shape_type", "mask")
 _IMAGE_FLAGS = "image_flags"
-
-
-
 
 
 def _read_each(files: Sequence[Path], read_file: Callable[[Path], list[Row]]) -> _Read:
@@ -176,9 +172,7 @@ def _refuse_double_annotation(found: Mapping[Path, Path]) -> None:
             raise InputError(f"{other} and {file} both annotate {image.name}. Give the folder of one of them.")
 
 
-def _attach(
-    read: _Read, found: Mapping[Path, Path], images: Sequence[Path], root: Path, listing: Listing
-) -> None:
+def _attach(read: _Read, found: Mapping[Path, Path], images: Sequence[Path], root: Path, listing: Listing) -> None:
     """Add each file's rows, on its image. An image with no file is an unlabelled row."""
     for file, rows in read.items():
         whole = image_row(found.get(file) or file.with_suffix(".jpg"), root)

@@ -71,9 +71,6 @@ def _read_export(document: object, path: Path, options: ReadOptions) -> Listing 
     return None
 
 
-
-
-
 def _read_file(path: Path, options: ReadOptions) -> Listing:
     if path.suffix.lower() in YAML_SUFFIXES:
         return yolo.read_yolo_data(path, options)

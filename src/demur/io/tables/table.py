@@ -93,8 +93,6 @@ class TextTable:
                 marks |= set(cell) & {".", ","}
         return marks
 
-
-
     def number(self, role: str, index: int, may_be_thousands: bool = False) -> float:
         """One cell as a number, with a decimal point or a decimal comma."""
         cell = self.roles[role][index].replace("\u2212", "-")

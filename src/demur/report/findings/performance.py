@@ -13,7 +13,7 @@ from demur.data.performance import (
     Areas,
     AtHalf,
     BinaryRates,
-    Calibration,
+    CalibrationVerdict,
     Confusion,
     Counts,
     Headline,
@@ -170,7 +170,7 @@ def headline(cases: Triaged) -> Headline:
         estimates |= metrics.calibration(cases.label, cases.probability, cases.log_odds, cases.patient)
     found = Metrics(**{name: Interval.of_estimate(estimate) for name, estimate in estimates.items()})
     prevalence = float(cases.label.mean()) if len(cases) else np.nan
-    calibration = Calibration(
+    calibration = CalibrationVerdict(
         verdict=calibration_standing(found),
         ece_variant=ECE_VARIANT,
         ece_floor=ece_floor(cases.probability) if len(cases) else None,
