@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from demur.model.loaded import Model, load
     from demur.progress import quiet
     from demur.studies.adapt.adapt import adapt
-    from demur.studies.assess.assess import assess
-    from demur.studies.assess.estimator import TriagePolicy
+    from demur.studies.assess.assess import TriagePolicy, assess
     from demur.studies.audit.audit import audit
     from demur.studies.benchmark.benchmark import benchmark
     from demur.studies.cache import cache
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from demur.studies.label_plan.plan import plan
     from demur.studies.monitor.monitor import monitor
     from demur.studies.output import Result
-    from demur.studies.predict.predict import predict
+    from demur.studies.predict import predict
     from demur.studies.screen import screen
     from demur.studies.study import read_cohort
 
@@ -61,7 +60,7 @@ _MODULES = {
     "Cohort": "data.cohort",
     "Model": "model.loaded",
     "Result": "studies.output",
-    "TriagePolicy": "studies.assess.estimator",
+    "TriagePolicy": "studies.assess.assess",
     "adapt": "studies.adapt.adapt",
     "assess": "studies.assess.assess",
     "audit": "studies.audit.audit",
@@ -73,7 +72,7 @@ _MODULES = {
     "load": "model.loaded",
     "monitor": "studies.monitor.monitor",
     "plan": "studies.label_plan.plan",
-    "predict": "studies.predict.predict",
+    "predict": "studies.predict",
     "quiet": "progress",
     "read_cohort": "studies.study",
     "screen": "studies.screen",

@@ -85,11 +85,11 @@ def test_a_handful_of_members_with_decimal_commas_and_an_unreadable_case(tmp_pat
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"label": [0, 1], "probability": [-2.0, 0.5]}, "row 2.*outside 0 to 1.*--logits"),
+        ({"label": [0, 1], "probability": [-2.0, 0.5]}, "row 2.*outside 0 to 1.*logits"),
         ({"label": [0, 1], "probability": [0.5, np.nan]}, "row 3: a score is empty"),
         ({"label": [0, 1], "probability": [0.5, "inf"]}, "not a plain number"),
         ({"label": [0, 1], "score": [0.1, 0.5]}, "no probability column.*label, score"),
-        ({"label": ["a", "b"], "probability": [0.1, 0.5]}, "--positive"),
+        ({"label": ["a", "b"], "probability": [0.1, 0.5]}, "positive"),
     ],
 )
 def test_bad_scores_exit_with_2_and_one_message(tmp_path, capsys, columns, message):
@@ -118,3 +118,19 @@ sys.exit("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program, "assess", table, "--out", tmp_path / "out"]).returncode == 0
     assert (tmp_path / "out/report.html").exists()
+
+
+@pytest.mark.parametrize("spoilt", [{"label": None}, {"Labelled blind": "No"}])
+def test_a_label_that_is_missing_or_not_blind_counts_against_its_tier(tmp_path, spoilt):
+    probability = np.append(np.linspace(0.01, 0.2, 400), np.linspace(0.6, 0.99, 400))
+    table = pd.DataFrame({"label": np.repeat(["0", "1"], 400), "probability": probability, "Labelled blind": "yes"})
+    table["label_source"] = "Biopsy"
+    whole = demur.assess(table, tmp_path / "whole").findings["policy"]
+    assert whole["rule_out"]["threshold"] is not None and whole["label_sources"] == ["biopsy"]
+
+    table.loc[:39, list(spoilt)] = list(spoilt.values())
+    result = demur.assess(table, tmp_path / "spoilt", skip_bad=True)
+    missing = 40 * ("label" in spoilt)
+    assert result.findings["policy"]["rule_out"]["threshold"] is None and result.findings["policy"]["unknown"] == 40
+    assert result.findings["cases"] == 800 - missing and len(result.findings["left_out"]) == missing
+    assert pd.read_csv(result.out / "predictions.csv").label.isna().sum() == missing

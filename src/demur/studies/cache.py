@@ -1,15 +1,11 @@
-"""`demur cache`, and the cache of the commands that can do without one."""
+"""`demur cache`: show what the cache holds, or clear it."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
 from demur.arguments import command
 from demur.errors import InputError
-from demur.files import PathLike
 from demur.model.cache import LIMIT_VARIABLE, Cache
 from demur.options import CacheCommandOptions
-from demur.progress import Notices
 from demur.studies.output import Result
 
 
@@ -33,19 +29,3 @@ def cache(options: CacheCommandOptions) -> Result:
     summary += [f"  {kind}: {counts[kind]:,}, in {size / 1e9:.2f} GB" for kind, size in sorted(sizes.items())]
     held = {kind: {"entries": counts[kind], "bytes": size} for kind, size in sizes.items()}
     return Result(store.root, summary, {"bytes": sizes.total(), "limit": store.limit, "kinds": held})
-
-
-@contextmanager
-def optional_cache(root: PathLike | None, notices: Notices) -> Iterator[Cache | None]:
-    """For commands that only save time by it, and so go on if the default folder can't be written."""
-    cache = Cache(root)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(cache.in_use())
-        except OSError as error:
-            if root is not None:
-                raise
-            notices.add(f"No features are kept, as the cache can't be used: {error.strerror}.")
-            yield None
-        else:
-            yield cache

@@ -18,7 +18,7 @@ from demur.studies.evaluate.evaluate import evaluate
 from demur.studies.folders import METRICS, already_holds, as_folder
 from demur.studies.monitor.monitor import monitor
 from demur.studies.output import Result
-from demur.studies.predict.predict import predict
+from demur.studies.predict import predict
 
 _COHORTS = {
     "synthetic-development": (1000, FIRST_SCANNER),
@@ -96,8 +96,5 @@ def demo(options: DemoOptions) -> Result:
         frame = min((new.parent / "images").iterdir())
         found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=force)
         summary += ["", "6. A frame with no box: find the lesion first", *(f"   {line}" for line in found.summary)]
-    return Result(
-        folder,
-        summary,
-        {name.partition(".")[0]: result.findings for name, result in zip(_OUTPUTS, steps.values(), strict=True)},
-    )
+    findings = {name.partition(".")[0]: result.findings for name, result in zip(_OUTPUTS, steps.values(), strict=True)}
+    return Result(folder, summary, findings)

@@ -5,11 +5,12 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
 
@@ -20,10 +21,14 @@ from demur.data.checked import CheckedCohort
 from demur.data.labels import listed
 from demur.data.performance import Record
 from demur.errors import InputError, option
+from demur.files import PathLike
+from demur.io.reading import paths_among
 from demur.io.tables.cells import write_csv
 from demur.io.tables.table import key
 from demur.model.card import ModelCard
-from demur.studies.folders import METRICS, Output
+from demur.options import ReportOptions
+from demur.progress import Notices
+from demur.studies.folders import METRICS, Output, output_folder
 
 if TYPE_CHECKING:
     from demur.report.page import Report
@@ -66,47 +71,71 @@ class Result:
         return f'<div class="tex2jax_ignore">{lines}{details}</div>'
 
 
-def publish(
-    output: Output,
-    command: str,
-    findings: Record,
-    report: "Report",
-    notices: Sequence[str],
-    predictions: pd.DataFrame | None,
-    images: bool,
-    card: ModelCard | None = None,
-) -> Result:
-    """Write the results beside whatever the command has staged, and swap them all into place.
+@dataclass(frozen=True)
+class Run:
+    """A command at work: where its results go, what the user has been told, and whether its report shows pixels."""
 
-    They are of the first certificate of `card`, if a saved model was applied.
-    """
-    from demur.report.page import write_report
-    from demur.report.verdicts import scope_verdicts
+    command: str
+    output: Output
+    notices: Notices
+    images: bool
 
-    scope = card.certificate.scope if card else None
-    if card:
-        place = 1 if card.certificate.in_force else 0
-        verdicts = [*report.verdicts[:place], *scope_verdicts(card, command == "adapt"), *report.verdicts[place:]]
-        report = replace(report, verdicts=verdicts)
-    if predictions is not None:
-        write_csv(predictions, output.staging / "predictions.csv")
-    write_report(report, notices, output.staging, images)
-    header = {"format": METRICS_FORMAT, "demur": __version__, "command": command, "scope": scope and scope.model_dump()}
-    header["boxes"] = scope.boxes if scope and scope.boxes != "none" else None
-    ending = {
-        "conclusions": [verdict._asdict() for verdict in report.verdicts],
-        "notices": notices,
-        "files": sorted(path.name for path in output.staging.iterdir()),
-    }
-    text = json.dumps(dict(**header, **findings.model_dump(by_alias=True), **ending), indent=1, allow_nan=False)
-    (output.staging / METRICS).write_text(text, "utf-8")
-    summary = [verdict.text for verdict in report.verdicts] + [f"Report: {output.folder / 'report.html'}"]
-    if report.summary:
-        summary.append(f"Summary: {output.folder / 'summary.html'}")
-    if (output.staging / "model").exists():
-        summary.append(f"Model: {output.folder / 'model'}")
-    output.commit()
-    return Result(output.folder, summary, json.loads(text), predictions)
+    def write(self, table: pd.DataFrame, name: str) -> None:
+        write_csv(table, self.output.staging / name)
+
+    def publish(
+        self, findings: Record, report: "Report", predictions: pd.DataFrame | None = None, card: ModelCard | None = None
+    ) -> Result:
+        """Write the results beside whatever the command has staged, and swap them all into place.
+
+        They are of the first certificate of `card`, if a saved model was applied.
+        """
+        from demur.report.page import write_report
+        from demur.report.verdicts import scope_verdicts
+
+        output, scope = self.output, card.certificate.scope if card else None
+        if card:
+            place = 1 if card.certificate.in_force else 0
+            verdicts = [
+                *report.verdicts[:place],
+                *scope_verdicts(card, self.command == "adapt"),
+                *report.verdicts[place:],
+            ]
+            report = replace(report, verdicts=verdicts)
+        if predictions is not None:
+            self.write(predictions, "predictions.csv")
+        write_report(report, self.notices, output.staging, self.images)
+        header: dict[str, Any] = {"format": METRICS_FORMAT, "demur": __version__, "command": self.command}
+        header["scope"] = scope and scope.model_dump()
+        header["boxes"] = scope.boxes if scope and scope.boxes != "none" else None
+        ending = {
+            "conclusions": [verdict._asdict() for verdict in report.verdicts],
+            "notices": self.notices,
+            "files": sorted(path.name for path in output.staging.iterdir()),
+        }
+        text = json.dumps(dict(**header, **findings.model_dump(by_alias=True), **ending), indent=1, allow_nan=False)
+        (output.staging / METRICS).write_text(text, "utf-8")
+        summary = [verdict.text for verdict in report.verdicts] + [f"Report: {output.folder / 'report.html'}"]
+        if report.summary:
+            summary.append(f"Summary: {output.folder / 'summary.html'}")
+        if (output.staging / "model").exists():
+            summary.append(f"Model: {output.folder / 'model'}")
+        output.commit()
+        return Result(output.folder, summary, json.loads(text), predictions)
+
+
+class _Destination(Protocol):
+    @property
+    def out(self) -> PathLike: ...
+    @property
+    def force(self) -> bool: ...
+
+
+@contextmanager
+def started(command: str, options: _Destination, inputs: Sequence[object], *written: str) -> Iterator[Run]:
+    """Hold the output folder, if no result would replace an input. `written` are the files of this command alone."""
+    with output_folder(options.out, paths_among(inputs), options.force, written) as output:
+        yield Run(command, output, Notices(), isinstance(options, ReportOptions) and options.images)
 
 
 def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:

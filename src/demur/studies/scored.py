@@ -1,29 +1,59 @@
-"""A cohort as a saved model scores it: the first step of `evaluate`, `adapt`, `plan` and `monitor`."""
+"""A cohort as a saved model scores it: the steps that `evaluate`, `adapt`, `plan` and `monitor` share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from demur.arguments import names
+from demur.arguments import Cohorts, names
 from demur.data.case import UNUSABLE
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.labels import class_names, listed, may_mean_missing, outcomes, positive_classes
-from demur.data.problems import file_problems, missing_labels, refuse
+from demur.data.policy import Evidence, Gate, PolicySettings
+from demur.data.problems import file_problems, missing_labels, refuse, refuse_chosen
 from demur.errors import InputError, option
 from demur.files import PathLike
-from demur.io.layouts.manifest import BLIND
-from demur.model.card import Certificate, ModelCard
+from demur.model.cache import Cache
+from demur.model.card import Adaptation, Certificate, ModelCard, Scope, Source, now
 from demur.model.decide import Decider, Decisions, Measured
+from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase, commonest_kind
-from demur.options import PositiveOptions
+from demur.options import AdaptOptions, EvaluateOptions, MonitorOptions, PlanOptions, PositiveOptions
 from demur.progress import Notices
 from demur.report.findings.performance import Triaged
-from demur.stats.arrays import Bools
-from demur.studies.cache import optional_cache
+from demur.stats.familiarity import site_cutoff
+from demur.stats.policy import SiteFit
+from demur.studies.output import Run, started
+from demur.studies.study import named_inputs, unblinded
+
+_MOST_UNFAMILIAR = 0.5
+_MOST_WITHOUT_AN_ID = 0.1
+
+
+@contextmanager
+def model_and_cohort(
+    command: str,
+    options: AdaptOptions | EvaluateOptions | MonitorOptions | PlanOptions,
+    cohorts: Cohorts,
+    *written: str,
+    site: str | None = None,
+    plan: Path | None = None,
+) -> Iterator[tuple[Run, Predictor, Cohort]]:
+    """Load the model, start the run and read the cohort. Cases that a plan chose are refused without their `plan`."""
+    sources, naming = named_inputs(cohorts, options, site)
+    predictor = predictor_of(options.model, options.device, options.precision, options.cropped)
+    positive = names(options.positive) if isinstance(options, PositiveOptions) else None
+    with started(command, options, [*sources, predictor.path, plan], *written) as run:
+        cohort = predictor.read(sources, options, run.notices, positive=positive, naming=naming)
+        run.output.spare(cohort.files)
+        if plan is None:
+            refuse_chosen(cohort.cases.id, cohort.extra)
+        yield run, predictor, cohort
 
 
 def cohort_outcome(cohort: Cohort, card: ModelCard, options: PositiveOptions) -> dict[str, bool]:
@@ -70,10 +100,11 @@ def require_labels(cohort: Cohort, card: ModelCard, may_lack_some: bool, notices
         )
 
 
-def unblinded(cohort: Cohort) -> Bools:
-    """Which labels came from a reader who could see the model's answer."""
-    blind = cohort.extra.get(BLIND, [""] * len(cohort))
-    return np.array([cell.strip().casefold() in ("no", "n", "false", "0") for cell in blind], dtype=bool)
+def require_boxes(cohort: Cohort, predictor: Predictor) -> None:
+    if predictor.needs_box and not cohort.boxed:
+        raise InputError(
+            f"No case has a box, so none could get a tier. Give boxes, or {option('cropped', True)} if these are crops."
+        )
 
 
 @dataclass(frozen=True)
@@ -100,8 +131,21 @@ class ScoredCohort:
     def decider(self) -> Decider:
         return Decider.of(self.card, self.certificate)
 
+    @cached_property
+    def decisions(self) -> Decisions:
+        return self.decider.decide(self.measured)
+
+    @property
+    def scope(self) -> Scope:
+        """What a certificate that is set on these scores covers."""
+        return self.certificate.scope.model_copy(update={"arithmetic": self.predictor.arithmetic})
+
+    @property
+    def known_to_be_new(self) -> bool:
+        return self.cases.patients.fairly_drawn and not self.cases.cohort.in_another_split.any()
+
     def triaged(self, decisions: Decisions) -> Triaged:
-        return replace(Triaged.of(self.cases, decisions), unblinded=unblinded(self.cases.cohort))
+        return replace(Triaged.of(self.cases, decisions), unblinded=unblinded(self.cases.cohort.extra))
 
     @property
     def labelled(self) -> CheckedCohort:
@@ -117,13 +161,40 @@ class ScoredCohort:
         cases = self.cases.without(seen, "in_training", f"The model was {used_for} on an image of this patient.")
         return ScoredCohort(self.predictor, cases, [self.scores[case] for case in np.flatnonzero(~seen).tolist()])
 
+    def site_gate(self, settings: PolicySettings, notices: Notices) -> Gate:
+        measured, gate = self.measured, self.certificate.gate
+        if not measured.scored.any():
+            raise InputError("Every case is blank or unreadable, so there is nothing to adapt to.")
+        distances = measured.unfamiliarity[self.cases.patients.drawn & (measured.withheld == "")]
+        cutoff = site_cutoff(distances, settings.familiar_share, gate.development_cutoff)
+        gate = gate.model_copy(update={"cutoff": cutoff, "enabled": settings.familiarity_gate})
+        if (unfamiliar := np.mean(measured.stopped_by(gate.limit) == "unfamiliar")) > _MOST_UNFAMILIAR:
+            notices.add(
+                f"{unfamiliar:.0%} of these cases are stopped even by the widest gate allowed. Train a model on "
+                "images like them."
+            )
+        return gate
+
+    def before_any_site_map(self, gate: Gate) -> Decisions:
+        """The scores that a new certificate is set on. A new site map replaces an old one; they never stack."""
+        return replace(self.decider, site_map=None, cutoff=gate.limit, in_force=True).decide(self.measured)
+
 
 def score_cases(
     predictor: Predictor, cohort: Cohort, cache: PathLike | None, notices: Notices, fingerprint: bool = False
 ) -> list[ScoredCase]:
-    with optional_cache(cache, notices) as store:
-        chunks = (predictor.with_cache(store) if store else predictor).stream(cohort, notices, fingerprint)
-        return [case for chunk in chunks for case in chunk]
+    """The cache only saves time here, so this goes on if the default one can't be written."""
+    store = Cache(cache)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(store.in_use())
+        except OSError as error:
+            if cache is not None:
+                raise
+            notices.add(f"No features are kept, as the cache can't be used: {error.strerror}.")
+        else:
+            predictor = predictor.with_cache(store)
+        return [case for chunk in predictor.stream(cohort, notices, fingerprint) for case in chunk]
 
 
 def score_cohort(
@@ -146,3 +217,29 @@ def score_cohort(
         )
     unscored = [problem for problem in file_problems(cohort.cases.id, checks) if problem.problem in UNUSABLE]
     return ScoredCohort(predictor, replace(checked, left_out=unscored), [scores[row] for row in checked.row])
+
+
+def inherited_settings(certificate: Certificate) -> PolicySettings:
+    """The model's targets, to be certified whatever its own kind of policy."""
+    return certificate.settings.model_copy(update={"kind": "certified"})
+
+
+def site_evidence(source: Source, is_new: bool, independent: bool, notices: Notices) -> Evidence:
+    """A bound is exact only on new cases of patients who are known to differ, by their ids or on the user's word."""
+    if independent or source.without_patient <= _MOST_WITHOUT_AN_ID * source.cases:
+        return "exact" if is_new else "unverified"
+    notices.add(
+        f"{source.without_patient} of {source.cases} cases have no patient id, so the evidence is unverified. Add a "
+        f"patient column, or {option('independent', True)} if each case is another patient's."
+    )
+    return "unverified"
+
+
+def renewed(
+    start: Certificate, scope: Scope, fit: SiteFit, settings: PolicySettings, gate: Gate, adaptation: Adaptation
+) -> Certificate:
+    """It keeps the members' calibration, and for now the reference and the performance, of `start`."""
+    thresholds = {"site_map": fit.site_map, "gate": gate, "policy": fit.mapped_policy, "settings": settings}
+    return start.model_copy(
+        update={"scope": scope, "in_force": True, "created": now(), "adaptation": adaptation, **thresholds}
+    )

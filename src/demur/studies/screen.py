@@ -1,6 +1,5 @@
 """`demur screen`: compare backbones under one recipe, as in the thyroid paper's Table 5."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -13,13 +12,10 @@ from demur.data.cohort import Problem
 from demur.data.performance import Interval, Number, Record
 from demur.data.settings import load_recipe
 from demur.errors import FitError, InputError, WeightsError
-from demur.io.reading import Purpose, paths_among, read_cohort
-from demur.io.rows import ReadOptions
-from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.predictor import RANDOM_WEIGHTS
 from demur.options import ScreenOptions
-from demur.progress import Notices, say
+from demur.progress import say
 from demur.report.figures import BLUE, panels
 from demur.report.findings.performance import confusion_at
 from demur.report.model_card import left_out_table
@@ -27,9 +23,8 @@ from demur.report.page import Chart, Report, Section, Table
 from demur.report.text import Verdict, estimate, number, share
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.metrics import auroc, auroc_difference, brier, discrimination, ece
-from demur.studies.folders import output_folder
-from demur.studies.output import Result, publish
-from demur.studies.study import recipe_files
+from demur.studies.output import Result, started
+from demur.studies.study import read_for_recipe, recipe_files
 from demur.training.crop_table import crop_cohort
 from demur.training.crossval import scope_of, uncalibrated
 from demur.training.members import Trainer, check_resources
@@ -42,19 +37,6 @@ PAPER_BACKBONES = (
     "densenet121.tv_in1k",
     "resnet18.a1_in1k",
     "mobilenetv4_conv_small.e2400_r224_in1k",
-)
-
-_HEADER = (
-    "Backbone",
-    "AUROC",
-    "Behind the best",
-    "Average precision",
-    "Accuracy",
-    "Sensitivity",
-    "Specificity",
-    "MCC",
-    "ECE",
-    "Brier score",
 )
 
 
@@ -90,29 +72,20 @@ class Screening(Record):
     left_out: list[Problem]
 
 
-def ranked_backbones(label: Bools, patient: Ints, scores: Mapping[str, Floats]) -> list[BackboneRow]:
-    """The best first."""
-    order, rows = sorted(scores, key=lambda name: -auroc(label, scores[name])), []
-    for name in order:
-        probability = scores[name]
-        areas, table = discrimination(label, probability, patient), confusion_at(label, probability)
-        rows.append(
-            BackboneRow(
-                backbone=name,
-                auroc=Interval.of_estimate(areas["auroc"]),
-                average_precision=Interval.of_estimate(areas["average_precision"]),
-                accuracy=table.accuracy,
-                sensitivity=table.sensitivity,
-                specificity=table.specificity,
-                mcc=table.mcc,
-                ece=ece(label, probability),
-                brier=brier(label, probability),
-                behind_best=Interval.of_estimate(
-                    auroc_difference(label, scores[order[0]], probability, patient)["difference"]
-                ),
-            )
-        )
-    return rows
+def _backbone_row(name: str, probability: Floats, best: Floats, label: Bools, patient: Ints) -> BackboneRow:
+    areas, table = discrimination(label, probability, patient), confusion_at(label, probability)
+    return BackboneRow(
+        backbone=name,
+        auroc=Interval.of_estimate(areas["auroc"]),
+        average_precision=Interval.of_estimate(areas["average_precision"]),
+        accuracy=table.accuracy,
+        sensitivity=table.sensitivity,
+        specificity=table.specificity,
+        mcc=table.mcc,
+        ece=ece(label, probability),
+        brier=brier(label, probability),
+        behind_best=Interval.of_estimate(auroc_difference(label, best, probability, patient)["difference"]),
+    )
 
 
 def _forest(rows: list[BackboneRow]) -> Figure:
@@ -134,23 +107,30 @@ def screening_verdicts(found: Screening) -> list[Verdict]:
     return verdicts + [Verdict("closed", f"{name} was not run. {why}") for name, why in found.skipped.items()]
 
 
+def _cells(row: BackboneRow) -> dict[str, str]:
+    return {
+        "Backbone": row.backbone,
+        "AUROC": estimate(row.auroc),
+        "Behind the best": estimate(row.behind_best),
+        "Average precision": estimate(row.average_precision),
+        "Accuracy": share(row.accuracy),
+        "Sensitivity": share(row.sensitivity),
+        "Specificity": share(row.specificity),
+        "MCC": number(row.mcc, 4),
+        "ECE": number(row.ece, 4),
+        "Brier score": number(row.brier, 4),
+    }
+
+
 def screening_report(found: Screening) -> Report:
-    cells = [
-        [
-            row.backbone,
-            *map(estimate, (row.auroc, row.behind_best, row.average_precision)),
-            *map(share, (row.accuracy, row.sensitivity, row.specificity)),
-            *(number(value, 4) for value in (row.mcc, row.ece, row.brier)),
-        ]
-        for row in found.backbones
-    ]
+    cells = list(map(_cells, found.backbones))
     caption = (
         f"One uncalibrated member each, trained on {found.trained_on} cases and scored on {found.cases} others, with "
         f"class {', '.join(found.positive)} positive and rates at 0.5. Choosing on these cases makes a later "
         "cross-validation of the winner a little optimistic."
     )
     blocks = [
-        Table(caption, _HEADER, cells),
+        Table(caption, list(cells[0]), [list(row.values()) for row in cells]),
         Chart("backbones", "AUROC with its 95% interval. Further right is better.", partial(_forest, found.backbones)),
         *left_out_table("Cases left out.", found.left_out),
     ]
@@ -161,22 +141,12 @@ def screening_report(found: Screening) -> Report:
 @command(ScreenOptions)
 def screen(options: ScreenOptions) -> Result:
     """Train one member on each backbone, and score it, uncalibrated, on the recipe's first fold."""
-    backbones, notices, store = (
-        list(dict.fromkeys(names(options.backbone) or PAPER_BACKBONES)),
-        Notices(),
-        Cache(options.cache),
-    )
+    backbones, store = list(dict.fromkeys(names(options.backbone) or PAPER_BACKBONES)), Cache(options.cache)
     plan = load_recipe(options.recipe, options.overrides).model_copy(update={"members": 1, "more_crops": []})
     check_resources(plan.model_copy(update={"backbone": backbones}), options.cluster)
-    inputs = [*paths_among([options.cohort]), *recipe_files(options.recipe, plan)]
-    with output_folder(options.out, inputs, options.force, ["results.csv"]) as output, store.in_use() as scratch:
-        read = read_cohort(
-            [options.cohort],
-            ReadOptions.of(options),
-            notices,
-            Purpose(names(options.positive), mask_components=plan.mask_cases == "components"),
-        )
-        output.spare(read.files)
+    inputs = [options.cohort, *recipe_files(options.recipe, plan)]
+    with started("screen", options, inputs, "results.csv") as run, store.in_use() as scratch:
+        read, notices = read_for_recipe(run, [options.cohort], options, plan), run.notices
         check_classes_early(read, names(options.positive))
         checks, table = crop_cohort(read, plan.crops, plan.slides, scratch)
         checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
@@ -198,29 +168,22 @@ def screen(options: ScreenOptions) -> Result:
         if not scores:
             raise WeightsError("No backbone could be run, for the reasons above.")
         tested = cases.take(part.test)
+        ranked = sorted(scores, key=lambda name: -auroc(tested.label, scores[name]))
+        best = scores[ranked[0]]
         found = Screening(
             cases=len(tested),
             cohort=read.name,
             recipe=plan.name,
             trained_on=len(part.train),
             positive=cases.positive,
-            backbones=ranked_backbones(tested.label, tested.group, scores),
+            backbones=[_backbone_row(name, scores[name], best, tested.label, tested.group) for name in ranked],
             skipped=skipped,
             left_out=cases.left_out,
         )
-        results = pd.json_normalize([row.model_dump() for row in found.backbones], sep="_")
-        write_csv(results, output.staging / "results.csv")
+        run.write(pd.json_normalize([row.model_dump() for row in found.backbones], sep="_"), "results.csv")
         predictions = tested.cohort.cases[["id", "image"]].assign(
             label=tested.label.astype(int),
             patient=tested.cohort.cases.patient,
             **{f"probability_{name}": score for name, score in scores.items()},
         )
-        return publish(
-            output,
-            "screen",
-            found,
-            screening_report(found),
-            notices,
-            predictions.iloc[tested.input_order],
-            options.images,
-        )
+        return run.publish(found, screening_report(found), predictions.iloc[tested.input_order])

@@ -10,23 +10,34 @@ import pandas as pd
 from demur.arguments import Cohorts, command, names
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
-from demur.data.policy import PolicySettings
+from demur.data.policy import Policy, PolicySettings
 from demur.data.recipe import Recipe
 from demur.data.settings import Overrides, as_tables, merged, validated
 from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
 from demur.io import reading
+from demur.io.layouts.manifest import BLIND
 from demur.io.reading import CohortSource
 from demur.io.rows import ReadOptions
 from demur.io.sites import DESCRIPTION_LENGTH, NAME_LENGTH, Naming, checked_text
 from demur.io.tables.table import key
 from demur.model.card import Named
-from demur.options import CohortNameOptions, ComparingOptions, NameOptions, ReadCohortOptions
+from demur.options import (
+    AuditOptions,
+    CohortNameOptions,
+    ComparingOptions,
+    NameOptions,
+    ReadCohortOptions,
+    ScreenOptions,
+    TrainOptions,
+)
 from demur.progress import Notices
 from demur.report.findings.breakdown import Questions, breakdown
 from demur.report.findings.performance import Triaged
-from demur.report.findings.sites import Sites
-from demur.report.findings.study import Characteristics, Study, characteristics, describe
+from demur.report.findings.sites import Sites, one_policy_at_each
+from demur.report.findings.study import Study, characteristics, describe
+from demur.stats.arrays import Bools, Words
+from demur.studies.output import Run
 
 
 def named_inputs(
@@ -73,31 +84,52 @@ def other_columns(cohort: Cohort) -> pd.DataFrame:
     return cohort.extra.assign(**own)
 
 
-def _characteristics(checked: CheckedCohort, cases: Triaged) -> Characteristics:
-    cohort = checked.cohort
-    sides = [
-        max((max(view.box.width, view.box.height) for view in views if view.box), default=np.nan)
-        for views in cohort.views
-    ]
-    return characteristics(cases, cohort.cases.site.to_numpy(), cohort.extra, np.array(sides))
+def unblinded(extra: pd.DataFrame) -> Bools:
+    """Which labels came from a reader who could see the model's answer, by a cohort's other columns."""
+    cells = extra[[header for header in extra if key(header) == key(BLIND)]].map(str.strip).map(str.casefold)
+    return np.asarray(cells.isin(("no", "n", "false", "0")).any(axis=1), dtype=bool)
+
+
+def at_each_site(cases: Triaged, site: Words, policy: Policy, settings: PolicySettings) -> Sites | None:
+    """The policy's results at the sites that have labels."""
+    has_labels = np.isin(site, site[~cases.unknown])
+    return one_policy_at_each(cases[has_labels], site[has_labels], policy, settings.rule_out.ceiling)
 
 
 def study_of(
     checked: CheckedCohort, cases: Triaged, asked: Questions, sites: Sites | None, compared: Triaged | None = None
 ) -> Study:
     """`compared` are the same cases, if other scores than those of `cases` are to answer what is `asked`."""
-    site = checked.cohort.cases.site.to_numpy()
+    cohort, site = checked.cohort, checked.cohort.cases.site.to_numpy()
+    sides = [
+        max((max(view.box.width, view.box.height) for view in views if view.box), default=np.nan)
+        for views in cohort.views
+    ]
     return Study(
         **describe(checked).fields(),
-        **breakdown(cases if compared is None else compared, other_columns(checked.cohort), site, asked).fields(),
+        **breakdown(cases if compared is None else compared, other_columns(cohort), site, asked).fields(),
         sites=sites,
-        characteristics=_characteristics(checked, cases),
+        characteristics=characteristics(cases, site, cohort.extra, np.array(sides)),
     )
 
 
 def recipe_files(recipe: PathLike, plan: Recipe) -> list[Path]:
     """What a recipe reads, which no output may replace."""
     return [Path(recipe), Path(plan.weights).expanduser()] if plan.weights else [Path(recipe)]
+
+
+def read_for_recipe(
+    run: Run,
+    sources: Sequence[CohortSource],
+    options: AuditOptions | ScreenOptions | TrainOptions,
+    recipe: Recipe,
+    naming: Naming | None = None,
+) -> Cohort:
+    """The cohort as the recipe would train on it. The run's results may replace none of its files."""
+    purpose = reading.Purpose(names(options.positive), mask_components=recipe.mask_cases == "components", naming=naming)
+    cohort = reading.read_cohort(sources, ReadOptions.of(options), run.notices, purpose)
+    run.output.spare(cohort.files)
+    return cohort
 
 
 def changed_policy(settings: PolicySettings, overrides: Overrides) -> PolicySettings:

@@ -31,7 +31,7 @@ _Values = NDArray[np.float64]
 class ScoreTable:
     """Cases in key order. `cases` has the text columns id, label, patient, fold, reason and site.
 
-    Unscored cases carry NaN.
+    Unscored cases carry NaN. A case with an empty label stays, and is among the `problems` too.
     """
 
     cases: pd.DataFrame
@@ -92,16 +92,17 @@ def _rows_to_use(
         kept = (cases.split.str.casefold() == split.casefold()).to_numpy()
         if not kept.any():
             raise InputError(f"There is no split {split!r}. Found: {listed(sorted(set(cases.split)))}.")
+    lacks_score = np.isnan(score) & ~cases.reason.isin(_UNSCORED)
     faults = {
         ("missing_label", "the label is empty"): cases.label == "",
-        ("missing_score", "a score is empty"): np.isnan(score) & ~cases.reason.isin(_UNSCORED),
+        ("missing_score", "a score is empty"): lacks_score,
     }
     problems = [
         Problem(cases.id[index], kind, f"{table.where(int(index))}: {what}.")
         for (kind, what), faulty in faults.items()
         for index in np.flatnonzero(faulty & kept)
     ]
-    return np.flatnonzero(kept & ~np.any(list(faults.values()), axis=0)), problems
+    return np.flatnonzero(kept & ~lacks_score), problems
 
 
 def _links(table: TextTable, ids: Sequence[str], cases: pd.DataFrame, rows: Numbers) -> Iterator[set[str]]:

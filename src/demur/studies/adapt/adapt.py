@@ -1,6 +1,6 @@
 """`demur adapt`: recalibrate and re-certify a model for one site, as a new model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,14 +9,12 @@ import numpy as np
 import pandas as pd
 
 from demur.arguments import command, names
-from demur.data.performance import Performance
 from demur.data.policy import Evidence, PolicySettings
-from demur.data.problems import drawn_by_a_plan, refuse_chosen
+from demur.data.problems import drawn_by_a_plan
 from demur.errors import InputError, option
-from demur.io.reading import paths_among
 from demur.model.card import Adaptation, Certificate, ModelCard, Named
 from demur.model.decide import Decider, Decisions
-from demur.model.loaded import predictor_of
+from demur.model.folder import GATE_FILE, write_folder
 from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
 from demur.options import AdaptOptions
@@ -27,31 +25,22 @@ from demur.report.findings.study import label_sources, sources_of
 from demur.report.findings.targets import SiteStudy, on_mapped_scale, site_thresholds
 from demur.stats import drift
 from demur.studies.adapt.report import AdaptedSite, adaptation_report
-from demur.studies.folders import Output, output_folder
-from demur.studies.label_plan.certify import PlannedStudy, planned_settings
-from demur.studies.label_plan.files import Plan, places_in_plan, plan_file, read_plan
-from demur.studies.label_plan.next_step import (
-    Commands,
-    NextStep,
-    best_first,
-    from_chosen_labels,
-    from_the_same_labels,
-    next_commands,
-)
+from demur.studies.label_plan.next_step import Commands, next_commands, steps_after_a_fair_sample
+from demur.studies.label_plan.plan import PLAN_FILE, Plan, PlannedStudy, places_in_plan, planned_settings, read_plan
 from demur.studies.label_plan.report import planned_report
-from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
-from demur.studies.scored import ScoredCohort, cohort_outcome, require_labels, score_cases, score_cohort
-from demur.studies.site_model import (
-    before_any_site_map,
-    known_to_be_new,
+from demur.studies.output import Result, Run, kept_columns, with_cohort_columns
+from demur.studies.scored import (
+    ScoredCohort,
+    cohort_outcome,
+    model_and_cohort,
     renewed,
     require_boxes,
+    require_labels,
+    score_cases,
+    score_cohort,
     site_evidence,
-    site_gate,
-    site_scope,
-    write_site_model,
 )
-from demur.studies.study import changed_policy, model_name, named_inputs, other_columns, questions, study_of
+from demur.studies.study import changed_policy, model_name, other_columns, questions, study_of
 
 
 @dataclass(frozen=True)
@@ -64,8 +53,16 @@ class _Request:
     asked: Questions
     kept: list[str]
     commands: Commands
-    output: Output
-    notices: Notices
+    run: Run
+
+    def write_model(self, certificates: Sequence[Certificate]) -> ModelCard:
+        """Write the parent's networks, with these certificates in force and no other."""
+        parent, before = self.parent, self.parent.card.about
+        about = Named(name=self.about.name or before.name, description=self.about.description or before.description)
+        card = parent.card.recertified(certificates).model_copy(update={"about": about})
+        weights = {name: parent.path / name for name in card.checksums if name != GATE_FILE}
+        write_folder(self.run.output.staging / "model", card, weights, parent.familiarity)
+        return card
 
 
 class _Renewal(NamedTuple):
@@ -77,26 +74,25 @@ class _Renewal(NamedTuple):
 
 
 def _renew(site: ScoredCohort, settings: PolicySettings, evidence: Evidence, notices: Notices) -> _Renewal:
-    cases, gate = site.cases, site_gate(site, settings, notices)
+    cases, gate = site.cases, site.site_gate(settings, notices)
     sources = label_sources(site.labelled.cohort.extra)
-    study = SiteStudy.of(site.triaged(before_any_site_map(site, gate)), settings, evidence, site.card.seed, sources)
+    study = SiteStudy.of(site.triaged(site.before_any_site_map(gate)), settings, evidence, site.card.seed, sources)
     cross_fitted = study.cross_fitted()
     own = performance(cross_fitted)
     adaptation = Adaptation(
         parent=site.predictor.id, site=sources_of(cases.cohort)[0], patients=own.patients, images=cases.fingerprints
     )
-    certificate = renewed(site.certificate, site_scope(site), study.fit, settings, gate, adaptation)
+    certificate = renewed(site.certificate, site.scope, study.fit, settings, gate, adaptation)
     drawn, scored = cases.patients.drawn, site.measured.scored
-    watched = Decider.of(site.card, certificate).decide(
-        site.measured[drawn & scored if (drawn & scored).any() else scored]
-    )
-    reference = drift.summarise(watched.batch, own.triage.by_patient.prevalence.value or 0)
+    watched = site.measured[drawn & scored if (drawn & scored).any() else scored]
+    batch = Decider.of(site.card, certificate).decide(watched).batch
+    reference = drift.summarise(batch, own.triage.by_patient.prevalence.value or 0)
     return _Renewal(certificate.model_copy(update={"reference": reference, "performance": own}), study, cross_fitted)
 
 
 def _in_other_scopes(site: ScoredCohort, request: _Request) -> Iterator[ScoredCohort]:
     """The same cases in every other scope that they cover: the model's other arithmetic, and with their boxes found."""
-    parent, cohort, done = request.parent, site.cases.cohort, {site_scope(site)}
+    parent, cohort, done = request.parent, site.cases.cohort, {site.scope}
     can_be_searched = parent.finds and site.certificate.scope.unit == "image"
     cohorts = {site.predictor.finds: cohort} | ({True: cohort.without_boxes()} if can_be_searched else {})
     has_int8 = any(own.scope.arithmetic == "int8" for own in parent.card.certificates)
@@ -104,24 +100,12 @@ def _in_other_scopes(site: ScoredCohort, request: _Request) -> Iterator[ScoredCo
     for predictor in (parent, *map(parent.in_precision, others)):
         for searched, cases in cohorts.items():
             boxes = "found" if searched else site.certificate.scope.boxes
-            scope = site_scope(site).model_copy(update={"boxes": boxes, "arithmetic": predictor.arithmetic})
+            scope = site.scope.model_copy(update={"boxes": boxes, "arithmetic": predictor.arithmetic})
             if scope not in done:
                 done.add(scope)
                 say(f"Scoring the cases again, for the certificate for {scope}.")
                 own = predictor if searched else predictor.without_search()
                 yield ScoredCohort(own, site.cases, score_cases(own, cases, request.options.cache, Notices(quiet=True)))
-
-
-def _next_steps(study: SiteStudy, own: Performance, commands: Commands) -> list[NextStep]:
-    closed = [name for name, tier in study.fit.policy.tiers.items() if not tier.is_open]
-    if not closed:
-        return []
-    units, settings = study.cases.units, study.settings
-    steps = [
-        from_the_same_labels(study.final, study.trials, settings, own.triage.by_case.decided.value or 0, commands),
-        from_chosen_labels(units.probability, units.stopped_by != "", study.fit.site_map, settings, closed, commands),
-    ]
-    return best_first(steps, closed, commands)
 
 
 def _cross_fitted_table(site: ScoredCohort, card: ModelCard, renewal: _Renewal, frozen: Triaged) -> pd.DataFrame:
@@ -134,18 +118,18 @@ def _cross_fitted_table(site: ScoredCohort, card: ModelCard, renewal: _Renewal, 
 
 
 def _evidence(site: ScoredCohort, request: _Request) -> Evidence:
-    cohort, notices = site.cases.cohort, request.notices
+    cohort, notices = site.cases.cohort, request.run.notices
     if lacks_its_plan := drawn_by_a_plan(cohort.cases.id, cohort.extra):
         notices.add(
             "demur plan drew these cases. Without its plan, its targets are not used and nothing shows that no row "
             f"was deleted, so the evidence is unverified. Add {option('plan', 'plan.json')}."
         )
-    is_new = known_to_be_new(site) and not lacks_its_plan
+    is_new = site.known_to_be_new and not lacks_its_plan
     return site_evidence(sources_of(cohort)[0], is_new, request.options.independent, notices)
 
 
 def _from_a_fair_sample(site: ScoredCohort, request: _Request) -> Result:
-    notices, parent = request.notices, request.parent.card
+    notices, parent = request.run.notices, request.parent.card
     settings = changed_policy(request.commands.inherited, request.options.overrides)
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
@@ -156,10 +140,9 @@ def _from_a_fair_sample(site: ScoredCohort, request: _Request) -> Result:
     renewal = _renew(site, settings, evidence, notices)
     certificate, study, adapted = renewal
     others = [_renew(own, settings, evidence, Notices(quiet=True)) for own in _in_other_scopes(site, request)]
-    certificates = [certificate, *(other.certificate for other in others)]
-    card = write_site_model(request.output.staging / "model", request.parent, certificates, request.about)
+    card = request.write_model([certificate, *(other.certificate for other in others)])
 
-    frozen, labelled = site.triaged(site.decider.decide(site.measured)), site.labelled
+    frozen, labelled = site.triaged(site.decisions), site.labelled
     found = AdaptedSite(
         **certificate.performance.fields(),
         **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),
@@ -167,55 +150,51 @@ def _from_a_fair_sample(site: ScoredCohort, request: _Request) -> Result:
         parent=request.parent.id,
         gate=certificate.gate,
         frozen=frozen_test(frozen, site.certificate),
-        next_steps=_next_steps(study, certificate.performance, request.commands),
+        next_steps=steps_after_a_fair_sample(study, certificate.performance, request.commands),
     )
     report = adaptation_report(found, frozen.labelled, adapted.labelled, other_columns(labelled.cohort), card)
     table = with_cohort_columns(_cross_fitted_table(site, card, renewal, frozen), site.cases, request.kept)
-    return publish(request.output, "adapt", found, report, notices, table, request.options.images, card)
+    return request.run.publish(found, report, table, card)
 
 
 def _from_a_plan(site: ScoredCohort, plan: Plan, request: _Request) -> Result:
     """The labels were chosen by one scope's scores, so they certify that scope alone."""
-    options, notices, places = request.options, request.notices, places_in_plan(site.cases, plan)
+    options, notices, places = request.options, request.run.notices, places_in_plan(site.cases, plan)
     settings = planned_settings(plan, options.overrides, notices)
     as_planned = plan.known_to_be_new and settings == plan.settings
     evidence = site_evidence(plan.source, as_planned, plan.independent or options.independent, notices)
     study = PlannedStudy.of(plan, site.cases, places, settings, evidence)
-    scope = plan.scope or site_scope(site)
+    scope = plan.scope or site.scope
     before = site.card.certificate_for(scope.unit, scope.boxes, scope.arithmetic)
     certificate = study.certificate(before, scope, request.parent.id, site.cases.fingerprints)
-    card = write_site_model(request.output.staging / "model", request.parent, [certificate], request.about)
+    card = request.write_model([certificate])
     found = study.findings(request.parent.id, before, certificate, request.commands)
     table = table_in_input_order(site.cases, Decider.of(card, certificate).decide(site.measured), card)
     table = table.assign(weight=study.weights[places][site.cases.input_order], plan=plan.name)
     table = with_cohort_columns(table, site.cases, [name for name in request.kept if name != "plan"])
-    return publish(request.output, "adapt", found, planned_report(found, card), notices, table, options.images, card)
+    return request.run.publish(found, planned_report(found, card), table, card)
 
 
 @command(AdaptOptions)
 def adapt(options: AdaptOptions) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
-    sources, naming = named_inputs(options.cohort, options)
     asked, about = questions(options), model_name(options)
-    parent, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
-    plan_path = None if options.plan is None else plan_file(Path(options.plan))
-    plan = plan_path and read_plan(plan_path, parent.id)
-    if plan and (asked.by or asked.compare):
+    plan_path = None if options.plan is None else Path(options.plan)
+    if plan_path and plan_path.is_dir():
+        plan_path /= PLAN_FILE
+    if plan_path and (asked.by or asked.compare):
         raise InputError(
             f"{option('by')} and {option('compare')} need a fair sample, which a plan is not. Use demur evaluate."
         )
-    inputs = paths_among([*sources, parent.path, plan_path])
-    with output_folder(options.out, inputs, options.force, ["model", "summary.html"]) as output:
-        read = parent.read(sources, options, notices, positive=names(options.positive), naming=naming)
-        output.spare(read.files)
+    opening = model_and_cohort("adapt", options, options.cohort, "model", "summary.html", plan=plan_path)
+    with opening as (run, parent, read):
+        plan, notices = plan_path and read_plan(plan_path, parent.id), run.notices
         read = parent.to_search(read) if options.find else read
-        if not plan:
-            refuse_chosen(read.cases.id, read.extra)
         require_labels(read, parent.card, bool(plan) or options.skip_bad, notices)
         require_boxes(read, parent)
         notices.add(*asked.check(other_columns(read)))
         kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, parent.card, options)
         site = score_cohort(parent, read, outcome, options.cache, notices)
         commands = next_commands(parent.path, site.card, options, plan_path)
-        request = _Request(options, parent, about, asked, kept, commands, output, notices)
+        request = _Request(options, parent, about, asked, kept, commands, run)
         return _from_a_plan(site, plan, request) if plan else _from_a_fair_sample(site, request)

@@ -20,9 +20,8 @@ from demur.data.settings import load_recipe
 from demur.files import content_key
 from demur.io.loading import load_view, picture
 from demur.io.locating import is_file
-from demur.io.reading import Purpose, paths_among, read_cohort
+from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
-from demur.io.tables.cells import write_csv
 from demur.options import AuditOptions
 from demur.progress import Notices, say
 from demur.report.findings.study import class_table
@@ -32,9 +31,8 @@ from demur.report.text import number
 from demur.stats.arrays import Bools
 from demur.studies.audit.checks import Copies, Survey, find_copies, shortcuts, survey
 from demur.studies.audit.report import Audit, audit_report
-from demur.studies.folders import output_folder
-from demur.studies.output import Result, publish, relative_path, view_cells
-from demur.studies.study import recipe_files
+from demur.studies.output import Result, relative_path, started, view_cells
+from demur.studies.study import read_for_recipe, recipe_files
 
 _SHEET = 48
 _PAIRS = 6
@@ -49,9 +47,7 @@ def _group_names(cases: CheckedCohort, patients: Patients) -> list[str]:
     for group, check in zip(patients.group, cases.checks, strict=True):
         pictures[group] |= check.fingerprints
     names = {group: f"group-{content_key(min(own))[:12]}" for group, own in pictures.items()}
-    return [
-        "" if unknown else names[group] for group, unknown in zip(patients.group, patients.unattributed, strict=True)
-    ]
+    return list(pd.Series(patients.group).map(names).mask(patients.unattributed, ""))
 
 
 def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> pd.DataFrame:
@@ -75,7 +71,7 @@ def audited_manifest(cases: CheckedCohort, patients: Patients, folder: Path) -> 
             for name, value in zip(cohort.extra, extras[place], strict=True):
                 row[f"source_{name}" if name.casefold() in row else name] = value
             rows.append(row)
-    table = pd.DataFrame(rows, columns=None if rows else ["image"], dtype=object)
+    table = pd.DataFrame(rows, dtype=object)
     return table.loc[:, (table != "").any() | (table.columns == "image")]
 
 
@@ -145,19 +141,13 @@ def _twins(seen: Survey, copies: Copies) -> list[tuple[Image.Image, str]]:
 @command(AuditOptions)
 def audit(options: AuditOptions) -> Result:
     """Write a report, `findings.csv`, `files.csv`, and `manifest.csv`: the usable cases with their copies grouped."""
-    plan, notices, reading = load_recipe(options.recipe, options.overrides), Notices(), ReadOptions.of(options)
-    inputs = [*paths_among([options.cohort, options.against]), *recipe_files(options.recipe, plan)]
-    with output_folder(options.out, inputs, options.force, ("findings.csv", "manifest.csv", "files.csv")) as output:
-        purpose = Purpose(names(options.positive), mask_components=plan.mask_cases == "components")
-        read, second = read_cohort([options.cohort], reading, notices, purpose), None
-        output.spare(read.files)
+    plan, second = load_recipe(options.recipe, options.overrides), None
+    inputs = [options.cohort, options.against, *recipe_files(options.recipe, plan)]
+    with started("audit", options, inputs, "findings.csv", "manifest.csv", "files.csv") as run:
+        read, output, notices = read_for_recipe(run, [options.cohort], options, plan), run.output, run.notices
         if options.against is not None:
-            second = read_cohort(
-                [options.against],
-                ReadOptions(encoding=reading.encoding, mpp=reading.mpp),
-                notices,
-                Purpose(rests_on_labels=False),
-            )
+            reading = ReadOptions(encoding=options.encoding, mpp=options.mpp)
+            second = read_cohort([options.against], reading, notices, Purpose(rests_on_labels=False))
             output.spare(second.files)
         positives = _positive(class_names(read.cases.label), names(options.positive))
         seen = survey(read, plan)
@@ -191,19 +181,9 @@ def audit(options: AuditOptions) -> Result:
             for probe in found.shortcuts
             if probe.suspicious
         ]
-        write_csv(
-            pd.DataFrame(problem_rows(problems), columns=["id", "problem", "detail"]), output.staging / "findings.csv"
-        )
-        write_csv(audited_manifest(usable, patients, output.folder), output.staging / "manifest.csv")
-        write_csv(file_table(read, output.folder), output.staging / "files.csv")
+        run.write(pd.DataFrame(problem_rows(problems), columns=["id", "problem", "detail"]), "findings.csv")
+        run.write(audited_manifest(usable, patients, output.folder), "manifest.csv")
+        run.write(file_table(read, output.folder), "files.csv")
         pictures = (_contact_sheet(seen, kept, plan), _twins(seen, copies)) if options.images else ([], [])
-        result = publish(
-            output,
-            "audit",
-            found,
-            audit_report(found, problems, read.account.set_aside, *pictures),
-            notices,
-            None,
-            options.images,
-        )
+        result = run.publish(found, audit_report(found, problems, read.account.set_aside, *pictures))
         return replace(result, summary=[*result.summary, f"Manifest for train: {output.folder / 'manifest.csv'}"])

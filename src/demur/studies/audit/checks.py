@@ -149,13 +149,11 @@ def _shared(survey: Survey, other: Survey, links: NearCopies) -> list[Problem]:
     own = zip(survey.cohort.cases.id, survey.digests, _patient_ids(survey.cohort), same_file, strict=True)
     for case, digests, patients, in_their_files in own:
         twins = [twin for digest in digests for twin in links.get(digest, {})]
+        shared = sorted(patients & their_patients.keys())
         how = [
             *(f"is identical to {their_ids[theirs[digest][0]]}" for digest in digests if digest in theirs),
             *(f"is a near duplicate of {their_ids[theirs[twin][0]]}" for twin in twins if twin in theirs),
-            *(
-                f"has the patient id of {their_ids[their_patients[name]]}"
-                for name in sorted(patients & their_patients.keys())
-            ),
+            *(f"has the patient id of {their_ids[their_patients[name]]}" for name in shared),
         ]
         if in_their_files:
             how.append("is of a cine or a slide that is also")
@@ -167,12 +165,8 @@ def _shared(survey: Survey, other: Survey, links: NearCopies) -> list[Problem]:
 def _across_splits(survey: Survey, group: Numbers) -> list[Problem]:
     cases = survey.cohort.cases.assign(group=group).query("split != ''")
     leaking = cases[cases.groupby("group").split.transform("nunique") > 1]
-    return [
-        Problem(
-            case.id, "split_leak", f"{case.id} is in {case.split}, and its patient or a copy of it is in another split."
-        )
-        for case in leaking.itertuples()
-    ]
+    detail = "and its patient or a copy of it is in another split."
+    return [Problem(case.id, "split_leak", f"{case.id} is in {case.split}, {detail}") for case in leaking.itertuples()]
 
 
 def find_copies(survey: Survey, other: Survey | None) -> Copies:
@@ -193,13 +187,8 @@ def find_copies(survey: Survey, other: Survey | None) -> Copies:
             score, twin = max(twins)
             closest = next(number for number in cases_of[twin] if number != case)
             near.append((case, closest, score))
-            problems.append(
-                Problem(
-                    ids[case],
-                    "near_duplicate",
-                    f"{ids[case]} matches {ids[closest]} once aligned (correlation {score:.2f}).",
-                )
-            )
+            detail = f"{ids[case]} matches {ids[closest]} once aligned (correlation {score:.2f})."
+            problems.append(Problem(ids[case], "near_duplicate", detail))
     group = patient_groups(survey.cohort.keys, keys)
     problems += _across_splits(survey, group) + (_shared(survey, other, links) if other else [])
     return Copies(problems, identical_groups, near, group)
@@ -259,9 +248,8 @@ def shortcuts(survey: Survey, kept: Bools, group: Numbers, positive: Sequence[st
         design, results = _design(values), []
         for target, names in targets.items():
             label = labels.isin(names).to_numpy()
-            results.append(
-                (bootstrap(Ranking.of(label, _out_of_fold(design, label, fold)).areas, group, count=500)[0], target)
-            )
+            ranking = Ranking.of(label, _out_of_fold(design, label, fold))
+            results.append((bootstrap(ranking.areas, group, count=500)[0], target))
         auroc, target = max(results)
         suspicious = auroc.value >= SUSPICIOUS_AUROC and auroc.low > 0.5
         found.append(Shortcut(probe=probe, target=target, auroc=Interval.of_estimate(auroc), suspicious=suspicious))

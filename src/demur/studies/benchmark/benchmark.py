@@ -15,11 +15,9 @@ from sklearn.preprocessing import StandardScaler
 
 from demur.arguments import command
 from demur.data.crop import Crop, Tiling
-from demur.data.recipe import Recipe
 from demur.errors import InputError
 from demur.files import file_digest
 from demur.io.images.pixels import Pixels
-from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.decide import Measured
 from demur.model.predictor import RANDOM_WEIGHTS
@@ -32,21 +30,26 @@ from demur.report.findings.study import class_table
 from demur.stats.arrays import Floats, Ints
 from demur.stats.familiarity import nearest_neighbour_distance
 from demur.stats.uncertainty import energy, msp_uncertainty
-from demur.studies.benchmark.measures import Benchmark, Measure, Outcome, Row, SuiteCohort, few_shot_rows, shift_rows
 from demur.studies.benchmark.report import shift_report
 from demur.studies.benchmark.suite import (
     FEW_SHOT,
     INTERNAL,
     MEAN_COLOUR,
+    Benchmark,
     Cropped,
+    Measure,
+    Outcome,
+    Row,
     Suite,
+    SuiteCohort,
     SuiteData,
     crop_suite,
+    few_shot_rows,
     load_suite,
     read_suite_cohorts,
+    shift_rows,
 )
-from demur.studies.folders import output_folder
-from demur.studies.output import Result, publish
+from demur.studies.output import Result, started
 from demur.training.crossval import Fitted, HeldOut, cross_validate, fit_distance, train_members, with_given_boxes
 from demur.training.freeze import network_of
 from demur.training.members import Trainer, check_resources
@@ -82,9 +85,8 @@ class Classifier:
             "unfamiliarity": measured.unfamiliarity,
         }
         ungated = replace(decider, cutoff=None).decide(measured).tier
-        return Outcome(
-            Triaged.of(cohort.cases, decisions), cohort.cases.cohort.cases.label.to_numpy(), ungated, ood_scores
-        )
+        classes = cohort.cases.cohort.cases.label.to_numpy()
+        return Outcome(Triaged.of(cohort.cases, decisions), classes, ungated, ood_scores)
 
 
 def network_method(trainer: Trainer, part: Partition) -> Classifier:
@@ -111,8 +113,9 @@ def _mean_colour(cohort: Cropped) -> Floats:
     return _per_case(cohort, lambda crops: np.mean(crops, axis=(1, 2)), 64)
 
 
-def colour_method(training: Cropped, recipe: Recipe, part: Partition) -> Classifier:
+def colour_method(trainer: Trainer, part: Partition) -> Classifier:
     """Logistic regression on three numbers. A network that does no better has learnt little else."""
+    training, recipe = Cropped(trainer.cases, trainer.table), trainer.recipe
     cases, colour = training.cases, _mean_colour(training)
     model = make_pipeline(StandardScaler(), LogisticRegression(C=100, max_iter=1000))
     model.fit(colour[part.train], cases.class_index[part.train])
@@ -129,28 +132,17 @@ def colour_method(training: Cropped, recipe: Recipe, part: Partition) -> Classif
     return Classifier(score, fitted, colour[part.train])
 
 
-@dataclass(frozen=True)
-class FewShotMethod:
-    trainer: Trainer
-    trunk: Trunk
-
-    @classmethod
-    def trained(cls, trainer: Trainer, part: Partition) -> "FewShotMethod":
-        job = trainer.few_shot_job(part)
-        trainer.run([job])
-        return cls(trainer, Trunk.load(job.trunk.spec, job.trunk_file).freeze(trainer.runtime))
-
-    def tasks(self, cohort: Cropped) -> tuple[list[tuple[Ints, Floats]], bool]:
-        """Tasks drawn from the cohort itself, and whether they set its positives against its negatives."""
-        cases, settings, runtime = cohort.cases, self.trainer.recipe.few_shot, self.trainer.runtime
-        embeddings = _per_case(cohort, lambda crops: embed_crops(self.trunk, crops, runtime), runtime.batch)
-        binary = settings.ways == 2 and len(np.unique(cases.label)) == 2
-        classes = cases.label.astype(int) if binary else cases.class_index
-        rng, tasks = np.random.default_rng(self.trainer.recipe.seed), []
-        for _ in range(settings.test_tasks):
-            episode = draw_episode(classes, cases.group, settings.ways, settings.shots, None, rng)
-            tasks.append((episode.answers, softmax(episode_logits(embeddings, episode).astype(float), axis=1)))
-        return tasks, binary
+def _tasks(trainer: Trainer, trunk: Trunk, cohort: Cropped) -> tuple[list[tuple[Ints, Floats]], bool]:
+    """Tasks drawn from the cohort itself, and whether they set its positives against its negatives."""
+    cases, settings, runtime = cohort.cases, trainer.recipe.few_shot, trainer.runtime
+    embeddings = _per_case(cohort, lambda crops: embed_crops(trunk, crops, runtime), runtime.batch)
+    binary = settings.ways == 2 and len(np.unique(cases.label)) == 2
+    classes = cases.label.astype(int) if binary else cases.class_index
+    rng, tasks = np.random.default_rng(trainer.recipe.seed), []
+    for _ in range(settings.test_tasks):
+        episode = draw_episode(classes, cases.group, settings.ways, settings.shots, None, rng)
+        tasks.append((episode.answers, softmax(episode_logits(embeddings, episode).astype(float), axis=1)))
+    return tasks, binary
 
 
 def _measures(method: str, cohort: str, rows: Iterable[Row]) -> Iterator[Measure]:
@@ -158,10 +150,13 @@ def _measures(method: str, cohort: str, rows: Iterable[Row]) -> Iterator[Measure
         yield Measure(method=method, cohort=cohort, subset=subset, metric=metric, value=value, low=low, high=high)
 
 
-def _few_shot(method: FewShotMethod, tests: dict[str, Cropped], notices: Notices) -> Iterator[Measure]:
+def _few_shot(trainer: Trainer, part: Partition, tests: dict[str, Cropped], notices: Notices) -> Iterator[Measure]:
+    job = trainer.few_shot_job(part)
+    trainer.run([job])
+    trunk = Trunk.load(job.trunk.spec, job.trunk_file).freeze(trainer.runtime)
     for name in (name for name in tests if name != INTERNAL):
         try:
-            tasks = method.tasks(tests[name])
+            tasks = _tasks(trainer, trunk, tests[name])
         except InputError as error:
             notices.add(f"Few-shot has no result on {name}. {error}")
             continue
@@ -198,17 +193,14 @@ def _gallery(tests: dict[str, Cropped]) -> list[tuple[Image.Image, str]]:
 @command(BenchmarkOptions)
 def benchmark(options: BenchmarkOptions) -> Result:
     """Run a suite file, and write `results.csv` and a report. Members already in the cache are reused."""
-    (plan, recipes), notices, store = (
-        load_suite(Path(options.suite), options.overrides),
-        Notices(),
-        Cache(options.cache),
-    )
+    plan, recipes = load_suite(Path(options.suite), options.overrides)
+    store = Cache(options.cache)
     for recipe in recipes.values():
         check_resources(recipe, options.cluster)
     inputs = [options.suite, *(recipe.weights for recipe in recipes.values() if recipe.weights)]
-    with output_folder(options.out, inputs, options.force, ["results.csv"]) as output, store.in_use() as scratch:
-        cohorts = read_suite_cohorts(plan, notices)
-        output.spare(file for cohort in cohorts.values() for file in cohort.files)
+    with started("benchmark", options, inputs, "results.csv") as run, store.in_use() as scratch:
+        cohorts, notices = read_suite_cohorts(plan, run.notices), run.notices
+        run.output.spare(file for cohort in cohorts.values() for file in cohort.files)
         trunks = {
             name: [] if name == MEAN_COLOUR else store_trunks(recipe, store, notices)
             for name, recipe in recipes.items()
@@ -220,33 +212,25 @@ def benchmark(options: BenchmarkOptions) -> Result:
         def cropped(crops: tuple[Crop, ...], tiling: Tiling) -> SuiteData:
             return crop_suite(plan, cohorts, crops, tiling, scratch, options.skip_bad, notices)
 
-        data_of = {
-            name: cropped(
-                tuple(dict.fromkeys([trunk.spec.crop for trunk in trunks[name]] or recipe.crops)), recipe.slides
-            )
-            for name, recipe in recipes.items()
-        }
+        crops = {name: [trunk.spec.crop for trunk in trunks[name]] or own.crops for name, own in recipes.items()}
+        data_of = {name: cropped(tuple(dict.fromkeys(crops[name])), own.slides) for name, own in recipes.items()}
         results: list[Measure] = []
         entropies, policies = {}, {}
         for name, recipe in recipes.items():
             say(f"Method {name}")
             data = data_of[name]
-            trainer, part = (
-                Trainer(*data.training, recipe, trunks[name], store, options.cluster),
-                replace(data.part, name=name),
-            )
+            trainer = Trainer(*data.training, recipe, trunks[name], store, options.cluster)
+            part = replace(data.part, name=name)
             if name == FEW_SHOT:
-                results += _few_shot(FewShotMethod.trained(trainer, part), data.tests, notices)
+                results += _few_shot(trainer, part, data.tests, notices)
                 continue
-            method = (
-                colour_method(data.training, recipe, part) if name == MEAN_COLOUR else network_method(trainer, part)
-            )
+            method = (colour_method if name == MEAN_COLOUR else network_method)(trainer, part)
             outcomes = {cohort: method.test(own) for cohort, own in data.tests.items()}
             entropies[name] = {cohort: outcome.scores["entropy"] for cohort, outcome in outcomes.items()}
             policies[name] = method.fitted.decider.policy
             for cohort, outcome in outcomes.items():
                 results += _measures(name, cohort, shift_rows(outcome, outcomes[INTERNAL]))
-        write_csv(pd.DataFrame([row.model_dump() for row in results], columns=_COLUMNS), output.staging / "results.csv")
+        run.write(pd.DataFrame([row.model_dump() for row in results], columns=_COLUMNS), "results.csv")
         found = Benchmark(
             cases=len(data.training.cases),
             suite=Path(options.suite).name,
@@ -259,4 +243,4 @@ def benchmark(options: BenchmarkOptions) -> Result:
             left_out=[problem for own in data.tests.values() for problem in own.cases.left_out],
         )
         report = shift_report(found, recipes, entropies, _gallery(data.tests) if options.images else [])
-        return publish(output, "benchmark", found, report, notices, None, options.images)
+        return run.publish(found, report)

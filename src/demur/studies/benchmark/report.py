@@ -14,8 +14,7 @@ from demur.report.model_card import left_out_table
 from demur.report.page import Block, Chart, Gallery, Report, Section, Table
 from demur.report.text import NONE, estimate, number, rate, threshold
 from demur.stats.arrays import Floats
-from demur.studies.benchmark.measures import Benchmark, SuiteCohort, benchmark_verdicts
-from demur.studies.benchmark.suite import FEW_SHOT, MEAN_COLOUR
+from demur.studies.benchmark.suite import FEW_SHOT, MEAN_COLOUR, Benchmark, SuiteCohort, benchmark_verdicts
 
 Results = dict[tuple[str, str, str], dict[str, Interval]]
 """(method, cohort, subset) to each of its metrics."""

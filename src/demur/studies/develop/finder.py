@@ -1,7 +1,9 @@
 """The part of `train` that learns to find lesions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,66 +12,69 @@ from demur.data.case import UNUSABLE
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.problems import file_problems, refuse
+from demur.data.recipe import Recipe
 from demur.errors import InputError, option
 from demur.io.images.crops import outlined
 from demur.io.loading import picture
-from demur.io.reading import CohortSource, Purpose, read_cohort
+from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
+from demur.model.cache import Cache
 from demur.model.decide import Decisions
 from demur.model.extraction import Extractor
+from demur.options import TrainOptions
 from demur.progress import Notices
-from demur.stats.arrays import Bools, Floats
+from demur.stats.arrays import Floats
 from demur.studies.develop.found_boxes import FoundBoxes, Localisation, Pictures, empty_frames, localisation, overlaps
 from demur.studies.develop.scopes import Validated, left_out_sites
-from demur.training.crop_table import CropTable, crop_cohort
+from demur.studies.output import Run
+from demur.training.crop_table import crop_cohort
 from demur.training.crossval import HeldOut, OutOfFold
 from demur.training.finder import FinderTrainer, FrameSet
 from demur.training.freeze import FrozenFinder
 from demur.training.members import Trainer
 from demur.training.partitions import Partition
-from demur.training.trunks import StoredTrunk
+from demur.training.trunks import StoredTrunk, store_frame_trunk
 
-FOUND_PREDICTIONS, FOUND_SITE_PREDICTIONS = "found_predictions.csv", "found_site_predictions.csv"
+FOUND_FILES = "found_predictions.csv", "found_site_predictions.csv"
 _FEWEST_BOXES = 20
 _GALLERY, _GALLERY_SIDE = 12, 224
 
 
-def read_empty_frames(source: CohortSource | None, find_lesions: bool, notices: Notices) -> Cohort | None:
-    """Their labels and any masks, which must be empty, play no part."""
-    if source is None:
-        return None
-    if not find_lesions:
-        raise InputError(
-            f"{option('no_lesion')} teaches the finder, so it needs {option('overrides', {'find_lesions': True})}."
-        )
-    cohort = read_cohort([source], ReadOptions(), notices, Purpose(rests_on_labels=False))
-    if cohort.boxed:
-        raise InputError(
-            f"{option('no_lesion')}: {cohort.boxed} of the frames in {cohort.name} have a box or a mask with a lesion."
-        )
-    return cohort
+class BoxSearch(NamedTuple):
+    """What learning to find boxes needs besides the cohort. `empty` are the frames without a lesion."""
+
+    trunk: StoredTrunk
+    empty: Cohort | None
 
 
-def check_can_find(cohort: Cohort, cropped: bool) -> None:
-    if cropped or any(is_slide(view.path) for views in cohort.views for view in views):
+def box_search(options: TrainOptions, recipe: Recipe, cohort: Cohort, store: Cache, run: Run) -> BoxSearch | None:
+    """None unless the recipe finds lesions. The labels of the frames without a lesion play no part."""
+    no_lesion, empty = option("no_lesion"), None
+    if not recipe.find_lesions:
+        if options.no_lesion is None:
+            return None
+        raise InputError(f"{no_lesion} teaches the finder, so it needs {option('overrides', {'find_lesions': True})}.")
+    if options.no_lesion is not None:
+        empty = read_cohort([options.no_lesion], ReadOptions(), run.notices, Purpose(rests_on_labels=False))
+        run.output.spare(empty.files)
+    if empty and empty.boxed:
+        raise InputError(
+            f"{no_lesion}: {empty.boxed} of the frames in {empty.name} have a box or a mask with a lesion."
+        )
+    if options.cropped or any(is_slide(view.path) for views in cohort.views for view in views):
         raise InputError(
             f"find_lesions learns from whole frames, so it takes neither {option('cropped', True)} nor slides."
         )
     if cohort.boxed < _FEWEST_BOXES:
         raise InputError(f"find_lesions needs at least {_FEWEST_BOXES} cases with a box, and there are {cohort.boxed}.")
+    return BoxSearch(store_frame_trunk(recipe, recipe.finder.size, store, run.notices), empty)
 
 
-def finder_trainer(
-    trainer: Trainer,
-    trunk: StoredTrunk,
-    cases: CheckedCohort,
-    table: CropTable,
-    empty: Cohort | None,
-    skip_bad: bool,
-    notices: Notices,
+def _finder_trainer(
+    search: BoxSearch, trainer: Trainer, cases: CheckedCohort, skip_bad: bool, notices: Notices
 ) -> FinderTrainer:
-    """`cases` are all that train, with a box or without."""
+    (trunk, empty), table = search, trainer.table
     extractor = Extractor(trunk.frozen(trainer.runtime), trunk.digest, 1, trainer.runtime, trainer.cache)
     if unboxed := len(cases) - len(trainer.cases):
         notices.add(
@@ -98,11 +103,8 @@ def _given_boxes(cases: CheckedCohort) -> list[Box | None]:
     ]
 
 
-def _overlaps(tested: OutOfFold) -> Floats:
-    return overlaps(list(tested.decisions.region), _given_boxes(tested.cases))
-
-
-def _localisation(tested: OutOfFold, rows: Bools | slice = slice(None)) -> Localisation:
+def _at_site(tested: OutOfFold, site: str) -> Localisation:
+    rows = np.asarray(tested.cases.cohort.cases.site == site)
     return localisation(list(tested.decisions.region[rows]), _given_boxes(tested.cases.take(rows)))
 
 
@@ -123,18 +125,18 @@ class FoundResults:
     validated: list[Validated]
     """One for each arithmetic."""
     findings: FoundBoxes
-    finder: FrozenFinder
+    network: FrozenFinder
     tables: dict[str, tuple[OutOfFold, Floats]]
     """By file name: the cases, and the IoU of each one's found and given box."""
     misses: Pictures
 
 
-def found_results(
+def _found_results(
     finders: FinderTrainer,
+    images: bool,
     studies: Sequence[Sequence[Partition]],
     members: Sequence[Sequence[HeldOut]],
     sites: Sequence[str],
-    images: bool,
 ) -> FoundResults:
     """Train the finders and certify their boxes. The first study is of every case, and each other leaves a site out."""
     trainer, recipe = finders.trainer, finders.trainer.recipe
@@ -146,18 +148,25 @@ def found_results(
     empty = finders.decide_empty_frames(study, jobs)
     findings = FoundBoxes(
         **validated[0].findings(recipe),
-        localisation=_localisation(tested),
+        localisation=localisation(list(tested.decisions.region), _given_boxes(tested.cases)),
         empty_frames=None if empty is None else empty_frames(empty),
         sites=at_sites,
-        localisation_by_site={
-            name: _localisation(left_out, np.asarray(left_out.cases.cohort.cases.site == name)) for name in sites
-        }
-        if left_out
-        else {},
+        localisation_by_site={name: _at_site(left_out, name) for name in sites} if left_out else {},
     )
-    written = {FOUND_PREDICTIONS: tested, FOUND_SITE_PREDICTIONS: left_out}
-    tables = {name: (own, _overlaps(own)) for name, own in written.items() if own}
+    written = zip(FOUND_FILES, (tested, left_out), strict=True)
+    tables = {
+        name: (own, overlaps(list(own.decisions.region), _given_boxes(own.cases))) for name, own in written if own
+    }
     return FoundResults(validated, findings, finders.frozen(jobs[-1]), tables, _misses(tested) if images else [])
+
+
+FindBoxes = Callable[[Sequence[Sequence[Partition]], Sequence[Sequence[HeldOut]], Sequence[str]], FoundResults]
+"""From each study's partitions, its trained members, and the sites that are left out."""
+
+
+def ready_to_find(search: BoxSearch, trainer: Trainer, cases: CheckedCohort, skip_bad: bool, run: Run) -> FindBoxes:
+    """Check the frames before anything trains. `cases` are all that train, with a box or without."""
+    return partial(_found_results, _finder_trainer(search, trainer, cases, skip_bad, run.notices), run.images)
 
 
 def with_found_cases(given: OutOfFold, found: OutOfFold) -> OutOfFold:

@@ -1,7 +1,7 @@
 """`demur train`: cross-validate, calibrate, set the policy and freeze a model."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,46 +13,41 @@ from demur.data.problems import refuse_chosen
 from demur.data.settings import load_recipe
 from demur.errors import option
 from demur.files import content_key
-from demur.io.reading import Purpose, paths_among, read_cohort
-from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
-from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.card import Named
 from demur.model.explain import Explainer
 from demur.model.predictor import RANDOM_WEIGHTS, Predictor
 from demur.model.table import table_in_input_order
 from demur.options import TrainOptions
-from demur.progress import Notices, say
+from demur.progress import say
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.performance import FrozenTest, Triaged, frozen_test, headline
 from demur.report.findings.study import sources_of
 from demur.report.findings.targets import capacity
 from demur.stats.arrays import Floats
 from demur.stats.calibration import positive_share
-from demur.studies.develop.finder import (
-    FOUND_PREDICTIONS,
-    FOUND_SITE_PREDICTIONS,
-    check_can_find,
-    finder_trainer,
-    found_results,
-    read_empty_frames,
-    with_found_cases,
-)
+from demur.studies.develop.finder import FOUND_FILES, FindBoxes, box_search, ready_to_find, with_found_cases
 from demur.studies.develop.folds import both_policies, classification_by_fold
 from demur.studies.develop.report import Development, Panel, training_report
 from demur.studies.develop.scopes import Validated, left_out_sites
-from demur.studies.folders import Output, output_folder
-from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
+from demur.studies.output import Result, Run, kept_columns, started, with_cohort_columns
 from demur.studies.scored import ScoredCohort, score_cases
-from demur.studies.study import model_name, named_inputs, other_columns, questions, recipe_files, study_of
+from demur.studies.study import (
+    model_name,
+    named_inputs,
+    other_columns,
+    questions,
+    read_for_recipe,
+    recipe_files,
+    study_of,
+)
 from demur.training.crop_table import crop_cohort
 from demur.training.crossval import Fitted, OutOfFold, train_members, with_given_boxes
-from demur.training.finder import FinderTrainer
 from demur.training.freeze import freeze, network_of
 from demur.training.members import Trainer, check_resources, loose_crops
 from demur.training.partitions import Partition, fold_tests, partitions, plan_sites
-from demur.training.trunks import store_frame_trunk, store_trunks
+from demur.training.trunks import store_trunks
 
 _HIGHEST_MI = 0.05
 _TEST_PREDICTIONS, _SITE_PREDICTIONS = "test_predictions.csv", "site_predictions.csv"
@@ -67,8 +62,8 @@ def _capacity(trainer: Trainer, final: Partition) -> list[str]:
     return capacity(int(cases.label[counted].sum()), int(counted.sum()), recipe.policy)
 
 
-def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notices) -> None:
-    cases, recipe = trainer.cases, trainer.recipe
+def _announce(trainer: Trainer, could: list[str], run: Run) -> None:
+    cases, recipe, notices = trainer.cases, trainer.recipe, run.notices
     shown = could if recipe.policy.kind in ("certified", "expected") else could[:1]
     say(f"Positive class: {', '.join(cases.positive)}. Thresholds will rest on " + "\n".join(shown))
     if whole_frames := trainer.no_box.sum():
@@ -82,7 +77,7 @@ def _announce(trainer: Trainer, could: list[str], output: Output, notices: Notic
         notices.add(RANDOM_WEIGHTS)
     content = trainer.table.content_of(trainer.table.rows_of(cases.row)[0], trainer.table.crops)
     run_key = content_key(content, cases.class_index.tolist(), cases.group.tolist(), recipe.model_dump_json())
-    if output.differs_from_unfinished_run(run_key):
+    if run.output.differs_from_unfinished_run(run_key):
         notices.add(
             "The cohort or the recipe has changed since the unfinished run here. Only work that the change can't "
             "affect is reused."
@@ -112,59 +107,49 @@ def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
     return panel
 
 
-def _test_final_model(
-    trainer: Trainer, test: CheckedCohort, kept: list[str], staging: Path, notices: Notices
-) -> FrozenTest:
+def _test_final_model(trainer: Trainer, test: CheckedCohort, kept: list[str], run: Run) -> FrozenTest:
     """The saved model, loaded as any user would load it."""
-    loaded = Predictor.load(staging / "model", trainer.runtime.device, trainer.runtime.precision)
-    predictor, cohort = replace(loaded, cropped=trainer.cropped).for_cohort(test.cohort, notices)
-    scored = ScoredCohort(predictor, test, score_cases(predictor, cohort, trainer.cache.root, notices))
+    loaded = Predictor.load(run.output.staging / "model", trainer.runtime.device, trainer.runtime.precision)
+    predictor, cohort = replace(loaded, cropped=trainer.cropped).for_cohort(test.cohort, run.notices)
+    scored = ScoredCohort(predictor, test, score_cases(predictor, cohort, trainer.cache.root, run.notices))
     if loaded.finds:
-        notices.add(f"Your test split tests the certificate for {scored.certificate.scope.cases}.")
-    decisions = scored.decider.decide(scored.measured)
-    write_csv(
-        with_cohort_columns(table_in_input_order(test, decisions, loaded.card), test, kept), staging / _TEST_PREDICTIONS
-    )
-    return frozen_test(scored.triaged(decisions), scored.certificate)
+        run.notices.add(f"Your test split tests the certificate for {scored.certificate.scope.cases}.")
+    table = table_in_input_order(test, scored.decisions, loaded.card)
+    run.write(with_cohort_columns(table, test, kept), _TEST_PREDICTIONS)
+    return frozen_test(scored.triaged(scored.decisions), scored.certificate)
 
 
-@dataclass(frozen=True)
-class _Request:
-    """What is asked of the outputs."""
+class _Request(NamedTuple):
+    """What is asked of the outputs, and where they go."""
 
     about: Named
     asked: Questions
     kept: list[str]
-    images: bool
+    run: Run
 
 
 def _study(
-    trainer: Trainer,
-    finders: FinderTrainer | None,
-    test: CheckedCohort | None,
-    output: Output,
-    notices: Notices,
-    request: _Request,
+    trainer: Trainer, find: FindBoxes | None, everyone: CheckedCohort, test: CheckedCohort | None, request: _Request
 ) -> Result:
-    recipe, images, everyone = trainer.recipe, request.images, finders.frames.cases if finders else trainer.cases
-    by_site = plan_sites(everyone, recipe, notices)
+    recipe, run = trainer.recipe, request.run
+    by_site = plan_sites(everyone, recipe, run.notices)
     studies = [partitions(everyone, recipe, fold_tests(everyone, recipe)), *by_site.studies.values()]
-    of_members = [[part.among(everyone.cohort.has_box) for part in parts] for parts in studies] if finders else studies
+    of_members = [[part.among(everyone.cohort.has_box) for part in parts] for parts in studies] if find else studies
     could = _capacity(trainer, of_members[0][-1])
-    _announce(trainer, could, output, notices)
+    _announce(trainer, could, run)
     members = train_members(trainer, of_members)
     given = [Validated.of(with_given_boxes(trainer, members[0], runtime), recipe) for runtime in trainer.runtimes]
     without_site = {
         name: with_given_boxes(trainer, parts, trainer.runtime)
         for name, parts in zip(by_site.studies, members[1:], strict=True)
     }
-    finding = finders and found_results(finders, studies, members, list(by_site.studies), images)
+    finding = find(studies, members, list(by_site.studies)) if find else None
 
     say("Calibrated. Writing the model and the report.")
-    (study, tested, cases, _), staging = given[0], output.staging
+    study, tested, cases, _ = given[0]
     certificates = [own.certificate for own in (*given, *(finding.validated if finding else ()))]
-    finder, sources = finding.finder if finding else None, sources_of(trainer.cases.cohort)
-    card = freeze(trainer, study.final, certificates, finder, request.about, sources, staging / "model")
+    network, sources = finding.network if finding else None, sources_of(trainer.cases.cohort)
+    card = freeze(trainer, study.final, certificates, network, request.about, sources, run.output.staging / "model")
 
     def table_of(own: OutOfFold, **more: Floats) -> pd.DataFrame:
         table = table_in_input_order(own.cases, own.decisions, card, own.fold)
@@ -173,9 +158,9 @@ def _study(
 
     sites, left_out = left_out_sites(without_site, by_site.untested, recipe)
     if left_out:
-        write_csv(table_of(left_out), staging / _SITE_PREDICTIONS)
+        run.write(table_of(left_out), _SITE_PREDICTIONS)
     for name, (own, overlap) in finding.tables.items() if finding else ():
-        write_csv(table_of(own, iou=overlap), staging / name)
+        run.write(table_of(own, iou=overlap), name)
 
     uncalibrated = positive_share(softmax(tested.logits, axis=2), tested.cases.positive_indices).mean(axis=1)
     external = left_out if left_out and len(left_out.cases) == len(tested.cases) else None
@@ -188,58 +173,40 @@ def _study(
         policies=both_policies(given[0].trials, recipe.policy, recipe.members * recipe.passes),
         folds=classification_by_fold(given[0].trials),
         uncalibrated=headline(cases.with_probability(uncalibrated)),
-        test=_test_final_model(trainer, test, request.kept, staging, notices) if test else None,
+        test=_test_final_model(trainer, test, request.kept, run) if test else None,
         histories=[job.history for fitted in (*study.folds, study.final) for job in fitted.jobs],
         capacity=could,
     )
-    report = training_report(
-        found,
-        cases,
-        uncalibrated,
-        (compared, other_columns(tested.cases.cohort)),
-        card,
-        recipe,
-        _gradcam_panel(trainer, study.folds[0]) if images else [],
-        finding.misses if finding else [],
-    )
+    panel, misses = _gradcam_panel(trainer, study.folds[0]) if run.images else [], finding.misses if finding else []
+    comparison = compared, other_columns(tested.cases.cohort)
+    report = training_report(found, cases, uncalibrated, comparison, card, recipe, panel, misses)
     every_case = with_found_cases(tested, finding.validated[0].tested) if finding else tested
-    return publish(output, "train", found, report, notices, table_of(every_case), images)
+    return run.publish(found, report, table_of(every_case))
 
 
 @command(TrainOptions)
 def train(options: TrainOptions) -> Result:
     """Write `out/model`, the out-of-fold predictions and a report. Run it again to resume after a break."""
-    plan, notices, store = load_recipe(options.recipe, options.overrides), Notices(), Cache(options.cache)
+    plan, store = load_recipe(options.recipe, options.overrides), Cache(options.cache)
     check_resources(plan, options.cluster)
     sources, naming = named_inputs(options.cohort, options, options.site)
     asked, about = questions(options), model_name(options)
-    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, FOUND_PREDICTIONS, FOUND_SITE_PREDICTIONS
-    inputs = [*paths_among([*sources, options.no_lesion]), *recipe_files(options.recipe, plan)]
-    with output_folder(options.out, inputs, options.force, written) as output, store.in_use() as scratch:
-        read = read_cohort(
-            sources,
-            ReadOptions.of(options),
-            notices,
-            Purpose(names(options.positive), mask_components=plan.mask_cases == "components", naming=naming),
-        )
-        empty = read_empty_frames(options.no_lesion, plan.find_lesions, notices)
-        output.spare(read.files | (empty.files if empty else set()))
-        if plan.find_lesions:
-            check_can_find(read, options.cropped)
+    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, *FOUND_FILES
+    inputs = [*sources, options.no_lesion, *recipe_files(options.recipe, plan)]
+    with started("train", options, inputs, *written) as run, store.in_use() as scratch:
+        read, notices = read_for_recipe(run, sources, options, plan, naming), run.notices
         refuse_chosen(read.cases.id, read.extra)
         check_classes_early(read, names(options.positive))
         notices.add(*asked.check(other_columns(read)))
-        request = _Request(about, asked, kept_columns(read.extra, names(options.keep)), options.images)
+        request = _Request(about, asked, kept_columns(read.extra, names(options.keep)), run)
+        search = box_search(options, plan, read, store, run)
         trunks = store_trunks(plan, store, notices)
-        finder_trunk = store_frame_trunk(plan, plan.finder.size, store, notices) if plan.find_lesions else None
-        crops = [trunk.spec.crop for trunk in (*trunks, finder_trunk) if trunk]
+        crops = [trunk.spec.crop for trunk in ([*trunks, search.trunk] if search else trunks)]
         crops += loose_crops(plan, trunks) if read.boxed else []
         checks, table = crop_cohort(read, crops, plan.slides, scratch)
         checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
         development, test = set_test_split_aside(checked, plan.test_split, notices)
-        boxed = development.take(development.cohort.has_box) if finder_trunk else development
+        boxed = development.take(development.cohort.has_box) if search else development
         trainer = Trainer(boxed, table, plan, trunks, store, options.cluster, options.cropped)
-        finders = None
-        if finder_trunk:
-            finders = finder_trainer(trainer, finder_trunk, development, table, empty, options.skip_bad, notices)
-        return _study(trainer, finders, test, output, notices, request)
+        find = ready_to_find(search, trainer, development, options.skip_bad, run) if search else None
+        return _study(trainer, find, development, test, request)

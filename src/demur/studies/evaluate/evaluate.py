@@ -10,27 +10,22 @@ from demur.arguments import command, names
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import listed
-from demur.data.problems import refuse_chosen
 from demur.errors import InputError, option
 from demur.io.loading import load_view
-from demur.io.reading import paths_among
 from demur.io.slides import is_slide
 from demur.model.decide import Decisions
-from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
 from demur.options import EvaluateOptions
 from demur.progress import Notices
 from demur.report.findings.performance import Triaged, frozen_test
 from demur.report.findings.sequential import Arrivals, sequential_test, with_sequential_verdicts
-from demur.report.findings.sites import Sites, one_policy_at_each
 from demur.stats.arrays import Words
 from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results
-from demur.studies.folders import output_folder
-from demur.studies.output import Result, kept_columns, publish, with_cohort_columns
-from demur.studies.scored import ScoredCohort, cohort_outcome, require_labels, score_cohort, unblinded
-from demur.studies.study import named_inputs, other_columns, questions, study_of
+from demur.studies.output import Result, kept_columns, with_cohort_columns
+from demur.studies.scored import ScoredCohort, cohort_outcome, model_and_cohort, require_labels, score_cohort
+from demur.studies.study import at_each_site, other_columns, questions, study_of, unblinded
 
 _GALLERY = 12
 
@@ -73,13 +68,13 @@ def _arrivals(everyone: CheckedCohort, decisions: Decisions, notices: Notices) -
                 f"{option('sequential', True)}, list the cases in their order of arrival."
             )
         notices.add("Each patient's first row stands for them. Keep the rows in their order of arrival, and only add.")
-    known = ~everyone.unlabelled & ~unblinded(everyone.cohort)
+    known = ~everyone.unlabelled & ~unblinded(everyone.cohort.extra)
     return Arrivals(everyone.label & known, ~everyone.label & known, decisions.tier)[first]
 
 
-def _tests(scored: ScoredCohort, decisions: Decisions, sequential: bool, notices: Notices) -> dict[str, Any]:
+def _tests(scored: ScoredCohort, sequential: bool, notices: Notices) -> dict[str, Any]:
     """The fields of an `Evaluation` that test the targets: in one look, or in a way that stays valid over many."""
-    certificate = scored.certificate
+    certificate, decisions = scored.certificate, scored.decisions
     test = frozen_test(scored.triaged(decisions), certificate)
     if not sequential:
         return test.fields() | {"sequential": None}
@@ -88,29 +83,18 @@ def _tests(scored: ScoredCohort, decisions: Decisions, sequential: bool, notices
     return with_sequential_verdicts(test, so_far).fields() | {"sequential": so_far}
 
 
-def _at_each_site(scored: ScoredCohort, decisions: Decisions) -> Sites | None:
-    site, certificate = scored.cases.cohort.cases.site.to_numpy(), scored.certificate
-    has_labels = np.isin(site, site[~scored.cases.unlabelled])
-    cases = scored.triaged(decisions)[has_labels]
-    return one_policy_at_each(cases, site[has_labels], certificate.policy, certificate.settings.rule_out.ceiling)
-
-
 @command(EvaluateOptions)
 def evaluate(options: EvaluateOptions) -> Result:
     """Test a model as it is, on labelled cases from elsewhere."""
-    sources, naming = named_inputs(options.cohort, options, options.site)
-    asked = questions(options)
-    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
-    if options.resize and any(crop.resize != options.resize for crop in predictor.scorer.crops):
-        predictor = predictor.resized(options.resize)
-        notices.add(
-            f"Crops are resized by {options.resize}, as asked, which is not how the model was trained or how "
-            "predict cuts them."
-        )
-    with output_folder(options.out, paths_among([*sources, predictor.path]), options.force, ["summary.html"]) as output:
-        read = predictor.read(sources, options, notices, positive=names(options.positive), naming=naming)
-        output.spare(read.files)
-        refuse_chosen(read.cases.id, read.extra)
+    opening = model_and_cohort("evaluate", options, options.cohort, "summary.html", site=options.site)
+    with opening as (run, predictor, read):
+        asked, notices = questions(options), run.notices
+        if options.resize and any(crop.resize != options.resize for crop in predictor.scorer.crops):
+            predictor = predictor.resized(options.resize)
+            notices.add(
+                f"Crops are resized by {options.resize}, as asked, which is not how the model was trained or how "
+                "predict cuts them."
+            )
         if options.sequential and len(read.sites) > 1:
             raise InputError(f"{option('sequential', True)} follows one site's arrivals. Test each site on its own.")
         require_labels(read, predictor.card, options.sequential or options.skip_bad, notices)
@@ -125,12 +109,13 @@ def evaluate(options: EvaluateOptions) -> Result:
             raise InputError("None of the cases that are new to the model has a label.")
         notices.add(*scored.predictor.scope_notices(scored.scores))
 
-        card, everyone, decisions = scored.card, scored.cases, scored.decider.decide(scored.measured)
+        card, everyone, decisions = scored.card, scored.cases, scored.decisions
         checked = replace(scored.labelled, left_out=[*unboxed, *scored.labelled.left_out])
-        cases = scored.triaged(decisions).labelled
+        triaged, site = scored.triaged(decisions), everyone.cohort.cases.site.to_numpy()
+        cases, sites = triaged.labelled, at_each_site(triaged, site, card.certificate.policy, card.certificate.settings)
         found = Evaluation(
-            **_tests(scored, decisions, options.sequential, notices),
-            **study_of(checked, cases, asked, _at_each_site(scored, decisions)).fields(),
+            **_tests(scored, options.sequential, notices),
+            **study_of(checked, cases, asked, sites).fields(),
             model=predictor.id,
             policy=card.certificate.policy,
             development=card.certificate.performance,
@@ -140,4 +125,4 @@ def evaluate(options: EvaluateOptions) -> Result:
         mistakes = _mistakes(predictor, checked.cohort, cases, regions) if options.images else []
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
         table = with_cohort_columns(table_in_input_order(everyone, decisions, card), everyone, kept)
-        return publish(output, "evaluate", found, report, notices, table, options.images, card)
+        return run.publish(found, report, table, card)

@@ -1,11 +1,15 @@
-"""`evaluate --robustness`: score a sample of the cohort again, under each disturbance."""
+"""Robustness: score a sample again, with the boxes and pixels that another reader or scanner might give."""
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageEnhance
 
-from demur.data.boxes import Box
+from demur.data.boxes import Box, Size
+from demur.data.case import View
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.performance import Number, Record
@@ -19,12 +23,81 @@ from demur.report.text import NONE, Verdict, number, share
 from demur.stats.arrays import Bools
 from demur.stats.metrics import auroc
 from demur.studies.develop.found_boxes import localisation
-from demur.studies.evaluate.disturbances import CALIPERS, DECOY, OF_BOXES, OF_CALIPERS, OF_PIXELS, Disturbance
+
+_DIRECTIONS = ((1, 0), (0, 1), (-1, 0), (0, -1))
+_CALIPER_SHARE = 0.012
+"""Half a caliper's width, as a share of the picture's height."""
+
+Disturbance = Callable[[View, Size], View]
+"""From a view, with its given box if it has one, and the size of its picture."""
+
+
+LOOSER, CALIPERS, DECOY = "Boxes 15% wider on each side", "Calipers painted on the lesion", "Calipers painted beside it"
 
 _MOST_CASES = 500
 
 UNCHANGED = "No change"
 _MANY_CHANGED, _LARGE_SHIFT = 0.15, 0.02
+
+
+def _with_box(change: Callable[[Box], Box], view: View, size: Size) -> View:
+    return replace(view, box=change(view.box).within(Box(0, 0, *size))) if view.box else view
+
+
+def _grown(box: Box) -> Box:
+    across, down = 0.15 * box.width, 0.15 * box.height
+    return Box(box.xmin - across, box.ymin - down, box.xmax + across, box.ymax + down)
+
+
+def _moved(box: Box, across: float, down: float) -> Box:
+    return Box(box.xmin + across, box.ymin + down, box.xmax + across, box.ymax + down)
+
+
+def _shifted(box: Box) -> Box:
+    across, down = _DIRECTIONS[zlib.crc32(str(box).encode()) % len(_DIRECTIONS)]
+    return _moved(box, across * box.width / 10, down * box.height / 10)
+
+
+def _gain(factor: float, view: View, size: Size) -> View:
+    return replace(view, edit=lambda image: ImageEnhance.Brightness(image).enhance(factor))
+
+
+def _halved(view: View, size: Size) -> View:
+    return replace(view, edit=lambda image: image.reduce(2).resize(image.size, Image.Resampling.BILINEAR))
+
+
+def paint_calipers(box: Box, image: Image.Image) -> Image.Image:
+    """A white cross at the middle of each side of the box."""
+    painted, reach = image.copy(), max(_CALIPER_SHARE * image.height, 2)
+    pen, x, y = ImageDraw.Draw(painted), (box.xmin + box.xmax) / 2, (box.ymin + box.ymax) / 2
+    for across, down in ((box.xmin, y), (box.xmax, y), (x, box.ymin), (x, box.ymax)):
+        for line in ((across - reach, down, across + reach, down), (across, down - reach, across, down + reach)):
+            pen.line(line, fill="white", width=max(round(reach / 4), 1))
+    return painted
+
+
+def elsewhere(box: Box, size: Size) -> Box:
+    """A box like this one, beside it, on the side that has more room."""
+    step = 1.2 * box.width * (1 if box.xmin + box.xmax < size[0] else -1)
+    return _moved(box, min(max(step, -box.xmin), size[0] - box.xmax), 0)
+
+
+def _calipers(on_lesion: bool, view: View, size: Size) -> View:
+    if view.box is None:
+        return view
+    return replace(view, edit=partial(paint_calipers, view.box if on_lesion else elsewhere(view.box, size)))
+
+
+OF_BOXES: dict[str, Disturbance] = {
+    LOOSER: partial(_with_box, _grown),
+    "Boxes moved by a tenth": partial(_with_box, _shifted),
+}
+OF_PIXELS: dict[str, Disturbance] = {
+    "Gain up by 30%": partial(_gain, 1.3),
+    "Gain down by 30%": partial(_gain, 0.7),
+    "Half the resolution": _halved,
+}
+OF_CALIPERS: dict[str, Disturbance] = {CALIPERS: partial(_calipers, True), DECOY: partial(_calipers, False)}
 
 
 def _decide(
@@ -39,8 +112,7 @@ def _decide(
         cohort = replace(cohort, views=views)
     if predictor.finds:
         cohort = cohort.without_boxes()
-    scores = list(track(predictor.score(cohort.views), change, len(cohort)))
-    return predictor.decide(scores)
+    return predictor.decide(list(track(predictor.score(cohort.views), change, len(cohort))))
 
 
 class Disturbed(Record):
@@ -78,18 +150,6 @@ def disturbed(
     )
 
 
-def _rows(predictor: Predictor, boxes: Boxes, cases: CheckedCohort, cohort: Cohort) -> Iterator[Disturbed]:
-    changes = {
-        **(OF_BOXES if boxes == "given" and cohort.boxed else {}),
-        **OF_PIXELS,
-        **(OF_CALIPERS if cohort.boxed else {}),
-    }
-    given, before = [views[0].box for views in cohort.views], _decide(predictor, cases, cohort, UNCHANGED, None)
-    yield disturbed(boxes, UNCHANGED, cases.label, before, before, given)
-    for change, disturb in changes.items():
-        yield disturbed(boxes, change, cases.label, before, _decide(predictor, cases, cohort, change, disturb), given)
-
-
 def disturbed_results(predictor: Predictor, checked: CheckedCohort, as_read: Cohort) -> list[Disturbed]:
     """`as_read` still has any boxes that the model was not shown. They say where to paint, and what to find."""
     usable = [
@@ -99,7 +159,12 @@ def disturbed_results(predictor: Predictor, checked: CheckedCohort, as_read: Coh
     if not any(usable):
         return []
     cases = checked.take(np.flatnonzero(usable)[:_MOST_CASES])
-    return list(_rows(predictor, "found" if predictor.finds else "given", cases, as_read.take(cases.row)))
+    cohort = as_read.take(cases.row)
+    boxes: Boxes = "found" if predictor.finds else "given"
+    changes = ({} if predictor.finds else OF_BOXES) | OF_PIXELS | OF_CALIPERS if cohort.boxed else OF_PIXELS
+    after = {name: _decide(predictor, cases, cohort, name, changes.get(name)) for name in (UNCHANGED, *changes)}
+    given = [views[0].box for views in cohort.views]
+    return [disturbed(boxes, change, cases.label, after[UNCHANGED], own, given) for change, own in after.items()]
 
 
 def _on_calipers(rows: dict[str, Disturbed]) -> str:
@@ -128,9 +193,8 @@ def robustness_verdicts(found: Sequence[Disturbed]) -> list[Verdict]:
             f"With {boxes} boxes, the change that matters most is “{worst.change}”: {share(worst.tiers_changed, 0)} of "
             f"tiers change, and AUROC goes from {number(rows[UNCHANGED].auroc)} to {number(worst.auroc)}."
         )
-        verdicts.append(
-            Verdict("too_few" if worst.tiers_changed >= _MANY_CHANGED else "info", text + _on_calipers(rows))
-        )
+        is_fragile = worst.tiers_changed >= _MANY_CHANGED
+        verdicts.append(Verdict("too_few" if is_fragile else "info", text + _on_calipers(rows)))
     return verdicts
 
 

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from demur.arguments import names, values_of
-from demur.data.performance import Record
-from demur.data.policy import PolicySettings, SiteMap, TierName
+from demur.data.performance import Performance, Record
+from demur.data.policy import Policy, PolicySettings, SiteMap, TierName
 from demur.errors import flag
 from demur.model.card import ModelCard
 from demur.options import AdaptOptions, Reading
-from demur.report.findings.targets import Trial, pooled_rates
+from demur.report.findings.targets import SiteStudy, pooled_rates
 from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share, supported
 from demur.stats.arrays import Bools, Floats
 from demur.stats.label_plan import Planner
 from demur.studies.label_plan.forecast import outlook_in_words, quick_forecast
-from demur.studies.site_model import inherited_settings
+from demur.studies.scored import inherited_settings
 
 _USUAL_POOL, _BUDGETS = 3000, (150, 400)
 _LIKELY, _WORTHWHILE = 0.6, 0.05
@@ -40,7 +40,7 @@ class NextStep(Record):
 
 @dataclass(frozen=True)
 class Commands:
-    """The user's own command lines, which lack only `--set`. `inherited` are the settings that `adapt` starts from."""
+    """The user's own command lines, without overrides. `inherited` are the settings that `adapt` starts from."""
 
     adapt: str
     plan: str
@@ -57,7 +57,11 @@ def flags_for(settings: PolicySettings, start: PolicySettings) -> str:
         return values | nested
 
     changed = (f"{key}={str(value).lower()}" for key, value in flat(settings).items() if flat(start)[key] != value)
-    return "".join(f" --set policy.{setting}" for setting in changed)
+    return "".join(f" {flag('overrides')} policy.{setting}" for setting in changed)
+
+
+def closed_tiers(policy: Policy) -> list[TierName]:
+    return [name for name, tier in policy.tiers.items() if not tier.is_open]
 
 
 def _on_average(settings: PolicySettings, closed: Sequence[TierName]) -> Iterator[PolicySettings]:
@@ -67,19 +71,15 @@ def _on_average(settings: PolicySettings, closed: Sequence[TierName]) -> Iterato
     yield from (own for own in (same, same.model_copy(update=eased)) if own != settings)
 
 
-def from_the_same_labels(
-    final: Trial, trials: Sequence[Trial], settings: PolicySettings, decided: float, commands: Commands
-) -> NextStep | None:
+def _from_the_same_labels(study: SiteStudy, decided: float, commands: Commands) -> NextStep | None:
     """Targets that are met on average, if those decide clearly more than the share `decided` now."""
-    closed = [name for name, tier in final.policy(settings).tiers.items() if not tier.is_open]
-    for changed in _on_average(settings, closed):
-        tiers = final.policy(changed).tiers
-        would = (
-            pooled_rates(trials, changed, [name for name, tier in tiers.items() if not tier.is_open]).decided.value or 0
-        )
-        if would < decided + _WORTHWHILE or not any(tiers[name].is_open for name in closed):
+    closed = closed_tiers(study.final.policy(study.settings))
+    for changed in _on_average(study.settings, closed):
+        policy = study.final.policy(changed)
+        would = pooled_rates(study.trials, changed, closed_tiers(policy)).decided.value or 0
+        if would < decided + _WORTHWHILE or not any(policy.tiers[name].is_open for name in closed):
             continue
-        goals = [f"{goal_in_words(tier)} ({supported(tier)})" for tier in tiers.values() if tier.lower_bound]
+        goals = [f"{goal_in_words(tier)} ({supported(tier)})" for tier in policy.tiers.values() if tier.lower_bound]
         text = (
             f"with no new labels, aim for {' and '.join(goals)} on average. That is no certificate. Cross-fitted, it "
             f"decides {share(would, 0)} of these cases."
@@ -109,7 +109,7 @@ def from_chosen_labels(
                 f"for a certificate, have demur choose {labels} new patients to label from about {patients:,} "
                 f"unlabelled ones. By simulation, {'; '.join(outlook_in_words(name, row) for name in likely)}."
             )
-            return NextStep(text=text, command=f"{commands.plan} --labels {labels}", decided=row.decided)
+            return NextStep(text=text, command=f"{commands.plan} {flag('labels')} {labels}", decided=row.decided)
     return None
 
 
@@ -123,17 +123,27 @@ def best_first(steps: Sequence[NextStep | None], closed: Sequence[TierName], com
     return [step for step in steps if step] or [NextStep(text=text, command=commands.train, decided=None)]
 
 
+def steps_after_a_fair_sample(study: SiteStudy, own: Performance, commands: Commands) -> list[NextStep]:
+    closed = closed_tiers(study.fit.policy)
+    if not closed:
+        return []
+    units, settings = study.cases.units, study.settings
+    steps = [
+        _from_the_same_labels(study, own.triage.by_case.decided.value or 0, commands),
+        from_chosen_labels(units.probability, units.stopped_by != "", study.fit.site_map, settings, closed, commands),
+    ]
+    return best_first(steps, closed, commands)
+
+
 def next_step_verdicts(steps: Sequence[NextStep]) -> list[Verdict]:
     """The best comes last, where a console leaves it in sight."""
-    openings = ["Best next step", *["Another way"] * len(steps)]
-    said = [
-        Verdict("info", f"{opening}: {step.text} Run: {step.command}")
-        for opening, step in zip(openings, steps, strict=False)
+    return [
+        Verdict("info", f"{'Another way' if place else 'Best next step'}: {step.text} Run: {step.command}")
+        for place, step in reversed(list(enumerate(steps)))
     ]
-    return said[::-1]
 
 
-def command_line(*words: object) -> str:
+def command_line(out: Path, *words: object) -> str:
     """Quoted for a shell. What is no path or text, such as a DataFrame, is left for the user to name."""
 
     def as_text(word: object) -> str:
@@ -141,7 +151,7 @@ def command_line(*words: object) -> str:
             return f"./{word}" if str(word).startswith("-") else str(word)
         return word if isinstance(word, str) else "COHORT"
 
-    return shlex.join(["demur", *map(as_text, words)])
+    return shlex.join(["demur", *map(as_text, [*words, flag("out"), out])])
 
 
 def sibling(folder: Path, ending: str) -> Path:
@@ -168,27 +178,10 @@ def next_commands(model: Path, card: ModelCard, options: AdaptOptions, plan: Pat
     flags, recipe = _flags(options), card.provenance.recipe_outline.name
     of_the_site = [flag(name) for name in ("find", "independent") if getattr(options, name)]
     cropped = [flag("cropped")] if options.cropped else []
+    with_plan, local = ([flag("plan"), plan], "RANDOM_LOCAL_COHORT") if plan else ([], cohort)
     return Commands(
-        adapt=command_line(
-            "adapt",
-            model,
-            cohort,
-            *(("--plan", plan) if plan else ()),
-            *flags,
-            *of_the_site,
-            "--out",
-            sibling(out, "next"),
-        ),
-        plan=command_line("plan", out / "model", "POOL", *cropped, *of_the_site, "--out", sibling(out, "plan")),
-        train=command_line(
-            "train",
-            "FIRST_COHORT",
-            "RANDOM_LOCAL_COHORT" if plan else cohort,
-            "--recipe",
-            recipe,
-            *flags,
-            "--out",
-            sibling(out, "trained"),
-        ),
+        adapt=command_line(sibling(out, "next"), "adapt", model, cohort, *with_plan, *flags, *of_the_site),
+        plan=command_line(sibling(out, "plan"), "plan", out / "model", "POOL", *cropped, *of_the_site),
+        train=command_line(sibling(out, "trained"), "train", "FIRST_COHORT", local, flag("recipe"), recipe, *flags),
         inherited=inherited_settings(card.certificate),
     )

@@ -1,33 +1,47 @@
-"""The pictures that `predict` can write: Grad-CAM for images, and heat maps for slides."""
+"""`demur predict`: triage cohorts, folders or images into a CSV file, with Grad-CAM pictures and heat maps."""
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from PIL import Image
 
+from demur.arguments import command, names
 from demur.data.case import Tile, View
+from demur.data.policy import TIERS
+from demur.errors import InputError, on_command_line, option
 from demur.files import atomic, content_key
 from demur.io import slides
 from demur.io.images.crops import outlined
 from demur.io.loading import picture
+from demur.io.reading import as_sources
+from demur.io.tables.cells import write_csv
+from demur.model.cache import Cache
 from demur.model.decide import Decider, Measured, Region
+from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
+from demur.model.table import prediction_table
+from demur.options import PredictOptions
+from demur.progress import Notices
 from demur.stats.arrays import Floats
+from demur.studies.folders import new_file, spare_inputs
+from demur.studies.output import Result, kept_columns, with_columns
 from demur.workers import parallel_map
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _FRAME_SIDE = 480
 Explained = tuple[str, str, tuple[View, ...], Region]
 """A case's id, its predicted class (empty if it has none), its views and where it was looked at."""
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def _file_stem(case: str, view: int, views: int) -> str:
@@ -67,8 +81,6 @@ def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: 
     # Matplotlib takes longer to import than an image takes to triage.
     from demur.report.page import Chart, save_chart
 
-    pass
-
     by_slide = defaultdict(list)
     for view, logits, *_ in score.instances:
         if view and view.tile and np.isfinite(logits).all():
@@ -78,13 +90,11 @@ def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: 
         tiles, logits = [tile for tile, _ in scored], np.stack([logits for _, logits in scored])
         count, side = len(tiles), tiles[0].side
         answers = decider.decide(Measured.of(logits, np.zeros(count)))
+        information = answers.mutual_information
         maps = {
             "Probability": (answers.probability, 1.0),
             "Entropy (nats)": (answers.entropy, math.log(2)),
-            "Mutual information (nats)": (
-                answers.mutual_information,
-                max(float(answers.mutual_information.max()), 0.01),
-            ),
+            "Mutual information (nats)": (information, max(float(information.max()), 0.01)),
         }
         draw = partial(heat_maps, slides.thumbnail(slide, side), slides.grid_shape(slide, side), tiles, maps)
         save_chart(Chart(_file_stem(case, number, len(by_slide)), "", draw), folder)
@@ -116,3 +126,62 @@ def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder:
 
     folder.mkdir(parents=True, exist_ok=True)
     list(parallel_map(write, cases))
+
+
+def _check_picture_folder(folder: Path, inputs: frozenset[Path], force: bool) -> None:
+    spare_inputs([folder], inputs)
+    if folder.is_file():
+        raise InputError(f"The pictures need a folder, and {folder} is a file.")
+    if folder.exists() and any(folder.iterdir()) and not force:
+        raise InputError(
+            f"{folder} is not empty. Choose another folder, or add {option('force', True)} to write into it."
+        )
+
+
+def _summary(tiers: Counter[str], reasons: Counter[str]) -> list[str]:
+    counts, cases = ", ".join(f"{tiers[name]} {name}" for name in TIERS), tiers.total()
+    lines = [f"{cases} {'case' if cases == 1 else 'cases'}: {counts}."]
+    if reasons:
+        lines.append(f"Reasons for review: {', '.join(f'{count} {name}' for name, count in reasons.most_common())}.")
+    return lines
+
+
+@command(PredictOptions)
+def predict(options: PredictOptions) -> Result:
+    """Stream predictions to a CSV file."""
+    predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
+    cohort = predictor.read(as_sources([options.inputs]), options, notices, options.box)
+    cohort = predictor.to_search(cohort) if options.find else cohort
+    read_only, outcome = cohort.files | {predictor.path}, predictor.known_outcomes(cohort, notices)
+    kept = cohort.extra[kept_columns(cohort.extra, names(options.keep))]
+    path = new_file(options.out, read_only, options.force)
+    pictures = Path(options.explain) if options.explain else path.with_name(f"{path.stem}_heatmaps")
+    if options.explain or pictures.exists():
+        _check_picture_folder(pictures, read_only, options.force)
+    tiers, reasons, tables, has_slides = Counter[str](), Counter[str](), [], False
+    with atomic(path) as scratch, ExitStack() as stack:
+        if options.cache is not None:
+            stack.enter_context((store := Cache(options.cache)).in_use())
+            predictor = predictor.with_cache(store)
+        for scored in predictor.stream(cohort, notices):
+            rows = slice(tiers.total(), tiers.total() + len(scored))
+            cases, decisions = cohort.cases.iloc[rows], predictor.decide(scored, notices)
+            table = with_columns(prediction_table(cases, outcome, decisions, predictor.card), kept.iloc[rows])
+            write_csv(table, scratch, append=bool(tiers))
+            if not on_command_line.is_set():  # The command shows no rows, so its memory stays flat.
+                tables.append(table)
+            tiers.update(decisions.tier)
+            reasons.update(filter(None, decisions.reason))
+            for name, case in zip(cases.id, scored, strict=True):
+                if case.unit == "slide":
+                    has_slides = True
+                    write_heat_maps(predictor, name, case, pictures)
+            if options.explain:
+                whole = (options.explain_with or predictor.card.explain) == "ensemble"
+                explained = zip(cases.id, decisions.predicted_class, cohort.views[rows], decisions.region, strict=True)
+                write_explanations(predictor, explained, pictures, whole)
+    summary = [*_summary(tiers, reasons), f"Predictions: {path}"]
+    if options.explain or has_slides:
+        summary.append(f"Maps (qualitative): {pictures}")
+    findings = {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)}
+    return Result(path, summary, findings, pd.concat(tables) if tables else None)
