@@ -10,52 +10,29 @@ from typing import TYPE_CHECKING, Any
 from demur.errors import DemurError
 
 if TYPE_CHECKING:
-    from demur.apps.server.serve import serve
-    from demur.data.cohort import Cohort
-    from demur.model.loaded import Model, load
-    from demur.progress import quiet
-    from demur.studies.adapt.adapt import adapt
-    from demur.studies.assess.assess import TriagePolicy, assess
-    from demur.studies.audit.audit import audit
-    from demur.studies.benchmark.benchmark import benchmark
-    from demur.studies.cache import cache
-    from demur.studies.demo import demo
-    from demur.studies.develop.train import train
-    from demur.studies.evaluate.evaluate import evaluate
-    from demur.studies.export import export
-    from demur.studies.label_plan.plan import plan
-    from demur.studies.monitor.monitor import monitor
-    from demur.studies.output import Result
-    from demur.studies.predict import predict
-    from demur.studies.screen import screen
-    from demur.studies.study import read_cohort
+    from demur.apps.serve import serve as serve
+    from demur.data.cohort import Cohort as Cohort
+    from demur.model.loaded import Model as Model
+    from demur.model.loaded import load as load
+    from demur.progress import quiet as quiet
+    from demur.studies.adapt.adapt import adapt as adapt
+    from demur.studies.assess.assess import TriagePolicy as TriagePolicy
+    from demur.studies.assess.assess import assess as assess
+    from demur.studies.audit.audit import audit as audit
+    from demur.studies.benchmark.benchmark import benchmark as benchmark
+    from demur.studies.cache import cache as cache
+    from demur.studies.demo import demo as demo
+    from demur.studies.develop.train import train as train
+    from demur.studies.evaluate.evaluate import evaluate as evaluate
+    from demur.studies.export import export as export
+    from demur.studies.label_plan.plan import plan as plan
+    from demur.studies.monitor.monitor import monitor as monitor
+    from demur.studies.output import Result as Result
+    from demur.studies.predict import predict as predict
+    from demur.studies.screen import screen as screen
+    from demur.studies.study import read_cohort as read_cohort
 
 __version__ = "0.3.0"
-__all__ = [
-    "Cohort",
-    "DemurError",
-    "Model",
-    "Result",
-    "TriagePolicy",
-    "__version__",
-    "adapt",
-    "assess",
-    "audit",
-    "benchmark",
-    "cache",
-    "demo",
-    "evaluate",
-    "export",
-    "load",
-    "monitor",
-    "plan",
-    "predict",
-    "quiet",
-    "read_cohort",
-    "screen",
-    "serve",
-    "train",
-]
 _MODULES = {
     "Cohort": "data.cohort",
     "Model": "model.loaded",
@@ -76,16 +53,17 @@ _MODULES = {
     "quiet": "progress",
     "read_cohort": "studies.study",
     "screen": "studies.screen",
-    "serve": "apps.server.serve",
+    "serve": "apps.serve",
     "train": "studies.develop.train",
 }
+__all__ = ["DemurError", "__version__", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'demur' has no attribute {name!r}")
     return getattr(import_module(f"demur.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(__all__)

@@ -11,7 +11,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial, wraps
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Concatenate, NamedTuple, ParamSpec, TypeVar, get_args
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Concatenate,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    dataclass_transform,
+    get_args,
+)
 
 from demur.errors import ArgumentError, option
 from demur.files import PathLike
@@ -21,9 +31,17 @@ if TYPE_CHECKING:
     from demur.model.loaded import Model
 
 P = ParamSpec("P")
-Options = TypeVar("Options")
+Given = TypeVar("Given")
 Returned = TypeVar("Returned")
 Owner = TypeVar("Owner")
+
+
+@dataclass_transform(frozen_default=True)
+class Options:
+    """Every subclass is a frozen dataclass. A group of options, which commands inherit, is `kw_only`."""
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        dataclasses.dataclass(cls, frozen=True, kw_only=kw_only)
 
 
 class Takes(NamedTuple):
@@ -205,13 +223,13 @@ def _public(record: Callable[..., object], body: Callable[..., Returned], *leadi
     return public
 
 
-def command(record: Callable[P, Options]) -> Callable[[Callable[[Options], Returned]], Callable[P, Returned]]:
+def command(record: Callable[P, Given]) -> Callable[[Callable[[Given], Returned]], Callable[P, Returned]]:
     """Turn a function of one record into a function of the record's fields, which checks and documents them."""
     return lambda body: _public(record, body)
 
 
 def method(
-    record: Callable[P, Options],
-) -> Callable[[Callable[[Owner, Options], Returned]], Callable[Concatenate[Owner, P], Returned]]:
+    record: Callable[P, Given],
+) -> Callable[[Callable[[Owner, Given], Returned]], Callable[Concatenate[Owner, P], Returned]]:
     """`command`, for a method."""
     return lambda body: _public(record, body, "self")

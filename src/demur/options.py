@@ -5,7 +5,7 @@ and help come from the record (see `demur.arguments`), and so does the command l
 record's docstring. To give several commands a new option, add a field to a group that they share.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Annotated
 
 from demur.arguments import (
@@ -23,6 +23,7 @@ from demur.arguments import (
     NameOrPath,
     Names,
     OneCohort,
+    Options,
     Pairs,
     Port,
     Switch,
@@ -41,8 +42,7 @@ CacheFolder = Annotated[
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableReading:
+class TableReading(Options, kw_only=True):
     """How to read a table."""
 
     split: Annotated[Text | None, Help("Keep only this split.", "NAME")] = None
@@ -53,8 +53,7 @@ class TableReading:
     encoding: Annotated[Text, Help("The encoding of text files.", "NAME")] = "utf-8"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reading(TableReading):
+class Reading(TableReading, kw_only=True):
     """How to read a cohort."""
 
     mpp: Annotated[AboveZero | None, Help("Slides' microns per pixel, in place of what they state.", "NUMBER")] = None
@@ -63,25 +62,21 @@ class Reading(TableReading):
     class_level: Annotated[FromZero | None, Help("Which level of folders names the classes. 0 for none.", "N")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class SkipOptions:
+class SkipOptions(Options, kw_only=True):
     skip_bad: Annotated[Switch, Help("Go on past bad cases, and list them.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class CaseOptions(SkipOptions, Reading):
+class CaseOptions(SkipOptions, Reading, kw_only=True):
     """What a case is, for all that trains or applies a model."""
 
     cropped: Annotated[Switch, Help("Images with no box are crops of the lesion, not whole frames.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class PositiveOptions:
+class PositiveOptions(Options, kw_only=True):
     positive: Annotated[Names, Help("A positive class. Not needed for 0/1 or benign/malignant.", "NAME")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class ComparingOptions(PositiveOptions):
+class ComparingOptions(PositiveOptions, kw_only=True):
     """What to measure on labelled cases."""
 
     by: Annotated[Names, Help("Also report each subgroup of this column.", "COLUMN")] = None
@@ -91,89 +86,74 @@ class ComparingOptions(PositiveOptions):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class SiteOptions:
+class SiteOptions(Options, kw_only=True):
     site: Annotated[Text | None, Help("The column that holds each case's hospital.", "COLUMN")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class KeepOptions:
+class KeepOptions(Options, kw_only=True):
     keep: Annotated[Names, Help("Copy this column, or all, into the predictions.", "COLUMN")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class CohortNameOptions:
+class CohortNameOptions(Options, kw_only=True):
     cohort_name: Annotated[Names, Help("What reports call the cohort. One for each.", "TEXT")] = None
     cohort_description: Annotated[Names, Help("A sentence on the cohort. One for each.", "TEXT")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class NameOptions(CohortNameOptions):
+class NameOptions(CohortNameOptions, kw_only=True):
     name: Annotated[Text | None, Help("What reports and pages call the model.", "TEXT")] = None
     description: Annotated[Text | None, Help("A sentence on what the model is for.", "TEXT")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class OverrideOptions:
+class OverrideOptions(Options, kw_only=True):
     overrides: Annotated[
         Changes | None, Help("Change a setting, such as policy.rule_out.target=0.95.", "KEY=VALUE")
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecipeOptions(OverrideOptions):
+class RecipeOptions(OverrideOptions, kw_only=True):
     recipe: Annotated[
         NameOrPath, Help("fast, breast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file.", "NAME|FILE")
     ] = "fast"
 
 
-@dataclass(frozen=True, kw_only=True)
-class CertifyingOptions(OverrideOptions):
+class CertifyingOptions(OverrideOptions, kw_only=True):
     """For commands that set a model's thresholds at a new site."""
 
     independent: Annotated[Switch, Help("Each case is another patient's: one image for each patient.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class CacheOptions:
+class CacheOptions(Options, kw_only=True):
     cache: CacheFolder = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClusterOptions(CacheOptions):
+class ClusterOptions(CacheOptions, kw_only=True):
     cluster: Annotated[Text | None, Help("A Dask scheduler to train on, or local.", "ADDRESS")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceOptions:
+class DeviceOptions(Options, kw_only=True):
     device: Annotated[Text, Help("auto, cpu, cuda, cuda:N or mps.", "NAME")] = "auto"
     precision: Annotated[str, one_of("auto", "bf16", "fp32", "int8"), Help("The networks' arithmetic.")] = "auto"
 
 
-@dataclass(frozen=True, kw_only=True)
-class ScoringOptions(DeviceOptions, CacheOptions, CaseOptions):
+class ScoringOptions(DeviceOptions, CacheOptions, CaseOptions, kw_only=True):
     """How a saved model is applied to a cohort."""
 
     find: Annotated[Switch, Help("Find every box, even where one is given.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class ForceOptions:
+class ForceOptions(Options, kw_only=True):
     force: Annotated[Switch, Help("Replace finished results.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReportOptions(ForceOptions):
+class ReportOptions(ForceOptions, kw_only=True):
     images: Annotated[Switch, Help("Show patient pixels in the report.")] = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class BoxOptions:
+class BoxOptions(Options, kw_only=True):
     box: Annotated[Edges | None, Help("The box of a single image, in pixels.", "XMIN,YMIN,XMAX,YMAX")] = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class DicomOptions:
+class DicomOptions(Options, kw_only=True):
     dicom_port: Annotated[Port | None, Help("Start the DICOM node on this port. 0 picks a free one.", "N")] = None
     dicom_host: Annotated[
         Text, Help("Where the node listens. Any but loopback needs a list of callers.", "ADDRESS")
@@ -188,14 +168,12 @@ class DicomOptions:
     dicom_ca: Annotated[Location | None, Help("Trust only callers and an archive that this signed.", "PEM")] = None
 
 
-@dataclass(frozen=True)
 class DemoOptions(ForceOptions, CacheOptions, OverrideOptions):
     """Tell the whole story on synthetic phantoms."""
 
     out: OutFolder
 
 
-@dataclass(frozen=True)
 class AuditOptions(ReportOptions, Reading, PositiveOptions, RecipeOptions):
     """Find what is wrong with a cohort before training on it."""
 
@@ -205,7 +183,6 @@ class AuditOptions(ReportOptions, Reading, PositiveOptions, RecipeOptions):
     against: Annotated[OneCohort | None, Help("Look for images and patients shared with this cohort.", "COHORT")] = None
 
 
-@dataclass(frozen=True)
 class TrainOptions(
     ReportOptions, ClusterOptions, CaseOptions, NameOptions, KeepOptions, SiteOptions, ComparingOptions, RecipeOptions
 ):
@@ -214,12 +191,11 @@ class TrainOptions(
     cohort: SitesArgument
     out: OutFolder
     _: KW_ONLY
-    no_lesion: Annotated[OneCohort | None, Help("Frames without a lesion, for the finder to learn from.", "PATH")] = (
+    no_lesion: Annotated[OneCohort | None, Help("Frames without a lesion, for learning to find lesions.", "PATH")] = (
         None
     )
 
 
-@dataclass(frozen=True)
 class PredictOptions(ForceOptions, ScoringOptions, KeepOptions, BoxOptions):
     """Triage cohorts, folders or single images."""
 
@@ -234,7 +210,6 @@ class PredictOptions(ForceOptions, ScoringOptions, KeepOptions, BoxOptions):
     cache: Annotated[Location | None, Help("Keep features here, and reuse them. Default: keep none.", "DIR")] = None
 
 
-@dataclass(frozen=True)
 class EvaluateOptions(ReportOptions, ScoringOptions, CohortNameOptions, KeepOptions, SiteOptions, ComparingOptions):
     """Test a frozen model on a labelled cohort from elsewhere."""
 
@@ -251,7 +226,6 @@ class EvaluateOptions(ReportOptions, ScoringOptions, CohortNameOptions, KeepOpti
     ] = None
 
 
-@dataclass(frozen=True)
 class PlanOptions(ForceOptions, ScoringOptions, CohortNameOptions, CertifyingOptions):
     """Choose which cases to label, and forecast what they will certify."""
 
@@ -262,7 +236,6 @@ class PlanOptions(ForceOptions, ScoringOptions, CohortNameOptions, CertifyingOpt
     labels: Annotated[FromOne, Help("How many patients you can get labelled.", "N")]
 
 
-@dataclass(frozen=True)
 class AdaptOptions(ReportOptions, ScoringOptions, NameOptions, KeepOptions, ComparingOptions, CertifyingOptions):
     """Recalibrate and re-certify a model for one site."""
 
@@ -273,7 +246,6 @@ class AdaptOptions(ReportOptions, ScoringOptions, NameOptions, KeepOptions, Comp
     plan: Annotated[Location | None, Help("The plan.json that the cohort was drawn by.", "FILE")] = None
 
 
-@dataclass(frozen=True)
 class MonitorOptions(ReportOptions, ScoringOptions, CohortNameOptions):
     """Check a batch for drift, without labels. Exits with 3 on an alarm."""
 
@@ -282,7 +254,6 @@ class MonitorOptions(ReportOptions, ScoringOptions, CohortNameOptions):
     out: OutFolder
 
 
-@dataclass(frozen=True)
 class AssessOptions(
     ReportOptions, SkipOptions, TableReading, NameOptions, SiteOptions, ComparingOptions, OverrideOptions
 ):
@@ -297,7 +268,6 @@ class AssessOptions(
     independent: Annotated[Switch, Help("These cases played no part in training or selecting the model.")] = False
 
 
-@dataclass(frozen=True)
 class ScreenOptions(ReportOptions, ClusterOptions, SkipOptions, Reading, PositiveOptions, RecipeOptions):
     """Compare backbones under one recipe."""
 
@@ -307,7 +277,6 @@ class ScreenOptions(ReportOptions, ClusterOptions, SkipOptions, Reading, Positiv
     backbone: Annotated[Names, Help("timm backbones. Default: the thyroid paper's five.", "NAME...")] = None
 
 
-@dataclass(frozen=True)
 class BenchmarkOptions(ReportOptions, ClusterOptions, SkipOptions):
     """Compare uncertainty methods under dataset shift."""
 
@@ -317,7 +286,6 @@ class BenchmarkOptions(ReportOptions, ClusterOptions, SkipOptions):
     overrides: Annotated[Changes | None, Help("Change a key of the suite, such as data_root=DIR.", "KEY=VALUE")] = None
 
 
-@dataclass(frozen=True)
 class ExportOptions(ForceOptions):
     """Write the calibrated ensemble as one ONNX file."""
 
@@ -325,8 +293,7 @@ class ExportOptions(ForceOptions):
     out: Annotated[Location, Help("The ONNX file to write.", "FILE")]
 
 
-@dataclass(frozen=True)
-class CacheCommandOptions:
+class CacheCommandOptions(Options):
     """Show what the cache holds, or clear it."""
 
     cache: CacheFolder = None
@@ -334,7 +301,6 @@ class CacheCommandOptions:
     clear: Annotated[Switch, Help("Remove all that demur has put there. Other files are left alone.")] = False
 
 
-@dataclass(frozen=True)
 class ServeOptions(DeviceOptions, Reading, DicomOptions):
     """Serve the web workbench, the HTTP API and the DICOM node."""
 
@@ -350,7 +316,6 @@ class ServeOptions(DeviceOptions, Reading, DicomOptions):
     ] = None
 
 
-@dataclass(frozen=True)
 class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions, PositiveOptions):
     source: SitesArgument
     _: KW_ONLY
@@ -359,12 +324,10 @@ class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions, PositiveOptions
     ] = "whole"
 
 
-@dataclass(frozen=True)
 class LoadOptions(DeviceOptions):
     path: Annotated[Location, Help("A model folder, such as run/model.")]
 
 
-@dataclass(frozen=True)
 class ModelPredictOptions(CaseOptions, BoxOptions):
     inputs: InputsArgument
 

@@ -2,6 +2,7 @@
 
 import io
 import socket
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,11 +11,10 @@ from pydicom import dcmread, uid
 from servers import wait_until
 
 import demur
-from demur.apps.dicom_node.intake import take_in
+from demur.apps.dicom_node.intake import BLOCK, DriftWatch, Live, node_state, take_in
 from demur.apps.dicom_node.node import Node
 from demur.apps.dicom_node.outbox import Outbox
 from demur.apps.dicom_node.settings import Archive, Caller, NodeSettings
-from demur.apps.dicom_node.state import BLOCK, DriftWatch, Live, node_state
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
 from demur.model.loaded import predictor_of
@@ -86,7 +86,7 @@ def test_each_patient_gets_results_of_their_own_with_the_id_as_it_was_sent(works
     objects = [*send(patient="A"), *send(patient="SEC\\77")]
     assert [own.PatientID for own in objects] == ["A", "A", ["SEC", "77"], ["SEC", "77"]]
     assert len({own.SOPInstanceUID for own in objects}) == len({own.SeriesInstanceUID for own in objects}) == 4
-    assert "more than one patient" in node_state(workspace, Live(), "", True, []).troubles[0]
+    assert "more than one patient" in node_state(workspace, Live(), "", True, [])["troubles"][0]
 
 
 def test_retention_deletes_pixels_and_keeps_results(workspace, rows, tmp_path):
@@ -116,6 +116,30 @@ def test_a_new_answer_key_sends_nothing_again_and_lets_no_other_image_take_a_cas
     assert not outbox.ready() and workspace.database.column("SELECT state FROM outbox") == ["sent", "sent"]
 
 
+def test_a_result_packed_under_an_earlier_answer_key_is_made_again(workspace, rows, tmp_path):
+    file = ultrasound(tmp_path / "one.dcm", rows.image[:1])
+    take_in(workspace, uid.UltrasoundImageStorage, "1.2.3", file.read_bytes(), True)
+    outbox = Outbox(workspace)
+    first, second = outbox.parcels(1)
+    outbox.sent(first)
+    workspace.database.write("UPDATE outbox SET content = ? WHERE state = 'packed'", b"old")
+    assert [own.content for own in Outbox(workspace).parcels(1)] == [b"old"]
+    workspace.database.write("UPDATE outbox SET model = NULL")
+    workspace.database.write("UPDATE results SET model = 'earlier'")
+    workspace.expire_pixels(0)
+    (again,) = Outbox(workspace).parcels(1)
+    assert again.kind == second.kind and dcmread(io.BytesIO(again.content)).Manufacturer == "demur"
+
+
+def test_drift_is_not_watched_without_a_certificate_in_force(workspace):
+    closed = [own.closed() for own in workspace.predictor.card.certificates]
+    workspace.predictor = replace(
+        workspace.predictor, card=workspace.predictor.card.model_copy(update={"certificates": closed})
+    )
+    (verdict,) = DriftWatch(workspace).verdicts()
+    assert verdict.status == "closed" and "no certificate in force" in verdict.text
+
+
 def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, rows, tmp_path, monkeypatch):
     from pynetdicom import AE
 
@@ -130,7 +154,7 @@ def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, row
             sent = [ultrasound(tmp_path / f"{at}.dcm", rows.image[:frames]) for at, frames in enumerate([1, 1, 3])]
             assert [association.send_c_store(file).get("Status") for file in sent] == [0, 0, None]
             assert idle.recv(1) in (b"", b"\x07")
-        assert wait_until(lambda: node.state().troubles) and node.state().received == 2
+        assert wait_until(lambda: node.state()["troubles"]) and node.state()["received"] == 2
     finally:
         node.stop()
 

@@ -11,9 +11,9 @@ from fastapi.testclient import TestClient
 from helpers import save, texture
 
 import demur
+from demur.apps import serve as app
 from demur.apps import web
-from demur.apps.server import app
-from demur.apps.server.app import create_app
+from demur.apps.serve import create_app
 from demur.errors import InputError
 from demur.io import limits
 from demur.model.loaded import predictor_of

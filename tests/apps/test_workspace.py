@@ -13,11 +13,10 @@ from fastapi.testclient import TestClient
 from helpers import read
 
 import demur
-from demur.apps.server import guard
-from demur.apps.server.app import create_app
+from demur.apps import web
+from demur.apps.serve import create_app
 from demur.apps.workbench import routes
-from demur.apps.workbench.cases import StoredResult
-from demur.apps.workbench.database import MIGRATIONS
+from demur.apps.workbench.cases import MIGRATIONS, StoredResult
 from demur.apps.workbench.drops import take_drop, upload_image
 from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import DATABASE, Workspace
@@ -244,7 +243,7 @@ def test_every_route_is_behind_the_token_host_and_origin(workspace):
 
 
 def test_an_upload_that_stalls_gets_408(model, monkeypatch):
-    monkeypatch.setattr(guard, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(web, "IDLE_SECONDS", 0.01)
     headers, sent = [(b"host", b"localhost"), (b"content-type", b"multipart/form-data; boundary=x")], []
     scope = {"type": "http", "method": "POST", "path": "/v1/predict", "query_string": b"", "headers": headers}
 

@@ -238,11 +238,7 @@ def test_tn5000():
 
 
 @pytest.mark.parametrize(
-    "names",
-    [
-        {"classes.txt": "benign\nmalignant\n"},
-        {"thyroid.yml": "names:\n  1: malignant\n  0: benign"},
-    ],
+    "names", [{"classes.txt": "benign\nmalignant\n"}, {"thyroid.yml": "names:\n  1: malignant\n  0: benign"}]
 )
 def test_yolo_names_are_found_from_any_folder_of_the_set(tmp_path, names):
     lay_out(tmp_path, names | {"test/images/a.png": None, "test/labels/a.txt": YOLO})

@@ -11,7 +11,7 @@ from helpers import ROOT, TINY, TWO_FOLDS, save_dicom
 from PIL import Image
 
 import demur
-from demur.apps.server.app import create_app
+from demur.apps.serve import create_app
 from demur.data.boxes import Box
 from demur.errors import InputError, ModelError
 from demur.model.aggregators import AGGREGATORS, Aggregate, riskiest_lesion
@@ -123,14 +123,14 @@ import sys
 sys.modules.update(torch=None, timm=None)
 import demur
 from fastapi.testclient import TestClient
-from demur.apps.server import app, serve
+from demur.apps.serve import create_app
 from demur.model.loaded import predictor_of
 model, cohort, out = sys.argv[1:]
 print(demur.predict(model, cohort, out=f"{out}/predictions.csv").findings["cases"])
 for command in ("evaluate", "adapt", "monitor"):
     print(getattr(demur, command)(model, cohort, f"{out}/{command}").findings["cases"])
 print(demur.plan(model, cohort, f"{out}/plan", labels=40).findings["cases"])
-print(TestClient(app.create_app(predictor_of(model)), base_url="http://localhost").get("/v1/model").status_code)
+print(TestClient(create_app(predictor_of(model)), base_url="http://localhost").get("/v1/model").status_code)
 """
 
 

@@ -14,7 +14,7 @@ from helpers import ROOT
 from threadpoolctl import threadpool_limits
 
 import demur
-from demur.apps.server.app import create_app
+from demur.apps.serve import create_app
 from demur.apps.workbench.workspace import DATABASE, Workspace
 from demur.data.crop import Crop
 from demur.files import file_digest

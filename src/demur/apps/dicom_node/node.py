@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 import warnings
+from collections import Counter
 from typing import Any
 
 from pydicom import uid
@@ -14,10 +15,9 @@ from pynetdicom.service_class import StorageServiceClass, VerificationServiceCla
 from pynetdicom.sop_class import register_uid, uid_to_service_class
 from pynetdicom.transport import RequestHandler, ThreadedAssociationServer
 
-from demur.apps.dicom_node.intake import RETIRED_ULTRASOUND, TRIAGED_CLASSES, take_in
+from demur.apps.dicom_node.intake import RETIRED_ULTRASOUND, TRIAGED_CLASSES, DriftWatch, Live, node_state, take_in
 from demur.apps.dicom_node.outbox import Sender
 from demur.apps.dicom_node.settings import NodeSettings
-from demur.apps.dicom_node.state import DriftWatch, Live, NodeState, node_state
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError, StorageError, option
 from demur.io.dicom.frames import DECODED_SYNTAXES
@@ -40,20 +40,6 @@ def _silence_libraries() -> None:
         logger = logging.getLogger(name)
         logger.propagate, logger.handlers = False, [logging.NullHandler()]
     warnings.filterwarnings("ignore", module=r"pynetdicom|pydicom|highdicom|demur\.apps\.dicom_node")
-
-
-class _Meter:
-    """pynetdicom would hold a message of any length in memory, so its reads are counted."""
-
-    def __init__(self, connection: Any, live: Live) -> None:
-        self._read, self._live, self.used = connection.recv, live, 0
-
-    def recv(self, count: int) -> Any:
-        self.used += count
-        if count > _LONGEST_READ or self.used > INSTANCE_BYTES:
-            self._live.too_large += 1
-            raise OSError("too large")
-        return self._read(count)
 
 
 def _contexts(proposed: list[Any]) -> list[Any]:
@@ -114,7 +100,7 @@ class Node:
         secure = ", with TLS" if settings.tls else ""
         return f"DICOM node {settings.title} listens on {settings.host} port {self.port}{secure}. {sending}"
 
-    def state(self) -> NodeState:
+    def state(self) -> dict[str, Any]:
         return node_state(self._workspace, self._live, self.summary, self._sender is not None, self._drift.verdicts())
 
     def _connect(self, connection: socket.socket, address: tuple[str, int], server: Any) -> None:
@@ -136,10 +122,19 @@ class Node:
             self._handshakes.release()
 
     def _meter(self, event: Event) -> None:
+        """pynetdicom would hold a message of any length in memory, so its reads are counted."""
         connection: Any = event.assoc.dul.socket
-        meter = _Meter(connection, self._live)
-        connection.recv = meter.recv
-        event.assoc.bind(evt.EVT_DIMSE_RECV, lambda _: setattr(meter, "used", 0))
+        read, used = connection.recv, Counter[str]()
+
+        def metered(count: int) -> Any:
+            used["bytes"] += count
+            if count > _LONGEST_READ or used["bytes"] > INSTANCE_BYTES:
+                self._live.too_large += 1
+                raise OSError("too large")
+            return read(count)
+
+        connection.recv = metered
+        event.assoc.bind(evt.EVT_DIMSE_RECV, lambda _: used.clear())
 
     def _negotiate(self, event: Event) -> None:
         association: Any = event.assoc

@@ -9,9 +9,10 @@ from dataclasses import dataclass, fields
 from importlib.util import find_spec
 
 from demur.apps.web import is_loopback
-from demur.arguments import Names, names
+from demur.arguments import names
 from demur.errors import InputError, option
 from demur.files import PathLike
+from demur.options import DicomOptions, ServeOptions
 from demur.progress import say
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -109,46 +110,33 @@ class NodeSettings:
         return not self.callers or any(own.is_at(address) and title in (None, own.title) for own in self.callers)
 
 
-@dataclass(frozen=True)
-class NodeOptions:
-    dicom_port: int | None = None
-    dicom_host: str = "127.0.0.1"
-    dicom_title: str = "DEMUR"
-    dicom_allow: Names = None
-    send_to: str | None = None
-    dicom_cert: PathLike | None = None
-    dicom_key: PathLike | None = None
-    dicom_ca: PathLike | None = None
-
-    def _callers(self) -> Sequence[Caller]:
-        callers = [Caller.parse(own) for given in names(self.dicom_allow) for own in given.split(",")]
-        if is_loopback(self.dicom_host):
-            return callers
-        if not callers:
-            raise InputError(
-                f"Listening on {self.dicom_host} lets other machines in. "
-                f"Name each with {option('dicom_allow', 'TITLE@ADDRESS')}."
-            )
-        if not all(caller.networks for caller in callers):
-            say("Note: A caller with no address is let in by its title alone, and anyone can claim a title.")
+def _callers(options: DicomOptions) -> Sequence[Caller]:
+    callers = [Caller.parse(own) for given in names(options.dicom_allow) for own in given.split(",")]
+    if is_loopback(options.dicom_host):
         return callers
+    if not callers:
+        raise InputError(
+            f"Listening on {options.dicom_host} lets other machines in. "
+            f"Name each with {option('dicom_allow', 'TITLE@ADDRESS')}."
+        )
+    if not all(caller.networks for caller in callers):
+        say("Note: A caller with no address is let in by its title alone, and anyone can claim a title.")
+    return callers
 
-    def _tls(self) -> Tls | None:
-        if self.dicom_cert is not None:
-            return Tls.load(self.dicom_cert, self.dicom_key, self.dicom_ca)
-        if self.dicom_key or self.dicom_ca:
-            raise InputError(f"{option('dicom_key')} and {option('dicom_ca')} need {option('dicom_cert')}.")
+
+def node_settings(options: ServeOptions) -> NodeSettings | None:
+    """The checked settings, or None if no node is asked for."""
+    if options.dicom_port is None:
+        if stray := [own.name for own in fields(DicomOptions) if (getattr(options, own.name) or None) != own.default]:
+            raise InputError(f"{option(stray[0])} is for the DICOM node, which {option('dicom_port')} starts.")
         return None
-
-    def settings(self, has_workspace: bool) -> NodeSettings | None:
-        if self.dicom_port is None:
-            if stray := [own.name for own in fields(self) if (getattr(self, own.name) or None) != own.default]:
-                raise InputError(f"{option(stray[0])} is for the DICOM node, which {option('dicom_port')} starts.")
-            return None
-        if not has_workspace:
-            raise InputError(f"The DICOM node stores what it receives, so it needs {option('workspace', 'FOLDER')}.")
-        if not (find_spec("pynetdicom") and find_spec("highdicom")):
-            raise InputError("The DICOM node needs the extra pacs: pip install 'demur[pacs]'.")
-        title, archive = checked_title(self.dicom_title, "dicom_title"), self.send_to
-        sends_to = None if archive is None else Archive.parse(archive)
-        return NodeSettings(self.dicom_host, self.dicom_port, title, self._callers(), sends_to, self._tls())
+    if options.workspace is None:
+        raise InputError(f"The DICOM node stores what it receives, so it needs {option('workspace', 'FOLDER')}.")
+    if not (find_spec("pynetdicom") and find_spec("highdicom")):
+        raise InputError("The DICOM node needs the extra pacs: pip install 'demur[pacs]'.")
+    if options.dicom_cert is None and (options.dicom_key or options.dicom_ca):
+        raise InputError(f"{option('dicom_key')} and {option('dicom_ca')} need {option('dicom_cert')}.")
+    title = checked_title(options.dicom_title, "dicom_title")
+    archive = None if options.send_to is None else Archive.parse(options.send_to)
+    tls = None if options.dicom_cert is None else Tls.load(options.dicom_cert, options.dicom_key, options.dicom_ca)
+    return NodeSettings(options.dicom_host, options.dicom_port, title, _callers(options), archive, tls)

@@ -1,22 +1,149 @@
-"""Cases and their histories. Each change stores the whole `State` that it led to, so a new field needs a default."""
+"""Cases and their histories, in the workspace's SQLite file. A change is on the disk before its transaction returns.
 
+Each change stores the whole `State` that it led to, so a new field needs a default.
+"""
+
+import sqlite3
+import threading
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
-from typing import Literal, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from demur.apps.workbench.database import Database
 from demur.data.boxes import Box, Size
 from demur.data.problems import plan_of
-from demur.errors import InputError
+from demur.errors import InputError, StorageError
 from demur.files import content_key
 from demur.model.table import Answer
+
+_WAIT_SECONDS = 20
+
+MIGRATIONS = (
+    """
+    CREATE TABLE images (
+        digest TEXT PRIMARY KEY, place TEXT NOT NULL, size INTEGER NOT NULL, modified INTEGER, added REAL NOT NULL
+    ) WITHOUT ROWID;
+    CREATE INDEX images_by_place ON images (place);
+    CREATE TABLE cases (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, revision INTEGER NOT NULL DEFAULT 0,
+        id TEXT, patient TEXT, study TEXT, plan TEXT, inputs TEXT, label TEXT, conflict INTEGER, removed INTEGER
+    );
+    CREATE INDEX cases_by_id ON cases (id);
+    CREATE INDEX cases_of_plans ON cases (plan) WHERE plan != '';
+    CREATE TABLE views (
+        number INTEGER NOT NULL, digest TEXT NOT NULL, name TEXT NOT NULL, PRIMARY KEY (number, digest, name)
+    ) WITHOUT ROWID;
+    CREATE INDEX views_by_digest ON views (digest);
+    CREATE INDEX views_by_name ON views (name);
+    CREATE TABLE changes (
+        revision INTEGER PRIMARY KEY AUTOINCREMENT, number INTEGER NOT NULL, kind TEXT NOT NULL,
+        author TEXT NOT NULL, at TEXT NOT NULL, undoes INTEGER, state TEXT NOT NULL
+    );
+    CREATE INDEX changes_by_case ON changes (number);
+    CREATE TABLE results (
+        model TEXT NOT NULL, number INTEGER NOT NULL, inputs TEXT NOT NULL, tier TEXT NOT NULL, reason TEXT NOT NULL,
+        probability REAL, result TEXT NOT NULL, PRIMARY KEY (model, number, inputs)
+    );
+    CREATE INDEX results_in_brief ON results (model, number, inputs, tier, reason, probability);
+    CREATE INDEX results_by_case ON results (number);
+    CREATE INDEX results_absent ON results (tier) WHERE tier = 'absent';
+    CREATE TABLE identity (id TEXT NOT NULL);
+    INSERT INTO identity VALUES (lower(hex(randomblob(8))));
+    CREATE TABLE readers (name TEXT PRIMARY KEY, saw_answers_to INTEGER NOT NULL) WITHOUT ROWID;
+    CREATE TABLE revealed (name TEXT NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (name, number)) WITHOUT ROWID;
+    """,
+    """
+    CREATE TABLE instances (
+        key TEXT PRIMARY KEY, number INTEGER, digest TEXT, set_aside TEXT NOT NULL, times INTEGER NOT NULL DEFAULT 1
+    ) WITHOUT ROWID;
+    CREATE INDEX instances_by_case ON instances (number);
+    CREATE TABLE outbox (
+        number INTEGER NOT NULL, kind TEXT NOT NULL, state TEXT NOT NULL, content BLOB,
+        tries INTEGER NOT NULL DEFAULT 0, due REAL NOT NULL DEFAULT 0, PRIMARY KEY (number, kind)
+    );
+    CREATE INDEX outbox_by_state ON outbox (state, due);
+    """,
+    "ALTER TABLE outbox ADD COLUMN model TEXT",  # The answer key under which `content` was made.
+)
+"""The schema's version is the number of these steps that it has had. Steps are added, never edited."""
 
 Kind = Literal["added", "label", "box", "image", "removed", "file"]
 
 _NEWEST = "SELECT number, revision, state FROM cases JOIN changes USING (number, revision)"
+
+
+@contextmanager
+def storing() -> Iterator[None]:
+    """Turns the disk's refusals into one error, which names no file."""
+    try:
+        yield
+    except (sqlite3.DatabaseError, OSError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise StorageError(f"Not saved: the workspace's disk is full or can't be written ({cause}).") from error
+
+
+class Database:
+    def __init__(self, file: Path) -> None:
+        self._lock = threading.RLock()
+        try:
+            file.touch(0o600)
+            self._connection = sqlite3.connect(file, _WAIT_SECONDS, isolation_level=None, check_same_thread=False)
+            self._connection.executescript(
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON"
+            )
+            self._migrate(file)
+        except (sqlite3.DatabaseError, OSError) as error:
+            raise StorageError(
+                f"{file} can't be opened: {error}. If it is damaged, restore it from a backup."
+            ) from None
+
+    def _migrate(self, file: Path) -> None:
+        with self.transaction():
+            version = self.value("PRAGMA user_version")
+            if version > len(MIGRATIONS):
+                raise StorageError(
+                    f"{file} has schema {version}; this demur reads up to {len(MIGRATIONS)}. Upgrade it."
+                )
+            for number, script in enumerate(MIGRATIONS[version:], version + 1):
+                for statement in [*script.split(";"), f"PRAGMA user_version = {number}"]:
+                    self._connection.execute(statement)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All or nothing. One inside another is a part of it."""
+        with self._lock, storing():
+            if self._connection.in_transaction:
+                yield
+                return
+            self._connection.execute("BEGIN IMMEDIATE")
+            try:
+                yield
+                self._connection.commit()
+            finally:
+                self._connection.rollback()
+
+    def rows(self, query: str, *values: object) -> list[tuple[Any, ...]]:
+        with self._lock, storing():
+            return self._connection.execute(query, values).fetchall()
+
+    def column(self, query: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.rows(query, *values)]
+
+    def value(self, query: str, *values: object) -> Any:
+        return next(iter(self.column(query, *values)), None)
+
+    def write(self, statement: str, *values: object) -> int:
+        """Gives the number of the row that it added, if it added one."""
+        with self.transaction():
+            return self._connection.execute(statement, values).lastrowid or 0
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
 
 
 def now() -> str:
@@ -25,6 +152,9 @@ def now() -> str:
 
 class FrozenRecord(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def replace(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 class Picture(FrozenRecord):

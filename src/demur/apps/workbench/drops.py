@@ -1,4 +1,7 @@
-"""Files dropped on the page. A name pairs a row with an image only within one drop, or once a person agrees."""
+"""Files dropped on the page, and the worklists that release 0.1.0 kept in the browser.
+
+A name pairs a row with an image only within one drop, or once a person agrees.
+"""
 
 import io
 import re
@@ -6,17 +9,31 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from demur.apps.workbench.browser_lists import restore_awaited
-from demur.apps.workbench.cases import Case, Details, FrozenRecord, Picture, State, base_name, plain_path
+from demur.apps.workbench.cases import (
+    Case,
+    Cases,
+    Details,
+    FrozenRecord,
+    Opinion,
+    Picture,
+    State,
+    StoredResult,
+    base_name,
+    now,
+    plain_path,
+)
 from demur.apps.workbench.merging import Tally, add_cases, dicom_patient, listed_cases, merge, swap_image
 from demur.apps.workbench.workspace import Workspace
+from demur.data.boxes import Box
 from demur.data.cohort import Account, SetAside
 from demur.data.labels import amount
 from demur.data.labels import listed as in_quotes
 from demur.errors import InputError
+from demur.files import content_key
 from demur.io.dicom.header import other_object, read_elements
 from demur.io.formats import IMAGE_SUFFIXES, container_of, stem_of, why_unread
 from demur.io.layouts.manifest import CHECKSUM, read_manifest
@@ -29,12 +46,15 @@ from demur.progress import Notices
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx")
 _OPTION = r" (?:--[a-z]|[a-z_]+=)"
-_WITH_AN_OPTION = re.compile(rf"(?:^|(?<=[.?] ))(?:(?![.?] ).)*{_OPTION}.*?(?:[.?] |$)")
 _PAGE_ADVICE = (
     "The page takes a UTF-8 or Excel table, with columns called image, id, label, patient, lesion, frame, xmin, "
     "ymin, xmax and ymax."
 )
 _MASKS = "The page takes boxes, not masks. Draw the box, or ask for this cohort to be opened on the server."
+
+_AUTHOR = "the browser's list"
+_FNV_START, _FNV_PRIME = 0x811C9DC5, 0x01000193
+_WITH_AN_OPTION = re.compile(rf"(?:^|(?<=[.?] ))(?:(?![.?] ).)*{_OPTION}.*?(?:[.?] |$)")
 
 
 class DroppedImage(FrozenRecord):
@@ -48,13 +68,6 @@ class DroppedImage(FrozenRecord):
 
 class QuestionError(InputError):
     """Nothing was changed. The same drop, once the user has answered, goes through."""
-
-
-@dataclass
-class DropOutcome:
-    notes: list[str] = field(default_factory=list)
-    waiting: list[str] = field(default_factory=list)
-    """Tables with rows whose images are still to come."""
 
 
 def _for_the_page(text: str) -> str:
@@ -73,6 +86,23 @@ def _why_no_image(path: PurePosixPath, content: bytes) -> str:
     if container_of(io.BytesIO(content)) == "other" and path.suffix.lower() not in IMAGE_SUFFIXES:
         return why_unread(Path(path.name)) or "no image or table"
     return ""
+
+
+def _print(content: bytes) -> str:
+    value = _FNV_START
+    for byte in content:
+        value = (value ^ byte) * _FNV_PRIME & 0xFFFFFFFF
+    return f"print:{len(content)}-{value}"
+
+
+def restore_awaited(workspace: Workspace, content: bytes, digest: str) -> None:
+    """If this is the file of a case that was brought over, give it to that case."""
+    of_this_size = f"print:{len(content)}-", f"print:{len(content)}."
+    if workspace.database.value("SELECT 1 FROM views WHERE digest BETWEEN ? AND ?", *of_this_size):
+        awaited = _print(content)
+        with workspace.database.transaction():
+            for case in workspace.cases.showing(awaited):
+                swap_image(workspace.cases, case, awaited, digest, _AUTHOR)
 
 
 def upload_image(workspace: Workspace, path: str, content: bytes) -> DroppedImage:
@@ -99,6 +129,14 @@ def _shared_ending(one: str, other: str) -> int:
     return next((count for count, (ours, theirs) in enumerate([*pairs, ("", "/")]) if ours != theirs))
 
 
+def _pictures_called(name: str, cases: Sequence[Case]) -> list[Picture]:
+    return [own for case in cases for own in case.state.pictures if base_name(own.name) == base_name(name)]
+
+
+def _as_written(picture: Picture) -> Picture:
+    return picture.replace(name=picture.name.partition("/")[2])
+
+
 @dataclass
 class _Drop:
     """`agreed` is the user's answer to the drop's questions, or None while they have not been asked."""
@@ -108,7 +146,9 @@ class _Drop:
     author: str
     agreed: bool | None
     tally: Tally = field(default_factory=Tally)
-    outcome: DropOutcome = field(default_factory=DropOutcome)
+    notes: list[str] = field(default_factory=list)
+    waiting: list[str] = field(default_factory=list)
+    """Tables with rows whose images are still to come."""
     by_name_alone: list[str] = field(default_factory=list)
     replacing: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
@@ -132,12 +172,7 @@ class _Drop:
         sure = [
             case for case in earlier if row.patient and case.state.details.patient.casefold() == row.patient.casefold()
         ]
-        pictures = [
-            own
-            for case in sure or earlier
-            for own in case.state.pictures
-            if base_name(own.name) == base_name(row.image)
-        ]
+        pictures = _pictures_called(row.image, sure or earlier)
         best = max((_shared_ending(row.image, own.name) for own in pictures), default=0)
         pictures = [own for own in pictures if _shared_ending(row.image, own.name) == best]
         if len({own.digest for own in pictures}) != 1:
@@ -190,13 +225,13 @@ class _Drop:
         incoming = listed_cases(
             cohort.take(whole), self.workspace.predictor.card.classes, lambda view: view.path.parts[0]
         )
-        named = [new.model_copy(update={"pictures": tuple(map(_as_written, new.pictures))}) for new in incoming]
+        named = [new.replace(pictures=tuple(map(_as_written, new.pictures))) for new in incoming]
         merge(self.workspace.cases, named, table.name, self.author, self.tally)
         self.used |= {own.digest for new in named for own in new.pictures}
-        self.outcome.notes += map(_for_the_page, [*listing.notes, *notices, *set_aside_in_words(listing.set_aside)])
+        self.notes += map(_for_the_page, [*listing.notes, *notices, *set_aside_in_words(listing.set_aside)])
         if absent := [row.image for row, digest in found if not digest]:
-            self.outcome.waiting.append(table.name)
-            self.outcome.notes.append(
+            self.waiting.append(table.name)
+            self.notes.append(
                 f"{table.name} names {amount(len(absent), 'image')} that did not come with it: {in_quotes(absent)}. "
                 "Drop them next, or drop the table and its images together."
             )
@@ -204,12 +239,7 @@ class _Drop:
     def replace_damaged(self, image: DroppedImage) -> None:
         cases = self.workspace.cases
         damaged = [case for case in cases.with_file_called(image.path) if self.workspace.triage.is_unreadable(case)]
-        olds = {
-            own.digest
-            for case in damaged
-            for own in case.state.pictures
-            if base_name(own.name) == base_name(image.path)
-        }
+        olds = {own.digest for own in _pictures_called(image.path, damaged)}
         if len(olds) == 1 and not cases.showing(image.digest):
             self.replacing.append(image.path)
             for case in damaged if self.agreed is not False else ():
@@ -240,20 +270,15 @@ class _Drop:
             raise QuestionError(f"{' '.join(doubts)} Are these the same patients' images?")
 
 
-def _as_written(picture: Picture) -> Picture:
-    return picture.model_copy(update={"name": picture.name.partition("/")[2]})
-
-
 def _is_manifest(table: Upload) -> bool:
     """A README is no reason to refuse a folder. A table that is meant as a manifest is."""
-    return not table.name.casefold().endswith(".txt") or b"image" in table.content.partition(b"\n")[0].lower().replace(
-        b"images", b""
-    )
+    header = table.content.partition(b"\n")[0].lower()
+    return not table.name.casefold().endswith(".txt") or b"image" in header.replace(b"images", b"")
 
 
 def take_drop(
     workspace: Workspace, images: Sequence[DroppedImage], tables: Sequence[Upload], author: str, agreed: bool | None
-) -> DropOutcome:
+) -> dict[str, list[str]]:
     """All of it or none: without their manifest, images would lose their boxes and patients."""
     aside = [SetAside(own.path, own.set_aside) for own in images if own.set_aside]
     aside += [SetAside(table.name, "a text that is no manifest") for table in tables if not _is_manifest(table)]
@@ -273,5 +298,65 @@ def take_drop(
         raise InputError(_for_the_page(str(error))) from None
     workspace.triage.images_arrived()
     if not tables and any(len(PurePosixPath(own.path).parts) > 2 for own in drop.images):
-        drop.outcome.notes.append("Folder names are not taken for labels or patients. A manifest can give them.")
-    return replace(drop.outcome, notes=[*drop.tally.in_words(), *drop.outcome.notes, *set_aside_in_words(aside)])
+        drop.notes.append("Folder names are not taken for labels or patients. A manifest can give them.")
+    return {"notes": [*drop.tally.in_words(), *drop.notes, *set_aside_in_words(aside)], "waiting": drop.waiting}
+
+
+class OldView(BaseModel):
+    """A browser's list has no pixels. `print` is the file's size and FNV-1a hash."""
+
+    image: str
+    box: Box | None = None
+    frame: int | None = None
+    print: str = ""
+
+
+class OldCase(BaseModel):
+    id: str
+    label: str = ""
+    patient: str = ""
+    error: str = ""
+    result: dict[str, Any] | None = None
+    views: list[OldView]
+
+
+def _state(old: OldCase) -> State:
+    pictures = tuple(
+        Picture(
+            digest=f"print:{own.print}" if own.print else f"missing:{content_key(old.patient, own.image)}",
+            name=own.image,
+            frame=own.frame,
+            box=own.box,
+        )
+        for own in old.views
+    )
+    # That page showed the answer beside every label.
+    opinions = (Opinion(label=old.label, author=_AUTHOR, at=now(), blind=False),) if old.label else ()
+    return State(details=Details(id=old.id, patient=old.patient), pictures=pictures, opinions=opinions)
+
+
+def _brought_before(cases: Cases, state: State) -> Case | None:
+    for case in cases.where("id = ?", state.details.id):
+        first = cases.history(case.number)[0].state
+        if (first.details, first.pictures) == (state.details, state.pictures):
+            return case
+    return None
+
+
+def bring_over(workspace: Workspace, model: str, old_cases: Sequence[OldCase]) -> str:
+    """Every case, label and result. Bringing a list over again adds only what is new."""
+    cases, added = workspace.cases, 0
+    with workspace.database.transaction():
+        for old in old_cases:
+            state = _state(old)
+            known = _brought_before(cases, state)
+            case = known or cases.add(state, _AUTHOR)
+            added += not known
+            held = {own.label for change in cases.history(case.number) for own in change.state.opinions}
+            if old.label and old.label not in held:
+                labelled = case.state.replace(opinions=case.state.opinions + state.opinions)
+                cases.change(case.number, "file", labelled, _AUTHOR)
+            if old.result and not known:
+                workspace.triage.store(model, case.number, state, StoredResult(answer=old.result | {"model": model}))
+    workspace.triage.images_arrived()
+    return f"{amount(added, 'case')} brought over from this browser's list. Drop their images again to see them."

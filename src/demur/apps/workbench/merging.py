@@ -1,26 +1,34 @@
-"""Take a cohort's or a manifest's cases into the workspace: match each to a known case by content, or add it."""
+"""Cases to and from manifests. A file's case is matched to a known one by content, or added."""
 
+import io
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+import pandas as pd
+
 from demur.apps.workbench.cases import Case, Cases, Details, Listed, Opinion, Picture, State, now
-from demur.apps.workbench.workspace import Workspace
+from demur.apps.workbench.workspace import Images, Workspace
+from demur.data.boxes import Box
 from demur.data.case import View
 from demur.data.cohort import Cohort
 from demur.data.labels import amount, class_key
 from demur.data.labels import listed as in_quotes
+from demur.errors import InputError
 from demur.files import content_key
 from demur.io.formats import stem_of
-from demur.io.layouts.manifest import BLIND, READER, TIME
+from demur.io.layouts.manifest import BLIND, CHECKSUM, READER, TIME
+from demur.io.tables.cells import number_text, write_csv
 
 _SAME_LESION = 0.1
 """The least overlap at which two boxes on one image are taken for one lesion."""
 _READERS_COLUMNS = READER, TIME, BLIND
-WITHHELD = "label_withheld"
+_WITHHELD = "label_withheld"
 """The export's column that says why a case's label is left empty."""
+
+_ALWAYS = ["image", "id", "label"]
 
 
 def _places(pictures: Sequence[Picture]) -> list[str]:
@@ -92,9 +100,9 @@ def _opinion(new: Listed, source: str) -> Opinion:
 
 def _details(new: Details, old: Details | None) -> Details:
     """What the file leaves empty stays as it was."""
-    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, WITHHELD, "box_source")}
+    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, _WITHHELD, "box_source")}
     if old is None:
-        return new.model_copy(update={"extra": extra})
+        return new.replace(extra=extra)
     given = {name: value for name, value in new if value}
     return old.model_copy(update=given | {"extra": old.extra | extra})
 
@@ -110,15 +118,13 @@ def _merged(old: State, new: Listed, source: str) -> State:
     erases_boxes = not any(own.box or own.fault for own in new.pictures) and any(own.box for own in pictures)
     moved = _places(new.pictures) != _places(before.pictures if before else pictures)
     other_faults = before and [own.fault for own in before.pictures] != [own.fault for own in new.pictures]
-    hides_fault = new.details.extra.get(WITHHELD)  # An export has no cell for the fault itself.
+    hides_fault = new.details.extra.get(_WITHHELD)  # An export has no cell for the fault itself.
     if ((moved and not erases_boxes) or (other_faults and not hides_fault)) and not _drawn_on(old, new):
         pictures = new.pictures
     if new.label not in ("", old.label, before and before.label):
         opinions = (*(own for own in opinions if not own.by_file), _opinion(new, source))
     details = old.details if before and before.details == new.details else _details(new.details, old.details)
-    return State(
-        details=details, pictures=pictures, opinions=opinions, removed=old.removed, listed=old.listed | {source: new}
-    )
+    return old.replace(details=details, pictures=pictures, opinions=opinions, listed=old.listed | {source: new})
 
 
 @dataclass
@@ -169,12 +175,9 @@ def merge(cases: Cases, incoming: Sequence[Listed], source: str, author: str, ta
                 cases.change(case.number, "file", state, author)
             tally.compare(case.state, state, new, source)
         else:
+            details = _details(new.details, None)
             opinions = (_opinion(new, source),) if new.label else ()
-            fresh.append(
-                State(
-                    details=_details(new.details, None), pictures=new.pictures, opinions=opinions, listed={source: new}
-                )
-            )
+            fresh.append(State(details=details, pictures=new.pictures, opinions=opinions, listed={source: new}))
     add_cases(cases, fresh, author, tally)
 
 
@@ -182,13 +185,10 @@ def swap_image(cases: Cases, case: Case, old: str, new: str, author: str) -> Non
     """Give a case the file with the digest `new`, wherever it had `old`."""
 
     def swapped(pictures: Sequence[Picture]) -> tuple[Picture, ...]:
-        return tuple(own.model_copy(update={"digest": new}) if own.digest == old else own for own in pictures)
+        return tuple(own.replace(digest=new) if own.digest == old else own for own in pictures)
 
-    state = case.state
-    listed = {name: own.model_copy(update={"pictures": swapped(own.pictures)}) for name, own in state.listed.items()}
-    cases.change(
-        case.number, "image", state.model_copy(update={"pictures": swapped(state.pictures), "listed": listed}), author
-    )
+    listed = {name: own.replace(pictures=swapped(own.pictures)) for name, own in case.state.listed.items()}
+    cases.change(case.number, "image", case.state.replace(pictures=swapped(case.state.pictures), listed=listed), author)
 
 
 def dicom_patient(identity: str) -> str:
@@ -269,3 +269,76 @@ def open_cohort(workspace: Workspace, cohort: Cohort, source: Path | None) -> li
         merge(workspace.cases, incoming, name, Path(name).name, tally)
     workspace.triage.images_arrived()
     return [*tally.in_words(), *_no_longer_listed(workspace, incoming, name)]
+
+
+def _why_withheld(state: State) -> str:
+    """Why a case's label can't be used, or nothing. Without its box, a faulty case would pass for a whole frame."""
+    if state.removed:
+        return "removed"
+    return "faulty annotation" if any(picture.fault for picture in state.pictures) else ""
+
+
+def _who_labelled(state: State) -> dict[str, str]:
+    if why := _why_withheld(state):
+        return {_WITHHELD: why}
+    opinions = state.opinions if state.label else ()
+    known = [own.blind for own in state.deciding if opinions and own.blind is not None]
+    blind = "yes" if any(known) else "no" if known and not state.blind else ""
+    return {
+        READER: " and ".join(own.author for own in opinions),
+        TIME: max((own.at for own in opinions), default=""),
+        BLIND: blind,
+    }
+
+
+def _view_cells(picture: Picture, images: Images) -> dict[str, str]:
+    numbers = dict(
+        zip(("frame", *Box._fields, "mpp"), (picture.frame, *(picture.box or [None] * 4), picture.mpp), strict=True)
+    )
+    cells = {name: "" if value is None else number_text(value) for name, value in numbers.items()}
+    own = images.last_place(picture.digest) or picture.name
+    return {"image": str(own), **cells, CHECKSUM: "" if picture.awaited else picture.digest}
+
+
+def _rows(states: list[State], images: Images) -> Iterator[dict[str, str]]:
+    """Names are made to differ, as rows that share one would be read as one case or one patient."""
+    ids, lesions = Counter[str](), Counter[tuple[str, str]]()
+    for state in states:
+        details = state.details
+        ids[details.id] += 1
+        name = details.id if ids[details.id] == 1 else f"{details.id} ({ids[details.id]})"
+        lesion = details.lesion or (name if len(state.pictures) > 1 else "")
+        lesions[details.patient.casefold(), lesion] += 1
+        if lesion and (count := lesions[details.patient.casefold(), lesion]) > 1:
+            lesion = f"{lesion} ({count})"
+        label = "" if _why_withheld(state) else state.label
+        front = {"id": name, "label": label, "patient": details.patient, "lesion": lesion, "split": details.split}
+        for picture in state.pictures:
+            cells = _view_cells(picture, images)
+            study = {"study": details.study} if details.study else {}
+            yield {"image": cells["image"]} | front | cells | study | details.extra | _who_labelled(state)
+
+
+def _states(workspace: Workspace, plan: str) -> Iterator[State]:
+    """A plan's cases, or all that arrived outside a plan. One that a plan drew later is among both."""
+    for case in workspace.cases.where("plan = ? OR ? = ''", plan, plan):
+        if case.state.details.plan == plan:
+            yield case.state
+        elif before := [own.state for own in workspace.cases.history(case.number) if not own.state.details.plan]:
+            yield case.state.replace(details=before[-1].details)
+
+
+def manifest(workspace: Workspace, plan: str) -> tuple[bytes, list[str]]:
+    """The CSV file, in order of arrival, and notes on the cases whose label is withheld.
+
+    Every case gets a row, as `evaluate` and `adapt` can allow for missing labels only if they see those cases.
+    """
+    if not (states := list(_states(workspace, plan))):
+        raise InputError("There is no such case to export.")
+    withheld = [f"{state.details.id} ({why})" for state in states if (why := _why_withheld(state))]
+    notes = [f"Exported without a label, until put back or boxed again: {', '.join(withheld)}."] if withheld else []
+    table = pd.DataFrame(list(_rows(states, workspace.images)), dtype=object).fillna("")
+    own = {name for state in states for name in state.details.extra}
+    text = io.StringIO()
+    write_csv(table.loc[:, (table != "").any() | table.columns.isin([*_ALWAYS, *own])], text)
+    return text.getvalue().encode("utf-8-sig", "backslashreplace"), notes

@@ -1,19 +1,49 @@
-"""What a reader may see of a case, and what they do to it. `seen` is the revision that was on their screen."""
+"""What a reader may see of the worklist and its cases, and what they do to a case.
 
-from collections.abc import Mapping, Sequence
+A blind reader gets no order, count or cell that depends on the model. `seen` is the revision that was on their screen.
+"""
+
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from demur.apps.workbench.cases import Case, Change, Details, Kind, Opinion, Picture, Reader, State, now
+from demur.apps.workbench.cases import Case, Change, Kind, Opinion, Reader, State, now
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.errors import ConflictError, InputError
-from demur.model.table import Answer
 
 _PART = {"label": "opinions", "box": "pictures", "image": "pictures", "removed": "removed"}
 """The part of a state that each kind of change touches."""
+
+ShownCase = dict[str, Any]
+Show = Literal["all", "unlabelled", "labelled", "conflict", "failed", "removed", "review", "rule_in", "rule_out"]
+Sort = Literal["tier", "probability", "id", "patient", "added", "newest"]
+
+_LISTED = """
+    cases LEFT JOIN results INDEXED BY results_in_brief
+    ON model = ? AND results.number = cases.number AND results.inputs = cases.inputs
+"""
+_CONDITIONS = {
+    "all": "1",
+    "unlabelled": "label = ''",
+    "labelled": "label != ''",
+    "conflict": "conflict",
+    "failed": "tier IN ('failed', 'absent')",
+    "removed": "1",
+    **{tier: f"tier = '{tier}'" for tier in ("review", "rule_in", "rule_out")},
+}
+_ORDERS = {
+    "tier": "tier IS NULL, tier != 'review', tier = 'rule_out', tier = 'rule_in'",
+    "probability": "probability DESC",
+    "id": "length(id), id COLLATE NOCASE",
+    "patient": "length(patient), patient COLLATE NOCASE, study",
+    "added": "cases.number",
+    "newest": "max(cases.number) OVER (PARTITION BY coalesce(nullif(patient, ''), cases.number)) DESC, study",
+}
+_BY_THE_MODEL = {"tier", "probability", "review", "rule_in", "rule_out"}
 
 
 def undoable(history: Sequence[Change], reader: Reader) -> Change | None:
@@ -35,22 +65,21 @@ class Desk:
         """What an open page must still agree with."""
         return f"{self.workspace.predictor.answer_key}.{self.workspace.id}"
 
+    @property
+    def _key(self) -> str:
+        return self.reader.name.casefold()
+
     def note_answers_shown(self) -> None:
         """Called before a reader who is not blind sees the list. No later label of theirs on those cases is blind."""
         newest = self.workspace.database.value("SELECT max(number) FROM cases") or 0
         if not self.reader.blind and newest > self._saw_answers_to():
-            self.workspace.database.write("REPLACE INTO readers VALUES (?, ?)", self.reader.name.casefold(), newest)
+            self.workspace.database.write("REPLACE INTO readers VALUES (?, ?)", self._key, newest)
 
     def _saw_answers_to(self) -> int:
-        return (
-            self.workspace.database.value(
-                "SELECT saw_answers_to FROM readers WHERE name = ?", self.reader.name.casefold()
-            )
-            or 0
-        )
+        return self.workspace.database.value("SELECT saw_answers_to FROM readers WHERE name = ?", self._key) or 0
 
     def _is_own(self, opinion: Opinion) -> bool:
-        return not opinion.by_file and opinion.author.casefold() == self.reader.name.casefold()
+        return not opinion.by_file and opinion.author.casefold() == self._key
 
     def own_label(self, case: Case) -> str:
         return next((own.label for own in reversed(case.state.opinions) if self._is_own(own)), "")
@@ -62,7 +91,7 @@ class Desk:
         """For a blind reader who asks for the answer. A label that they change afterwards is no longer blind."""
         if not self.may_see_answer(case := self.workspace.cases[number]):
             raise InputError("Give your own label first.")
-        self.workspace.database.write("REPLACE INTO revealed VALUES (?, ?)", self.reader.name.casefold(), number)
+        self.workspace.database.write("REPLACE INTO revealed VALUES (?, ?)", self._key, number)
         return case
 
     def note_standing_shown(self) -> None:
@@ -74,7 +103,7 @@ class Desk:
 
     def was_revealed(self, case: Case) -> bool:
         query = "SELECT 1 FROM revealed WHERE name = ? AND number = ?"
-        return bool(self.workspace.database.value(query, self.reader.name.casefold(), case.number))
+        return bool(self.workspace.database.value(query, self._key, case.number))
 
     def has_seen_answer(self, case: Case) -> bool:
         return not self.reader.blind or case.number <= self._saw_answers_to() or self.was_revealed(case)
@@ -111,9 +140,9 @@ class Desk:
             raise ConflictError("Someone has just changed this case's box or image. Theirs is shown now.")
         return case
 
-    def _with_picture(self, case: Case, kind: Kind, view: int, changes: Mapping[str, object]) -> Case:
+    def _with_picture(self, case: Case, kind: Kind, view: int, **changes: object) -> Case:
         pictures = list(case.state.pictures)
-        pictures[view] = pictures[view].model_copy(update=changes)
+        pictures[view] = pictures[view].replace(**changes)
         return self._changed(case, kind, tuple(pictures))
 
     def set_box(self, number: int, view: int, box: Box | None, frame: int | None, seen: int) -> Case:
@@ -122,13 +151,11 @@ class Desk:
             if case.state.details.plan:
                 raise InputError("A plan chose this case by its score with this box, so the box can't be changed.")
             drawn = {"box": box, "frame": frame, "stated_size": None, "fault": "", "by_reader": box is not None}
-            return self._with_picture(case, "box", view, drawn)
+            return self._with_picture(case, "box", view, **drawn)
 
     def replace_image(self, number: int, view: int, digest: str, name: str, seen: int) -> Case:
         with self.workspace.database.transaction():
-            return self._with_picture(
-                self._editable(number, view, seen), "image", view, {"digest": digest, "name": name}
-            )
+            return self._with_picture(self._editable(number, view, seen), "image", view, digest=digest, name=name)
 
     def set_removed(self, number: int, removed: bool) -> Case:
         with self.workspace.database.transaction():
@@ -145,34 +172,6 @@ class Desk:
             return self._changed(case, change.kind, getattr(before.state, part), change.revision)
 
 
-class Event(BaseModel):
-    what: str
-    author: str
-    at: str
-
-
-class ShownCase(BaseModel):
-    number: int
-    revision: int
-    details: Details
-    plan: str
-    pictures: tuple[Picture, ...]
-    label: str
-    conflict: bool
-    opinions: tuple[Opinion, ...]
-    own_label: str
-    removed: bool
-    can_undo: bool
-    history: list[Event]
-    error: str
-    absent: bool
-    hidden: bool
-    """The reader is blind, so `answer`, `earlier` and the further columns are empty."""
-    answer: Answer | None
-    earlier: list[Answer]
-    """What other models said, and this one in another precision or release."""
-
-
 def _new_labels(state: State, before: State | None) -> str:
     return " and ".join(own.label for own in state.opinions if not before or own not in before.opinions)
 
@@ -181,7 +180,7 @@ def _boxes(state: State) -> str:
     return "; ".join(", ".join(f"{edge:g}" for edge in own.box) if own.box else "none" for own in state.pictures)
 
 
-def _event(change: Change, before: State | None) -> Event:
+def _event(change: Change, before: State | None) -> dict[str, str]:
     """What this change itself did."""
     state, labels = change.state, _new_labels(change.state, before)
     from_file = [f"label {labels}"] * bool(labels) + [f"box {_boxes(state)}"] * (
@@ -196,33 +195,91 @@ def _event(change: Change, before: State | None) -> Event:
         "removed": "Removed" if state.removed else "Put back",
         "file": f"Updated from a file{with_these}",
     }[change.kind]
-    return Event(what=f"Undo. {what}" if change.undoes else what, author=change.author, at=change.at)
+    return {"what": f"Undo. {what}" if change.undoes else what, "author": change.author, "at": change.at}
 
 
 def show_case(desk: Desk, case: Case) -> ShownCase:
+    """While the case is `hidden` from a blind reader, `answer`, `earlier` and its further columns are empty."""
     desk.note_answers_shown()
     workspace, state = desk.workspace, case.state
     history = workspace.cases.history(case.number)
     hidden = desk.reader.blind and not (desk.may_see_answer(case) and desk.was_revealed(case))
     (result,) = workspace.triage.results([(case.number, state)])
     extra = {} if hidden else state.details.extra  # Any column may hold some model's answer.
-    earlier: list[Any] = [] if hidden else [own.answer for own in workspace.triage.earlier_results(case.number)]
-    return ShownCase(
-        number=case.number,
-        revision=case.revision,
-        details=state.details.model_copy(update={"extra": extra}),
-        plan=state.details.plan,
-        pictures=state.pictures,
-        label=state.label,
-        conflict=state.conflict,
-        opinions=state.opinions,
-        own_label=desk.own_label(case),
-        removed=state.removed,
-        can_undo=undoable(history, desk.reader) is not None,
-        history=list(map(_event, history, [None, *(change.state for change in history)])),
-        error=result.error,
-        absent=result.absent,
-        hidden=hidden,
-        answer=None if hidden or result.error else result.answer,
-        earlier=earlier,
+    earlier = [] if hidden else [own.answer for own in workspace.triage.earlier_results(case.number)]
+    return {
+        "number": case.number,
+        "revision": case.revision,
+        "details": state.details.replace(extra=extra),
+        "plan": state.details.plan,
+        "pictures": state.pictures,
+        "label": state.label,
+        "conflict": state.conflict,
+        "opinions": state.opinions,
+        "own_label": desk.own_label(case),
+        "removed": state.removed,
+        "can_undo": undoable(history, desk.reader) is not None,
+        "history": list(map(_event, history, [None, *(change.state for change in history)])),
+        "error": result.error,
+        "absent": result.absent,
+        "hidden": hidden,
+        "answer": None if hidden or result.error else result.answer,
+        "earlier": earlier,
+    }
+
+
+class ListRow(BaseModel):
+    number: int
+    id: str
+    patient: str
+    study: str
+    label: str
+    conflict: bool
+    removed: bool
+    tier: str | None
+    """Also `failed`, `absent` or `hidden`, and None while it waits."""
+    reason: str | None
+    probability: float | None
+
+
+def counts(workspace: Workspace, reader: Reader) -> dict[str, int | None]:
+    totals = ", ".join(f"total({_CONDITIONS[name]})" for name in ("failed", "labelled", "conflict", "review"))
+    query = f"SELECT count(*), count(tier), {totals} FROM {_LISTED} WHERE NOT removed"
+    (row,) = workspace.database.rows(query, workspace.predictor.answer_key)
+    cases, done, failed, labelled, conflicts, review = map(int, row)
+    found = {"cases": cases, "triaged": done - failed, "failed": failed, "labelled": labelled, "conflicts": conflicts}
+    return {**found, "review": None if reader.blind else review}
+
+
+def order(workspace: Workspace, reader: Reader, show: Show, sort: Sort, search: str) -> list[int]:
+    """The page keeps this while the reader works, so that no label moves a row."""
+    if reader.blind and _BY_THE_MODEL & {show, sort}:
+        raise InputError("That would show what the model thinks. Turn blind labelling off first.")
+    conditions, values = [_CONDITIONS[show], "removed" if show == "removed" else "NOT removed"], []
+    for word in search.split():
+        conditions.append(
+            "(instr(lower(id || ' ' || patient || ' ' || study), lower(?)) "
+            "OR cases.number IN (SELECT number FROM views WHERE instr(name, ?)))"
+        )
+        values += [word, word.casefold()]
+    query = (
+        f"SELECT cases.number FROM {_LISTED} WHERE {' AND '.join(conditions)} ORDER BY {_ORDERS[sort]}, cases.number"
     )
+    return workspace.database.column(query, workspace.predictor.answer_key, *values)
+
+
+def rows(workspace: Workspace, reader: Reader, numbers: Sequence[int]) -> list[ListRow]:
+    columns = ", ".join(["cases.number", *list(ListRow.model_fields)[1:]])
+    query = f"SELECT {columns} FROM {_LISTED} WHERE cases.number IN (SELECT value FROM json_each(?))"
+    found = [
+        ListRow.model_validate(dict(zip(ListRow.model_fields, row, strict=True)))
+        for row in workspace.database.rows(query, workspace.predictor.answer_key, json.dumps(list(numbers)))
+    ]
+    hidden = {"tier": "hidden", "reason": None, "probability": None}
+    return [
+        row.model_copy(update=hidden) if reader.blind and row.tier not in ("failed", "absent") else row for row in found
+    ]
+
+
+def plans(workspace: Workspace) -> list[str]:
+    return workspace.database.column("SELECT DISTINCT plan FROM cases WHERE plan != ''")

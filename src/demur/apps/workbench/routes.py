@@ -14,11 +14,10 @@ from fastapi.staticfiles import StaticFiles
 from pydantic import Base64Bytes, BaseModel
 
 from demur.apps.web import explanation, on_a_worker, preview, read_form
-from demur.apps.workbench import browser_lists, drops, export, listing
-from demur.apps.workbench.about import About, about
+from demur.apps.workbench import drops, merging, reading
 from demur.apps.workbench.cases import Reader
 from demur.apps.workbench.reading import Desk, ShownCase, show_case
-from demur.apps.workbench.standing import Standing, standing
+from demur.apps.workbench.standing import Standing, about, standing
 from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import checked_box, fit_to_image
 from demur.data.case import View
@@ -39,7 +38,7 @@ def _desk(
 ) -> Desk:
     """A page that was opened on another model or workspace is turned away: its case 5 may be another patient."""
     workspace = request.app.state.workspace()
-    blind = bool(listing.plans(workspace)) if demur_blind == "auto" else demur_blind == "yes"
+    blind = bool(reading.plans(workspace)) if demur_blind == "auto" else demur_blind == "yes"
     desk = Desk(workspace, Reader(" ".join(unquote(demur_reader).split()) or "unnamed reader", blind))
     if demur_stamp not in ("", desk.stamp):
         raise HTTPException(412, "The server now has another model or workspace.")
@@ -67,8 +66,8 @@ def state(desk: AtDesk, request: Request) -> dict[str, Any]:
         "has_folder": workspace.folder is not None,
         "has_node": request.app.state.node is not None,
         "blind": desk.reader.blind,
-        "plans": listing.plans(workspace),
-        "counts": listing.counts(workspace, desk.reader),
+        "plans": reading.plans(workspace),
+        "counts": reading.counts(workspace, desk.reader),
         "revision": workspace.database.value("SELECT max(revision) FROM changes") or 0,
         "trouble": workspace.triage.trouble,
     }
@@ -77,18 +76,18 @@ def state(desk: AtDesk, request: Request) -> dict[str, Any]:
 @router.get("/order")
 def order(
     desk: AtDesk,
-    show: listing.Show = "all",
-    sort: listing.Sort = "added",
+    show: reading.Show = "all",
+    sort: reading.Sort = "added",
     search: Annotated[str, Query(max_length=200)] = "",
 ) -> list[int]:
     desk.note_answers_shown()
-    return listing.order(desk.workspace, desk.reader, show, sort, search)
+    return reading.order(desk.workspace, desk.reader, show, sort, search)
 
 
 @router.get("/rows")
-def rows(desk: AtDesk, number: Annotated[list[int], Query(max_length=500)]) -> list[listing.ListRow]:
+def rows(desk: AtDesk, number: Annotated[list[int], Query(max_length=500)]) -> list[reading.ListRow]:
     desk.note_answers_shown()
-    return listing.rows(desk.workspace, desk.reader, number)
+    return reading.rows(desk.workspace, desk.reader, number)
 
 
 @router.post("/files")
@@ -104,14 +103,14 @@ def drop(
     images: list[drops.DroppedImage],
     tables: list[DroppedTable],
     agreed: Annotated[bool | None, Body()] = None,
-) -> drops.DropOutcome:
+) -> dict[str, list[str]]:
     uploads = [Upload(table.name, table.content) for table in tables]
     return drops.take_drop(desk.workspace, images, uploads, desk.reader.name, agreed)
 
 
 @router.post("/browser-list")
-def browser_list(desk: AtDesk, model: Text, cases: list[browser_lists.OldCase]) -> str:
-    return browser_lists.bring_over(desk.workspace, model, cases)
+def browser_list(desk: AtDesk, model: Text, cases: list[drops.OldCase]) -> str:
+    return drops.bring_over(desk.workspace, model, cases)
 
 
 @router.post("/clear")
@@ -121,7 +120,7 @@ def clear(desk: AtDesk) -> None:
 
 @router.get("/export")
 def manifest(desk: AtDesk, plan: str = "") -> dict[str, object]:
-    content, notes = export.manifest(desk.workspace, plan)
+    content, notes = merging.manifest(desk.workspace, plan)
     return {"content": b64encode(content).decode(), "notes": notes}
 
 
@@ -137,7 +136,7 @@ def node(request: Request, _: AtDesk) -> object:
 
 
 @router.get("/about")
-def about_the_model(request: Request) -> About:
+def about_the_model(request: Request) -> dict[str, object]:
     return about(request.app.state.predictor)
 
 
@@ -167,7 +166,7 @@ def view_picture(desk: AtDesk, number: Number, view: Number, frame: int | None =
 
 @router.get("/cases/{number}/explanation")
 def grad_cam(desk: AtDesk, number: Number) -> dict[str, str] | None:
-    answer = show(desk, number).answer
+    answer = show(desk, number)["answer"]
     return explanation(desk.workspace.predictor, _view(desk, number, 0), answer) if answer else None
 
 

@@ -1,4 +1,4 @@
-"""How the labels so far stand against the model's targets, by the sequential verdict, where the sample allows one."""
+"""What the model promises, and how the labels so far stand against that, where the sample allows a verdict."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,9 +10,26 @@ from demur.apps.workbench.cases import Case, State, StoredResult
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount, class_names, listed, outcomes
 from demur.data.patients import CaseKey, Patients, patient_groups
+from demur.data.policy import GATE_REASONS, TierName
 from demur.model.card import Boxes, Certificate, ModelCard
+from demur.model.predictor import Predictor
 from demur.report.findings.sequential import Arrivals, sequential_test, sequential_verdicts
-from demur.report.text import Verdict, worst_first
+from demur.report.findings.targets import stored_reason
+from demur.report.model_card import card_rows
+from demur.report.text import (
+    EVIDENCE,
+    METRIC_NAMES,
+    REASONS,
+    Terms,
+    Verdict,
+    claim,
+    label_scope,
+    percent,
+    ppv_caveat,
+    share,
+    supported,
+    worst_first,
+)
 
 _MOST_TO_WAIT_FOR = 100
 _CHOSEN = (
@@ -23,6 +40,15 @@ _HEADINGS = {
     "none": "Against the model's targets",
     "given": "Cases that came with a box",
     "found": "Cases where the model finds the lesion",
+}
+
+_IN_SENTENCES = ("Name", "Certificate", "Trained on")
+"""Rows of the model card that the sentences replace."""
+_MEANT_FOR = {
+    "thyroid": "thyroid ultrasound",
+    "breast": "breast ultrasound",
+    "histology": "stained tissue sections",
+    "lung": "stained sections of lung",
 }
 
 
@@ -94,6 +120,17 @@ def _caveats(cases: Sequence[Case], card: ModelCard) -> list[str]:
     return notes
 
 
+def _why_no_verdict(trials: Sequence[_Trial], card: ModelCard) -> str:
+    if absent := sum(trial.result.absent for trial in trials):
+        return f"There is no verdict, as this model lacks the images of {amount(absent, 'case')}. Drop them again."
+    used = {*card.provenance.images, *card.adaptation_images}
+    if seen := sum(not used.isdisjoint(trial.result.fingerprints) for trial in trials):
+        return f"There is no verdict, as the model was trained or adapted on {seen:,} of these cases."
+    if not any(trial.case.state.label and trial.case.state.blind for trial in trials):
+        return "There is no verdict yet. It takes labels that were given blind."
+    return ""
+
+
 def standing(workspace: Workspace) -> Standing:
     """Cases count up to the last one with a label. Evidence that is valid at every look is valid there too."""
     predictor, card = workspace.predictor, workspace.predictor.card
@@ -110,20 +147,8 @@ def standing(workspace: Workspace) -> Standing:
         for case, own, result in zip(cases, tested, workspace.triage.results(tested), strict=True)
     ]
     notes += _caveats(cases, card)
-    if absent := sum(trial.result.absent for trial in trials):
-        return Standing(
-            notes=[
-                f"There is no verdict, as this model lacks the images of {amount(absent, 'case')}. Drop them again.",
-                *notes,
-            ]
-        )
-    used = {*card.provenance.images, *card.adaptation_images}
-    if seen := sum(not used.isdisjoint(trial.result.fingerprints) for trial in trials):
-        return Standing(
-            notes=[f"There is no verdict, as the model was trained or adapted on {seen:,} of these cases.", *notes]
-        )
-    if not any(case.state.label and case.state.blind for case in cases):
-        return Standing(notes=["There is no verdict yet. It takes labels that were given blind.", *notes])
+    if why := _why_no_verdict(trials, card):
+        return Standing(notes=[why, *notes])
     kinds: dict[Boxes, list[_Trial]] = {}
     for trial in _first_of_each_patient(trials):
         is_searched = predictor.finds and not all(picture.box for picture in trial.tested.pictures)
@@ -137,3 +162,67 @@ def standing(workspace: Workspace) -> Standing:
         for boxes, own in kinds.items()
     ]
     return Standing(sections=sections, notes=notes)
+
+
+def _promise(name: TierName, certificate: Certificate, terms: Terms) -> Verdict:
+    tier = certificate.policy.tiers[name]
+    if tier.threshold is None:
+        reason = stored_reason(name, certificate.policy, certificate.settings.rule_out.ceiling)
+        return Verdict("closed", f"{reason} The model never gives this answer, and such cases go to a person.")
+    side = "below" if name == "rule_out" else "from"
+    opening = f"It answers “{terms.tier(name)}” {side} a probability of {share(tier.threshold)}."
+    meaning = f"{claim(tier, certificate.policy, terms)} ({METRIC_NAMES[tier.metric]})"
+    if tier.confidence:
+        return Verdict(
+            "info",
+            f"{opening} With {percent(tier.confidence)} confidence, {meaning}.{ppv_caveat(tier, certificate.policy)}",
+        )
+    if tier.lower_bound:
+        return Verdict("info", f"{opening} On average only, {meaning}. Its cases support {supported(tier)}.")
+    return Verdict("info", f"{opening} It aims that {meaning}, and no confidence bound backs that.")
+
+
+def _promises(certificate: Certificate, terms: Terms) -> VerdictGroup:
+    policy, adapted = certificate.policy, certificate.adaptation
+    heading = f"What it promises for {certificate.scope.cases}"
+    if not certificate.in_force:
+        nothing = "Nothing: it has no certificate for them. Each goes to a person, with a probability."
+        return VerdictGroup(heading=heading, verdicts=[Verdict("closed", nothing)])
+    verdicts = [_promise(name, certificate, terms) for name in policy.tiers]
+    where = f" of {adapted.site.name if adapted.site else 'the site that it was adapted to'}" if adapted else ""
+    basis = f"This rests on {policy.units:,} cases{where}, {policy.positives:,} of them positive."
+    if any(tier.is_open for tier in policy.tiers.values()):
+        limits = f"It speaks only for cases like those. {label_scope(policy)}"
+        verdicts.append(Verdict("info", f"{basis} {limits} {EVIDENCE[policy.evidence]}"))
+    else:
+        nothing = "This model decides nothing and promises nothing. Every case goes to a person, with a probability."
+        verdicts = [Verdict("closed", nothing), *verdicts, Verdict("info", basis)]
+    return VerdictGroup(heading=heading, verdicts=verdicts)
+
+
+def _learned(card: ModelCard, rows: dict[str, str]) -> list[str]:
+    made = card.provenance
+    sentences = [card.about.description, f"It learned from {rows['Trained on']}"]
+    if not any(source.description for source in made.trained_on):
+        recipe = made.recipe_outline.name
+        meant = f", which is meant for {images}" if (images := _MEANT_FOR.get(recipe.partition("-")[0])) else ""
+        sentences.append(f"Whoever trained it did not describe those images. Its recipe is “{recipe}”{meant}.")
+    if card.finder:
+        sentences.append(
+            f"It finds the lesion in a frame with no box, and saw {card.finder.empty_frames:,} frames without one."
+        )
+    return list(filter(None, sentences))
+
+
+def about(predictor: Predictor) -> dict[str, object]:
+    """The model in sentences. A case that goes to review for one of `gate_reasons` is shown with no probability."""
+    card = predictor.card
+    terms, rows = Terms.of(card), card_rows(card)
+    return {
+        "class_names": {name: terms.shown(name) for name in card.classes},
+        "learned": _learned(card, dict(rows)),
+        "promises": [_promises(own, terms) for own in card.certificates_in(predictor.arithmetic)],
+        "facts": [row for row in rows if row[0] not in _IN_SENTENCES],
+        "reasons": REASONS,
+        "gate_reasons": GATE_REASONS,
+    }

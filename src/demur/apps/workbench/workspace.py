@@ -11,8 +11,7 @@ from pathlib import Path, PurePosixPath
 import platformdirs
 from filelock import FileLock, Timeout
 
-from demur.apps.workbench.cases import Case, Cases, Picture, State, StoredResult
-from demur.apps.workbench.database import Database, storing
+from demur.apps.workbench.cases import Case, Cases, Database, Picture, State, StoredResult, storing
 from demur.data.case import UNUSABLE, View
 from demur.data.labels import class_key
 from demur.errors import InputError, LimitError, StorageError, option
@@ -59,10 +58,6 @@ def _usual_database(predictor: Predictor) -> Path:
     with storing():
         folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder / f"worklist-{content_key(sorted(map(class_key, predictor.card.classes)))[:12]}.sqlite"
-
-
-class AbsentError(InputError):
-    """The case is known, and its image is not at hand."""
 
 
 def _flush_folder(folder: Path) -> None:
@@ -143,23 +138,18 @@ class Images:
         except OSError:
             return None
 
-    def content(self, digest: str) -> bytes | None:
-        return path.read_bytes() if (path := self.path(digest)) else self._held.get(digest)
-
     def view(self, picture: Picture) -> View:
+        """Raises InputError if the image is not at hand."""
         name, content = Path(PurePosixPath(picture.name).name or "image"), self._held.get(picture.digest)
         path = self.path(picture.digest)
         if content is None and path is None:
-            raise AbsentError(f"The image {name} is not here: it has moved, changed or not been kept. Drop it again.")
+            raise InputError(f"The image {name} is not here: it has moved, changed or not been kept. Drop it again.")
         if path and self._folder and path.parent == self._folder / _OWN:  # So that messages have its own name.
             content = path.read_bytes()
             path = None
         return View(
             path or name, picture.frame, picture.box, picture.stated_size, picture.mpp, None, picture.fault, content
         )
-
-    def stored_before(self, moment: float) -> list[str]:
-        return self._database.column("SELECT digest FROM images WHERE modified IS NULL AND added < ?", moment)
 
     def discard(self, digests: Iterable[str]) -> None:
         """Only what the workspace stored itself. A cohort's files are never touched."""
@@ -189,7 +179,7 @@ class TriageQueue:
     def _score(self, state: State) -> StoredResult:
         try:
             views = list(map(self._images.view, state.pictures))
-        except AbsentError as error:
+        except InputError as error:
             return StoredResult(error=str(error), absent=True)
         try:
             (score,) = self._predictor.score([views], fingerprint=True, on_workers=False)
@@ -202,15 +192,8 @@ class TriageQueue:
     def store(self, key: str, number: int, state: State, result: StoredResult) -> None:
         answer = {} if result.error else result.answer or {}
         tier = answer.get("tier", "absent" if result.absent else "failed")
-        brief = tier, answer.get("reason", ""), answer.get("probability")
-        self._database.write(
-            "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)",
-            key,
-            number,
-            state.inputs,
-            *brief,
-            result.model_dump_json(),
-        )
+        row = key, number, state.inputs, tier, answer.get("reason", ""), answer.get("probability")
+        self._database.write("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", *row, result.model_dump_json())
 
     def stored(self, number: int, state: State) -> StoredResult | None:
         query = "SELECT result FROM results WHERE model = ? AND number = ? AND inputs = ?"
@@ -311,14 +294,13 @@ class Workspace:
                 self.database.write(f"DELETE FROM {table}")
 
     def expire_pixels(self, days: float) -> None:
-        """An image that has no result yet, or whose result is still to be packed for the archive, is kept."""
-        needed = """
-            SELECT 1 FROM views WHERE digest = ? AND (
-                number NOT IN (SELECT number FROM results WHERE results.number = views.number)
-                OR number IN (SELECT number FROM outbox WHERE state = 'due'))
+        """An image that has no result yet, or whose result has still to reach the archive, is kept."""
+        expired = """
+            SELECT digest FROM images WHERE modified IS NULL AND added < ? AND digest NOT IN (
+                SELECT digest FROM views WHERE number NOT IN (SELECT number FROM results)
+                OR number IN (SELECT number FROM outbox WHERE state IN ('due', 'packed', 'refused')))
         """
-        old = self.images.stored_before(time.time() - days * _DAY)
-        self.images.discard(digest for digest in old if not self.database.value(needed, digest))
+        self.images.discard(self.database.column(expired, time.time() - days * _DAY))
 
     def keep_pixels_for(self, days: float) -> None:
         """From now until the workspace is closed."""
@@ -337,24 +319,3 @@ class Workspace:
         self.database.close()
         if self._lock:
             self._lock.release()
-
-
-class UsualWorkspace:
-    """Opened when a page first asks for it, so that a server that only answers /v1 stores nothing."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._lock = predictor, threading.Lock()
-        self._opened: Workspace | None = None
-
-    def __call__(self) -> Workspace:
-        with self._lock:
-            if self._opened is None:
-                self._opened = Workspace(self._predictor, None)
-                self._opened.triage.start()
-            return self._opened
-
-    def close(self) -> None:
-        with self._lock:
-            if self._opened:
-                self._opened.close()
-            self._opened = None

@@ -1,29 +1,40 @@
-"""The web application: the API under /v1, and the workbench."""
+"""`demur serve`: the HTTP API under /v1, with the workbench and the DICOM node beside it."""
 
+import socket
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
+import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from demur import __version__
-from demur.apps.server.guard import Admission, Guard
-from demur.apps.web import explanation, on_a_worker, read_form
+from demur.apps.dicom_node.settings import NodeSettings, node_settings
+from demur.apps.web import Admission, Guard, explanation, is_loopback, on_a_worker, read_form
 from demur.apps.workbench import routes
 from demur.apps.workbench.drops import QuestionError
-from demur.apps.workbench.workspace import UsualWorkspace, Workspace
+from demur.apps.workbench.merging import open_cohort
+from demur.apps.workbench.workspace import Workspace
+from demur.arguments import command
 from demur.data.boxes import Box
 from demur.data.case import UNUSABLE, View
 from demur.data.performance import Metrics
 from demur.data.policy import Gate, Policy
 from demur.data.recipe import Wording
-from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError
+from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError, option
+from demur.io.reading import CohortSource, Purpose, as_sources, paths_among, read_cohort
+from demur.io.rows import ReadOptions
 from demur.model.card import RESEARCH_NOTICE, Certificate, Scope
+from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.table import answer_for
+from demur.options import Reading, ServeOptions
+from demur.progress import Notices, say
 from demur.report.model_card import card_rows
 from demur.report.text import EVIDENCE, REASONS
 
@@ -31,6 +42,22 @@ QUEUE = 32
 _STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
 
 _REASONS = "; ".join(f"`{name}` ({words})" for name, words in REASONS.items())
+_FIELDS = {
+    "image": {
+        "type": "string",
+        "format": "binary",
+        "description": "Repeat it, and the fields, for several views of one lesion.",
+    },
+    **{
+        edge: {"type": "number", "description": "In pixels of the upright image, 0-based and half-open."}
+        for edge in Box._fields
+    },
+    "frame": {"type": "integer", "minimum": 0, "description": "Of a cine. The middle one by default."},
+    "cropped": {"type": "boolean", "default": False, "description": "With no box: the image is a crop of the lesion."},
+    "explain": {"type": "boolean", "default": False},
+}
+
+_SECONDS_TO_FINISH = 3
 
 
 class ExplanationImages(BaseModel):
@@ -69,11 +96,6 @@ class CertificateInfo(BaseModel):
     gate: Gate
     adapted: bool
 
-    @classmethod
-    def of(cls, own: Certificate) -> "CertificateInfo":
-        adapted = own.site_map is not None
-        return cls(scope=own.scope, in_force=own.in_force, policy=own.policy, gate=own.gate, adapted=adapted)
-
 
 class ModelInfo(BaseModel):
     id: str
@@ -105,22 +127,12 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     422: {"model": Refusal, "description": "Bad input. The detail names the cause."},
     503: {"model": Refusal, "description": "The queue is full. See Retry-After."},
 }
-_FIELDS = {
-    "image": {
-        "type": "string",
-        "format": "binary",
-        "description": "Repeat it, and the fields, for several views of one lesion.",
-    },
-    **{
-        edge: {"type": "number", "description": "In pixels of the upright image, 0-based and half-open."}
-        for edge in Box._fields
-    },
-    "frame": {"type": "integer", "minimum": 0, "description": "Of a cine. The middle one by default."},
-    "cropped": {"type": "boolean", "default": False, "description": "With no box: the image is a crop of the lesion."},
-    "explain": {"type": "boolean", "default": False},
-}
 _FORM = {"type": "object", "required": ["image"], "properties": _FIELDS, "additionalProperties": False}
 PREDICT_REQUEST = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+
+
+def _summary(own: Certificate) -> CertificateInfo:
+    return CertificateInfo(**dict(own), adapted=own.site_map is not None)
 
 
 def describe(predictor: Predictor) -> ModelInfo:
@@ -135,8 +147,8 @@ def describe(predictor: Predictor) -> ModelInfo:
         policy=own.policy,
         gate=own.gate,
         trained_on_boxes=card.inputs.trained_on_boxes,
-        certificates=list(map(CertificateInfo.of, card.certificates_in(predictor.arithmetic))),
-        found_boxes=found and CertificateInfo.of(found),
+        certificates=list(map(_summary, card.certificates_in(predictor.arithmetic))),
+        found_boxes=found and _summary(found),
         adapted=own.site_map is not None,
         evidence=EVIDENCE[own.policy.evidence],
         card=card_rows(card),
@@ -167,12 +179,26 @@ def create_app(
     node: Callable[[], object] | None = None,
 ) -> FastAPI:
     """`node` gives the DICOM node's state. Whoever passes a `workspace` starts its triage, and closes it."""
-    usual = UsualWorkspace(predictor)
+    usual: Workspace | None = None
+    opening = threading.Lock()
+
+    def usual_workspace() -> Workspace:
+        """Opened when a page first asks for it, so that a server that only answers /v1 stores nothing."""
+        nonlocal usual
+        with opening:
+            if usual is None:
+                usual = Workspace(predictor, None)
+                usual.triage.start()
+            return usual
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        nonlocal usual
         yield
-        usual.close()
+        with opening:
+            if usual:
+                usual.close()
+            usual = None
 
     # The interactive documentation pages load scripts from a CDN, so they are off.
     app = FastAPI(
@@ -185,7 +211,7 @@ def create_app(
     )
     app.add_middleware(Admission, queue=queue)
     app.add_middleware(Guard, token=token, any_host=any_host)
-    routes.mount(app, predictor, (lambda: workspace) if workspace else usual, node)
+    routes.mount(app, predictor, (lambda: workspace) if workspace else usual_workspace, node)
     info = describe(predictor)
 
     @app.exception_handler(InputError)
@@ -210,3 +236,68 @@ def create_app(
         return JSONResponse(await on_a_worker(predict_case, own, form.views(), form.flag("explain")))
 
     return app
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(
+            f"Can't listen on {host} port {port}: {error.strerror}. Try another {option('port')}."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _open_cohort(workspace: Workspace, cohort: CohortSource, reading: Reading) -> None:
+    """Its labels may become a reference standard, so a doubt about them or about its patients stops it."""
+    card = workspace.predictor.card
+    purpose = Purpose(card.positive, card.classes, card.inputs.mask_cases == "components")
+    read = read_cohort(as_sources([cohort]), ReadOptions.of(reading), Notices(), purpose)
+    say(" ".join(open_cohort(workspace, read, next(iter(paths_among([cohort])), None))))
+
+
+def _start_node(workspace: Workspace, settings: NodeSettings, stack: ExitStack) -> Callable[[], object]:
+    from demur.apps.dicom_node.node import Node
+
+    node = Node(workspace, settings)
+    stack.callback(node.stop)
+    say(node.summary)
+    say(f"{workspace.folder} will hold patient data. Only its owner can open it, and it is not encrypted.")
+    if workspace.predictor.needs_box:
+        say("Note: This model finds no lesions itself, so every image that arrives goes to review until it has a box.")
+    return node.state
+
+
+@command(ServeOptions)
+def serve(options: ServeOptions) -> None:
+    """Serve until interrupted. Any `host` but loopback needs a `token`."""
+    host = options.host
+    if not is_loopback(host) and not options.token:
+        raise InputError(
+            f"Serving on {host} lets other machines in, so it needs a secret: set DEMUR_TOKEN or {option('token')}."
+        )
+    if options.workspace is None and (options.cohort is not None or options.keep_days is not None):
+        raise InputError(
+            f"{option('cohort')} and {option('keep_days')} need {option('workspace', 'FOLDER')}, to keep labels in."
+        )
+    settings = node_settings(options)
+    predictor = predictor_of(options.model, options.device, options.precision)
+    with ExitStack() as stack:
+        listener, opened, node = stack.enter_context(_listen(host, options.port)), None, None
+        if options.workspace is not None:
+            opened = Workspace(predictor, Path(options.workspace))
+            stack.callback(opened.close)
+            if options.cohort is not None:
+                _open_cohort(opened, options.cohort, options)
+            opened.triage.start()
+            if options.keep_days is not None:
+                opened.keep_pixels_for(options.keep_days)
+            node = _start_node(opened, settings, stack) if settings else None
+        app = create_app(predictor, options.token, not is_loopback(host), workspace=opened, node=node)
+        say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]} until Ctrl-C.")
+        # With no logging settings, uvicorn leaves the host program's loggers as they are.
+        config = uvicorn.Config(
+            app, log_config=None, access_log=False, server_header=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
+        )
+        uvicorn.Server(config).run([listener])

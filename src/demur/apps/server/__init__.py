@@ -1,1 +1,0 @@
-"""The HTTP API, and the server that mounts the workbench beside it."""
