@@ -178,13 +178,11 @@ def test_a_loose_crop_depends_only_on_the_box_and_the_draw(new):
     assert not np.array_equal(one, other) and not np.array_equal(one, cut(image, box, crop))
 
 
-def test_explanations_show_the_found_box_and_export_says_what_it_lacks(finder_model, new, tmp_path):
+def test_explanations_show_the_found_box(finder_model, new, tmp_path):
     best = new.image[finder_model.predict(new.drop(columns=EDGES)).box_confidence.idxmax()]
     demur.predict(finder_model, best, out=tmp_path / "one.csv", explain=tmp_path / "maps")
     frame = np.asarray(Image.open(next((tmp_path / "maps").iterdir())).convert("RGB"))[:, :480].astype(int)
     assert np.sum(frame[..., 0] - frame[..., 2] > 100) > 100
-    pytest.importorskip("onnxruntime")
-    assert "does not include the finder" in demur.export(finder_model, tmp_path / "model.onnx").summary[0]
 
 
 def test_what_a_finder_cannot_learn_from_is_refused(model, rows, empty_frames, tmp_path):

@@ -1,4 +1,4 @@
-"""`predict`, the model folder and ONNX."""
+"""`predict` and the model folder."""
 
 import json
 import shutil
@@ -192,32 +192,3 @@ def test_a_stored_model_of_each_format_gives_its_stored_answers_with_no_network(
     for name in ("probability", "unfamiliarity", "member_2"):
         assert table[name].to_numpy() == pytest.approx(expected[name], abs=1e-3)
     assert demur.evaluate(stored, write_phantoms(tmp_path, 12, seed=9), tmp_path / "out").findings["cases"] == 12
-
-
-@pytest.mark.slow
-def test_onnx_gives_an_adapted_models_answers(model, shifted_phantoms, like_phantoms, tmp_path, monkeypatch):
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
-    onnxruntime = pytest.importorskip("onnxruntime")
-    adapted = demur.load(demur.adapt(model, shifted_phantoms, tmp_path).out / "model", precision="fp32")
-    assert run("export", adapted.path, "--out", tmp_path / "model.onnx") == 0
-    session, manifest = onnxruntime.InferenceSession(tmp_path / "model.onnx"), pd.read_csv(like_phantoms)
-    metadata = session.get_modelmeta().custom_metadata_map
-    crop, crops = json.loads(metadata["preprocessing"])["crops"]["crop"], []
-    for row in manifest.itertuples():  # Cut by hand, from the metadata alone.
-        across, down = crop["margin"] * (row.xmax - row.xmin), crop["margin"] * (row.ymax - row.ymin)
-        image = Image.open(like_phantoms.parent / row.image)
-        edges = np.floor(
-            np.array([row.xmin - across, row.ymin - down, row.xmax + across, row.ymax + down]) + 0.5 + 1e-9
-        )
-        crops.append(
-            np.asarray(
-                image.crop(tuple(edges.clip(0, image.size * 2))).resize([crop["size"]] * 2, Image.Resampling.LANCZOS)
-            )[..., None]
-        )
-    aspect = np.log((manifest.ymax - manifest.ymin) / (manifest.xmax - manifest.xmin)).to_numpy("float32")
-    _, *found = session.run(None, {"crop": np.stack(crops), "log_aspect": aspect})
-    table = adapted.predict(like_phantoms)
-    for name, values in zip(("probability", "mutual_information", "unfamiliarity"), found, strict=True):
-        assert values == pytest.approx(table[name], abs=1e-3)
-    assert json.loads(metadata["policy"])["rule_in"]["threshold"] == adapted.card.certificate.policy.rule_in.threshold
-    assert str(ROOT).encode() not in (tmp_path / "model.onnx").read_bytes()

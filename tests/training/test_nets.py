@@ -11,8 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from demur.data.crop import Crop
 from demur.data.recipe import Finding, Finetune, Heads
 from demur.data.settings import load_recipe
-from demur.errors import DemurError, InputError, WeightsError
-from demur.model.folder import read_card, read_weights
+from demur.errors import InputError, WeightsError
 from demur.model.runtime import Runtime
 from demur.model.specs import FinderSpec, HeadSpec
 from demur.studies.screen import PAPER_BACKBONES
@@ -22,7 +21,6 @@ from demur.training.nets.finder import Frames, fit_finder
 from demur.training.nets.finetune import Finetuner, augment, best_epoch, epoch_order, rate_factor, should_stop
 from demur.training.nets.fitting import Checkpoint, Examples
 from demur.training.nets.heads import fit_head, new_head
-from demur.training.nets.onnx_graph import write_onnx
 from demur.training.nets.trunk import pretrained_trunk
 
 CPU = Runtime("cpu", "fp32")
@@ -170,16 +168,6 @@ def test_nothing_is_taken_from_a_damaged_checkpoint(tmp_path, capsys, damage):
     fresh.resume()
     assert not (fresh.history or fresh.best or fresh.optimizer.state) and torch.equal(fresh.network.weight, untrained)
     assert capsys.readouterr().err.count("starts again") == 1
-
-
-def test_a_model_too_large_for_onnx_is_refused_before_the_export(trained, tmp_path, monkeypatch):
-    card = read_card(trained.out / "model")
-    stored, familiarity = read_weights(trained.out / "model", card)
-    network = stored.in_torch()
-    network.register_buffer("ballast", torch.empty(2**29, device="meta"))
-    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: pytest.fail("the export began"))
-    with pytest.raises(DemurError, match=r"2\.0\d GiB of weights"):
-        write_onnx(network, card, familiarity, {}, tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize("grid", [7, 8])
