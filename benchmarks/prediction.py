@@ -6,7 +6,6 @@ python benchmarks/prediction.py MODEL
 import subprocess
 import sys
 import tempfile
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +17,19 @@ from demur.data.case import View
 from demur.io.loading import load_view
 from demur.io.reading import read_cohort
 from demur.io.rows import ReadOptions
+from demur.model.engine.graph import onnx_runtime
 from demur.progress import Notices
-from demur.stats.policy import assign
 
 FILES = 1000
 
 
-def onnx_tiers(model: api.Model, views: list[View], file: Path) -> np.ndarray:
-    import onnxruntime
-
-    api.export(model, file)
-    session, crop, outputs = onnxruntime.InferenceSession(file), model.card.trunks[0].crop, []
+def onnx_tiers(model: api.Model, views: list[View], file: Path, precision: str) -> np.ndarray:
+    api.export(model, file, precision=precision)
+    session, crop, tiers = onnx_runtime().InferenceSession(file), model.card.trunks[0].crop, []
     for view in views:
         facts, cut = load_view(view, [crop])
-        outputs.append(session.run(None, {"crop": cut[crop][None], "log_aspect": np.float32([facts.aspect])}))
-    _, probability, information, unfamiliarity = map(np.concatenate, zip(*outputs, strict=True))
-    gate = np.where(unfamiliarity > model.card.certificate.gate.cutoff, "unfamiliar", "")
-    return assign(model.card.certificate.policy, probability, information, gate).tier
+        tiers += session.run(["tier"], {"crop": cut[crop][None], "log_aspect": np.float32([facts.aspect])})
+    return np.concatenate(tiers)
 
 
 def start_up(folder: Path, view: View, out: Path) -> None:
@@ -67,12 +62,12 @@ def main(folder: Path, scratch: Path) -> None:
         check(f"{FILES} files in {name}, start-up included, images/s", rate)
         check("  times the paper's ensemble", rate / baseline, at_least=least)
         tiers[name] = pd.read_csv(scratch / f"{name}.csv").tier.to_numpy(object)
-    tiers["ONNX"] = onnx_tiers(api.load(folder), views, scratch / "model.onnx")
-    for one, other in combinations(tiers, 2):
-        differ = tiers[one] != tiers[other]
-        check(f"Tiers that agree, {one} and {other}", 1 - differ.mean(), at_least=None if one == "int8" else 0.99)
-        crossed = differ & (tiers[one] != "review") & (tiers[other] != "review")
-        check("  moved between rule-out and rule-in", crossed.sum(), at_most=0)
+        exported = onnx_tiers(api.load(folder), views, scratch / f"{name}.onnx", name)
+        check("  tiers that its ONNX file gives too", np.mean(exported == tiers[name]), at_least=1)
+    differ = tiers["int8"] != tiers["fp32"]
+    check("Tiers that agree, int8 and fp32", 1 - differ.mean())
+    crossed = differ & (tiers["int8"] != "review") & (tiers["fp32"] != "review")
+    check("  moved between rule-out and rule-in", crossed.sum(), at_most=0)
     check("demur --help, s", min(demur("--help").seconds for _ in range(3)))
     finish()
 

@@ -1,15 +1,20 @@
+import json
+import shutil
 from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TINY, TINY_FINDER, empty_phantom, without_figures
+import safetensors.numpy
+from helpers import ROOT, TINY, TINY_FINDER, empty_phantom, without_figures
 from hypothesis import settings
 from PIL import Image
 
 import demur
 from demur.data.boxes import Box
+from demur.data.crop import Crop
 from demur.errors import WeightsError
+from demur.files import file_digest
 from demur.io.images.crops import region
 from demur.io.phantoms import SECOND_SCANNER, write_phantoms
 from demur.stats.metrics import RESAMPLES
@@ -101,6 +106,26 @@ def dinov2_file():
         return locate_weights("dinov2-small", "")[0]
     except WeightsError:
         pytest.skip("DINOv2's weights can't be downloaded here")
+
+
+@pytest.fixture(scope="session")
+def stored_dinov2(dinov2_file, tmp_path_factory):
+    """A folder of the stored DINOv2 models. A trunk is too large to keep, so only its position embedding is."""
+    from demur.training.nets.trunk import pretrained_trunk
+
+    stored = ROOT / "tests" / "formats" / "2-dinov2"
+    root, pretrained = tmp_path_factory.mktemp("stored"), pretrained_trunk("dinov2-small", "", Crop(size=56), [2])
+    blocks = {name: tensor.contiguous().numpy() for name, tensor in pretrained.state_dict().items()}
+    for card in stored.glob("*/model.json"):
+        folder = shutil.copytree(card.parent, root / card.parent.name)
+        for name, digest in json.loads(card.read_text())["checksums"].items():
+            kept = stored / "weights" / f"{digest[:12]}.safetensors"
+            if "trunk" in name:
+                safetensors.numpy.save_file(blocks | safetensors.numpy.load_file(kept), folder / name)
+            else:
+                shutil.copy(kept, folder / name)
+            assert file_digest(folder / name) == digest
+    return root
 
 
 @pytest.fixture(scope="session")

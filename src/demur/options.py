@@ -287,10 +287,12 @@ class BenchmarkOptions(ReportOptions, ClusterOptions, SkipOptions):
 
 
 class ExportOptions(ForceOptions):
-    """Write the calibrated ensemble as one ONNX file."""
+    """Write the model as ONNX, with its tiers."""
 
     model: ModelArgument
     out: Annotated[Location, Help("The ONNX file to write.", "FILE")]
+    _: KW_ONLY
+    precision: Annotated[str, one_of("auto", "fp32", "int8"), Help("fp32 needs only standard operators.")] = "auto"
 
 
 class CacheCommandOptions(Options):

@@ -8,7 +8,6 @@ from contextlib import closing
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.numpy
 from fastapi.testclient import TestClient
 from helpers import ROOT
 from threadpoolctl import threadpool_limits
@@ -16,31 +15,12 @@ from threadpoolctl import threadpool_limits
 import demur
 from demur.apps.serve import create_app
 from demur.apps.workbench.workspace import DATABASE, Workspace
-from demur.data.crop import Crop
 from demur.files import file_digest
 from demur.io.phantoms import write_phantoms
 from demur.model.loaded import predictor_of
-from demur.training.nets.trunk import pretrained_trunk
 
 FORMATS = ROOT / "tests" / "formats"
 DINOV2 = FORMATS / "2-dinov2"
-
-
-@pytest.fixture(scope="session")
-def stored_dinov2(dinov2_file, tmp_path_factory):
-    """A folder of the stored DINOv2 models. A trunk is too large to keep, so only its position embedding is."""
-    root, pretrained = tmp_path_factory.mktemp("stored"), pretrained_trunk("dinov2-small", "", Crop(size=56), [2])
-    blocks = {name: tensor.contiguous().numpy() for name, tensor in pretrained.state_dict().items()}
-    for card in DINOV2.glob("*/model.json"):
-        folder = shutil.copytree(card.parent, root / card.parent.name)
-        for name, digest in json.loads(card.read_text())["checksums"].items():
-            kept = DINOV2 / "weights" / f"{digest[:12]}.safetensors"
-            if "trunk" in name:
-                safetensors.numpy.save_file(blocks | safetensors.numpy.load_file(kept), folder / name)
-            else:
-                shutil.copy(kept, folder / name)
-            assert file_digest(folder / name) == digest
-    return root
 
 
 def tolerance(name):

@@ -40,7 +40,7 @@ def test_an_architecture_is_exported_once_and_never_while_another_thread_trains(
         with weights.between_exports():
             all_in.wait()
             if wants_a_graph:
-                events.append(weights._graph_of(FinderHead(FinderSpec(channels=2, grid=2, width=2)), Cache(tmp_path)))
+                events.append(weights.graph_of(FinderHead(FinderSpec(channels=2, grid=2, width=2)), Cache(tmp_path)))
             else:
                 while len(weights._threads_waiting) < 2 and not events:
                     threading.Event().wait(0.01)

@@ -30,12 +30,12 @@ from demur.workers import parallel_map
 CINE_FRAMES = 5
 _PROBE_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
 
-_SAME_LESION = 0.4
+SAME_LESION = 0.4
 """Proposals that overlap the best one by this IoU are of one lesion."""
-_PART_OF = 0.5
+PART_OF = 0.5
 """A later lesion is only a part of an earlier one, or its surround, if they share this much of the smaller."""
-_MOST_LESIONS = 3
-_LEAST_SIDE = 4
+MOST_LESIONS = 3
+LEAST_SIDE = 4
 
 
 class _Candidate(NamedTuple):
@@ -62,8 +62,8 @@ class _Search(NamedTuple):
 def _in_pixels(box: Floats, size: Size) -> Box:
     """Whole pixels, so that a box that is written down and given back cuts the same crop."""
     limits = np.array(size)
-    low = np.clip(np.round(box[:2] * limits), 0, np.maximum(limits - _LEAST_SIDE, 0))
-    high = np.minimum(np.maximum(np.round(box[2:] * limits), low + _LEAST_SIDE), limits)
+    low = np.clip(np.round(box[:2] * limits), 0, np.maximum(limits - LEAST_SIDE, 0))
+    high = np.minimum(np.maximum(np.round(box[2:] * limits), low + LEAST_SIDE), limits)
     return Box(*low.tolist(), *high.tolist())
 
 
@@ -77,13 +77,13 @@ def lesions_from(belief: Floats, boxes: Floats, size: Size) -> list[Proposal]:
         np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]), 0, None
     )
     area, common = sides.prod(axis=1), shared.prod(axis=2)
-    alike = (common / (area[:, None] + area - common) >= _SAME_LESION) | np.eye(len(area), dtype=bool)
+    alike = (common / (area[:, None] + area - common) >= SAME_LESION) | np.eye(len(area), dtype=bool)
     left, found = belief + 1e-12, list[Proposal]()
-    while len(found) < _MOST_LESIONS and left.any():
+    while len(found) < MOST_LESIONS and left.any():
         best = int(np.argmax(left * (alike @ left)))
         weights = left * alike[best]
         found.append(Proposal(_in_pixels(weights @ boxes / weights.sum(), size), float(weights.sum())))
-        left = np.where(alike[best] | (common[best] >= _PART_OF * np.minimum(area, area[best])), 0, left)
+        left = np.where(alike[best] | (common[best] >= PART_OF * np.minimum(area, area[best])), 0, left)
     return sorted(found, key=lambda lesion: -lesion.confidence)
 
 

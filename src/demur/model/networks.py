@@ -61,7 +61,7 @@ def frozen_trunk(spec: TrunkSpec, file: Path, runtime: Runtime) -> FrozenTrunk:
         in_int8, has_graph = runtime.precision == "int8", graph_file(file).exists()
         engine = f"onnxruntime {onnx_runtime().__version__} {file_digest(graph_file(file)) if has_graph else ''}"
         if dinov2.suits(spec) and (in_int8 or not has_graph):
-            return EngineTrunk(spec, engine, dinov2.build(spec, file, in_int8, exact=has_graph))
+            return EngineTrunk(spec, engine, Session(dinov2.build(spec, file, in_int8, exact=has_graph)))
         if session := exported(file):
             return EngineTrunk(spec, engine, session)
     from demur.training.nets.network import TorchTrunk
@@ -113,7 +113,7 @@ class StoredNetwork:
     head_files: Sequence[Path]
 
     def in_torch(self) -> "Network":
-        """Plain fp32 on the CPU, for what needs gradients or is to be exported."""
+        """Plain fp32 on the CPU, for what needs gradients."""
         from demur.training.nets.network import Network
 
         return Network.load(self.trunks, self.trunk_files, self.members, self.head_files)

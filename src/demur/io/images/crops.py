@@ -13,7 +13,7 @@ from demur.data.crop import Crop, LooseCrop
 from demur.io.images.pixels import Pixels
 
 _AUTOCONTRAST_PERCENT = 1
-_BLANK_SD = 2.5
+BLANK_SD = 2.5
 _LOOSE_SCALES = ((1.15, 1.5), (0.85, 1.3))
 """Draws take these ranges in turn. Readers draw too wide more often than too tight."""
 _LOOSE_JITTER = 0.05
@@ -62,7 +62,7 @@ def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
 
 def is_blank(image: Image.Image, box: Box, crop: Crop) -> bool:
     """Whether the crop is nearly one flat shade, judged before autocontrast can turn noise into a picture."""
-    return ImageStat.Stat(image.crop(region(box, crop, image.size)).convert("L")).stddev[0] < _BLANK_SD
+    return ImageStat.Stat(image.crop(region(box, crop, image.size)).convert("L")).stddev[0] < BLANK_SD
 
 
 def log_aspect(box: Box) -> float:

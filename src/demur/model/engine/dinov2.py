@@ -8,7 +8,6 @@ Rounding to 8 bits magnifies the least change in that arithmetic, so stored mode
 Formats 1 and 2 have no exported graph, and take their fp32 one from here too.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from functools import cache, reduce
@@ -19,7 +18,7 @@ import numpy as np
 import safetensors.numpy
 
 from demur.model.engine import int8
-from demur.model.engine.graph import Array, Forward, Graph, Weights
+from demur.model.engine.graph import Array, Graph, Weights
 from demur.model.specs import TOKEN_LIMIT, TrunkSpec
 
 _HEAD_WIDTH, _TURNED_TOGETHER = 64, 128
@@ -133,23 +132,17 @@ class _Builder:
         return graph("Clip", x, np.array(-TOKEN_LIMIT), np.array(TOKEN_LIMIT))
 
 
-def build(spec: TrunkSpec, file: Path, in_int8: bool, exact: bool) -> Forward:
-    """The trunk's forward pass. Models of formats 1 and 2 were certified without `exact`."""
+def build(spec: TrunkSpec, file: Path, in_int8: bool, exact: bool, portable: bool = False) -> bytes:
+    """The trunk as an ONNX model, from one crop to its tokens. Formats 1 and 2 were certified without `exact`."""
     weights = {name.removeprefix("backbone."): own for name, own in safetensors.numpy.load_file(file).items()}
-    grid = spec.grid
-    shape = (1, grid**2, math.prod(spec.crop.shape) // grid**2)
-    graph = Graph(shape)
+    grid, graph = spec.grid, Graph((1, *spec.crop.shape), portable)
+    rows = graph("Reshape", graph.INPUT, np.array([grid, spec.crop.size // grid, grid, -1]))
+    patches = graph("Reshape", graph("Transpose", rows, perm=[0, 2, 1, 3]), np.array([1, grid**2, -1]))
     builder, tapped = _Builder(graph, weights, in_int8, exact), []
-    x = builder.embed(graph.INPUT, spec)
+    x = builder.embed(patches, spec)
     for index in range(max(spec.layers)):
         x = builder.feed_forward(builder.attend(x, f"blocks.{index}"), f"blocks.{index}")
         if index + 1 in spec.layers:
             tapped.append(x)
-    session = graph.open(builder.output(tapped))
-
-    def forward(crop: Array) -> list[Array]:
-        patches = crop.reshape(grid, spec.crop.size // grid, grid, -1).swapaxes(1, 2)
-        (tokens,) = session(patches.reshape(shape))
-        return [tokens[1:].reshape(1, grid, grid, -1)]
-
-    return forward
+    tokens = graph("Slice", builder.output(tapped), np.array([1]), np.array([1 + grid**2]))
+    return graph.written(graph("Reshape", tokens, np.array([1, grid, grid, -1])))

@@ -20,8 +20,9 @@ Value = str | Array
 """The name of a node's output, or a constant."""
 Attribute = int | float | list[int]
 
-_IR_VERSION = 9
+IR_VERSION = 9
 _CONTRIBUTED = "com.microsoft"
+OPSETS = {"": 18, _CONTRIBUTED: 1}
 _FUSED = {"DynamicQuantizeMatMul", "Gelu", "MultiHeadAttention"}
 """Operators that ONNX Runtime documents under its own domain."""
 
@@ -89,13 +90,14 @@ def with_weights(graph: bytes, file: Path) -> bytes:
 
 
 class Graph:
-    """One input and any outputs, all in fp32."""
+    """One input and any outputs, all in fp32. A `portable` graph may be run on another CPU than this one."""
 
     INPUT = "input"
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        opsets = [{"domain": "", "version": 18}, {"domain": _CONTRIBUTED, "version": 1}]
-        self._model = _onnx().ModelProto(ir_version=_IR_VERSION, opset_import=opsets, graph={"name": "demur"})
+    def __init__(self, shape: Sequence[int], portable: bool = False) -> None:
+        self.portable = portable
+        opsets = [{"domain": domain, "version": version} for domain, version in OPSETS.items()]
+        self._model = _onnx().ModelProto(ir_version=IR_VERSION, opset_import=opsets, graph={"name": "demur"})
         self._graph = self._model.graph
         source = self._graph.input.add(name=self.INPUT).type.tensor_type
         source.elem_type = _onnx().TensorProto.FLOAT

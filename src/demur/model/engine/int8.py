@@ -23,7 +23,7 @@ def _product(graph: Graph, x: str, weight: Array, bias: Array | None, signed: bo
 
 def product(graph: Graph, x: str, weight: Array, bias: Array | None = None) -> str:
     """Each output's weights have a scale of their own. The input has one, found anew for each image."""
-    return _product(graph, x, weight, bias, _signed_sums_are_exact())
+    return _product(graph, x, weight, bias, signed=not graph.portable and _signed_sums_are_exact())
 
 
 def product_by_token(graph: Graph, x: str, weight: Array, bias: Array) -> str:

@@ -15,16 +15,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.data.crop import Crop
 from demur.data.policy import Scaling
 from demur.io.images.pixels import Pixels
+from demur.model.cache import Cache
 from demur.model.runtime import Runtime
-from demur.model.specs import Member, TrunkSpec
+from demur.model.specs import FinderSpec, HeadSpec, Member, TrunkSpec
 from demur.stats.arrays import Floats
 from demur.training.nets.devices import float_type, scoring
+from demur.training.nets.finder import FinderHead
 from demur.training.nets.heads import PooledHead, TokenHead, new_head, pool_and_norm
 from demur.training.nets.trunk import Trunk
-from demur.training.nets.weights import load_tensors
+from demur.training.nets.weights import graph_of, load_tensors
 
 Features = NDArray[np.floating[Any]]
 
@@ -71,6 +72,13 @@ class TorchTrunk:
             features = trunk_features(self.trunk, as_batch(crops, self.runtime), views)
             kept = torch.unflatten(features, 0, (views, -1)).transpose(0, 1)[: len(crops)]
             return kept.to("cpu", torch.float16 if self.spec.layers else torch.float32).contiguous().numpy()
+
+
+def exported_graph(spec: TrunkSpec | HeadSpec | FinderSpec, file: Path) -> bytes:
+    """The ONNX graph for weights that were stored without one."""
+    if isinstance(spec, TrunkSpec):
+        return graph_of(Trunk.load(spec, file), Cache())
+    return graph_of((new_head(spec) if isinstance(spec, HeadSpec) else FinderHead(spec)).eval(), Cache())
 
 
 def _aspects(aspects: Sequence[float], runtime: Runtime) -> Tensor:
@@ -128,7 +136,7 @@ class Readout(nn.Module):
 
 
 class Network(nn.Module):
-    """Trunks and heads together. It starts as plain fp32 on the CPU, which is what ONNX exports."""
+    """Trunks and heads together. It starts as plain fp32 on the CPU."""
 
     def __init__(self, trunks: Sequence[Trunk], readout: Readout) -> None:
         super().__init__()
@@ -166,13 +174,6 @@ class Network(nn.Module):
             for index, trunk in enumerate(self.trunks)
         ]
         return self.readout.forward(features, aspect)
-
-    def run(self, crops: Sequence[Mapping[Crop, Pixels]], aspects: Sequence[float]) -> tuple[Floats, Floats]:
-        """`forward` on at most one batch of views, as arrays."""
-        inputs = [as_batch([view[crop] for view in crops], self.runtime) for crop in self.crops]
-        with scoring(self.runtime):
-            logits, embeddings = self(inputs, _aspects(aspects, self.runtime))
-        return logits[: len(crops)].cpu().numpy(), embeddings[: len(crops)].cpu().numpy()
 
     def gradcam(self, crop: Pixels, towards: Sequence[int], members: Mapping[int, Scaling]) -> Floats:
         """The mean map of `members`, which all take `crop`, for the classes `towards`. It runs from 0 to 1.

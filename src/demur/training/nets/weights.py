@@ -73,7 +73,7 @@ def between_exports() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_exporter() -> Iterator[None]:
+def _quiet_exporter() -> Iterator[None]:
     """Hold back the exporter's warnings and logs, and then leave both as they were."""
     with ExitStack() as restore, warnings.catch_warnings(action="ignore"):
         for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
@@ -91,7 +91,7 @@ def _export(network: Exportable) -> bytes:
             given = dict(zip(weights, inputs[len(example) :], strict=True))
             return torch.func.functional_call(network, given, inputs[: len(example)])
 
-    with quiet_exporter(), torch.no_grad():
+    with _quiet_exporter(), torch.no_grad():
         program = torch.onnx.export(
             Weightless().eval(),
             (*example, *weights.values()),
@@ -108,7 +108,7 @@ def _export(network: Exportable) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def _graph_of(network: Exportable, cache: Cache) -> bytes:
+def graph_of(network: Exportable, cache: Cache) -> bytes:
     """From this process's memory or the cache, or else exported now."""
     spec = network.spec.model_dump(exclude={"source", "crop"})
     key = cache_key(spec, [own.shape for own in network.example()], *map(version, ("torch", "timm", "onnxscript")))
@@ -142,7 +142,7 @@ def _check(graph: bytes, network: Exportable, file: Path) -> None:
 def save_graph(network: Exportable, file: Path, cache: Cache, notices: Notices) -> None:
     """Put a graph beside the network's weights in `file`, if it can be exported and then gives torch's outputs."""
     try:
-        graph = _graph_of(network.cpu().eval(), cache)
+        graph = graph_of(network.cpu().eval(), cache)
         _check(graph, network, file)
     except OSError:
         raise
