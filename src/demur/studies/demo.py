@@ -73,13 +73,10 @@ def demo(options: DemoOptions) -> Result:
         raise already_holds(folder, taken)
     say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
     development, new, site = _write_cohorts(folder, force)
-    steps = {
-        "1. Train on the first scanner": train(
-            development, folder / "train", recipe="demo", overrides=overrides, cache=cache, force=force
-        )
-    }
+    trained = train(development, folder / "train", recipe="demo", overrides=overrides, cache=cache, force=force)
     model = load(folder / "train" / "model")
     say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
+    steps = {"1. Train on the first scanner": trained}
     steps["2. Predict new cases"] = predict(model, new, out=folder / "predictions.csv", force=force)
     steps["3. Monitor the second scanner, without labels"] = monitor(
         model, site, folder / "monitor", cache=cache, force=force

@@ -173,11 +173,9 @@ def relative_path(folder: Path, path: Path) -> str:
     return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.10g}"
-
-
 def view_cells(view: View, folder: Path) -> dict[str, str]:
     """The cells that say what a row of a manifest in `folder` shows."""
-    cells = {"image": relative_path(folder, view.path), "frame": _number(view.frame), "mpp": _number(view.mpp)}
-    return cells | dict(zip(Box._fields, map(_number, view.box or [None] * 4), strict=True))
+    edges = zip(Box._fields, view.box or [None] * 4, strict=True)
+    numbers = {"frame": view.frame, "mpp": view.mpp, **dict(edges)}
+    cells = {name: "" if value is None else f"{value:.10g}" for name, value in numbers.items()}
+    return {"image": relative_path(folder, view.path), **cells}

@@ -149,6 +149,8 @@ class ScoredCohort:
 
     @property
     def labelled(self) -> CheckedCohort:
+        if self.cases.unlabelled.all():
+            raise InputError("None of the cases that are new to the model has a label.")
         return self.cases.without(self.cases.unlabelled, "missing_label", "It has no label.")
 
     def new_to_the_model(self, images: Collection[str], used_for: str, notices: Notices) -> "ScoredCohort":

@@ -134,15 +134,13 @@ def _from_a_fair_sample(site: ScoredCohort, request: _Request) -> Result:
     if settings.kind == "paper" and len(parent.members) * max(parent.members[0].head.passes, 1) < 2:
         raise InputError("The paper's policy gates on disagreement, and this model has only one member.")
     site = site.new_to_the_model(parent.provenance.images, "trained", notices)
-    if site.cases.unlabelled.all():
-        raise InputError("None of the cases that are new to the model has a label.")
-    evidence = _evidence(site, request)
+    labelled, evidence = site.labelled, _evidence(site, request)
     renewal = _renew(site, settings, evidence, notices)
     certificate, study, adapted = renewal
     others = [_renew(own, settings, evidence, Notices(quiet=True)) for own in _in_other_scopes(site, request)]
     card = request.write_model([certificate, *(other.certificate for other in others)])
 
-    frozen, labelled = site.triaged(site.decisions), site.labelled
+    frozen = site.triaged(site.decisions)
     found = AdaptedSite(
         **certificate.performance.fields(),
         **on_mapped_scale(site_thresholds(study, parent.seed), study.fit).fields(),

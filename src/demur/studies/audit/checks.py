@@ -1,11 +1,9 @@
 """What `audit` looks for: bad pictures, copies, and things other than the disease that tell the classes apart."""
 
-import os
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +31,7 @@ from demur.progress import track
 from demur.report.findings.breakdown import as_numbers, column
 from demur.stats.arrays import Bools, Floats
 from demur.stats.metrics import Ranking, bootstrap
+from demur.workers import parallel_map
 
 _TILES_PER_SLIDE = 4
 
@@ -89,11 +88,7 @@ def survey(cohort: Cohort, recipe: Recipe) -> Survey:
             colour[case] = np.mean(colours, axis=0)
         return CaseCheck(tuple(checks))
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-    try:
-        checks = list(track(pool.map(look, range(len(cohort))), f"Reading {cohort.name}", len(cohort)))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    checks = list(track(parallel_map(look, range(len(cohort))), f"Reading {cohort.name}", len(cohort)))
     cases = CheckedCohort.of(cohort, checks, {}, recipe.seed)
     return Survey(cases, [first_views[row] for row in cases.row], colour[cases.row])
 

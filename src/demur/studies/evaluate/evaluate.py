@@ -105,8 +105,6 @@ def evaluate(options: EvaluateOptions) -> Result:
         scored = score_cohort(predictor, to_score, outcome, options.cache, notices)
         scored = scored.new_to_the_model(predictor.card.provenance.images, "trained", notices)
         scored = scored.new_to_the_model(predictor.card.adaptation_images, "adapted", notices)
-        if scored.cases.unlabelled.all():
-            raise InputError("None of the cases that are new to the model has a label.")
         notices.add(*scored.predictor.scope_notices(scored.scores))
 
         card, everyone, decisions = scored.card, scored.cases, scored.decisions
