@@ -97,7 +97,7 @@ SAMPLES = {
     "coco": {"x.json": coco({}, {"category_id": 2, "bbox": [], "segmentation": [[30, 20, 60, 25, 40, 70]]})},
     "coco mask": {"x.json": coco({}, {"category_id": 2, "bbox": None, "segmentation": _COLUMNS})},
     "yolo": {"a.txt": YOLO, "data.yaml": "train: train.txt\nnames: [benign, malignant]", "train.txt": "./a.png"},
-    "darknet": {"a.txt": YOLO, "obj.data": "names = data/obj.names", "obj.names": "benign\nmalignant\n"},
+    "darknet": {"a.txt": YOLO, "obj.names": "benign\nmalignant\n"},
     "labelme": {"a.json": labelme(shape("benign"), shape("malignant", "polygon", POLYGON))},
     "labelme flags": {
         "a.json": labelme(

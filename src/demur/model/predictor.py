@@ -12,9 +12,9 @@ import pandas as pd
 
 from demur.data.boxes import Box, checked_box
 from demur.data.case import View
+from demur.data.checked import file_problems, nothing_usable, refuse, summarise
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import class_names, listed, outcomes
-from demur.data.problems import file_problems, nothing_usable, refuse, summarise
 from demur.errors import InputError, option
 from demur.files import file_digest
 from demur.io.reading import Purpose, Source, read_cohort

@@ -10,11 +10,10 @@ import numpy as np
 
 from demur.arguments import Cohorts, names
 from demur.data.case import UNUSABLE
-from demur.data.checked import CheckedCohort
+from demur.data.checked import CheckedCohort, file_problems, missing_labels, refuse, refuse_chosen
 from demur.data.cohort import Cohort
 from demur.data.labels import class_names, listed, may_mean_missing, outcomes, positive_classes
 from demur.data.policy import Evidence, Gate, PolicySettings
-from demur.data.problems import file_problems, missing_labels, refuse, refuse_chosen
 from demur.errors import InputError, option
 from demur.files import PathLike
 from demur.model.cache import Cache

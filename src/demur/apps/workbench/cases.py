@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict
 
 from demur.data.boxes import Box, Size
-from demur.data.problems import plan_of
+from demur.data.checked import plan_of
 from demur.errors import InputError, StorageError
 from demur.files import content_key
 from demur.model.table import Answer

@@ -20,6 +20,7 @@ Fields = dict[str, Any]
 YAML_BYTES = 2**20
 EXPORT_BYTES = 100 * 2**20
 """For XML or text that covers a whole cohort."""
+AND = " + "
 _LARGEST_NUMBER = 1e9
 _HEAD_BYTES = 4096
 
@@ -90,6 +91,11 @@ def text(value: object) -> str:
     if not isinstance(value, str | int | float):
         return ""
     return str(value).strip().encode(errors="replace").decode()
+
+
+def ticked(names: Iterable[str]) -> str:
+    """Several tags, flags or choices as one attribute's value."""
+    return AND.join(sorted(set(names) - {""}))
 
 
 def is_true(value: object) -> bool:

@@ -9,7 +9,6 @@ from xml.etree.ElementTree import Element
 from demur.data.boxes import Box
 from demur.data.cohort import SetAside
 from demur.errors import InputError
-from demur.io.layouts.attributes import ticked
 from demur.io.layouts.documents import (
     Fields,
     as_fields,
@@ -21,6 +20,7 @@ from demur.io.layouts.documents import (
     single_values,
     stated_size,
     text,
+    ticked,
 )
 from demur.io.layouts.shapes import (
     NO_AREA,

@@ -12,7 +12,6 @@ from demur.data.cohort import SetAside
 from demur.errors import InputError
 from demur.io.formats import IMAGE_SUFFIXES
 from demur.io.images.decoding import image_size
-from demur.io.layouts.attributes import ticked
 from demur.io.layouts.documents import (
     Fields,
     as_fields,
@@ -24,6 +23,7 @@ from demur.io.layouts.documents import (
     single_values,
     stated_size,
     text,
+    ticked,
 )
 from demur.io.layouts.shapes import NO_AREA, annotations_agree, box_of_brush, box_round, ellipse_box, pairs, turned_box
 from demur.io.locating import find_images, is_file, name_image_dir, split_named_by

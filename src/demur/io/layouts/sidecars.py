@@ -19,7 +19,6 @@ from demur.data.cohort import SetAside
 from demur.errors import InputError, option
 from demur.io import limits
 from demur.io.formats import stem_of
-from demur.io.layouts.attributes import ticked
 from demur.io.layouts.documents import (
     Fields,
     as_fields,
@@ -34,6 +33,7 @@ from demur.io.layouts.documents import (
     single_values,
     stated_size,
     text,
+    ticked,
 )
 from demur.io.layouts.shapes import NO_AREA, box_round, ellipse_box, join_groups, pairs, turned_box
 from demur.io.locating import (

@@ -24,7 +24,6 @@ from demur.io.locating import files_under, is_file, is_folder, is_image, is_spli
 from demur.io.rows import Listing, ReadOptions, Row
 
 YAML_SUFFIXES = (".yaml", ".yml")
-DESCRIBING_SUFFIXES = (*YAML_SUFFIXES, ".names", ".labels", ".data")
 _NAME_LISTS = ("classes.txt", "_classes.txt", "labels.txt", "class_names.txt", "names.txt")
 _USUAL_YAML = ("data.yaml", "data.yml", "dataset.yaml")
 _SUBSET_FOLDER = re.compile(r"obj_(.+)_data")
@@ -71,15 +70,6 @@ def _find(written: str, folders: Sequence[Path]) -> Path | None:
     return next((place for place in places if is_file(place) or is_folder(place)), None)
 
 
-def _add_splits(found: DataFile, entries: Iterable[tuple[str, object]], folders: Sequence[Path]) -> None:
-    for split, value in entries:
-        for written in dict.fromkeys(filter(None, map(text, as_list(value) or [value]))):
-            if place := _find(written, folders):
-                found.splits.append((split, place))
-            else:
-                found.notes.append(f"{found.files[0].name} names a split {split!r} that was not found.")
-
-
 def _listed_names(path: Path, encoding: str) -> dict[int, str]:
     return dict(enumerate(line.strip() for line in load_text(path, encoding, YAML_BYTES).rstrip().splitlines()))
 
@@ -99,41 +89,30 @@ def _read_data_yaml(path: Path, encoding: str) -> DataFile:
             raise InputError(f"{path.name}: kpt_shape is not two numbers, such as [4, 3]. Correct it.")
         found.keypoint_values = shape[0] * shape[1]
     base = text(document.get("path")).replace("\\", "/")
-    entries = ((key, value) for key, value in document.items() if is_split_name(key))
     folders = [path.parent / base, path.parent]
     if base_name := PurePosixPath(base).name:
         folders += [path.parent / base_name, path.parent / ".." / base_name]
-    _add_splits(found, entries, folders)
-    return found
-
-
-def _read_darknet_data(path: Path, encoding: str) -> DataFile:
-    lines = (line.partition("=") for line in load_text(path, encoding, YAML_BYTES).splitlines())
-    settings, found = {key.strip(): value.strip() for key, _, value in lines}, DataFile([path])
-    if (names := _find(settings.get("names", ""), [path.parent])) and is_file(names):
-        found.names = _listed_names(names, encoding)
-        found.files.append(names)
-    _add_splits(found, ((key, value) for key, value in settings.items() if is_split_name(key)), [path.parent])
+    for split in filter(is_split_name, document):
+        for written in dict.fromkeys(filter(None, map(text, as_list(document[split]) or [document[split]]))):
+            if place := _find(written, folders):
+                found.splits.append((split, place))
+            else:
+                found.notes.append(f"{path.name} names a split {split!r} that was not found.")
     return found
 
 
 def _description_in(path: Path, encoding: str) -> DataFile | None:
-    name, suffix = path.name.casefold(), path.suffix.lower()
-    if suffix in YAML_SUFFIXES:
-        is_data = name in _USUAL_YAML or re.search(r"""(?m)(^|[{,]\s*)["']?(names|nc|kpt_shape)\b""", head_of(path))
-        return _read_data_yaml(path, encoding) if is_data else None
-    if suffix == ".data":
-        return _read_darknet_data(path, encoding) if re.search(r"(?m)^names *=", head_of(path)) else None
-    if name in _NAME_LISTS or suffix in (".names", ".labels"):
-        names = _listed_names(path, encoding)
-        lists_images = any(own in line.lower() for line in names.values() for own in IMAGE_SUFFIXES)
-        return None if lists_images else DataFile([path], names)
-    return None
+    if path.suffix.lower() in YAML_SUFFIXES:
+        has_keys = re.search(r"""(?m)(^|[{,]\s*)["']?(names|nc|kpt_shape)\b""", head_of(path))
+        return _read_data_yaml(path, encoding) if has_keys or path.name.casefold() in _USUAL_YAML else None
+    names = _listed_names(path, encoding)
+    lists_images = any(own in line.lower() for line in names.values() for own in IMAGE_SUFFIXES)
+    return None if lists_images else DataFile([path], names)
 
 
 def describes(path: Path) -> bool:
     """Whether a file may hold class names, by its name alone."""
-    return path.name.casefold() in _NAME_LISTS or path.suffix.lower() in DESCRIBING_SUFFIXES
+    return path.name.casefold() in _NAME_LISTS or path.suffix.lower() in (*YAML_SUFFIXES, ".names", ".labels")
 
 
 def _descriptions(files: Iterable[Path], encoding: str) -> list[DataFile]:

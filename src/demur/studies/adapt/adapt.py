@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from demur.arguments import command, names
+from demur.data.checked import drawn_by_a_plan
 from demur.data.policy import Evidence, PolicySettings
-from demur.data.problems import drawn_by_a_plan
 from demur.errors import InputError, option
 from demur.model.card import Adaptation, Certificate, ModelCard, Named
 from demur.model.decide import Decider, Decisions

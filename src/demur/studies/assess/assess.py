@@ -13,10 +13,10 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from demur.arguments import command, names, values_of
+from demur.data.checked import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.cohort import counts_in_words
 from demur.data.labels import class_key, class_names, listed, positive_classes
 from demur.data.policy import GATE_REASONS, Evidence, PolicySettings
-from demur.data.problems import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.recipe import Recipe, Wording
 from demur.data.settings import validated
 from demur.errors import InputError, option

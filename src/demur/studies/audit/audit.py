@@ -10,11 +10,17 @@ from PIL import Image
 
 from demur.arguments import command, names
 from demur.data.case import UNUSABLE
-from demur.data.checked import CheckedCohort
+from demur.data.checked import (
+    MIDDLE_FRAME,
+    CheckedCohort,
+    file_problems,
+    label_conflicts,
+    missing_labels,
+    nothing_usable,
+)
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import class_key, class_names, positive_classes
 from demur.data.patients import Patients
-from demur.data.problems import MIDDLE_FRAME, file_problems, label_conflicts, missing_labels, nothing_usable
 from demur.data.recipe import Recipe
 from demur.data.settings import load_recipe
 from demur.files import content_key

@@ -9,9 +9,8 @@ import numpy as np
 
 from demur.data.boxes import GOOD_OVERLAP, Box
 from demur.data.case import UNUSABLE
-from demur.data.checked import CheckedCohort
+from demur.data.checked import CheckedCohort, file_problems, refuse
 from demur.data.cohort import Cohort
-from demur.data.problems import file_problems, refuse
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
 from demur.io.images.crops import outlined

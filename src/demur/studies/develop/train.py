@@ -8,8 +8,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from demur.arguments import command, names
-from demur.data.checked import CheckedCohort, check_classes_early, set_test_split_aside, training_cases
-from demur.data.problems import refuse_chosen
+from demur.data.checked import CheckedCohort, check_classes_early, refuse_chosen, set_test_split_aside, training_cases
 from demur.data.settings import load_recipe
 from demur.errors import option
 from demur.files import content_key

@@ -12,10 +12,9 @@ import pandas as pd
 from demur.arguments import command
 from demur.data.base import Strict
 from demur.data.case import CaseCheck
-from demur.data.checked import CheckedCohort
+from demur.data.checked import PLANNED_ID, CheckedCohort, planned_id
 from demur.data.labels import listed
 from demur.data.policy import Evidence, Gate, PolicySettings, Strata, TierName
-from demur.data.problems import PLANNED_ID, planned_id
 from demur.data.settings import Overrides
 from demur.errors import InputError, flag, option
 from demur.files import content_key
