@@ -30,6 +30,7 @@ from demur.stats.metrics import (
 )
 from demur.stats.uncertainty import Ensemble, RiskCoverage
 from demur.studies.assess.assess import as_given
+from demur.studies.develop.report import OverFolds
 
 seeds = st.integers(0, 10**6)
 
@@ -73,7 +74,8 @@ def test_separable_scores_have_no_slope():
 
 
 def test_table_6_mean_uses_the_population_sd():
-    assert metrics.mean_and_sd([0.9276, 0.9498, 0.9433, 0.9270, 0.9499]) == pytest.approx((0.9395, 0.0103), abs=5e-5)
+    spread = OverFolds.of([0.9276, 0.9498, 0.9433, 0.9270, 0.9499])
+    assert (spread.mean, spread.sd) == pytest.approx((0.9395, 0.0103), abs=5e-5)
 
 
 def test_random_order_areas_of_the_paper():

@@ -36,7 +36,7 @@ from demur.model.table import answer_for
 from demur.options import Reading, ServeOptions
 from demur.progress import Notices, say
 from demur.report.model_card import card_rows
-from demur.report.text import EVIDENCE, REASONS
+from demur.report.text import REASONS, evidence_in_words
 
 QUEUE = 32
 _STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
@@ -150,7 +150,7 @@ def describe(predictor: Predictor) -> ModelInfo:
         certificates=list(map(_summary, card.certificates_in(predictor.arithmetic))),
         found_boxes=found and _summary(found),
         adapted=own.site_map is not None,
-        evidence=EVIDENCE[own.policy.evidence],
+        evidence=evidence_in_words(own.policy.evidence),
         card=card_rows(card),
         metrics=own.performance.metrics,
         notice=RESEARCH_NOTICE,

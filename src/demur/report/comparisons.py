@@ -12,7 +12,6 @@ from demur.report.figures import BLUE, GREEN, GREY, ORANGE, panels, thinned
 from demur.report.findings.breakdown import (
     Breakdown,
     Comparison,
-    Difference,
     ReaderStudy,
     StrategyName,
     Subgroup,
@@ -23,7 +22,11 @@ from demur.report.findings.performance import Triaged
 from demur.report.findings.sites import POOLED, SiteResult, Sites
 from demur.report.page import Block, Chart, Section, Table
 from demur.report.text import NONE, TIER_NAMES, Terms, counted, estimate, goal_in_words, number, rate, share, threshold
-from demur.stats.metrics import Curve, net_benefit
+from demur.stats.metrics import Curve, Difference, net_benefit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _STRATEGIES: dict[StrategyName, str] = {
     "reader": "The reader",
@@ -36,45 +39,25 @@ _STRATEGIES: dict[StrategyName, str] = {
 _STANDINGS = {"holds": "holds", "fails": "fails", "too_few": "too few to tell", "closed": "closed"}
 _LIMITS = {"auroc": (0.5, 1.0), "calibration_slope": (0.0, 2.5), "observed_expected": (0.0, 2.5)}
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 def _subgroup_tables(name: str, levels: list[Subgroup]) -> list[Block]:
-    by_case = [
-        [
-            own.level,
-            f"{own.cases} ({own.positives})",
-            estimate(own.metrics.auroc, 2),
-            estimate(own.metrics.calibration_intercept, 2),
-        ]
-        for own in levels
-    ]
-    by_patient = [
-        [
-            own.level,
-            str(own.triage.decided.of),
-            share(own.triage.decided.value),
-            rate(own.triage.sensitivity),
-            rate(own.triage.ppv),
-        ]
-        for own in levels
-    ]
+    by_case, by_patient = [], []
+    for own in levels:
+        metrics, triage = (own.metrics.auroc, own.metrics.calibration_intercept), own.triage
+        by_case.append([own.level, f"{own.cases} ({own.positives})", *(estimate(metric, 2) for metric in metrics)])
+        decided = str(triage.decided.of), share(triage.decided.value)
+        by_patient.append([own.level, *decided, rate(triage.sensitivity), rate(triage.ppv)])
+    header = [name, "Cases (positive)", "AUROC", "Calibration intercept"]
     caption = "The same, over one case for each patient. No threshold is certified within a subgroup."
     return [
-        Table(
-            f"By {name}. A dash is undefined there.",
-            [name, "Cases (positive)", "AUROC", "Calibration intercept"],
-            by_case,
-        ),
+        Table(f"By {name}. A dash is undefined there.", header, by_case),
         Table(caption, [name, "Patients", "Decided", "Sensitivity", "Rule-in PPV"], by_patient),
     ]
 
 
 def subgroup_section(found: Breakdown) -> Section:
-    return Section(
-        "Subgroups", [table for name, own in found.subgroups.items() for table in _subgroup_tables(name, own)]
-    )
+    tables = [table for name, own in found.subgroups.items() for table in _subgroup_tables(name, own)]
+    return Section("Subgroups", tables)
 
 
 def _auroc_table(name: str, compared: Comparison) -> Table:
@@ -94,27 +77,14 @@ def _points(gain: Difference) -> str:
 
 
 def _reader_tables(name: str, study: ReaderStudy, terms: Terms) -> list[Block]:
-    strategies = study.strategies.items()
-    counts = [
-        [
-            _STRATEGIES[own],
-            *map(str, (found.procedures, found.spared, found.missed)),
-            rate(found.sensitivity),
-            rate(found.specificity),
-        ]
-        for own, found in strategies
-    ]
-    gains = [
-        [_STRATEGIES[own], _points(found.sensitivity_gain), _points(found.specificity_gain)]
-        for own, found in strategies
-        if own != "reader"
-    ]
-    header = [
-        "Who chooses",
-        terms.procedures[0].upper() + terms.procedures[1:],
-        "Needless ones spared",
-        f"{terms.positives.capitalize()} missed",
-    ]
+    counts, gains = [], []
+    for who, own in study.strategies.items():
+        patients = map(str, (own.procedures, own.spared, own.missed))
+        counts.append([_STRATEGIES[who], *patients, rate(own.sensitivity), rate(own.specificity)])
+        if who != "reader":
+            gains.append([_STRATEGIES[who], _points(own.sensitivity_gain), _points(own.specificity_gain)])
+    procedures = terms.procedures[0].upper() + terms.procedures[1:]
+    header = ["Who chooses", procedures, "Needless ones spared", f"{terms.positives.capitalize()} missed"]
     caption = (
         f"One case for each of {study.positives} positive and {study.negatives} negative patients. The reader acts "
         f"from {name} {study.acts_from}. If those grades decided who had a reference standard, they flatter the "
@@ -148,12 +118,8 @@ def _curves(cases: Triaged, extra: pd.DataFrame, name: str, study: ReaderStudy |
             axes[0].plot(acts[~label].mean(), acts[label].mean(), mark, color=colour, label=title, clip_on=False)
             axes[1].plot(risks, net_benefit(label, acts.astype(float), risks)[0], dashes, color=colour, label=title)
         axes[1].plot(risks, everyone, ":", color=GREY, label="Act on every case")
-        axes[1].set(
-            xlabel="Risk at which you would act",
-            ylabel="Net benefit",
-            title="Decision curves",
-            ylim=(0, 1.1 * label.mean()),
-        )
+        axes[1].set(xlabel="Risk at which you would act", ylabel="Net benefit", title="Decision curves")
+        axes[1].set_ylim(0, 1.1 * label.mean())
         axes[1].legend(loc="lower left")
     axes[0].legend(loc="lower right")
     return figure
@@ -170,25 +136,13 @@ def comparison_section(
         if compared.difference.value is not None:
             caption = f"The model and {name} on the same cases. The higher curve is the better one."
             blocks.append(Chart(f"comparison_{place}", caption, partial(_curves, cases, extra, name, compared.reader)))
-    if found.added_value:
-        rows = [
-            [
-                in_a_row(own.columns),
-                str(own.cases),
-                estimate(own.without_image),
-                estimate(own.with_image),
-                estimate(own.gain),
-            ]
-            for own in found.added_value
-        ]
-        caption = "Does the image add anything? The cross-validated AUROC of logistic models, with 95% intervals."
-        blocks.append(Table(caption, ["Known already", "Cases", "Without the image", "With it", "Change"], rows))
+    rows = [
+        [in_a_row(own.columns), str(own.cases), *map(estimate, (own.without_image, own.with_image, own.gain))]
+        for own in found.added_value
+    ]
+    caption = "Does the image add anything? The cross-validated AUROC of logistic models, with 95% intervals."
+    blocks.append(Table(caption, ["Known already", "Cases", "Without the image", "With it", "Change"], rows))
     return Section("Comparisons", blocks)
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 
 def _bar(axis: "Axes", row: int, found: Interval | None, colour: str, mark: str) -> None:
@@ -221,15 +175,8 @@ def _forest(found: Sites) -> "Figure":
 def _metrics_row(site: SiteResult) -> list[str]:
     own = site.metrics
     calibration = (estimate(found, 2) for found in (own.calibration_slope, own.observed_expected))
-    counts = f"{site.cases} ({site.positives})"
-    return [
-        site.name,
-        counts,
-        estimate(own.auroc),
-        *calibration,
-        _STANDINGS[site.calibration.verdict],
-        share(site.triage.by_case.decided.value),
-    ]
+    verdict, decided = _STANDINGS[site.calibration.verdict], share(site.triage.by_case.decided.value)
+    return [site.name, f"{site.cases} ({site.positives})", estimate(own.auroc), *calibration, verdict, decided]
 
 
 def _target_rows(site: SiteResult) -> list[list[str]]:
@@ -246,16 +193,10 @@ def _target_rows(site: SiteResult) -> list[list[str]]:
 
 
 def _pooled_table(found: Sites) -> Table:
-    rows = [
-        [
-            POOLED[metric].title,
-            str(len(own.inputs)),
-            estimate(own.mean),
-            number(own.tau),
-            estimate(own.new_site) if own.new_site else "needs three sites",
-        ]
-        for metric, own in found.pooled.items()
-    ]
+    rows = []
+    for metric, own in found.pooled.items():
+        new_site = estimate(own.new_site) if own.new_site else "needs three sites"
+        rows.append([POOLED[metric].title, str(len(own.inputs)), estimate(own.mean), number(own.tau), new_site])
     caption = (
         "Random effects (REML, Hartung-Knapp), on the logit of AUROC and the log of observed : expected. Tau is the SD "
         "between sites on that scale. A site counts where its figure and variance are defined."
@@ -273,17 +214,13 @@ def sites_section(found: Sites | None) -> Section:
             "tests the recipe; the final model has learned from them all. The worst site is first."
         )
     header = ["Site", "Cases (positive)", "AUROC", "Calibration slope", "Observed : expected", "Calibration", "Decided"]
+    target_header = ["Site", "Target", "Threshold", "Observed (95% CI)", "Verdict"]
     targets = [row for site in found.results for row in _target_rows(site)]
     caption = "Forest plot, with 95% intervals; the dotted line is perfect. An interval may run past its axis."
     blocks: list[Block] = [
         opening,
         Table("Discrimination and calibration, over every case.", header, list(map(_metrics_row, found.results))),
-        Table(
-            "The targets, over one case for each patient.",
-            ["Site", "Target", "Threshold", "Observed (95% CI)", "Verdict"],
-            targets,
-            2,
-        ),
+        Table("The targets, over one case for each patient.", target_header, targets, 2),
         Chart("forest", caption, partial(_forest, found)),
     ]
-    return Section("Sites", [*blocks, _pooled_table(found)] if found.pooled else blocks)
+    return Section("Sites", [*blocks, _pooled_table(found)])

@@ -86,13 +86,8 @@ def reliability(label: Bools, probabilities: Mapping[str, Floats]) -> "Figure":
         )
         for x, count in zip(predicted, cases, strict=True):
             axis.text(x, 1.04, str(count), ha="center", fontsize=6.5, color=GREY)
-        axis.set(
-            xlabel="Predicted probability",
-            ylabel="Share of cases that are positive",
-            title=title,
-            xlim=(-0.03, 1.03),
-            ylim=(-0.03, 1.1),
-        )
+        axis.set(xlabel="Predicted probability", ylabel="Share of cases that are positive", title=title)
+        axis.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.1))
     return figure
 
 
@@ -120,17 +115,13 @@ def risk_coverage(cases: Triaged) -> "Figure":
     for (name, score), colour, dashes in zip(scores.items(), SERIES, DASHES, strict=False):
         curve = RiskCoverage.of(cases.wrong, score)
         coverage, risk = thinned(curve.coverage, curve.risk)
-        look = {"color": GREY, "linestyle": ":"} if name == "random" else {"color": colour, "linestyle": dashes}
-        selective.plot(coverage, risk, label=SCORE_NAMES[name], **look)  # type: ignore[arg-type]
-        generalised.plot(coverage, risk * coverage, label=SCORE_NAMES[name], **look)  # type: ignore[arg-type]
-    selective.set(
-        xlabel="Coverage: share of cases kept", ylabel="Error rate among the kept cases", title="Selective risk (AURC)"
-    )
-    generalised.set(
-        xlabel="Coverage: share of cases kept",
-        ylabel="Kept and wrong, as a share of all",
-        title="Generalised risk (AUGRC)",
-    )
+        if name == "random":
+            colour, dashes = GREY, ":"
+        selective.plot(coverage, risk, dashes, color=colour, label=SCORE_NAMES[name])
+        generalised.plot(coverage, risk * coverage, dashes, color=colour, label=SCORE_NAMES[name])
+    kept = "Coverage: share of cases kept"
+    selective.set(xlabel=kept, ylabel="Error rate among the kept cases", title="Selective risk (AURC)")
+    generalised.set(xlabel=kept, ylabel="Kept and wrong, as a share of all", title="Generalised risk (AUGRC)")
     generalised.legend()
     return figure
 
@@ -173,14 +164,8 @@ def learning_curves(histories: Sequence[Sequence[Mapping[str, float]]], monitor:
     figure, axes = panels(len(shown), 2.8)
     for axis, (name, title) in zip(axes, shown.items(), strict=True):
         for history in histories:
-            axis.plot(
-                [line["epoch"] for line in history],
-                [line[name] for line in history],
-                ".-",
-                color=BLUE,
-                alpha=0.5,
-                linewidth=1,
-            )
+            epochs, values = [line["epoch"] for line in history], [line[name] for line in history]
+            axis.plot(epochs, values, ".-", color=BLUE, alpha=0.5, linewidth=1)
         axis.set(xlabel="Epoch", ylabel=title)
         axis.locator_params(axis="x", integer=True)
     return figure

@@ -6,6 +6,7 @@ from demur.data.cohort import Problem
 from demur.data.crop import Crop
 from demur.data.performance import Counts
 from demur.data.policy import Tier
+from demur.errors import option
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.study import Characteristics, CohortDescription, Study
 from demur.report.page import Block, Bullets, Section, Table
@@ -18,11 +19,8 @@ _COVERED = (
     "Model output: probabilities, tiers, and how the thresholds were chosen",
     "Performance: discrimination, calibration and net benefit, with intervals",
     "Model updating: recalibration, shown apart from the frozen result (adapt and assess)",
-    "Fairness: results in the subgroups named with --by",
 )
-_COVERED_WITH_MODEL = (
-    "Predictors and model specification: the preprocessing, the networks and the internal validation",
-)
+_OF_THE_MODEL = "Predictors and model specification: the preprocessing, the networks and the internal validation"
 _FOR_AUTHORS = (
     "The clinical context, the intended users and the place in the care pathway",
     "Sources and dates of the data, the setting, eligibility, and treatments received",
@@ -39,10 +37,10 @@ def problem_rows(problems: Sequence[Problem]) -> list[list[str]]:
     return [[problem.id, problem.problem, problem.detail] for problem in problems]
 
 
-def left_out_table(caption: str, problems: Sequence[Problem]) -> list[Block]:
+def left_out_table(caption: str, problems: Sequence[Problem]) -> Table:
     if len(problems) > _MAX_LISTED:
         caption += f" The first {_MAX_LISTED} of {len(problems)}; metrics.json has them all."
-    return [Table(caption, ["Case", "Problem", "Detail"], problem_rows(problems[:_MAX_LISTED]), 3)] if problems else []
+    return Table(caption, ["Case", "Problem", "Detail"], problem_rows(problems[:_MAX_LISTED]), 3)
 
 
 def _cohort_section(cohort: CohortDescription, totals: Counts, terms: Terms, more: Sequence[Block]) -> Section:
@@ -61,7 +59,7 @@ def _cohort_section(cohort: CohortDescription, totals: Counts, terms: Terms, mor
     patients = "Patients, assumed" if cohort.without_patient else "Patients"
     table = Table(caption, ["Class", "Counts as", "Cases", patients, "Share of cases"], rows, 2)
     left_out = left_out_table("Cases left out, or sent to review unscored.", cohort.left_out)
-    return Section("Cohort", [table, *more, *left_out])
+    return Section("Cohort", [table, *more, left_out])
 
 
 def _characteristics_section(found: Characteristics) -> Section:
@@ -75,9 +73,8 @@ def _characteristics_section(found: Characteristics) -> Section:
 def descriptions(card: ModelCard | None, cohort: CohortDescription | None) -> list[str]:
     """What the user said of the model and of each cohort."""
     said = {card.name: card.about.description} if card else {}
-    return [
-        f"{name}: {text}" for name, text in (*said.items(), *(cohort.descriptions.items() if cohort else ())) if text
-    ]
+    named = [*said.items(), *(cohort.descriptions.items() if cohort else ())]
+    return [f"{name}: {text}" for name, text in named if text]
 
 
 def _trained_on(card: ModelCard, terms: Terms) -> str:
@@ -92,21 +89,13 @@ def _trained_on(card: ModelCard, terms: Terms) -> str:
 
 def _crop_in_words(crop: Crop) -> str:
     switches = {"square": crop.square, "grey": crop.grayscale, "autocontrast": crop.autocontrast}
-    return ", ".join(
-        [
-            f"{crop.size} px",
-            f"{percent(crop.margin)} margin",
-            crop.resize,
-            *(name for name, on in switches.items() if on),
-        ]
-    )
+    used = (name for name, on in switches.items() if on)
+    return ", ".join([f"{crop.size} px", f"{percent(crop.margin)} margin", crop.resize, *used])
 
 
 def _networks_in_words(card: ModelCard) -> str:
-    head, trunks = (
-        card.members[0].head,
-        dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks),
-    )
+    head = card.members[0].head
+    trunks = dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks)
     text = f"{len(card.members)} {'heads on frozen' if head.kind == 'tokens' else 'fine-tuned'} {', '.join(trunks)}"
     return f"{text}, with {head.passes} dropout passes each." if head.passes else f"{text}."
 
@@ -129,34 +118,25 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     certificate, recipe, terms = card.certificate, card.provenance.recipe_outline, Terms.of(card)
     gate, site_map = certificate.gate, certificate.site_map
     crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
+    classes = ", ".join(map(terms.shown, card.classes))
+    source = "held-out" if recipe.protocol == "holdout" else "out-of-fold"
+    method = f"{recipe.folds} folds, thresholds from {source} cases, calibration: {recipe.calibration}"
+    gating = f"Cases with unfamiliarity above {gate.cutoff:.3g} go to review." if gate.enabled else "Off."
     rows = [
         ("Name", f"{card.name}. {card.about.description}".strip()),
-        (
-            "Task",
-            f"Triage among the classes {', '.join(map(terms.shown, card.classes))}. Positive: {terms.positive_class}.",
-        ),
+        ("Task", f"Triage among the classes {classes}. Positive: {terms.positive_class}."),
         ("Input", f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {crops}."),
         ("Networks", _networks_in_words(card)),
         ("Trained on", _trained_on(card, terms)),
-        (
-            "Method",
-            f"Recipe {recipe.name}: {recipe.folds} folds, thresholds from "
-            f"{'held-out' if recipe.protocol == 'holdout' else 'out-of-fold'} cases, calibration: "
-            f"{recipe.calibration}, seed {card.seed}.",
-        ),
+        ("Method", f"Recipe {recipe.name}: {method}, seed {card.seed}."),
         *(("Certificate", _certificate_in_words(own, terms)) for own in card.certificates),
-        (
-            "Familiarity gate",
-            f"Cases with unfamiliarity above {gate.cutoff:.3g} go to review." if gate.enabled else "Off.",
-        ),
+        ("Familiarity gate", gating),
     ]
     if adapted := certificate.adaptation:
-        mapped = (
-            f"slope {site_map.slope:.3g} and intercept {site_map.intercept:.3g}" if site_map else "no recalibration"
-        )
+        line = f"slope {site_map.slope:.3g} and intercept {site_map.intercept:.3g}" if site_map else "no recalibration"
         where = f"patients of {adapted.site.name}" if adapted.site else "local patients"
         rows.append(
-            ("Adapted", f"From the model with id {adapted.parent}, on {adapted.patients} {where}, with {mapped}.")
+            ("Adapted", f"From the model with id {adapted.parent}, on {adapted.patients} {where}, with {line}.")
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
     limits += f" {label_scope(certificate.policy)}"
@@ -179,13 +159,21 @@ def closing_sections(
     own_model: bool = True,
 ) -> list[Section]:
     """The cohort with `more` beneath it, its characteristics, the model card of `rows`, and the checklist."""
-    covered = (*_COVERED, *_COVERED_WITH_MODEL) if own_model else _COVERED
-    left = _FOR_AUTHORS if own_model else (*_COVERED_WITH_MODEL, *_FOR_AUTHORS)
+    covered, left = [*_COVERED, f"Fairness: results in the subgroups named with {option('by')}"], list(_FOR_AUTHORS)
+    if own_model:
+        covered.append(_OF_THE_MODEL)
+    else:
+        left.insert(0, _OF_THE_MODEL)
+    checklist: list[Block] = [
+        "demur's reports supply:",
+        Bullets(covered),
+        "Only the authors can supply:",
+        Bullets(left),
+    ]
+    cohort = _cohort_section(found, totals, terms, more)
     return [
-        _cohort_section(found, totals, terms, more),
+        cohort,
         _characteristics_section(found.characteristics),
         card_section(rows),
-        Section(
-            "TRIPOD+AI", ["demur's reports supply:", Bullets(covered), "Only the authors can supply:", Bullets(left)]
-        ),
+        Section("TRIPOD+AI", checklist),
     ]

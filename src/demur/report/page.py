@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 _GALLERY_SIDE = 224
 _PRINT_DPI = 300
 _LARGEST_PRINT, _CHARACTERS_AT_LARGEST = 9.6, 2400
+
+Pictures = Sequence[tuple[Image.Image, str]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Chart:
 @dataclass(frozen=True)
 class Gallery:
     caption: str
-    pictures: Sequence[tuple[Image.Image, str]]
+    pictures: Pictures
 
 
 @dataclass(frozen=True)
@@ -110,8 +112,13 @@ def save_chart(chart: Chart, folder: Path) -> str:
     return _data_uri((folder / f"{chart.name}.svg").read_bytes(), "svg+xml")
 
 
-def _shows_patients(block: Any) -> bool:
-    return isinstance(block, Gallery) or (isinstance(block, Chart) and block.patient_pixels)
+def _is_shown(block: Block, images: bool) -> bool:
+    """An empty table or gallery is left out, and so are patients' pixels unless `images` are wanted."""
+    if isinstance(block, Gallery):
+        return images and bool(block.pictures)
+    if isinstance(block, Chart):
+        return images or not block.patient_pixels
+    return bool(block.rows if isinstance(block, Table) else block)
 
 
 def _distinct(header: Sequence[str]) -> list[str]:
@@ -142,9 +149,7 @@ def _summary_page(template: Template, summary: Summary) -> str:
 
 
 def write_report(report: Report, notices: Sequence[str], folder: Path, images: bool = True) -> None:
-    kept = (
-        Section(part.title, [b for b in part.blocks if images or not _shows_patients(b)]) for part in report.sections
-    )
+    kept = (Section(part.title, [b for b in part.blocks if _is_shown(b, images)]) for part in report.sections)
     sections = [section for section in kept if section.blocks]
     (folder / "figures").mkdir(exist_ok=True)
     charts = (block for section in sections for block in section.blocks if isinstance(block, Chart))

@@ -12,7 +12,6 @@ from demur.report.findings.performance import Triaged
 from demur.report.findings.targets import LabellingForecast, Thresholds
 from demur.report.page import Block, Chart, Section, Table
 from demur.report.text import (
-    EVIDENCE,
     NONE,
     REASONS,
     SCORE_NAMES,
@@ -20,6 +19,7 @@ from demur.report.text import (
     Terms,
     counted,
     estimate,
+    evidence_in_words,
     goal_in_words,
     label_scope,
     number,
@@ -109,14 +109,12 @@ def half_section(found: Performance, beside: Mapping[str, Performance]) -> Secti
         [title, *(counted(getattr(own.at_half.by_patient, title.lower())) for own in results.values())]
         for title in _BINARY_RATES
     ]
-    return Section(
-        "If every case were decided at 0.5",
-        [
-            Table("The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix),
-            Table("Its rates, over every case.", ["", *results], by_case),
-            Table("Over one case for each patient, with exact 95% intervals.", ["", *results], by_patient),
-        ],
-    )
+    tables = [
+        Table("The confusion matrix.", ["Reference standard", "Called positive", "Called negative"], matrix),
+        Table("Its rates, over every case.", ["", *results], by_case),
+        Table("Over one case for each patient, with exact 95% intervals.", ["", *results], by_patient),
+    ]
+    return Section("If every case were decided at 0.5", tables)
 
 
 def selective_section(cases: Triaged, found: Performance, beside: Mapping[str, Performance]) -> Section:
@@ -171,9 +169,7 @@ def outcome_blocks(found: Performance, terms: Terms, beside: Mapping[str, Perfor
         for name, tier in (("rule_out", tiers.rule_out), ("review", tiers.review), ("rule_in", tiers.rule_in))
     ]
     header = ["Tier", "Cases", "Positive", "Negative", "Share of cases", "Share positive"]
-    blocks: list[Block] = [
-        Table(f"Tier by reference standard. The positive class is {terms.positive_class}.", header, rows)
-    ]
+    blocks = [Table(f"Tier by reference standard. The positive class is {terms.positive_class}.", header, rows)]
     caption = "The policy's figures, with exact 95% intervals."
     if not each_is_a_patient:
         by_case = {title: own.triage.by_case for title, own in results.items()}
@@ -204,9 +200,9 @@ def evidence_blocks(policy: Policy) -> list[Block]:
         caption += f" {policy.unknown} have a missing or unblinded label, which counts as an error in either tier."
     if policy.max_mutual_information is not None:
         caption += f" Cases with mutual information above {policy.max_mutual_information:.3g} nats go to review."
-    evidence = EVIDENCE[policy.evidence]
+    evidence = evidence_in_words(policy.evidence)
     if policy.bound_evidence:
-        evidence += f" {EVIDENCE[policy.bound_evidence]}"
+        evidence += f" {evidence_in_words(policy.bound_evidence)}"
     if policy.kind in ("certified", "expected"):
         evidence += " A bound speaks only for cases drawn like these, and each tier's confidence is its own."
     evidence += f" {label_scope(policy)}"
@@ -216,19 +212,10 @@ def evidence_blocks(policy: Policy) -> list[Block]:
 
 def targets_section(found: Thresholds, how: str, forecast: LabellingForecast | None = None) -> Section:
     """`how` is the report's word for figures from thresholds that other folds set."""
-    rows = [
-        [
-            TIER_NAMES[row.tier],
-            goal_in_words(row),
-            threshold(row.threshold),
-            share(row.final_share),
-            share(row.share),
-            share(row.observed) if row.share else NONE,
-            share(row.decided),
-            row.flags,
-        ]
-        for row in found.targets
-    ]
+    rows = []
+    for row in found.targets:
+        shares = map(share, (row.final_share, row.share, row.observed if row.share else None, row.decided))
+        rows.append([TIER_NAMES[row.tier], goal_in_words(row), threshold(row.threshold), *shares, row.flags])
     header = ["Tier", "Target", "Threshold", "In tier", "In tier*", "Achieved*", "Decided*", "Option"]
     caption = (
         f"Certified targets against the share decided, changing one tier at a time. *{how.capitalize()}: with "

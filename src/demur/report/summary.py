@@ -103,18 +103,45 @@ def icon_array(found: Thousand) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Summary:
-    title: str
-    purpose: str
-    learned_from: str
+    card: ModelCard
     tested_on: str
     results: list[Verdict]
-    more_results: int
-    also_fails: str
     pictured: str
     thousands: list[Thousand]
     promised: list[str]
     not_promised: list[str]
-    terms: Terms
+    more_results: int = 0
+    also_fails: str = ""
+
+    @property
+    def terms(self) -> Terms:
+        return Terms.of(self.card)
+
+    @property
+    def purpose(self) -> str:
+        card, terms = self.card, self.terms
+        seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
+        if card.finds_lesions:
+            seen = "a lesion, which it finds unless a person has boxed it,"
+        sorting = (
+            f"It asks of {seen} whether it is {terms.positive_class}, and then rules that out "
+            f"(“{terms.tier('rule_out')}”), rules it in (“{terms.tier('rule_in')}”) or leaves it to a person "
+            f"(“{terms.tier('review')}”)."
+        )
+        return f"{card.about.description.removesuffix('.')}. {sorting}" if card.about.description else sorting
+
+    @property
+    def learned_from(self) -> str:
+        card, terms = self.card, self.terms
+        made = card.provenance
+        positives = sum(made.class_counts.get(name, 0) for name in card.positive)
+        text = f"{made.cases:,} cases, {positives:,} of them {terms.positives}"
+        if made.trained_on:
+            text += f", from {sources_in_words(made.trained_on)}"
+        if adapted := card.certificate.adaptation:
+            site = f" of {adapted.site.name}" if adapted.site else ""
+            text += f". Its thresholds were then set on {adapted.patients:,} patients{site}"
+        return f"{text}. It sees the image alone."
 
 
 @dataclass(frozen=True)
@@ -166,10 +193,8 @@ def _beside_readers(found: Study, terms: Terms) -> list[Verdict]:
         if compared.reader:
             text += f" {against_the_reader(compared.reader, terms)}"
         if compared.left_out:
-            text += (
-                f" This leaves out {compared.left_out:,} of {compared.cases + compared.left_out:,} cases, which lack a "
-                "score."
-            )
+            total = compared.cases + compared.left_out
+            text += f" This leaves out {compared.left_out:,} of {total:,} cases, which lack a score."
         text += "".join(f" {added_in_words(own).text}." for own in found.added_value if own.columns == [name])
         verdicts.append(Verdict(standing, text))
     return verdicts
@@ -185,36 +210,10 @@ def tested_at_sites(sites: Sites | None) -> list[Tested]:
 def sources_in_words(sources: Sequence[Named]) -> str:
     """Descriptions are given only while there is room for them."""
     with_text = sum(len(own.description) for own in sources) <= 300
-    return in_a_row(
-        [
-            f"{own.name} ({own.description.removesuffix('.')})" if own.description and with_text else own.name
-            for own in sources
-        ]
+    described = (
+        f"{own.name} ({own.description.removesuffix('.')})" if own.description else own.name for own in sources
     )
-
-
-def training_sentence(card: ModelCard, terms: Terms) -> str:
-    made = card.provenance
-    positives = sum(made.class_counts.get(name, 0) for name in card.positive)
-    text = f"{made.cases:,} cases, {positives:,} of them {terms.positives}"
-    if made.trained_on:
-        text += f", from {sources_in_words(made.trained_on)}"
-    if adapted := card.certificate.adaptation:
-        site = f" of {adapted.site.name}" if adapted.site else ""
-        text += f". Its thresholds were then set on {adapted.patients:,} patients{site}"
-    return f"{text}. It sees the image alone."
-
-
-def purpose_sentence(card: ModelCard, terms: Terms) -> str:
-    seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
-    if card.finds_lesions:
-        seen = "a lesion, which it finds unless a person has boxed it,"
-    sorting = (
-        f"It asks of {seen} whether it is {terms.positive_class}, and then rules that out "
-        f"(“{terms.tier('rule_out')}”), rules it in (“{terms.tier('rule_in')}”) or leaves it to a person "
-        f"(“{terms.tier('review')}”)."
-    )
-    return f"{card.about.description.removesuffix('.')}. {sorting}" if card.about.description else sorting
+    return in_a_row(list(described) if with_text else [own.name for own in sources])
 
 
 def _share_missed(tested: Tested) -> float:
@@ -256,17 +255,13 @@ def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTes
 
 def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: bool) -> tuple[list[str], list[str]]:
     """What is promised, and what is not. A target that failed any `external` test is not."""
-    on_tiers = [_on_a_tier(name, card, external) for name in card.certificate.policy.tiers]
+    names = list(card.certificate.policy.tiers)
+    on_tiers = [_on_a_tier(name, card, external) for name in names]
     promised = [text for is_promised, text in on_tiers if is_promised]
     not_promised = [text for is_promised, text in on_tiers if not is_promised]
     for other in card.certificates_in(card.certificate.scope.arithmetic)[1:]:
         of_other = card.led_by(other)
-        lost = [
-            name
-            for name in card.certificate.policy.tiers
-            if _on_a_tier(name, card, external)[0] and not _on_a_tier(name, of_other, external)[0]
-        ]
-        if lost:
+        if any(_on_a_tier(name, card, external)[0] and not _on_a_tier(name, of_other, external)[0] for name in names):
             not_promised.append(f"All of that for {other.scope.cases}. The full report says what then holds.")
         elif promised:
             promised.append(f"The same, by a test of its own, for {other.scope.cases}.")
@@ -284,22 +279,18 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
     return promised or ["Nothing, so far."], not_promised
 
 
-def summary_of(
-    found: Study, card: ModelCard, tested: Sequence[Tested], first: Sequence[Verdict], tested_on: str
-) -> Summary:
+def summary_of(found: Study, card: ModelCard, tested: Sequence[Tested], tested_on: str) -> Summary:
     """`tested` begins with the worst result, which is the one that is pictured if it has both classes."""
     terms = Terms.of(card)
     worst, *others = (result_in_words(own, terms) for own in tested)
-    results = [*first, *worst_first([worst, *_beside_readers(found, terms), *others])]
+    results = worst_first([worst, *_beside_readers(found, terms), *others])
     failures_left_off = [verdict for verdict in results[MOST_RESULTS:] if verdict.status == "fails"]
     pictured = tested[0] if thousands(tested[0].found) else max(tested, key=_share_missed)
     unshown = [own.where.partition(",")[0] for own in tested if result_in_words(own, terms) in failures_left_off]
     external = {own.where: own.found for own in tested if isinstance(own.found, FrozenTest)}
     promised, not_promised = promises(card, external, found.without_patient > 0)
     return Summary(
-        title=card.name,
-        purpose=purpose_sentence(card, terms),
-        learned_from=training_sentence(card, terms),
+        card=card,
         tested_on=tested_on,
         results=results[:MOST_RESULTS],
         more_results=len(results[MOST_RESULTS:]),
@@ -308,7 +299,6 @@ def summary_of(
         thousands=thousands(pictured.found),
         promised=promised,
         not_promised=not_promised,
-        terms=terms,
     )
 
 

@@ -9,6 +9,7 @@ from demur.data.labels import listed
 from demur.data.performance import Interval, Proportion, Standing
 from demur.data.policy import NOT_RECORDED, Metric, Policy, Tier
 from demur.data.recipe import Wording
+from demur.errors import option
 from demur.model.card import ModelCard
 from demur.stats.policy import ppv_condition
 
@@ -40,13 +41,13 @@ REASONS = {
     "tier_closed": "its tier is closed",
     "gray_zone": "between the thresholds",
 }
-EVIDENCE = {
+_EVIDENCE = {
     "exact": "Exact: these cases played no part in training or selecting the model.",
     "cross-validated": "Cross-validated: out-of-fold cases stand in for the final model, so the bound is approximate.",
     "held-out": "Held out: these cases were not trained on, but they helped to choose checkpoints or to set the "
     "gate, so the bound is approximate.",
     "unverified": "Unverified: the bound holds only if these cases played no part in training or selecting the "
-    "model, and each row names its patient. The notes say what is in doubt; assess needs --independent.",
+    "model, and each row names its patient. The notes say what is in doubt; assess needs {independent}.",
     "expected": "Expected: a sensitivity or specificity target is met on average over the samples that a site could "
     "draw, and this one sample may miss it. That is no certificate. Its lower bound is what the cases do support.",
     "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
@@ -67,6 +68,11 @@ def share(value: float | None, digits: int = 1) -> str:
     if 0 < 100 * value < step / 2:
         return f"<{step:.{digits}f}%"
     return f">{100 - step:.{digits}f}%" if 100 - step / 2 <= 100 * value < 100 else f"{100 * value:.{digits}f}%"
+
+
+def roughly(count: int) -> str:
+    """To two significant digits."""
+    return f"{round(count, 2 - len(str(count))):,}"
 
 
 def percent(exact: float) -> str:
@@ -95,6 +101,10 @@ def threshold(value: float | None) -> str:
     if value is None:
         return "closed"
     return f"{value:.4g}" if value < 0.999 else f"{value:.8g}"
+
+
+def evidence_in_words(evidence: str) -> str:
+    return _EVIDENCE[evidence].format(independent=option("independent", True))
 
 
 class _Goal(Protocol):

@@ -112,11 +112,8 @@ def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
         if tier.threshold is None:
             verdicts.append(Verdict("closed", " ".join(found.closed[name])))
             if in_tier.count:
-                text = (
-                    f"It did open in some folds. The {share(in_tier.value)} of cases that it took there will go "
-                    "to review."
-                )
-                verdicts.append(Verdict("closed", text))
+                text = f"The {share(in_tier.value)} of cases that it took there will go to review."
+                verdicts.append(Verdict("closed", f"It did open in some folds. {text}"))
             continue
         text = open_tier_sentence(name, tier, found.policy)
         if in_tier.count:
@@ -149,8 +146,7 @@ def _target_verdict(name: TierName, check: TargetCheck, rates: Rates) -> Verdict
         return Verdict(
             "fails",
             f"{tier} fails: {missed} of the {rates.npv.of} patients that it ruled out were positive, which is "
-            "above its "
-            f"ceiling on risk. As for its target of {goal}, {seen}.",
+            f"above its ceiling on risk. As for its target of {goal}, {seen}.",
         )
     opening = {
         "holds": f"{tier} reaches its target of {goal}",
@@ -173,6 +169,12 @@ def frozen_verdicts(found: FrozenTest, development: Headline | None = None) -> l
     return worst_first([calibration, *target_verdicts(found), discrimination_verdict(found, development)])
 
 
+def failures(found: FrozenTest) -> str:
+    """The sentences of every verdict that fails. Empty if none does."""
+    verdicts = [*target_verdicts(found), discrimination_verdict(found), calibration_verdict(found)]
+    return " ".join(verdict.text for verdict in verdicts if verdict.status == "fails")
+
+
 def _pooled_verdict(found: Sites) -> Verdict:
     if not (auroc := found.pooled.get("auroc")):
         return Verdict("too_few", "Fewer than two sites have an AUROC, so nothing can be said of sites in general.")
@@ -187,16 +189,10 @@ def site_verdicts(found: Sites | None) -> list[Verdict]:
     """Each site's failures, then how the sites rank."""
     if found is None:
         return []
-    verdicts = []
-    for site in found.results:
-        where = f"At {site.name}, left out of training" if found.left_out else f"At {site.name}"
-        own = [*target_verdicts(site), discrimination_verdict(site), calibration_verdict(site)]
-        if failures := [verdict.text for verdict in own if verdict.status == "fails"]:
-            verdicts.append(Verdict("fails", f"{where}: {' '.join(failures)}"))
-    ranked = sorted(
-        (site for site in found.results if site.metrics.auroc.value is not None),
-        key=lambda site: site.metrics.auroc.value or 0,
-    )
+    how = ", left out of training" if found.left_out else ""
+    verdicts = [Verdict("fails", f"At {site.name}{how}: {failures(site)}") for site in found.results if failures(site)]
+    defined = (site for site in found.results if site.metrics.auroc.value is not None)
+    ranked = sorted(defined, key=lambda site: site.metrics.auroc.value or 0)
     if ranked:
         opening = "With each site left out of training" if found.left_out else "Site by site"
         areas = [f"{estimate(site.metrics.auroc)} at {site.name}" for site in ranked]
@@ -213,22 +209,17 @@ def independence_verdicts(found: CohortDescription) -> list[Verdict]:
     cases, where = sum(own.cases for own in found.sources), [own.name for own in found.sources if own.without_patient]
     which = "No case has a" if found.without_patient == cases else f"{found.without_patient} of {cases} cases have no"
     at = f" (at {in_a_row(where)})" if len(where) < len(found.sources) else ""
-    return [
-        Verdict(
-            "too_few",
-            f"{which} patient id{at}, so independence is assumed: each image, or group of images, is taken for "
-            "another patient. If some share one, the results are too good and the bounds too narrow.",
-        )
-    ]
+    text = (
+        f"{which} patient id{at}, so independence is assumed: each image, or group of images, is taken for "
+        "another patient. If some share one, the results are too good and the bounds too narrow."
+    )
+    return [Verdict("too_few", text)]
 
 
 def recalibration_verdict(site_map: SiteMap | None, before: Headline, after: Headline) -> Verdict:
     if site_map is None:
-        return Verdict(
-            "too_few",
-            f"Nothing is recalibrated: that needs at least {CASES_FOR_INTERCEPT} cases of each class that pass "
-            "the gate.",
-        )
+        needs = f"at least {CASES_FOR_INTERCEPT} cases of each class that pass the gate"
+        return Verdict("too_few", f"Nothing is recalibrated: that needs {needs}.")
     return Verdict(
         "info",
         f"Recalibration takes ECE from {number(before.metrics.ece.value)} to {number(after.metrics.ece.value)} and the "
@@ -375,13 +366,9 @@ def comparison_verdicts(found: Breakdown, terms: Terms) -> list[Verdict]:
     verdicts = []
     for name, compared in found.comparisons.items():
         verdicts.append(_comparison_verdict(name, compared, terms))
-        verdicts += [
-            Verdict(
-                "fails",
-                f"At {site}, the model ranks worse than {name}, by an AUROC of {estimate(compared.by_site[site])}.",
-            )
-            for site in _worse_at(compared)
-        ]
+        for site in _worse_at(compared):
+            gap = estimate(compared.by_site[site])
+            verdicts.append(Verdict("fails", f"At {site}, the model ranks worse than {name}, by an AUROC of {gap}."))
         if compared.reader and compared.reader.rules_out_any and not runs_backwards(compared):
             verdicts.append(_together_verdict(name, compared.reader, terms))
     return verdicts + list(map(_added_verdict, found.added_value))

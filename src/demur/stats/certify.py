@@ -6,7 +6,6 @@ score. Several cases of one patient, or a target picked after seeing the result,
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -30,32 +29,23 @@ def _boundaries(ranked: Floats) -> Ints:
     return np.append(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1, len(ranked))
 
 
-@dataclass(frozen=True)
 class _Side:
-    """Cases as one tier sees them, most confident first. A tier is the first `size` of them."""
+    """Cases as one tier sees them, most confident first. A tier is the first `size` of them.
 
-    score: Floats
-    errors: Ints
-    """`errors[size]` counts the cases in a tier of that size that are of the wrong class, or have no label."""
-    known_errors: Ints
-    """The same, of labelled cases only."""
-    boundaries: Ints
-    favoured: int
-    """How many cases the calibrated probability puts on this tier's side of one half."""
+    `errors[size]` counts the cases in such a tier that are of the wrong class or have no label, and `known_errors`
+    only the labelled ones. `wrong_class` counts all the cases known to be of the class that the tier should not
+    take, and `favoured` those that the calibrated probability puts on this tier's side of one half.
+    """
 
-    @classmethod
-    def of(cls, label: Bools, score: Floats, rule_out: bool, even_odds: float, unknown: Bools) -> "_Side":
+    def __init__(self, label: Bools, score: Floats, rule_out: bool, even_odds: float, unknown: Bools) -> None:
         order = np.argsort(score if rule_out else -score, kind="stable")
-        ranked = score[order]
-        favoured = np.sum((score < even_odds) == rule_out)
         wrong = (label == rule_out) & ~unknown
-        errors, known_errors = (np.append(0, np.cumsum(own[order])) for own in (wrong | unknown, wrong))
-        return cls(ranked, errors, known_errors, _boundaries(ranked), int(favoured))
-
-    @property
-    def wrong_class(self) -> int:
-        """How many cases are known to be of the class that the tier should not take."""
-        return int(self.known_errors[-1])
+        self.score: Floats = score[order]
+        self.errors: Ints = np.append(0, np.cumsum((wrong | unknown)[order]))
+        self.known_errors: Ints = np.append(0, np.cumsum(wrong[order]))
+        self.boundaries = _boundaries(self.score)
+        self.wrong_class = int(wrong.sum())
+        self.favoured = int(np.sum((score < even_odds) == rule_out))
 
     def widest(self, errors: int) -> int:
         """The largest tier with at most so many errors."""
@@ -197,7 +187,6 @@ def _at_face_value(side: _Side, goal: RuleOut | RuleIn, usable: Ints) -> _Choice
     return _Choice(int(usable[meets].max(initial=0)), "risk")
 
 
-@dataclass(frozen=True)
 class _TierSearch:
     """The search for one tier.
 
@@ -205,15 +194,8 @@ class _TierSearch:
     both may depend on the labels at no cost to the bound.
     """
 
-    side: _Side
-    goal: RuleOut | RuleIn
-    kind: _Kind
-    usable: Ints
-    """The sizes, ascending, that a deployed threshold can cut off exactly."""
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         label: Bools,
         score: Floats,
         goal: RuleOut | RuleIn,
@@ -221,13 +203,15 @@ class _TierSearch:
         even_odds: float,
         site: SiteMap | None,
         unknown: Bools | None,
-    ) -> "_TierSearch":
+    ) -> None:
         rule_out = isinstance(goal, RuleOut)
-        side = _Side.of(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)
-        # Near 0 and 1, a site map rounds distinct scores to one value, and no threshold parts them again.
-        usable = _boundaries(apply_site_map(site, side.score))
+        self.goal, self.kind = goal, kind
+        self.side = _Side(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)
+        # The sizes that a deployed threshold can cut off exactly. Near 0 and 1, a site map rounds distinct scores
+        # to one value, and no threshold parts them again.
+        usable = _boundaries(apply_site_map(site, self.side.score))
         # Rule-out's threshold is the score of the first case that it leaves out, so there must be one.
-        return cls(side, goal, kind, usable[:-1] if rule_out else usable)
+        self.usable = usable[:-1] if rule_out else usable
 
     def within(self, room: int) -> _Choice:
         """The tier to deploy, if it may take no more than `room` cases."""
@@ -272,7 +256,7 @@ def choose_tier(
     Rule-out is `score < threshold` and rule-in is `score >= threshold`. `even_odds` is the score
     at which the calibrated probability is one half.
     """
-    search = _TierSearch.of(label, score, goal, kind, even_odds, None, unknown)
+    search = _TierSearch(label, score, goal, kind, even_odds, None, unknown)
     return search.tier(search.within(len(score)))
 
 
@@ -294,17 +278,9 @@ def choose_tiers(
     make each tier look worse.
     """
     cases = len(score)
-    low = _TierSearch.of(label, score, rule_out, kind, even_odds, site_map, unknown)
-    high = _TierSearch.of(label, score, rule_in, kind, even_odds, site_map, unknown)
+    low = _TierSearch(label, score, rule_out, kind, even_odds, site_map, unknown)
+    high = _TierSearch(label, score, rule_in, kind, even_odds, site_map, unknown)
     out, into = low.within(cases), high.within(cases)
     if out.size + into.size > cases:
         out, into = low.within(cases - into.size), high.within(cases - out.size)
     return low.tier(out), high.tier(into)
-
-
-# MERGED: Learn-then-Test for a tier's error rate, which need not be monotone in the threshold.
-# MERGED: Cases are sorted from the most to the least confident, and a candidate tier is the first so many.
-# MERGED: Candidates and starting points depend on the number of cases, the ties and the target, never on the
-# MERGED: labels. Testing follows the fallback procedure (Wiens, 2003): each starting point owns a share of
-# MERGED: the error level, a candidate that passes hands its level on to the next, and one that fails loses
-# MERGED: it. So one unlucky error among the most confident cases costs a share, not the tier.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy
+from pydantic import computed_field
 
 from demur.data.policy import Reference
 from demur.stats.arrays import Bools, Floats, PerCase, Words
@@ -28,6 +29,7 @@ class DriftTest:
     p_value: float
     level: float
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def alarm(self) -> bool:
         return self.p_value <= self.level and self.effect >= self.min_effect

@@ -71,41 +71,20 @@ class Outlook(NamedTuple):
         return self.worth * min(kept, 1) ** 4
 
 
-@dataclass(frozen=True)
 class Simulation:
     """Sites like one whose pool has these scores. Every design meets the same luck, so they compare closely."""
 
-    score: Floats
-    log_odds: Floats
-    pool: int
-    settings: PolicySettings
-    place: Floats
-    """`(sites, labels)`: where each labelled case falls among the scores, from 0 to 1, ascending."""
-    log_odds_to_be_positive: Floats
-
-    @classmethod
-    def of(
-        cls,
-        score: Floats,
-        site_map: SiteMap | None,
-        pool: int,
-        labels: int,
-        settings: PolicySettings,
-        sites: int,
-        seed: int = 0,
-    ) -> "Simulation":
+    def __init__(
+        self, planner: "Planner", score: Floats, labels: int, settings: PolicySettings, sites: int, seed: int = 0
+    ) -> None:
         rng, sites = np.random.default_rng(seed), int(np.clip(sites * _USUAL_BUDGET // labels, _FEWEST_SITES, sites))
-        evenly = np.quantile(score, (np.arange(_SIMULATED_SCORES) + 0.5) / _SIMULATED_SCORES, method="inverted_cdf")
+        self.pool, self.settings = len(planner.others), settings
+        self.score = np.quantile(score, (np.arange(_SIMULATED_SCORES) + 0.5) / _SIMULATED_SCORES, method="inverted_cdf")
+        self.log_odds = mapped_log_odds(planner.site_map, logit(self.score))
         shift = _MISCALIBRATION * ndtri((rng.permutation(sites) + 0.5) / sites)[:, None]
-        needed = (rng.logistic(size=(sites, labels)) - shift) / rng.uniform(*_SLOPES, (sites, 1))
-        return cls(
-            evenly,
-            mapped_log_odds(site_map, logit(evenly)),
-            pool,
-            settings,
-            np.sort(rng.random((sites, labels)), axis=1),
-            needed,
-        )
+        self.log_odds_to_be_positive = (rng.logistic(size=(sites, labels)) - shift) / rng.uniform(*_SLOPES, (sites, 1))
+        # `(sites, labels)`: where each labelled case falls among the scores, from 0 to 1, ascending.
+        self.place = np.sort(rng.random((sites, labels)), axis=1)
 
     def _shares_of_pool(self, design: Design) -> Floats:
         return np.bincount(stratum_of(self.score, design.cuts), minlength=3) / len(self.score)
@@ -197,7 +176,7 @@ class Planner:
     def choose(self, labels: int, settings: PolicySettings, sites: int = 400) -> Choice:
         if not self.has_a_choice(labels):
             return self.forecast(None, labels, settings, sites)
-        simulation = Simulation.of(self.score[self.pilot], self.site_map, len(self.others), labels, settings, sites)
+        simulation = Simulation(self, self.score[self.pilot], labels, settings, sites)
         plain = simulation.random()
         best = simulation.best_design(plain)
         if best and best[1].worth_beside(plain) > _CLEAR_GAIN * plain.worth:
@@ -206,7 +185,7 @@ class Planner:
 
     def forecast(self, design: Design | None, labels: int, settings: PolicySettings, sites: int = 300) -> Choice:
         """From the whole pool and fresh luck, as the figures that chose a design flatter it."""
-        simulation = Simulation.of(self.score, self.site_map, len(self.others), labels, settings, sites, seed=1)
+        simulation = Simulation(self, self.score, labels, settings, sites, seed=1)
         plain = simulation.random()
         return Choice(design, simulation.chosen(design) if design else plain, plain)
 

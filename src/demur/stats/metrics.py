@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from demur.data.performance import Interval, Number
 from demur.stats.arrays import Bools, Floats, Ints, divide
 from demur.stats.calibration import fit_intercept, fit_line
 
@@ -256,31 +257,22 @@ def auroc_difference(label: Bools, first: Floats, second: Floats, patient: Ints)
     return dict(zip(("model", "other", "difference"), bootstrap(statistic, patient), strict=True))
 
 
-def mean_and_sd(values: list[float]) -> tuple[float, float]:
-    """Mean and population SD over the folds in which a value is defined."""
-    defined = [value for value in values if np.isfinite(value)]
-    return (float(np.mean(defined)), float(np.std(defined))) if defined else (np.nan, np.nan)
+class Difference(Interval):
+    """The first's rate less the second's. It is undefined if there are no patients."""
+
+    p_value: Number
 
 
-class PairedDifference(NamedTuple):
-    """The first's rate less the second's, with a 95% interval. NaN if there are no patients."""
-
-    value: float
-    low: float
-    high: float
-    p_value: float
-
-
-def paired_difference(first: Bools, second: Bools) -> PairedDifference:
+def paired_difference(first: Bools, second: Bools) -> Difference:
     """Bonett and Price's (2012) interval, which stays sound with few disagreements, and McNemar's exact test."""
     patients, only_first, only_second = len(first), int(np.sum(first & ~second)), int(np.sum(second & ~first))
     if not patients:
-        return PairedDifference(np.nan, np.nan, np.nan, np.nan)
+        return Difference(value=None, low=None, high=None, p_value=None)
     ahead, behind = (only_first + 1) / (patients + 2), (only_second + 1) / (patients + 2)
     reach = scipy.stats.norm.ppf(0.975) * np.sqrt((ahead + behind - (ahead - behind) ** 2) / (patients + 2))
     p_value = min(2 * scipy.stats.binom.cdf(min(only_first, only_second), only_first + only_second, 0.5), 1)
     low, high = np.clip([ahead - behind - reach, ahead - behind + reach], -1, 1).tolist()
-    return PairedDifference((only_first - only_second) / patients, low, high, float(p_value))
+    return Difference(value=(only_first - only_second) / patients, low=low, high=high, p_value=p_value)
 
 
 def _normal_scores(values: Floats) -> Floats:
@@ -316,13 +308,8 @@ def added_value(
     with_score = _fold_rankings(np.column_stack([known, _normal_scores(score)]), label, tests)
 
     def statistic(rows: Ints) -> Floats:
-        held_out = [rows[test[rows]] for test in tests]
-        areas = np.array(
-            [
-                [one.areas(own)[0], other.areas(own)[0]]
-                for one, other, own in zip(without, with_score, held_out, strict=True)
-            ]
-        )
+        folds = zip(without, with_score, (rows[test[rows]] for test in tests), strict=True)
+        areas = np.array([[one.areas(own)[0], other.areas(own)[0]] for one, other, own in folds])
         defined = areas[np.isfinite(areas[:, 0])]
         before, after = defined.mean(axis=0) if len(defined) else (np.nan, np.nan)
         return np.array([before, after, after - before])

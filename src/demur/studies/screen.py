@@ -132,7 +132,7 @@ def screening_report(found: Screening) -> Report:
     blocks = [
         Table(caption, list(cells[0]), [list(row.values()) for row in cells]),
         Chart("backbones", "AUROC with its 95% interval. Further right is better.", partial(_forest, found.backbones)),
-        *left_out_table("Cases left out.", found.left_out),
+        left_out_table("Cases left out.", found.left_out),
     ]
     subject = f"{found.cohort}, recipe {found.recipe}"
     return Report("Backbone screening", subject, screening_verdicts(found), [Section("Backbones", blocks)])

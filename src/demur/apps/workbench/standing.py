@@ -17,12 +17,12 @@ from demur.report.findings.sequential import Arrivals, sequential_test, sequenti
 from demur.report.findings.targets import stored_reason
 from demur.report.model_card import card_rows
 from demur.report.text import (
-    EVIDENCE,
     METRIC_NAMES,
     REASONS,
     Terms,
     Verdict,
     claim,
+    evidence_in_words,
     label_scope,
     percent,
     ppv_caveat,
@@ -193,7 +193,7 @@ def _promises(certificate: Certificate, terms: Terms) -> VerdictGroup:
     basis = f"This rests on {policy.units:,} cases{where}, {policy.positives:,} of them positive."
     if any(tier.is_open for tier in policy.tiers.values()):
         limits = f"It speaks only for cases like those. {label_scope(policy)}"
-        verdicts.append(Verdict("info", f"{basis} {limits} {EVIDENCE[policy.evidence]}"))
+        verdicts.append(Verdict("info", f"{basis} {limits} {evidence_in_words(policy.evidence)}"))
     else:
         nothing = "This model decides nothing and promises nothing. Every case goes to a person, with a probability."
         verdicts = [Verdict("closed", nothing), *verdicts, Verdict("info", basis)]

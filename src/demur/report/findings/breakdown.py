@@ -10,12 +10,12 @@ import pandas as pd
 
 from demur.data.labels import is_missing, listed, unify
 from demur.data.patients import assign_parts
-from demur.data.performance import Counts, Headline, Interval, Number, Proportion, Rates, Record
+from demur.data.performance import Counts, Headline, Interval, Proportion, Rates, Record
 from demur.errors import InputError, option
 from demur.io.tables.table import key
 from demur.report.findings.performance import Triaged, counts, headline, proportion, rates
 from demur.stats.arrays import Bools, Floats, Words
-from demur.stats.metrics import added_value, auroc_difference, paired_difference
+from demur.stats.metrics import Difference, added_value, auroc_difference, paired_difference
 
 _MAX_LEVELS = 30
 _MAX_NUMERIC_LEVELS = 8
@@ -117,10 +117,6 @@ def grade_notes(extra: pd.DataFrame, name: str) -> list[str]:
     return notes
 
 
-class Difference(Interval):
-    p_value: Number
-
-
 class Strategy(Record):
     """`spared` are negative patients with no procedure, and `missed` positive ones. The gains are over the reader."""
 
@@ -196,17 +192,14 @@ def cut_offs(extra: pd.DataFrame, compare: Sequence[str], given: Sequence[str]) 
 
 
 def _strategy(label: Bools, acts: Bools, reader: Bools) -> Strategy:
-    def gain(first: Bools, second: Bools) -> Difference:
-        return Difference(**paired_difference(first, second)._asdict())
-
     return Strategy(
         procedures=int(acts.sum()),
         spared=int(np.sum(~acts & ~label)),
         missed=int(np.sum(~acts & label)),
         sensitivity=proportion(acts[label].sum(), label.sum()),
         specificity=proportion((~acts[~label]).sum(), (~label).sum()),
-        sensitivity_gain=gain(acts[label], reader[label]),
-        specificity_gain=gain(~acts[~label], ~reader[~label]),
+        sensitivity_gain=paired_difference(acts[label], reader[label]),
+        specificity_gain=paired_difference(~acts[~label], ~reader[~label]),
     )
 
 
@@ -298,21 +291,19 @@ def comparison(cases: Triaged, extra: pd.DataFrame, site: Words, name: str, acts
     """AUROCs on the cases that have both scores, with a paired interval for their difference."""
     score, order = other_score(extra, name)
     both = np.isfinite(score) & cases.has_score
-    part = cases[both]
-    found = auroc_difference(part.label, part.ranking, score[both], part.patient)
-    places = {own: both & (site == own) for own in sorted(set(site[both]))}
-    by_site = {
-        own: auroc_difference(cases.label[there], cases.ranking[there], score[there], cases.patient[there])
-        for own, there in places.items()
-        if len(places) > 1
-    }
+    places = sorted(set(site[both]))
+
+    def areas(among: Bools) -> dict[str, Interval]:
+        found = auroc_difference(cases.label[among], cases.ranking[among], score[among], cases.patient[among])
+        return {area: Interval.of_estimate(estimate) for area, estimate in found.items()}
+
     return Comparison(
-        by_site={own: Interval.of_estimate(areas["difference"]) for own, areas in by_site.items()},
-        cases=len(part),
+        by_site={own: areas(both & (site == own))["difference"] for own in places if len(places) > 1},
+        cases=int(both.sum()),
         left_out=int(np.sum(~both)),
         order=[f"{number}{letter}" for number, letter in order],
         reader=reader_study(cases, score, reader_calls(extra, name, acts_from), acts_from) if acts_from else None,
-        **{area: Interval.of_estimate(estimate) for area, estimate in found.items()},
+        **areas(both),
     )
 
 

@@ -268,7 +268,9 @@ def rates(label: Bools, tier: Words, interval: bool = False, unknown: Bools | No
     )
 
 
-def triage_outcomes(cases: Triaged) -> Triage:
+def performance(cases: Triaged) -> Performance:
+    """Every figure of the cases whose label is known."""
+    cases = cases.labelled
     units = cases.units
 
     def in_tier(name: str) -> TierCount:
@@ -276,23 +278,18 @@ def triage_outcomes(cases: Triaged) -> Triage:
         risk = proportion(units_inside.sum(), len(units_inside))
         return TierCount(cases=len(inside), positives=int(inside.sum()), negatives=int(np.sum(~inside)), risk=risk)
 
-    return Triage(
+    triage = Triage(
         tiers=Tiers(rule_out=in_tier("rule_out"), review=in_tier("review"), rule_in=in_tier("rule_in")),
         reasons=dict(Counter(cases.reason[cases.tier == "review"]).most_common()),
         by_case=rates(cases.label, cases.tier),
         by_patient=rates(units.label, units.tier, interval=True),
     )
-
-
-def performance(cases: Triaged) -> Performance:
-    """Every figure of the cases whose label is known."""
-    cases = cases.labelled
     return Performance(
         **counts(cases).fields(),
         **headline(cases).fields(),
         at_half=at_half(cases),
         selective=selective(cases),
-        triage=triage_outcomes(cases),
+        triage=triage,
     )
 
 

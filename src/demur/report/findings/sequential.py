@@ -8,7 +8,7 @@ import numpy as np
 from demur.data.performance import Record, Standing
 from demur.data.policy import Metric, Policy, Tier, TierName
 from demur.report.findings.performance import USUAL_CONFIDENCE, FrozenTest
-from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share
+from demur.report.text import TIER_NAMES, Verdict, goal_in_words, roughly, share
 from demur.stats.arrays import Bools, Floats, PerCase, Words
 from demur.stats.binomial import log_evidence, log_evidence_against, wait_for_verdict
 
@@ -157,10 +157,9 @@ def _wait_in_words(found: SequentialTarget) -> str:
         return "No labelled patient bears on it yet."
     if not found.more_patients:
         return "It runs so close to the target that a verdict may never come."
-    rounded = round(found.more_patients, 2 - len(str(found.more_patients)))
     return (
-        f"By simulation, a verdict will take about {rounded:,} more labelled patients, and the chance that it is "
-        f"in the model's favour is about {share(min(max(found.chance_to_hold, 0.01), 0.99), 0)}."
+        f"By simulation, a verdict will take about {roughly(found.more_patients)} more labelled patients, and the "
+        f"chance that it is in the model's favour is about {share(min(max(found.chance_to_hold, 0.01), 0.99), 0)}."
     )
 
 

@@ -12,7 +12,7 @@ from demur.data.patients import assign_parts
 from demur.data.performance import Number, Rates, Record
 from demur.data.policy import Evidence, Metric, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, TierName
 from demur.report.findings.performance import Triaged, rates
-from demur.report.text import METRIC_NAMES, TIER_NAMES, goal_in_words, percent
+from demur.report.text import METRIC_NAMES, TIER_NAMES, goal_in_words, percent, roughly
 from demur.stats.arrays import Bools, Ints, Words
 from demur.stats.binomial import best_target, trials_for_average, trials_needed
 from demur.stats.calibration import even_odds, mapped_log_odds
@@ -91,10 +91,8 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
     """What so many patients could certify at best, before any model exists."""
     lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
     for name, goal in settings.goals.items():
-        have, need = (
-            _available(goal.metric, positives, patients - positives),
-            trials_needed(goal.target, goal.confidence),
-        )
+        have = _available(goal.metric, positives, patients - positives)
+        need = trials_needed(goal.target, goal.confidence)
         opening = f"{TIER_NAMES[name]} at {goal_in_words(goal)}"
         if settings.kind == "expected" and goal.metric in ("sensitivity", "specificity"):
             need = trials_for_average(goal.target)
@@ -156,15 +154,6 @@ def target_table(final: Trial, trials: Sequence[Trial], settings: PolicySettings
     return rows
 
 
-def _opens_alone(name: TierName, final: Trial, settings: PolicySettings) -> bool:
-    units = final.basis.units
-    if settings.kind == "paper":
-        return False
-    return choose_tier(
-        units.label, units.probability, settings.goals[name], settings.kind, even_odds(final.site_map), units.unknown
-    ).is_open
-
-
 def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
     """Why a tier is closed, as far as the policy alone can tell."""
     tier, opening = policy.tiers[name], f"{TIER_NAMES[name]} is closed:"
@@ -199,7 +188,13 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
             f"{opening} {policy.unknown} labels are missing or were not given blind, and each counts as the worst "
             f"outcome. The other cases alone would show {goal}, so get those labels, blind to the model's answers."
         )
-    if _opens_alone(name, final, settings):
+    units, half = final.basis.units, even_odds(final.site_map)
+    if (
+        settings.kind != "paper"
+        and choose_tier(
+            units.label, units.probability, settings.goals[name], settings.kind, half, units.unknown
+        ).is_open
+    ):
         return (
             f"{opening} the tier that shows {goal} takes cases that the other tier takes too, and no narrower one is "
             "shown to keep it. A stricter target for the other tier would leave it room."
@@ -233,30 +228,25 @@ def _what_is_supported(
     return f"{text} There are enough patients for a target of {percent(by_count)}, but {obstacle}"
 
 
-def closed_tiers(
-    final: Trial, policy: Policy, settings: PolicySettings, table: Sequence[TargetRow]
-) -> dict[TierName, list[str]]:
-    """Sentences for each closed tier: why, and the strictest target that these cases do support."""
-    return {
-        name: [why_closed(name, final, policy, settings), _what_is_supported(name, final, policy, settings, table)]
-        for name, tier in policy.tiers.items()
-        if not tier.is_open
-    }
-
-
 class Thresholds(Record):
     """A policy that was just set, and its alternatives."""
 
     policy: Policy
     targets: list[TargetRow]
     closed: dict[TierName, list[str]]
+    """Sentences for each closed tier: why, and the strictest target that these cases do support."""
 
 
 def thresholds(
     policy: Policy, final: Trial, trials: Sequence[Trial], settings: PolicySettings, as_deployed: bool = False
 ) -> Thresholds:
     table = target_table(final, trials, settings, as_deployed)
-    return Thresholds(policy=policy, targets=table, closed=closed_tiers(final, policy, settings, table))
+    closed = {
+        name: [why_closed(name, final, policy, settings), _what_is_supported(name, final, policy, settings, table)]
+        for name, tier in policy.tiers.items()
+        if not tier.is_open
+    }
+    return Thresholds(policy=policy, targets=table, closed=closed)
 
 
 @dataclass(frozen=True)
@@ -341,9 +331,7 @@ def _forecast(study: SiteStudy, seed: int) -> LabellingForecast:
 
 def _more_labels(outlook: LabellingForecast, tier: TierName) -> str:
     if count := outlook.more_patients[tier]:
-        return (
-            f"By simulation, about {round(count, 2 - len(str(count))):,} more labelled patients would probably open it."
-        )
+        return f"By simulation, about {roughly(count)} more labelled patients would probably open it."
     return f"By simulation, even {outlook.patients[-1]:,} labelled patients would probably not open it."
 
 

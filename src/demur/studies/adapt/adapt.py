@@ -25,9 +25,9 @@ from demur.report.findings.study import label_sources, sources_of
 from demur.report.findings.targets import SiteStudy, on_mapped_scale, site_thresholds
 from demur.stats import drift
 from demur.studies.adapt.report import AdaptedSite, adaptation_report
+from demur.studies.label_plan.findings import planned_report
 from demur.studies.label_plan.next_step import Commands, next_commands, steps_after_a_fair_sample
 from demur.studies.label_plan.plan import PLAN_FILE, Plan, PlannedStudy, places_in_plan, planned_settings, read_plan
-from demur.studies.label_plan.report import planned_report
 from demur.studies.output import Result, Run, kept_columns, with_cohort_columns
 from demur.studies.scored import (
     ScoredCohort,

@@ -53,27 +53,22 @@ def _decides_nothing(parent: FrozenTest, card: ModelCard) -> Verdict:
 def adaptation_verdicts(found: AdaptedSite, card: ModelCard) -> list[Verdict]:
     decides = any(tier.is_open for tier in found.policy.tiers.values())
     decided = [Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}")] if decides else []
-    verdicts = worst_first(
-        [
-            *decided,
-            *comparison_verdicts(found, Terms.of(card)),
-            recalibration_verdict(found.site_map, found.frozen, found),
-            *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
-            discrimination_verdict(found),
-            *independence_verdicts(found),
-        ]
-    )
-    return [
-        *([] if decides else [_decides_nothing(found.frozen, card)]),
-        *verdicts,
-        *next_step_verdicts(found.next_steps),
+    verdicts = [
+        *decided,
+        *comparison_verdicts(found, Terms.of(card)),
+        recalibration_verdict(found.site_map, found.frozen, found),
+        *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
+        discrimination_verdict(found),
+        *independence_verdicts(found),
     ]
+    first = [] if decides else [_decides_nothing(found.frozen, card)]
+    return [*first, *worst_first(verdicts), *next_step_verdicts(found.next_steps)]
 
 
 def adaptation_summary(found: AdaptedSite, card: ModelCard) -> Summary:
     terms = Terms.of(card)
     tested_on = f"{found.cases:,} cases from {sources_in_words(found.sources)}, each with thresholds set on the others."
-    summary = summary_of(found, card, [Tested(f"on {found.cohort}, after adaptation", found)], [], tested_on)
+    summary = summary_of(found, card, [Tested(f"on {found.cohort}, after adaptation", found)], tested_on)
     before = result_in_words(Tested("before adaptation, on the same cases", found.frozen), terms)
     adapted, *others = summary.results[: MOST_RESULTS - 1]
     decides = found.triage.by_case.decided.count > 0
@@ -86,24 +81,17 @@ def adaptation_report(
 ) -> Report:
     terms, frozen = Terms.of(card), found.frozen
     curves = {"Frozen": frozen_cases.probability, "Adapted, cross-fitted": adapted.probability}
+    columns = {"Adapted, cross-fitted": found, "Frozen": frozen}
+    parent = [*frozen_verdicts(frozen), *outcome_blocks(frozen, terms, {})]
     sections = [
         outcome_section("Adapted: triage", CROSS_FITTED, adapted, found, terms, {}),
         targets_section(found, "cross-fitted", found.forecast),
         comparison_section(found, adapted, extra, terms),
-        Section(
-            "Frozen: the parent model on these cases", [*frozen_verdicts(frozen), *outcome_blocks(frozen, terms, {})]
-        ),
-        performance_section(
-            adapted, {"Adapted, cross-fitted": found, "Frozen": frozen}, curves, card.certificate.policy
-        ),
+        Section("Frozen: the parent model on these cases", parent),
+        performance_section(adapted, columns, curves, card.certificate.policy),
         subgroup_section(found),
         *closing_sections(found, found, terms, card_rows(card)),
     ]
-    return Report(
-        "Site adaptation",
-        f"{card.name}, at {found.cohort}",
-        adaptation_verdicts(found, card),
-        sections,
-        descriptions(card, found),
-        adaptation_summary(found, card),
-    )
+    subject, verdicts = f"{card.name}, at {found.cohort}", adaptation_verdicts(found, card)
+    summary = adaptation_summary(found, card)
+    return Report("Site adaptation", subject, verdicts, sections, descriptions(card, found), summary)

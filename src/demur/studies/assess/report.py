@@ -37,60 +37,42 @@ class Assessment(Study, SiteThresholds, Performance):
     recalibrated: Headline
 
 
-def assessment_verdicts(found: Assessment, terms: Terms) -> list[Verdict]:
-    return worst_first(
-        [
-            *comparison_verdicts(found, terms),
-            discrimination_verdict(found),
-            calibration_verdict(found, "the calibration of the scores as given"),
-            *site_verdicts(found.sites),
-            recalibration_verdict(found.site_map, found, found.recalibrated),
-            *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
-            Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
-            *independence_verdicts(found),
-        ]
-    )
-
-
 def assessment_report(
     found: Assessment, given: Triaged, recalibrated: Triaged, extra: pd.DataFrame, terms: Terms, about: Named
 ) -> Report:
     policy, site_map = found.policy, found.site_map
     curves = {"As given": given.probability, "Recalibrated, cross-fitted": recalibrated.probability}
     mapped = f"expit({site_map.slope:.6g} × logit(p) + {site_map.intercept:.6g})" if site_map else "None."
+    model = " ".join(filter(None, [about.name and f"{about.name}.", about.description, "demur saw only its scores."]))
+    backing = f"{policy.kind.capitalize()}, evidence: {policy.evidence}."
     card = [
-        (
-            "Model",
-            " ".join(filter(None, [about.name and f"{about.name}.", about.description, "demur saw only its scores."])),
-        ),
+        ("Model", model),
         ("Positive class", terms.positive_class),
         ("Recalibration", mapped),
-        (
-            "Policy",
-            f"{policy.kind.capitalize()}, evidence: {policy.evidence}. Thresholds apply to the probabilities as given.",
-        ),
+        ("Policy", f"{backing} Thresholds apply to the probabilities as given."),
     ]
+    verdicts = [
+        *comparison_verdicts(found, terms),
+        discrimination_verdict(found),
+        calibration_verdict(found, "the calibration of the scores as given"),
+        *site_verdicts(found.sites),
+        recalibration_verdict(found.site_map, found, found.recalibrated),
+        *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
+        Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
+        *independence_verdicts(found),
+    ]
+    title = f"What {'a certified' if policy.kind == 'certified' else 'this'} policy would give"
+    columns = {"As given": found, "Recalibrated, cross-fitted": found.recalibrated}
     sections = [
-        outcome_section(
-            f"What {'a certified' if policy.kind == 'certified' else 'this'} policy would give",
-            CROSS_FITTED,
-            given,
-            found,
-            terms,
-            {},
-        ),
+        outcome_section(title, CROSS_FITTED, given, found, terms, {}),
         targets_section(found, "cross-fitted", found.forecast),
         sites_section(found.sites),
         comparison_section(found, given, extra, terms),
-        performance_section(
-            given, {"As given": found, "Recalibrated, cross-fitted": found.recalibrated}, curves, policy
-        ),
+        performance_section(given, columns, curves, policy),
         half_section(found, {}),
         selective_section(given, found, {}),
         subgroup_section(found),
         *closing_sections(found, found, terms, card, own_model=False),
     ]
     subject = f"{about.name}, on {found.cohort}" if about.name else found.cohort
-    return Report(
-        "Assessment of scores", subject, assessment_verdicts(found, terms), sections, descriptions(None, found)
-    )
+    return Report("Assessment of scores", subject, worst_first(verdicts), sections, descriptions(None, found))

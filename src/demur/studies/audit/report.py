@@ -3,18 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from PIL import Image
-
 from demur.data.cohort import Problem, SetAside
 from demur.data.performance import Record, Standing
+from demur.errors import option
 from demur.io.reading import shown
 from demur.report.findings.study import ClassCount
 from demur.report.model_card import problem_rows
-from demur.report.page import Block, Bullets, Gallery, Report, Section, Table
+from demur.report.page import Block, Bullets, Gallery, Pictures, Report, Section, Table
 from demur.report.text import Verdict, estimate, number, worst_first
 from demur.studies.audit.checks import Shortcut
-
-Pictures = Sequence[tuple[Image.Image, str]]
 
 _EXAMPLES = 5
 
@@ -80,9 +77,8 @@ def _reading_blocks(found: Audit, set_aside: Sequence[SetAside]) -> list[Block]:
     for reason, count in found.set_aside.items():
         examples = sorted(shown(what) for what, own in set_aside if own == reason)[:_EXAMPLES]
         rows.append([f"Set aside: {reason}", ", ".join(examples), f"{count:,}"])
-    return [
-        Table(f"It was read as {found.layout}. files.csv lists every file.", ["Taken for", "Such as", "Count"], rows, 2)
-    ]
+    caption = f"It was read as {found.layout}. files.csv lists every file."
+    return [Table(caption, ["Taken for", "Such as", "Count"], rows, 2)]
 
 
 def _probe_verdict(probe: Shortcut) -> Verdict:
@@ -105,7 +101,7 @@ def _probe_verdict(probe: Shortcut) -> Verdict:
         return Verdict(
             "info",
             f"The {found}. By its name it is a clinical finding, which ought to predict the outcome, and no leak. "
-            "The model never sees it; --compare sets a grade beside the model.",
+            f"The model never sees it; {option('compare')} sets a grade beside the model.",
         )
     return Verdict(
         "too_few",
@@ -150,35 +146,15 @@ def audit_report(
         "Five-fold AUROC of a logistic model that sees one thing only, with copies and patients kept together. A high "
         "value may be a true sign, such as a nodule's shape, or an accident of collection that a network will learn."
     )
+    shortcuts = Table(caption, ["Probe", "Class", "AUROC (95% CI)", "Suspicious"], probes, 2)
+    usable = Table("Usable cases. A group is a patient, joined by any copies.", ["Class", "Cases", "Groups"], classes)
+    pairs = Gallery("The least certain matches, in pairs. If these are copies, the rest are too.", twins)
     sections = [
         Section("What was read", _reading_blocks(found, set_aside)),
         Section("Problems", _problem_blocks(found, problems)),
-        Section(
-            "Classes, and what they could certify",
-            [
-                Table(
-                    "Usable cases. A group is a patient, joined by any copies.", ["Class", "Cases", "Groups"], classes
-                ),
-                Bullets(found.capacity),
-            ],
-        ),
-        Section(
-            "Shortcuts",
-            [
-                Table(caption, ["Probe", "Class", "AUROC (95% CI)", "Suspicious"], probes, 2)
-                if probes
-                else "Probes need labels of two classes."
-            ],
-        ),
-        Section(
-            "Contact sheet",
-            [Gallery("A seeded sample of the crops, as the model will see them.", sheet)] if sheet else [],
-        ),
-        Section(
-            "Near duplicates",
-            [Gallery("The least certain matches, in pairs. If these are copies, the rest are too.", twins)]
-            if twins
-            else [],
-        ),
+        Section("Classes, and what they could certify", [usable, Bullets(found.capacity)]),
+        Section("Shortcuts", [shortcuts if probes else "Probes need labels of two classes."]),
+        Section("Contact sheet", [Gallery("A seeded sample of the crops, as the model will see them.", sheet)]),
+        Section("Near duplicates", [pairs]),
     ]
     return Report("Cohort audit", found.cohort, audit_verdicts(found), sections)

@@ -5,13 +5,12 @@ from functools import partial
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
 from demur.data.performance import Interval
 from demur.data.recipe import Recipe
 from demur.report.figures import BLUE, panels
 from demur.report.model_card import left_out_table
-from demur.report.page import Block, Chart, Gallery, Report, Section, Table
+from demur.report.page import Block, Chart, Gallery, Pictures, Report, Section, Table
 from demur.report.text import NONE, estimate, number, rate, threshold
 from demur.stats.arrays import Floats
 from demur.studies.benchmark.suite import FEW_SHOT, MEAN_COLOUR, Benchmark, SuiteCohort, benchmark_verdicts
@@ -28,7 +27,20 @@ _SCORES = {
     "nearest_neighbour": "Nearest neighbour",
     "unfamiliarity": "Unfamiliarity",
 }
-_SHORT = partial(estimate, digits=2)
+_PASSING: Columns = {
+    "wrong_unreviewed_count": ("Wrong, unreviewed", lambda row: number(row.value, 0)),
+    "wrong_unreviewed": ("As a share of all", rate),
+    "reviewed": ("Reviewed", rate),
+    "wrong_unreviewed_without_gate": ("Wrong without the gate", rate),
+}
+
+
+def _columns(show: Callable[[Interval], str], **titles: str) -> Columns:
+    return {metric: (title, show) for metric, title in titles.items()}
+
+
+def _by_score(metric: str) -> Columns:
+    return {f"ood_{metric}_{name}": (title, partial(estimate, digits=2)) for name, title in _SCORES.items()}
 
 
 def _title(method: str) -> str:
@@ -36,8 +48,8 @@ def _title(method: str) -> str:
 
 
 def _table(
-    caption: str, results: Results, columns: Columns, cohorts: Sequence[str], subsets: str, note: str
-) -> list[Block]:
+    results: Results, note: str, caption: str, columns: Columns, cohorts: Sequence[str], subsets: str = "all"
+) -> Table:
     """`subsets` is `all`, `classes` or `both`."""
     wanted = {"all": (True,), "classes": (False,), "both": (True, False)}[subsets]
     keys = [
@@ -55,7 +67,7 @@ def _table(
     header = ["Cohort", "Method", "Subset"][:labels] + [title for title, _ in columns.values()]
     if any(key[0] == FEW_SHOT for key in keys):
         caption += note
-    return [Table(caption, header, rows, labels)] if rows else []
+    return Table(caption, header, rows, labels)
 
 
 def _entropy_by_cohort(entropies: Mapping[str, Mapping[str, Floats]]) -> Figure:
@@ -81,15 +93,8 @@ def _heat_map(results: Results, methods: Sequence[str], cohorts: Sequence[str]) 
         grid = np.array([[cell.value if cell else None for cell in line] for line in cells], dtype=float)
         axis.imshow(grid, cmap="cividis", vmin=0, vmax=1, aspect="auto")
         for (row, column), value in np.ndenumerate(grid):
-            axis.text(
-                column,
-                row,
-                NONE if np.isnan(value) else f"{value:.2f}",
-                ha="center",
-                va="center",
-                fontsize=8,
-                color="white" if value < 0.55 else "black",
-            )
+            text, colour = NONE if np.isnan(value) else f"{value:.2f}", "white" if value < 0.55 else "black"
+            axis.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
         axis.set_xticks(range(len(cohorts)), cohorts, rotation=40, ha="right")
         axis.set_yticks(range(len(methods)), [_title(method) if axis is axes[0] else "" for method in methods])
         axis.set_title(title)
@@ -108,30 +113,18 @@ def _design(found: Benchmark, recipes: Mapping[str, Recipe]) -> list[Block]:
         [own.name, own.purpose, _classes_in_words(own), str(sum(row.cases for row in own.classes))]
         for own in found.cohorts
     ]
-    policies = [
-        [
-            name,
-            "none" if name == MEAN_COLOUR else ", ".join(recipes[name].backbone),
-            own.evidence,
-            threshold(own.rule_out.threshold),
-            threshold(own.rule_in.threshold),
-        ]
-        for name, own in found.policies.items()
-    ]
+    policies = []
+    for name, policy in found.policies.items():
+        networks = "none" if name == MEAN_COLOUR else ", ".join(recipes[name].backbone)
+        policies.append(
+            [name, networks, policy.evidence, *(threshold(tier.threshold) for tier in policy.tiers.values())]
+        )
+    caption = "The cohorts (the paper's Table 1). Splits keep each patient or source tile on one side."
+    header = ["Method", "Networks", "Evidence", "Rule out below", "Rule in from"]
     return [
-        Table(
-            "The cohorts (the paper's Table 1). Splits keep each patient or source tile on one side.",
-            ["Cohort", "Purpose", "Classes", "Cases"],
-            cohorts,
-            3,
-        ),
-        Table(
-            "Each method's frozen policy, set on the validation cases.",
-            ["Method", "Networks", "Evidence", "Rule out below", "Rule in from"],
-            policies,
-            3,
-        ),
-        *left_out_table("Cases left out.", found.left_out),
+        Table(caption, ["Cohort", "Purpose", "Classes", "Cases"], cohorts, 3),
+        Table("Each method's frozen policy, set on the validation cases.", header, policies, 3),
+        left_out_table("Cases left out.", found.left_out),
     ]
 
 
@@ -146,103 +139,43 @@ def _few_shot_note(recipes: Mapping[str, Recipe]) -> str:
 
 
 def shift_report(
-    found: Benchmark,
-    recipes: Mapping[str, Recipe],
-    entropies: Mapping[str, Mapping[str, Floats]],
-    gallery: Sequence[tuple[Image.Image, str]],
+    found: Benchmark, recipes: Mapping[str, Recipe], entropies: Mapping[str, Mapping[str, Floats]], gallery: Pictures
 ) -> Report:
     results: Results = {}
     for row in found.results:
         results.setdefault((row.method, row.cohort, row.subset), {})[row.metric] = row
     methods, purposes = list(recipes), {own.name: own.purpose for own in found.cohorts[2:]}
     cohorts, shifts, note = list(purposes), list(purposes)[1:], _few_shot_note(recipes)
-    table = partial(_table, results=results, note=note)
-    areas: Columns = {"auroc": ("AUROC", estimate), "aupr": ("AUPR", estimate)}
-    spread: Columns = {
-        "entropy": ("Entropy (nats)", estimate),
-        "ece": ("ECE", estimate),
-        "brier": ("Brier score", estimate),
-        "augrc": ("AUGRC", estimate),
-    }
-    passing: Columns = {
-        "wrong_unreviewed_count": ("Wrong, unreviewed", lambda row: number(row.value, 0)),
-        "wrong_unreviewed": ("As a share of all", rate),
-        "reviewed": ("Reviewed", rate),
-        "wrong_unreviewed_without_gate": ("Wrong without the gate", rate),
-    }
-    by_class: Columns = {
-        "sensitivity": ("Sensitivity", rate),
-        "specificity": ("Specificity", rate),
-        "entropy": spread["entropy"],
-    }
     far = [name for name in cohorts if purposes[name].startswith("out")]
-    charts: list[Block] = [
-        Chart(
-            "method_by_shift",
-            "Brighter is better. An OOD AUROC below 0.5 means that the shift looks more familiar than the "
-            f"internal test.{note}",
-            partial(_heat_map, results, methods, cohorts),
-        )
-    ]
+    table = partial(_table, results, note)
+
+    caption = (
+        "Brighter is better. An OOD AUROC below 0.5 means that the shift looks more familiar than the internal test."
+    )
+    charts = [Chart("method_by_shift", caption + note, partial(_heat_map, results, methods, cohorts))]
     if entropies:
-        charts.append(
-            Chart(
-                "entropy_by_cohort",
-                "If entropy warned of shift, the shifted cohorts' boxes would lie above the internal one.",
-                partial(_entropy_by_cohort, entropies),
-            )
-        )
-    detection = [
-        block
-        for metric, caption in (
-            ("auroc", "AUROC for telling shifted cases from the internal test by each score. Higher is better."),
-            ("fpr", "The share of internal cases flagged when 95% of the shifted ones are. Lower is better."),
-        )
-        for block in table(
-            caption,
-            columns={f"ood_{metric}_{name}": (title, _SHORT) for name, title in _SCORES.items()},
-            cohorts=shifts,
-            subsets="both" if metric == "auroc" else "all",
-        )
+        caption = "If entropy warned of shift, the shifted cohorts' boxes would lie above the internal one."
+        charts.append(Chart("entropy_by_cohort", caption, partial(_entropy_by_cohort, entropies)))
+
+    passing = "Positives ruled out and negatives ruled in by the frozen policy. Intervals are 95%, over patients."
+    areas = _columns(estimate, accuracy="Accuracy", auroc="AUROC", aupr="AUPR", fpr="FPR")
+    spread = _columns(estimate, entropy="Entropy (nats)", ece="ECE", brier="Brier score", augrc="AUGRC")
+    by_class = {**_columns(rate, sensitivity="Sensitivity", specificity="Specificity"), "entropy": spread["entropy"]}
+    uncertainty = [
+        table("In distribution (the paper's Table 3).", spread, [name for name in cohorts if name not in far]),
+        table("Out of distribution (the paper's Table 4).", spread, far),
+        table("By class, at 0.5.", by_class, shifts, "classes"),
     ]
+    telling = "AUROC for telling shifted cases from the internal test by each score. Higher is better."
+    flagged = "The share of internal cases flagged when 95% of the shifted ones are. Lower is better."
+    detection = [table(telling, _by_score("auroc"), shifts, "both"), table(flagged, _by_score("fpr"), shifts)]
+    examples = Gallery("One case of each class, as the last method saw it (the paper's Figure 1).", gallery)
     sections = [
         Section("Overview", charts),
-        Section(
-            "Wrong answers that pass unreviewed",
-            table(
-                "Positives ruled out and negatives ruled in by the frozen policy. Intervals are 95%, over patients.",
-                columns=passing,
-                cohorts=cohorts,
-                subsets="all",
-            ),
-        ),
-        Section(
-            "Classification",
-            table(
-                "The paper's Tables 2 and 5. FPR is at 95% sensitivity.",
-                columns={"accuracy": ("Accuracy", estimate), **areas, "fpr": ("FPR", estimate)},
-                cohorts=cohorts,
-                subsets="all",
-            ),
-        ),
-        Section(
-            "Uncertainty",
-            table(
-                "In distribution (the paper's Table 3).",
-                columns=spread,
-                cohorts=[name for name in cohorts if name not in far],
-                subsets="all",
-            )
-            + table("Out of distribution (the paper's Table 4).", columns=spread, cohorts=far, subsets="all")
-            + table("By class, at 0.5.", columns=by_class, cohorts=shifts, subsets="classes"),
-        ),
+        Section("Wrong answers that pass unreviewed", [table(passing, _PASSING, cohorts)]),
+        Section("Classification", [table("The paper's Tables 2 and 5. FPR is at 95% sensitivity.", areas, cohorts)]),
+        Section("Uncertainty", uncertainty),
         Section("Detecting the shift", detection),
-        Section(
-            "Cohorts and policies",
-            [
-                *_design(found, recipes),
-                Gallery("One case of each class, as the last method saw it (the paper's Figure 1).", gallery),
-            ],
-        ),
+        Section("Cohorts and policies", [*_design(found, recipes), examples]),
     ]
     return Report("Uncertainty under shift", found.suite, benchmark_verdicts(found), sections)

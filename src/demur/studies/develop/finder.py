@@ -23,8 +23,9 @@ from demur.model.decide import Decisions
 from demur.model.extraction import Extractor
 from demur.options import TrainOptions
 from demur.progress import Notices
+from demur.report.page import Pictures
 from demur.stats.arrays import Floats
-from demur.studies.develop.found_boxes import FoundBoxes, Localisation, Pictures, empty_frames, localisation, overlaps
+from demur.studies.develop.found_boxes import FoundBoxes, Localisation, empty_frames, localisation, overlaps
 from demur.studies.develop.scopes import Validated, left_out_sites
 from demur.studies.output import Run
 from demur.training.crop_table import crop_cohort

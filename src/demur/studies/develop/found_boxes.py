@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
 from demur.data.boxes import GOOD_OVERLAP, WRONG_PLACE, Box
 from demur.data.performance import Performance, Proportion, Record
@@ -12,12 +11,10 @@ from demur.report.comparisons import sites_section
 from demur.report.findings.performance import proportion
 from demur.report.findings.sites import Sites
 from demur.report.findings.targets import Thresholds
-from demur.report.page import Block, Gallery, Section, Table
+from demur.report.page import Block, Gallery, Pictures, Section, Table
 from demur.report.sections import evidence_blocks, metrics_table, outcome_blocks
 from demur.report.text import Terms, counted
 from demur.stats.arrays import Floats
-
-Pictures = Sequence[tuple[Image.Image, str]]
 
 
 class Localisation(Record):
@@ -94,7 +91,6 @@ def found_sections(found: FoundBoxes | None, given: Performance, terms: Terms, m
     if empty := found.empty_frames:
         row = ["Out of fold", *map(counted, (empty.boxed, empty.ruled_in, empty.ruled_out))]
         blocks.append(Table("Frames without a lesion.", ["Frames", "Get a box", "Ruled in", "Ruled out"], [row]))
-    if misses:
-        caption = "Misses, the surest first. The given box is dashed and blue, and the found one orange."
-        blocks.append(Gallery(caption, misses))
+    caption = "Misses, the surest first. The given box is dashed and blue, and the found one orange."
+    blocks.append(Gallery(caption, misses))
     return [Section("Found boxes", blocks), Section("Sites, with found boxes", sites_section(found.sites).blocks)]

@@ -1,22 +1,24 @@
-"""The report of `train`."""
+"""What `train` finds, with the thyroid paper's fold-wise Tables 6 and 7, and its report."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pandas as pd
 from PIL import Image
 
-from demur.data.performance import Headline, Performance
+from demur.data.performance import Headline, Number, Performance, PolicyRates, Record
 from demur.data.policy import PolicySettings
 from demur.data.recipe import Recipe
 from demur.model.card import ModelCard
 from demur.report import figures
 from demur.report.comparisons import comparison_section, sites_section, subgroup_section
-from demur.report.findings.performance import FrozenTest, Triaged
+from demur.report.findings.performance import FrozenTest, Triaged, confusion_at, rates
 from demur.report.findings.study import Study
-from demur.report.findings.targets import Thresholds
+from demur.report.findings.targets import Thresholds, Trial
 from demur.report.model_card import card_rows, closing_sections, descriptions
-from demur.report.page import Block, Bullets, Chart, Report, Section, Table
+from demur.report.page import Block, Bullets, Chart, Pictures, Report, Section, Table
 from demur.report.sections import (
     metrics_table,
     outcome_blocks,
@@ -32,17 +34,97 @@ from demur.report.verdicts import (
     comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
+    failures,
     frozen_verdicts,
     independence_verdicts,
     policy_verdicts,
     site_verdicts,
-    target_verdicts,
 )
 from demur.stats.arrays import Floats
-from demur.studies.develop.folds import BothPolicies, ClassificationByFold, OverFolds, TriageByFold
-from demur.studies.develop.found_boxes import FoundBoxes, Pictures, found_sections
+from demur.stats.metrics import Ranking, brier, ece, youden_threshold
+from demur.stats.policy import Scored
+from demur.studies.develop.found_boxes import FoundBoxes, found_sections
 
 Panel = Sequence[tuple[str, Sequence[Image.Image]]]
+
+
+class OverFolds(Record):
+    mean: Number
+    sd: Number
+    folds: list[Number]
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "OverFolds":
+        """The mean and the population's SD, over the folds in which the value is defined."""
+        defined = [value for value in values if value is not None and np.isfinite(value)]
+        mean, sd = (float(np.mean(defined)), float(np.std(defined))) if defined else (None, None)
+        return OverFolds(mean=mean, sd=sd, folds=list(values))
+
+
+class ClassificationByFold(Record):
+    auroc: OverFolds
+    average_precision: OverFolds
+    youden_threshold: OverFolds
+    accuracy: OverFolds
+    sensitivity: OverFolds
+    specificity: OverFolds
+    mcc: OverFolds
+    ece: OverFolds
+    brier: OverFolds
+
+
+class TriageByFold(PolicyRates[OverFolds]):
+    capture_met: bool
+
+
+class PaperTriageByFold(TriageByFold):
+    retention: float
+
+
+class BothPolicies(Record):
+    paper: list[PaperTriageByFold]
+    certified: TriageByFold
+
+
+def classification_by_fold(trials: Sequence[Trial]) -> ClassificationByFold:
+    """The Youden threshold comes from each trial's basis, never from its test cases."""
+    tests = [trial.test for trial in trials]
+    cuts = [youden_threshold(trial.basis.label, trial.basis.probability) for trial in trials]
+    areas = [Ranking.of(test.label, test.probability).areas(np.arange(len(test))) for test in tests]
+    tables = [confusion_at(test.label, test.probability, cut) for test, cut in zip(tests, cuts, strict=True)]
+    return ClassificationByFold(
+        auroc=OverFolds.of([auroc for auroc, _ in areas]),
+        average_precision=OverFolds.of([precision for _, precision in areas]),
+        youden_threshold=OverFolds.of(cuts),
+        accuracy=OverFolds.of([table.accuracy for table in tables]),
+        sensitivity=OverFolds.of([table.sensitivity for table in tables]),
+        specificity=OverFolds.of([table.specificity for table in tables]),
+        mcc=OverFolds.of([table.mcc for table in tables]),
+        ece=OverFolds.of([ece(test.label, test.probability) for test in tests]),
+        brier=OverFolds.of([brier(test.label, test.probability) for test in tests]),
+    )
+
+
+def _triage_by_fold(trials: Sequence[Trial], settings: PolicySettings) -> TriageByFold:
+    by_fold = [rates(trial.test.label, trial.tiers(settings)).fields() for trial in trials]
+    spread = PolicyRates[OverFolds](**{name: OverFolds.of([own[name].value for own in by_fold]) for name in by_fold[0]})
+    return TriageByFold(**spread.fields(), capture_met=(spread.sensitivity.mean or 0) >= settings.paper.capture)
+
+
+def both_policies(trials: Sequence[Trial], settings: PolicySettings, members: int) -> BothPolicies:
+    """The paper's rule at each retention, without our gates, and the certified policy beside it."""
+
+    def ungated(cases: Scored) -> Scored:
+        return replace(cases, stopped=np.zeros(len(cases), dtype=bool))
+
+    open_trials, paper = [Trial(ungated(trial.basis), ungated(trial.test)) for trial in trials], []
+    for retention in sorted({*settings.paper.grid, settings.paper.retention}) if members > 1 else ():
+        rule = settings.paper.model_copy(update={"retention": retention})
+        found = _triage_by_fold(open_trials, settings.model_copy(update={"kind": "paper", "paper": rule}))
+        paper.append(PaperTriageByFold(**found.fields(), retention=retention))
+    return BothPolicies(
+        paper=paper, certified=_triage_by_fold(trials, settings.model_copy(update={"kind": "certified"}))
+    )
 
 
 def _folds_section(found: ClassificationByFold) -> Section:
@@ -94,16 +176,11 @@ def _policies_section(both: BothPolicies, settings: PolicySettings, terms: Terms
 
 
 def _test_section(test: FrozenTest | None, terms: Terms) -> Section:
-    blocks: list[Block] = []
-    if test:
-        opening = f"The final model on the {test.cases} cases of your test split, which nothing above has seen."
-        blocks = [
-            opening,
-            *frozen_verdicts(test),
-            *outcome_blocks(test, terms, {}),
-            metrics_table({"Test split": test}),
-        ]
-    return Section("Your test split", blocks)
+    if test is None:
+        return Section("Your test split", [])
+    opening = f"The final model on the {test.cases} cases of your test split, which nothing above has seen."
+    tables = [*outcome_blocks(test, terms, {}), metrics_table({"Test split": test})]
+    return Section("Your test split", [opening, *frozen_verdicts(test), *tables])
 
 
 class Development(Study, Thresholds, Performance):
@@ -136,9 +213,8 @@ def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Secti
 def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
     if test is None:
         return []
-    own = [*target_verdicts(test), discrimination_verdict(test), calibration_verdict(test)]
-    if failures := [verdict.text for verdict in own if verdict.status == "fails"]:
-        return [Verdict("fails", f"The model fails on your test split. {' '.join(failures)}")]
+    if failed := failures(test):
+        return [Verdict("fails", f"The model fails on your test split. {failed}")]
     opening = f"Nothing is shown to fail on the {test.cases} cases of your test split."
     return [Verdict("info", f"{opening} {discrimination_verdict(test).text}")]
 
@@ -158,16 +234,13 @@ def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
             f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold, and "
             f"{empty.ruled_in.count} are ruled in. The certificate covers only frames that show a lesion.",
         )
+    overall = discrimination_verdict(found), calibration_verdict(found)
     own = [
         *site_verdicts(found.sites)[:-1],
         Verdict("info", finding),
         Verdict("info", f"out of fold, {decided_sentence(found)} {discrimination_verdict(found).text}"),
         *policy_verdicts(found, found.triage.by_case, "out of fold"),
-        *(
-            verdict
-            for verdict in (discrimination_verdict(found), calibration_verdict(found))
-            if verdict.status == "fails"
-        ),
+        *(verdict for verdict in overall if verdict.status == "fails"),
         on_empty,
     ]
     return [Verdict(status, f"With found boxes: {text[0].upper()}{text[1:]}") for status, text in own]
@@ -175,11 +248,9 @@ def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
 
 def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
     advice = "Before use at another site, run an external test there with demur evaluate."
-    inside = (
-        "Out-of-fold figures mix the sites, which can flatter the model."
-        if found.sites
-        else "This is internal validation."
-    )
+    inside = "This is internal validation."
+    if found.sites:
+        inside = "Out-of-fold figures mix the sites, which can flatter the model."
     compared = comparison_verdicts(found, terms)
     return worst_first(
         [
@@ -208,13 +279,12 @@ def development_summary(found: Development, card: ModelCard) -> Summary:
         tested_on = "Each of those sites in turn, with a model that had learned from the others only."
     inside = Tested("on held-back cases like those that it learned from", found)
     if not (finding := found.found_boxes):
-        return summary_of(found, card, [*external, inside], [], tested_on)
+        return summary_of(found, card, [*external, inside], tested_on)
     unaided = [Tested(f"{own.where}, finding the lesion itself", own.found) for own in tested_at_sites(finding.sites)]
     alone = Tested("on held-back cases, finding the lesion itself", finding)
-    external = (
-        external if found.test and faults_in_words(found.test, terms) else worst_tested_first([*external, *unaided])
-    )
-    return summary_of(found, card, [*external, alone, inside], [], tested_on)
+    if not (found.test and faults_in_words(found.test, terms)):
+        external = worst_tested_first([*external, *unaided])
+    return summary_of(found, card, [*external, alone, inside], tested_on)
 
 
 def training_report(
@@ -248,11 +318,6 @@ def training_report(
         _training_section(found, recipe, panel),
         *closing_sections(found, found, terms, card_rows(card), [Bullets(found.capacity)]),
     ]
-    return Report(
-        "Development report",
-        f"{card.name}, from {found.cohort}",
-        development_verdicts(found, terms),
-        sections,
-        descriptions(card, found),
-        development_summary(found, card),
-    )
+    subject, verdicts = f"{card.name}, from {found.cohort}", development_verdicts(found, terms)
+    summary = development_summary(found, card)
+    return Report("Development report", subject, verdicts, sections, descriptions(card, found), summary)

@@ -27,8 +27,7 @@ from demur.report.findings.targets import capacity
 from demur.stats.arrays import Floats
 from demur.stats.calibration import positive_share
 from demur.studies.develop.finder import FOUND_FILES, FindBoxes, box_search, ready_to_find, with_found_cases
-from demur.studies.develop.folds import both_policies, classification_by_fold
-from demur.studies.develop.report import Development, Panel, training_report
+from demur.studies.develop.report import Development, Panel, both_policies, classification_by_fold, training_report
 from demur.studies.develop.scopes import Validated, left_out_sites
 from demur.studies.output import Result, Run, kept_columns, started, with_cohort_columns
 from demur.studies.scored import ScoredCohort, score_cases

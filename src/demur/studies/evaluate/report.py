@@ -1,12 +1,10 @@
 """What `evaluate` finds, and its report."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from PIL import Image
 
 from demur.data.performance import Performance
 from demur.data.policy import Policy
@@ -17,7 +15,7 @@ from demur.report.findings.performance import FrozenTest, Triaged
 from demur.report.findings.sequential import Sequential, SequentialTarget, sequential_verdicts
 from demur.report.findings.study import Study
 from demur.report.model_card import card_rows, closing_sections, descriptions
-from demur.report.page import Chart, Gallery, Report, Section, Table
+from demur.report.page import Chart, Gallery, Pictures, Report, Section, Table
 from demur.report.sections import evidence_blocks, half_section, outcome_section, performance_section, selective_section
 from demur.report.summary import Summary, Tested, sources_in_words, summary_of, tested_at_sites, worst_tested_first
 from demur.report.text import NONE, TIER_NAMES, Terms, Verdict, goal_in_words, worst_first
@@ -107,11 +105,11 @@ def evaluation_summary(found: Evaluation, card: ModelCard) -> Summary:
     if found.sites and found.cohort in found.descriptions:
         study = Named(name=found.cohort, description=found.descriptions[found.cohort])
         tested_on = f"{sources_in_words([study])}: {tested_on}"
-    return summary_of(found, card, tested, [], tested_on)
+    return summary_of(found, card, tested, tested_on)
 
 
 def evaluation_report(
-    found: Evaluation, cases: Triaged, extra: pd.DataFrame, card: ModelCard, mistakes: Sequence[tuple[Image.Image, str]]
+    found: Evaluation, cases: Triaged, extra: pd.DataFrame, card: ModelCard, mistakes: Pictures
 ) -> Report:
     terms = Terms.of(card)
     adaptation = card.certificate.adaptation
@@ -132,15 +130,10 @@ def evaluation_report(
         selective_section(cases, found, beside),
         subgroup_section(found),
         robustness_section(found.robustness),
-        Section("The most confident mistakes", gallery if mistakes else []),
+        Section("The most confident mistakes", gallery),
         Section("The frozen thresholds", evidence_blocks(card.certificate.policy)),
         *closing_sections(found, found, terms, card_rows(card)),
     ]
-    return Report(
-        "External test",
-        f"{card.name}, on {found.cohort}",
-        evaluation_verdicts(found, terms),
-        sections,
-        descriptions(card, found),
-        evaluation_summary(found, card),
-    )
+    subject, verdicts = f"{card.name}, on {found.cohort}", evaluation_verdicts(found, terms)
+    summary = evaluation_summary(found, card)
+    return Report("External test", subject, verdicts, sections, descriptions(card, found), summary)

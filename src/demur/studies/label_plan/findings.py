@@ -1,4 +1,4 @@
-"""What `adapt --plan` finds. Chosen cases are no fair sample, so each figure is weighted or is the pool's."""
+"""The report of `adapt --plan`. Chosen cases are no fair sample, so each figure is weighted or is the pool's."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,11 +7,16 @@ import numpy as np
 
 from demur.data.performance import Number, PolicyRates, Record
 from demur.data.policy import TIERS, Gate, Policy, SiteMap, Strata, TierName
-from demur.report.summary import Thousand, thousands_from
+from demur.model.card import ModelCard
+from demur.report.model_card import card_rows, card_section, descriptions
+from demur.report.page import Report, Section, Table
+from demur.report.sections import RATES, evidence_blocks
+from demur.report.summary import Summary, Thousand, promises, thousands_from
 from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share
 from demur.report.verdicts import label_verdicts, open_tier_sentence
 from demur.stats.arrays import Bools, Floats, Ints, Words, divide
 from demur.stats.chosen import Answers
+from demur.studies.label_plan.forecast import stratum_names
 from demur.studies.label_plan.next_step import NextStep, next_step_verdicts
 
 
@@ -142,3 +147,51 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
         )
         verdicts.append(Verdict("too_few", text))
     return [*verdicts, *next_step_verdicts(found.next_steps)]
+
+
+def planned_summary(found: PlannedAdaptation, card: ModelCard) -> Summary:
+    own = found.estimated
+    result = Verdict(
+        "info",
+        f"At {found.cohort}, it would decide {share(own.decided, 0)} of cases: {share(own.rule_out, 0)} ruled out and "
+        f"{share(own.rule_in, 0)} ruled in.",
+    )
+    if not own.decided:
+        result = Verdict("closed", f"At {found.cohort}, it decides nothing: every case would go to a person.")
+    promised, not_promised = promises(card, {}, unnamed_here=False)
+    return Summary(
+        card=card,
+        tested_on=f"No further patients yet. Those {found.cases:,} were drawn by a plan that was fixed beforehand.",
+        results=[result],
+        pictured="on the patients that set its thresholds, which flatter it, weighted to stand for the site",
+        thousands=found.thousands,
+        promised=promised,
+        not_promised=not_promised,
+    )
+
+
+def planned_report(found: PlannedAdaptation, card: ModelCard) -> Report:
+    counts = [
+        [name, *map(str, (own.pool, own.positive, own.negative, own.missing))]
+        for name, own in zip(stratum_names(found.strata), found.counts, strict=True)
+    ]
+    rates = [
+        [title, share(getattr(found.estimated, name)), share(getattr(found.frozen, name))]
+        for name, title in RATES.items()
+    ]
+    estimates = (
+        "The share decided is the pool's. The rest are weighted estimates for patients who pass the gates, with no "
+        "bound. They flatter the new model, whose thresholds these labels set. AUROC and calibration need a random "
+        "sample, and demur evaluate."
+    )
+    sections = [
+        Section("Thresholds and their evidence", evidence_blocks(found.policy)),
+        Section(
+            "The labels", [Table(f"Plan {found.plan}.", ["Score", "Pool", "Positive", "Negative", "Missing"], counts)]
+        ),
+        Section("Estimates for this site", [Table(estimates, ["", "New model", "Its parent"], rates)]),
+        card_section(card_rows(card)),
+    ]
+    subject, verdicts = f"{card.name}, at {found.cohort}", planned_verdicts(found)
+    summary = planned_summary(found, card)
+    return Report("Site adaptation, by plan", subject, verdicts, sections, descriptions(card, None), summary)

@@ -1,10 +1,21 @@
 """What a plan's labels will probably certify, and what other budgets and targets would."""
 
+from collections.abc import Sequence
+from functools import partial
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
 from demur.data.cohort import Problem
 from demur.data.performance import Record
 from demur.data.policy import PolicySettings, RuleIn, RuleOut, Strata, TierName
+from demur.errors import option
+from demur.model.card import ModelCard
+from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.findings.targets import set_flags
-from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share
+from demur.report.model_card import left_out_table
+from demur.report.page import Block, Chart, Report, Section, Table
+from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share, threshold
 from demur.stats.label_plan import Choice, Outlook, Planner
 
 _BUDGETS = (100, 150, 300, 500, 1000)
@@ -123,7 +134,7 @@ def _tier_verdict(name: TierName, found: Planning) -> Verdict:
         [row for row in rows if row.planned[name].opens >= _LIKELY] for rows in (found.budgets, found.targets)
     )
     if budgets:
-        text += f" --labels {budgets[0].labels} would probably open it."
+        text += f" {option('labels', budgets[0].labels)} would probably open it."
     if eased := [row for row in targets if row.goals[name] != own.goals[name]]:
         text += f" These labels would probably open it with {eased[0].flags}, if you plan again before labelling."
     return Verdict("closed" if own.planned[name].opens < _UNLIKELY else "too_few", text)
@@ -132,17 +143,79 @@ def _tier_verdict(name: TierName, found: Planning) -> Verdict:
 def planning_verdicts(found: Planning) -> list[Verdict]:
     own = found.forecast
     how = "chosen by score" if own.chosen else "drawn at random, as choosing them would do no better"
-    return [
-        *(_tier_verdict(name, found) for name in own.planned),
-        Verdict(
-            "info",
-            f"to-label.csv lists {own.labels} patients, {how}, from the {found.passing:,} of {found.patients:,} that "
-            "pass the gates. The forecast trusts the model's probabilities. If they are wrong here, less will open, "
-            "but no bound will be false.",
-        ),
-        Verdict(
-            "info",
-            "Fill in its label column. Leave a label that can't be had empty, and put no other case in its place. "
-            f"Keep plan.json from whoever labels, as it holds the scores. Then run: {found.adapt_command}",
-        ),
+    notes = (
+        f"to-label.csv lists {own.labels} patients, {how}, from the {found.passing:,} of {found.patients:,} that "
+        "pass the gates. The forecast trusts the model's probabilities. If they are wrong here, less will open, "
+        "but no bound will be false.",
+        "Fill in its label column. Leave a label that can't be had empty, and put no other case in its place. "
+        f"Keep plan.json from whoever labels, as it holds the scores. Then run: {found.adapt_command}",
+    )
+    return [*(_tier_verdict(name, found) for name in own.planned), *(Verdict("info", text) for text in notes)]
+
+
+def _budget_curves(rows: Sequence[Forecast], own: Forecast) -> Figure:
+    figure, axes = panels(2, 3.1)
+    labels = [row.labels for row in rows]
+    for axis, (name, goal) in zip(axes, own.goals.items(), strict=True):
+        axis.plot(labels, [row.planned[name].share for row in rows], "o-", color=BLUE, ms=4, label="Planned")
+        axis.plot(labels, [row.random[name].share for row in rows], "s--", color=ORANGE, ms=4, label="Random")
+        axis.axvline(own.labels, linestyle=":", color=GREY, label="This plan")
+        axis.set(
+            xlabel="Patients labelled", ylabel="Mean share of cases in the tier", title=f"{TIER_NAMES[name]}: {goal}"
+        )
+        axis.set_ylim(-0.002, max(axis.get_ylim()[1], 0.05))
+        axis.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axis.legend()
+    return figure
+
+
+def _outlook_cells(*tiers: TierOutlook) -> list[str]:
+    return [share(value, 0) for tier in tiers for value in (tier.opens, tier.share)]
+
+
+def _forecast_blocks(found: Planning) -> list[Block]:
+    outcomes = [f"{tier} {what}" for tier in TIER_NAMES.values() for what in ("opens", "takes")]
+    by_budget = [
+        [
+            str(row.labels),
+            "Chosen" if row.chosen else "Random",
+            *_outlook_cells(*row.planned.values()),
+            share(row.decided, 0),
+            share(sum(tier.share for tier in row.random.values()), 0),
+        ]
+        for row in found.budgets
     ]
+    by_target = [
+        [*row.goals.values(), *_outlook_cells(*row.planned.values()), share(row.decided, 0), row.flags]
+        for row in (found.forecast, *found.targets)
+    ]
+    caption = "What each budget would buy. A tier that stays closed counts as taking none."
+    header = ["Labels", "Sample", *outcomes, "Decided", "Decided, if random"]
+    targets = "Other targets for this budget. To use one, plan again before any case is labelled."
+    return [
+        "These figures come from simulated sites with this pool's scores, where the model's probabilities are roughly "
+        "right. They are a forecast, not a bound.",
+        Chart("budgets", caption, partial(_budget_curves, found.budgets, found.forecast)),
+        Table("Other budgets. This plan is marked.", header, by_budget, 2, [found.budgets.index(found.forecast)]),
+        Table(targets, [*TIER_NAMES.values(), *outcomes, "Decided", "Option"], by_target, 2, [0]),
+    ]
+
+
+def stratum_names(strata: Strata | None) -> list[str]:
+    if strata is None:
+        return ["Any"]
+    low, high = map(threshold, strata.cuts)
+    return [f"Below {low}", f"{low} to {high}", f"From {high}"]
+
+
+def planning_report(found: Planning, card: ModelCard) -> Report:
+    drawn: list[Block] = []
+    if found.strata:
+        counts = zip(stratum_names(found.strata), found.strata.pool, found.labels_by_stratum, strict=True)
+        caption = "Scores are before any site map. The patients who served to choose the cuts are never drawn."
+        drawn = [Table(caption, ["Score", "Patients", "To label"], [list(map(str, row)) for row in counts])]
+    sections = [
+        Section("Forecast", _forecast_blocks(found)),
+        Section("The sample", [*drawn, left_out_table("Cases that could not be drawn.", found.left_out)]),
+    ]
+    return Report("Labelling plan", f"{card.name}, at {found.cohort}", planning_verdicts(found), sections)

@@ -37,7 +37,7 @@ from demur.studies.label_plan.findings import (
     stratum_counts,
     why_closed_by_plan,
 )
-from demur.studies.label_plan.forecast import Forecast, Planning, other_budgets, other_targets
+from demur.studies.label_plan.forecast import Forecast, Planning, other_budgets, other_targets, planning_report
 from demur.studies.label_plan.next_step import (
     Commands,
     NextStep,
@@ -48,7 +48,6 @@ from demur.studies.label_plan.next_step import (
     from_chosen_labels,
     sibling,
 )
-from demur.studies.label_plan.report import planning_report
 from demur.studies.output import Result, view_cells
 from demur.studies.scored import (
     inherited_settings,

@@ -1,6 +1,5 @@
 """A batch of predictions against a model's reference."""
 
-from dataclasses import asdict
 from functools import partial
 
 import numpy as np
@@ -15,20 +14,9 @@ from demur.report.model_card import card_rows, card_section, descriptions, left_
 from demur.report.page import Chart, Report, Section, Table
 from demur.report.text import DRIFT_NAMES, Verdict, number, percent, share
 from demur.stats import drift
-from demur.stats.drift import Batch
+from demur.stats.drift import Batch, DriftTest
 
 _SMALL_BATCH = 30
-
-
-class DriftCheck(Record):
-    name: str
-    reference: float
-    batch: float
-    effect: float
-    min_effect: float
-    p_value: float
-    level: float
-    alarm: bool
 
 
 class PrevalenceEstimate(Record):
@@ -42,12 +30,12 @@ class Drift(Record):
     patients: int
     alarm: bool
     false_alarm_rate: float
-    tests: list[DriftCheck]
+    tests: list[DriftTest]
     prevalence: PrevalenceEstimate
 
 
 def drift_findings(batch: drift.Batch, reference: Reference) -> Drift:
-    tests = [DriftCheck(**asdict(test), alarm=test.alarm) for test in drift.drift_tests(reference, batch)]
+    tests = drift.drift_tests(reference, batch)
     prevalence = PrevalenceEstimate(
         estimate=drift.em_prevalence(batch.probability[~batch.stopped], reference.prevalence),
         reference=reference.prevalence,
@@ -79,20 +67,15 @@ def _distributions(batch: Batch, card: ModelCard) -> Figure:
     return figure
 
 
-def _test_row(test: DriftCheck) -> list[str]:
+def _test_row(test: DriftTest) -> list[str]:
     title = DRIFT_NAMES[test.name].capitalize()
     if test.name in ("unfamiliarity", "probability"):
         compared = [f"{title} (median)", number(test.reference), number(test.batch)]
     else:
         compared = [title, share(test.reference), share(test.batch)]
     p_value = f"{test.p_value:.2g}" if test.p_value >= 1e-6 else "<0.000001"
-    return [
-        *compared,
-        number(test.effect, 2),
-        number(test.min_effect, 2),
-        p_value,
-        "alarm" if test.alarm else "no alarm",
-    ]
+    effects = number(test.effect, 2), number(test.min_effect, 2)
+    return [*compared, *effects, p_value, "alarm" if test.alarm else "no alarm"]
 
 
 def _prevalence(found: PrevalenceEstimate) -> str:
@@ -123,19 +106,13 @@ def monitoring_verdicts(found: Monitoring) -> list[Verdict]:
         verdicts = [Verdict("holds", f"No alarm in {found.patients} patients.")]
         if found.patients < _SMALL_BATCH:
             verdicts.append(Verdict("too_few", "With so few patients, only a gross change would raise one."))
-    return [
-        *verdicts,
-        Verdict(
-            "info",
-            f"If nothing has changed, at most {percent(found.false_alarm_rate)} of batches raise an alarm, over all "
-            "the tests together.",
-        ),
-        Verdict(
-            "info",
-            "No alarm is no proof of accuracy: a model can go wrong on images that look as they always did. "
-            "Only labels can show that.",
-        ),
-    ]
+    limits = (
+        f"If nothing has changed, at most {percent(found.false_alarm_rate)} of batches raise an alarm, over all "
+        "the tests together.",
+        "No alarm is no proof of accuracy: a model can go wrong on images that look as they always did. "
+        "Only labels can show that.",
+    )
+    return verdicts + [Verdict("info", text) for text in limits]
 
 
 def monitoring_report(found: Monitoring, batch: Batch, card: ModelCard) -> Report:
@@ -152,7 +129,7 @@ def monitoring_report(found: Monitoring, batch: Batch, card: ModelCard) -> Repor
     sections = [
         Section("Tests", [table, Chart("drift", caption, partial(_distributions, batch, card))]),
         Section("Prevalence", [_prevalence(found.prevalence)]),
-        Section("Unscored cases", left_out_table("They count as stopped.", found.left_out)),
+        Section("Unscored cases", [left_out_table("They count as stopped.", found.left_out)]),
         card_section(card_rows(card)),
     ]
     return Report(
