@@ -19,7 +19,7 @@ from demur.progress import say
 from demur.report.figures import BLUE, panels
 from demur.report.findings.performance import confusion_at
 from demur.report.model_card import left_out_table
-from demur.report.page import Chart, Report, Section, Table
+from demur.report.page import Block, Chart, Report, Section, Table
 from demur.report.text import Verdict, estimate, number, share
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.stats.metrics import auroc, auroc_difference, brier, discrimination, ece
@@ -129,7 +129,7 @@ def screening_report(found: Screening) -> Report:
         f"class {', '.join(found.positive)} positive and rates at 0.5. Choosing on these cases makes a later "
         "cross-validation of the winner a little optimistic."
     )
-    blocks = [
+    blocks: list[Block] = [
         Table(caption, list(cells[0]), [list(row.values()) for row in cells]),
         Chart("backbones", "AUROC with its 95% interval. Further right is better.", partial(_forest, found.backbones)),
         left_out_table("Cases left out.", found.left_out),
