@@ -83,7 +83,7 @@ def decoders(parent=None):
 
 
 class Interrupting(io.BytesIO):
-    """Sends the decoders a signal just as one of them asks for bytes."""
+    """Sends the decoders a signal just as the file is about to be sent to one."""
 
     def __init__(self, content, number, times):
         super().__init__(content)

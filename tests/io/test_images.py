@@ -18,8 +18,7 @@ from demur.data.crop import Crop
 from demur.errors import InputError, LimitError
 from demur.io import limits
 from demur.io.images.crops import cut, region
-from demur.io.images.decoding import decode, decode_frames, image_size, read_image
-from demur.io.images.pictures import picture_of
+from demur.io.images.decoding import decode, decode_frames, image_size, picture_of, read_image
 from demur.io.loading import load_view
 from demur.io.masks.reading import mask_boxes
 

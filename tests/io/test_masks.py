@@ -19,7 +19,7 @@ from pydicom.uid import UltrasoundMultiFrameImageStorage, generate_uid
 from scipy.ndimage import binary_dilation, gaussian_filter
 
 from demur.errors import DemurError, InputError, LimitError
-from demur.io.masks.reading import EmptyMaskError, UnreadImageError, looks_like_mask, mask_boxes, segmented_instances
+from demur.io.masks.reading import EmptyMaskError, UnreadImageError, looks_like_mask, mask_boxes, referenced_instances
 
 FIRST, SECOND, BOTH = (13, 11, 43, 31), (43, 25, 81, 61), (13, 11, 81, 61)
 """Two lesions that touch."""
@@ -258,8 +258,7 @@ def test_dicom_segmentations(tmp_path, kind, shape):
         (FIRST, None),
         (SECOND, None),
     ] and looks_like_mask(mask)
-    assert segmented_instances(mask) == (pydicom.dcmread(source).SOPInstanceUID,)
-    assert segmented_instances(source) == ()
+    assert referenced_instances(pydicom.dcmread(mask), mask.name) == (pydicom.dcmread(source).SOPInstanceUID,)
     with pytest.raises(InputError, match=r"another image than b.dcm"):
         boxes(mask, other)
 

@@ -76,9 +76,13 @@ def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
         raise InputError(f"{name} could not be read: {error.strerror}.") from None
 
 
+def read_span(file: IO[bytes], start: int, length: int) -> bytes:
+    file.seek(start)
+    return file.read(length)
+
+
 def head_of(file: IO[bytes]) -> bytes:
-    file.seek(0)
-    head = file.read(_HEAD_BYTES)
+    head = read_span(file, 0, _HEAD_BYTES)
     file.seek(0)
     return head
 

@@ -23,13 +23,8 @@ _NEARLY_SQUARE = 1.01
 
 @lru_cache(maxsize=8)
 def _digest_of_version(path: Path, modified: int, size: int) -> str:
-    return file_digest(path)[:20]
-
-
-def _whole_file_digest(path: Path) -> str:
     """A slide is asked for once for each tile, so the answer is kept while the file stays as it is."""
-    status = path.stat()
-    return _digest_of_version(path, status.st_mtime_ns, status.st_size)
+    return file_digest(path)[:20]
 
 
 def picture(view: View) -> Decoded:
@@ -102,7 +97,8 @@ def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Im
         check.digest = pixel_digest(image)
         check.rings = None if view.tile else rings(image)
         if view.on_disk and (view.tile or decoded.frames > 1):
-            check.file_digest = _whole_file_digest(view.path)
+            status = view.path.stat()
+            check.file_digest = _digest_of_version(view.path, status.st_mtime_ns, status.st_size)
     _place_box(view, check)
     if check.box and not view.tile and is_blank(image, check.box, crop):
         check.problems["blank"] = f"{view.path.name} is blank" + (f" in the box {view.box}." if view.box else ".")

@@ -18,7 +18,7 @@ from demur.data.cohort import Account, Cohort, SetAside
 from demur.data.labels import class_key, listed, unify
 from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
-from demur.io.images.pictures import picture_of
+from demur.io.images.decoding import picture_of
 from demur.io.layouts.choosing import is_single_image, labels_from_folders, list_images, list_path, list_table
 from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble

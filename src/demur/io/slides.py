@@ -1,7 +1,7 @@
 """Whole slides, through OpenSlide: find the tissue, and read it a tile at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -18,8 +18,7 @@ from demur.data.crop import Tiling
 from demur.errors import DemurError, InputError, option
 from demur.io.dicom.header import dicom_header, reading_elements
 from demur.io.images import tiff
-from demur.io.images.decoding import holds_slide
-from demur.io.images.pictures import flatten
+from demur.io.images.decoding import flatten, holds_slide
 
 if TYPE_CHECKING:
     from openslide import OpenSlide
@@ -61,8 +60,7 @@ def _handle(path: Path, modified: int) -> "OpenSlide":
     from openslide import OpenSlide
 
     with path.open("rb") as file:
-        if (page := tiff.first_page(file)) is not None:
-            tiff.refuse_channels(page, path.name)
+        tiff.refuse_channels(file, path.name)
     slide = OpenSlide(path)
     if slide.properties.get("openslide.vendor") == "dicom":
         _check_dicom_level(path, slide)
@@ -142,9 +140,8 @@ def _tissue_share(path: Path, side: int) -> NDArray[np.float32]:
     for column, row, block in _blocks(path, side, _CELL):
         stained = np.ptp(np.asarray(block), axis=2) >= _MIN_CHROMA
         down, across = block.height // _CELL, block.width // _CELL
-        share[row : row + down, column : column + across] = stained.reshape(down, _CELL, across, _CELL).mean(
-            axis=(1, 3)
-        )
+        cells = stained.reshape(down, _CELL, across, _CELL)
+        share[row : row + down, column : column + across] = cells.mean(axis=(1, 3))
     return share
 
 
@@ -171,18 +168,11 @@ def thumbnail(path: Path, side: int, longest: int = 900) -> Image.Image:
     return canvas
 
 
-def expand(view: View, tiling: Tiling) -> Iterator[View | tuple[str, str]]:
-    """A view itself, or a slide's tiles. A slide that gives none yields its problem and detail instead."""
+def expand(view: View, tiling: Tiling) -> Sequence[View | tuple[str, str]]:
+    """A view itself, or a slide's tiles. A slide that gives none has its problem and detail instead."""
     if view.fault or not view.on_disk or not is_slide(view.path):
-        yield view
-        return
-    found = False
+        return [view]
     try:
-        for tile in tile_views(view, tiling):
-            found = True
-            yield tile
+        return list(tile_views(view, tiling)) or [("blank", f"The slide {view.path.name} has no tissue.")]
     except InputError as error:
-        yield "unreadable", str(error)
-        return
-    if not found:
-        yield "blank", f"The slide {view.path.name} has no tissue."
+        return [("unreadable", str(error))]

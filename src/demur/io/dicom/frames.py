@@ -1,4 +1,4 @@
-"""The stored values of DICOM frames, from pixel data that agree with their header."""
+"""Open a DICOM file, and read the stored values of its frames from pixel data that agree with its header."""
 
 import math
 import os
@@ -6,19 +6,25 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from itertools import product
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydicom import uid
+from pydicom import Dataset, filereader, uid
 from pydicom.encaps import encapsulate
+from pydicom.multival import MultiValue
 from pydicom.pixels import get_decoder
 
+from demur.errors import LimitError
 from demur.io import limits
-from demur.io.dicom.file import DicomFile, PixelElement, first_of, fragments
+from demur.io.dicom.deflated import InflatedFile
+from demur.io.formats import read_span
 from demur.io.images.jpeg import OPENINGS, intact_jpeg, read_codestream
 from demur.io.images.pixels import UnreadableError, cut_short, disagreement, reported_damage
-from demur.io.images.streams import Span, joined, read_span
+
+Span = tuple[int, int]
+"""A start and a length, in bytes."""
 
 _ONE_SAMPLE = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR")
 _THREE_SAMPLES = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT", "YBR_PARTIAL_420", "YBR_PARTIAL_422")
@@ -29,9 +35,18 @@ _SYNTAX_OF = {
     "JPEG 2000": uid.JPEG2000,
 }
 _JPEG_FAMILY = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, uid.JPEG2000Lossless, uid.JPEG2000)
-DECODED_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_JPEG_FAMILY, uid.RLELossless)
 _CONVERT = "Export it uncompressed, or convert it: gdcmconv --raw FILE out.dcm"
 _SAMPLED_PIXELS = 2**19
+_PIXEL_KEYWORDS = {0x7FE00010: "PixelData", 0x7FE00008: "FloatPixelData", 0x7FE00009: "DoubleFloatPixelData"}
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_ITEM, _END_OF_ITEMS = b"\xfe\xff\x00\xe0", b"\xfe\xff\xdd\xe0"
+_FRAME_MACROS = (
+    "PixelValueTransformationSequence",
+    "FrameVOILUTSequence",
+    "PixelMeasuresSequence",
+    "FramePixelDataPropertiesSequence",
+)
+DECODED_SYNTAXES = (*uid.UncompressedTransferSyntaxes, *_JPEG_FAMILY, uid.RLELossless)
 
 
 @dataclass(frozen=True)
@@ -64,12 +79,81 @@ class Layout:
         }
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """A frame's values and their layout, whose `colours` are RGB or YBR_FULL if there are three samples."""
 
     values: NDArray[Any]
     layout: Layout
+
+
+class PixelElement(NamedTuple):
+    keyword: str
+    vr: str | None
+    start: int
+    length: int
+
+
+class DicomFile(NamedTuple):
+    """`stream` is the file, or what it inflates to. `pixels` is None if the header runs to its end."""
+
+    header: Dataset
+    syntax: uid.UID
+    sop_class: str
+    stream: IO[bytes]
+    pixels: PixelElement | None
+
+
+def values_of(header: Dataset, keyword: str) -> list[Any]:
+    """An element's values. One that is there but empty has none, like one that is absent."""
+    value = header.get(keyword)
+    values = value if isinstance(value, MultiValue | list) else [value]
+    return [own for own in values if own is not None and own != ""]
+
+
+def first_of(header: Dataset, keyword: str, default: Any = None) -> Any:
+    return next(iter(values_of(header, keyword)), default)
+
+
+def open_dicom(file: IO[bytes], name: str, last_tag: int = 0xFFFFFFFF) -> DicomFile:
+    """Read the header as far as the pixel data, or `last_tag`."""
+    stream, pixels = file, None
+
+    def stop(tag: int, vr: str | None, length: int) -> bool:
+        """pydicom calls this with the stream at the start of each element's value."""
+        nonlocal pixels
+        if tag in _PIXEL_KEYWORDS:
+            pixels = PixelElement(_PIXEL_KEYWORDS[tag], vr, stream.tell(), length)
+        return pixels is not None or tag > last_tag
+
+    filereader.read_preamble(file, force=False)
+    explicit = {"is_implicit_VR": False, "is_little_endian": True}
+    meta = filereader.read_dataset(file, **explicit, stop_when=lambda tag, vr, length: tag.group != 2)
+    syntax = uid.UID(first_of(meta, "TransferSyntaxUID", ""))
+    if syntax == uid.DeflatedExplicitVRLittleEndian:  # pydicom would inflate the whole file at once.
+        start, limit = file.tell(), limits.DEFLATED_HEADER_BYTES
+        stream, file = InflatedFile(file, start, limit), InflatedFile(file, start, limit + _UNDEFINED_LENGTH)
+        try:
+            header = filereader.read_dataset(stream, **explicit, stop_when=stop)
+        finally:
+            if pixels is None and stream.tell() >= limit:
+                raise LimitError(f"{name} has too long a header for a deflated file; the limit is {limit:,} bytes.")
+    else:
+        file.seek(0)
+        header = filereader.read_partial(file, stop_when=stop)
+    sop_class = first_of(header, "SOPClassUID") or first_of(meta, "MediaStorageSOPClassUID", "")
+    return DicomFile(header, syntax, str(sop_class), file, pixels)
+
+
+def frame_header(header: Dataset, frame: int) -> Dataset:
+    """The header with one frame's rescale, window and spacing, which enhanced files keep in functional groups."""
+    shared, per_frame = (header.get(f"{own}FunctionalGroupsSequence") or [] for own in ("Shared", "PerFrame"))
+    groups = [*shared[:1], *per_frame[frame : frame + 1]]
+    merged = header[:] if groups else header
+    for group, macro in product(groups, _FRAME_MACROS):
+        for element in next(iter(group.get(macro) or []), []):
+            if not element.is_empty:
+                merged.add(element)
+    return merged
 
 
 def read_layout(dicom: DicomFile, name: str) -> Layout:
@@ -108,41 +192,36 @@ def _as_decoded(layout: Layout) -> Layout:
     return replace(layout, colours=plain.get(layout.colours, layout.colours))
 
 
-def _check_native_length(stream: IO[bytes], span: Span, layout: Layout) -> None:
+def _check_native_length(stream: IO[bytes], pixels: PixelElement, layout: Layout) -> None:
     """Refuse data that are too short, or too long by anything but some zeros that could not be further rows."""
     samples = 2 if layout.colours == "YBR_FULL_422" else layout.samples
     row_bits = layout.columns * samples * layout.bits_allocated
     needed = math.ceil(row_bits * layout.rows * layout.frames / 8)
-    spare = span.length - needed
+    spare = pixels.length - needed
     fits = 0 <= spare <= 1
     if 1 < spare < needed / layout.frames / 8:
         shifts_frames = layout.frames > 1 and spare * 8 % (row_bits * layout.frames) == 0
-        fits = not shifts_frames and not any(read_span(stream, Span(span.start + needed, spare)))
+        fits = not shifts_frames and not any(read_span(stream, pixels.start + needed, spare))
     if not fits:
         raise disagreement(
             f"{layout.frames:,} frame(s) of {layout.columns} x {layout.rows} {layout.bits_allocated}-bit "
-            f"{layout.colours} take {needed:,} bytes, and it has {span.length:,}"
+            f"{layout.colours} take {needed:,} bytes, and it has {pixels.length:,}"
         )
-    if not read_span(stream, Span(span.start + needed - 1, 1)):
+    if not read_span(stream, pixels.start + needed - 1, 1):
         raise cut_short()
-
-
-def _single_bits(stream: IO[bytes], start: int, layout: Layout, index: int) -> NDArray[np.uint8]:
-    """A 1-bit frame as 0 and 1. It may start inside a byte."""
-    count = layout.rows * layout.columns
-    first_byte, skipped = divmod(index * count, 8)
-    packed = read_span(stream, Span(start + first_byte, math.ceil((skipped + count) / 8)))
-    bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
-    return bits[skipped : skipped + count].reshape(layout.rows, layout.columns)
 
 
 def _native(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) -> Stored:
     if layout.bits_allocated == 1:
-        return Stored(_single_bits(dicom.stream, pixels.span.start, layout, index), layout)
+        count = layout.rows * layout.columns
+        first_byte, skipped = divmod(index * count, 8)  # A frame may start inside a byte.
+        packed = read_span(dicom.stream, pixels.start + first_byte, math.ceil((skipped + count) / 8))
+        bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
+        return Stored(bits[skipped : skipped + count].reshape(layout.rows, layout.columns), layout)
     options = layout.decoder_options() | {"pixel_keyword": pixels.keyword, "pixel_vr": pixels.vr}
     if layout.colours != "YBR_FULL_422":
         options["planar_configuration"] = first_of(dicom.header, "PlanarConfiguration", 0)
-    dicom.stream.seek(pixels.span.start)
+    dicom.stream.seek(pixels.start)
     values = get_decoder(dicom.syntax).as_array(dicom.stream, index=index, **options)[0]
     return Stored(values, _as_decoded(layout))
 
@@ -177,10 +256,9 @@ def _decompress(content: bytes, syntax: uid.UID, layout: Layout) -> NDArray[Any]
     with _refusing_stderr(), warnings.catch_warnings():
         warnings.filterwarnings("error", f"The decoded RLE segment(?!.* {count + 1} vs)")
         try:
-            values: NDArray[Any] = get_decoder(syntax).as_array(encapsulate([content]), index=0, **options)[0]
+            return np.asarray(get_decoder(syntax).as_array(encapsulate([content]), index=0, **options)[0])
         except (RuntimeError, ValueError):
             raise reported_damage() from None
-    return values
 
 
 def _from_codestream(content: bytes, layout: Layout) -> Stored:
@@ -203,15 +281,34 @@ def _from_codestream(content: bytes, layout: Layout) -> Stored:
     return Stored(_decompress(content, _SYNTAX_OF[stream.coding], coded), layout)
 
 
+def fragments(stream: IO[bytes], start: int) -> list[Span]:
+    """The items of encapsulated pixel data, after the table of offsets. All must be whole."""
+    items = []
+    while (opening := read_span(stream, start, 8)) and opening[:4] != _END_OF_ITEMS:
+        if len(opening) < 8 or opening[:4] != _ITEM:
+            raise cut_short()
+        length = int.from_bytes(opening[4:], "little")
+        items.append((start + 8, length))
+        start += 8 + length
+    found = [(place, length) for place, length in items[1:] if length]
+    if not found or not read_span(stream, start - 1, 1):
+        raise cut_short()
+    return found
+
+
+def joined(stream: IO[bytes], spans: list[Span]) -> bytes:
+    return b"".join(read_span(stream, *span) for span in spans)
+
+
 def _frame_fragments(dicom: DicomFile, pixels: PixelElement, layout: Layout) -> list[list[Span]]:
     """Each frame's fragments. Frames are told by their first bytes, since a table of offsets may be absent or wrong."""
     frames: list[list[Span]] = []
-    for fragment in fragments(dicom.stream, pixels.span.start):
-        if dicom.syntax == uid.RLELossless or read_span(dicom.stream, Span(fragment.start, 8)).startswith(OPENINGS):
+    for start, length in fragments(dicom.stream, pixels.start):
+        if dicom.syntax == uid.RLELossless or read_span(dicom.stream, start, 8).startswith(OPENINGS):
             frames.append([])
         if not frames:
             raise reported_damage()
-        frames[-1].append(fragment)
+        frames[-1].append((start, length))
     if len(frames) != layout.frames:
         raise disagreement(f"it says {layout.frames:,} frame(s), and there are {len(frames):,}")
     return frames
@@ -229,15 +326,9 @@ def _roughness(line: NDArray[np.float64], step: int) -> float:
     return float(np.abs(line[step:] - line[:-step]).mean()) if 0 < step < len(line) else np.inf
 
 
-def _high_bits_are_picture(values: NDArray[Any], kept: NDArray[Any], bits: int) -> bool:
-    """Dropping an overlay or stray bits leaves a smoother picture. Dropping its top bits leaves jumps, or noise."""
-    whole, rest = _roughness(_middle(values), 1), _roughness(_middle(kept), 1)
-    return rest > whole or rest > 2**bits / 6
-
-
 def _without_unused_bits(stored: Stored, high_bit: int) -> Stored:
     """Bits outside BitsStored may hold anything (PS3.5 8.1.1), but not a part of the picture."""
-    values, layout = stored.values, stored.layout
+    values, layout = stored
     unused = values.dtype.itemsize * 8 - layout.bits_stored
     if values.dtype.kind == "f" or layout.bits_allocated == 1 or unused <= 0:
         return stored
@@ -248,7 +339,8 @@ def _without_unused_bits(stored: Stored, high_bit: int) -> Stored:
     above = layout.bits_allocated - 1 - high_bit
     if 0 <= above < unused and (values.min() < 0 or values.max() >= 2**layout.bits_stored):
         return Stored((values << above) >> unused, layout)
-    if _high_bits_are_picture(values, kept, layout.bits_stored):
+    # Dropping an overlay or stray bits leaves a smoother picture. Dropping its top bits leaves jumps, or noise.
+    if _roughness(_middle(kept), 1) > min(_roughness(_middle(values), 1), 2**layout.bits_stored / 6):
         raise disagreement(f"it says {layout.bits_stored} bits, and their values reach {values.max()}")
     return Stored(kept, layout)
 
@@ -266,8 +358,8 @@ def check_width(stored: Stored, pixels: PixelElement) -> None:
     """
     layout, line = stored.layout, _middle(stored.values)
     widths = {layout.rows}
-    if not pixels.is_encapsulated:
-        widths.add(pixels.span.length * 8 // (layout.frames * layout.rows * layout.samples * layout.bits_allocated))
+    if pixels.length != _UNDEFINED_LENGTH:
+        widths.add(pixels.length * 8 // (layout.frames * layout.rows * layout.samples * layout.bits_allocated))
     for width in widths - {layout.columns}:
         beside, below, otherwise = (_roughness(line, step) for step in (1, layout.columns, width))
         if min(layout.rows, width) >= 16 and otherwise < 4 * beside and otherwise < below / 1.5:
@@ -281,15 +373,15 @@ def stored_frames(dicom: DicomFile, pixels: PixelElement, layout: Layout, number
     if syntax not in DECODED_SYNTAXES:
         stated = syntax.name if syntax.is_valid else "missing"
         raise UnreadableError(f"has a transfer syntax that demur does not read ({stated}). {_CONVERT}")
-    if is_native == pixels.is_encapsulated:
+    if is_native == (pixels.length == _UNDEFINED_LENGTH):
         raise disagreement(f"it says {syntax.name}, and they are not stored so")
     if is_native:
-        _check_native_length(dicom.stream, pixels.span, layout)
+        _check_native_length(dicom.stream, pixels, layout)
         yield from (_without_unused_bits(_native(dicom, pixels, layout, index), high_bit) for index in numbers)
         return
     frames = _frame_fragments(dicom, pixels, layout)
     for index in numbers:
-        content = joined(dicom.stream, frames[index]).read()
+        content = joined(dicom.stream, frames[index])
         if syntax == uid.RLELossless:
             layout = _as_decoded(layout)
             stored = Stored(_decompress(content, syntax, layout), layout)

@@ -29,16 +29,9 @@ _KINDS = (
     (("11", "131"), "presentation state", _ITS_IMAGES),
     (("481.1", "481.23", "481.24"), "", ""),
     (("481.2",), "radiotherapy dose", _ITS_IMAGES),
-    (("481.3",), "radiotherapy structure set", _ITS_IMAGES),
-    (("481",), "radiotherapy plan or record", _ITS_IMAGES),
+    (("481",), "radiotherapy structure set, plan or record", _ITS_IMAGES),
     (("9", "129"), "waveform", _ITS_IMAGES),
-    (("4.2",), "MR spectrum", _ITS_IMAGES),
-    (("66.1", "66.2", "66.3"), "spatial registration", _ITS_IMAGES),
-    (("66.5", "66.6", "68"), "surface or set of tracts", _ITS_IMAGES),
-    (("66",), "raw data object", _ITS_IMAGES),
-    (("8", "91"), "overlay or set of annotations", _ITS_IMAGES),
-    (("10", "67"), "table of values", _ITS_IMAGES),
-    (("200", "201"), "protocol or inventory", _ITS_IMAGES),
+    (("4.2", "8", "10", "66", "67", "68", "91", "200", "201"), "object that holds no picture", _ITS_IMAGES),
 )
 """SOP classes (PS3.4, B.5). The first row that fits counts, and 88 covers 88.11. Rows with no name are images."""
 _TAGS = ("SOPClassUID", "SOPInstanceUID", "PatientName", "PatientID", "PatientBirthDate", "StudyInstanceUID")
@@ -85,7 +78,7 @@ def reading_elements(name: str, fault: str = "has a DICOM header that is damaged
 
 def read_elements(file: IO[bytes], name: str, last_tag: int = 0xFFFFFFFF) -> Any:
     """A pydicom dataset of the elements before the pixels, or of those up to `last_tag`."""
-    from demur.io.dicom.file import open_dicom
+    from demur.io.dicom.frames import open_dicom
 
     with reading_elements(name), warnings.catch_warnings(action="ignore"):
         return open_dicom(file, name, last_tag).header

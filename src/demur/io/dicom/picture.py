@@ -4,6 +4,7 @@ This runs in the decoding process: elsewhere, call `images.decoding`. Lookup tab
 fails on packed tables, on 12-bit modality tables and on tables that start below zero.
 """
 
+import io
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,8 +15,21 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, pixels, uid
 
-from demur.io.dicom.file import DicomFile, PixelElement, first_of, fragments, frame_header, open_dicom, values_of
-from demur.io.dicom.frames import Layout, Stored, check_width, read_layout, stored_frames
+from demur.io.dicom.frames import (
+    DicomFile,
+    Layout,
+    PixelElement,
+    Stored,
+    check_width,
+    first_of,
+    fragments,
+    frame_header,
+    joined,
+    open_dicom,
+    read_layout,
+    stored_frames,
+    values_of,
+)
 from demur.io.dicom.header import WHOLE_SLIDE, kind_and_advice, other_object, reading_elements
 from demur.io.images.pixels import (
     AGAIN,
@@ -28,7 +42,6 @@ from demur.io.images.pixels import (
     to_8_bits,
     value_range,
 )
-from demur.io.images.streams import joined
 
 Values = NDArray[Any]
 Step = Callable[[Values], Values]
@@ -47,17 +60,10 @@ _AGREEMENT = 0.03
 _NOT_FINITE = "has pixel values that are not finite. Export it with whole numbers."
 
 
-def _strips(values: Values) -> Iterator[slice]:
-    """A few rows at a time, since each step makes copies in 64-bit floats."""
+def _by_strips(step: Step, values: Values) -> Pixels:
+    """`step` on a few rows at a time, since it makes copies in 64-bit floats."""
     rows = max(_STRIP_PIXELS // values.shape[1], 1)
-    return (slice(start, start + rows) for start in range(0, len(values), rows))
-
-
-def _by_strips(step: Step, values: Values, shape: tuple[int, ...]) -> Pixels:
-    shown = np.empty(shape, np.uint8)
-    for rows in _strips(values):
-        shown[rows] = step(values[rows])
-    return shown
+    return np.concatenate([step(values[start : start + rows]) for start in range(0, len(values), rows)])
 
 
 @dataclass(frozen=True)
@@ -154,23 +160,16 @@ def _padding(header: Dataset, layout: Layout) -> Callable[[Values], NDArray[np.b
     return lambda values: np.zeros(values.shape, bool)
 
 
-def _extremes(header: Dataset, stored: Stored, step: Step) -> Values:
-    """The least and greatest of `step` over the pixels that are not padding."""
-    is_padding, found = _padding(header, stored.layout), []
-    for rows in _strips(stored.values):
-        strip = stored.values[rows]
-        values = step(strip[~is_padding(strip)])
-        if values.size:
-            found += [values.min(), values.max()]
-    return np.array([np.min(found), np.max(found)]) if found else np.zeros(2, stored.values.dtype)
-
-
 def _range_without_window(header: Dataset, stored: Stored, modality: Step) -> tuple[float, float]:
     """Black and white. Rescaled values are stretched. Others follow the depth, which a cohort shares."""
-    layout, extremes = stored.layout, _extremes(header, stored, lambda values: values)
+    layout, is_padding = stored.layout, _padding(header, stored.layout)
+    levels = np.unique(stored.values[~is_padding(stored.values)])
+    if not levels.size:
+        return 0.0, 0.0
+    extremes = levels[[0, -1]]
     if not np.isfinite(extremes).all():
         raise UnreadableError(_NOT_FINITE)
-    rescaled = _extremes(header, stored, modality)
+    rescaled = np.sort(modality(levels))[[0, -1]]
     if not np.array_equal(rescaled, extremes) or not np.array_equal(modality(extremes), extremes):
         return float(rescaled[0]), float(rescaled[1])
     if extremes.dtype.kind == "f":
@@ -178,7 +177,7 @@ def _range_without_window(header: Dataset, stored: Stored, modality: Step) -> tu
     if not layout.signed and layout.bits_stored < 16:
         return 0.0, 2.0**layout.bits_stored - 1
     stated = [_stated(header, keyword, layout) for keyword in _STATED_ENDS]
-    believed = [value for value in stated if value is not None and not _padding(header, layout)(np.array(value))]
+    believed = [value for value in stated if value is not None and not is_padding(np.array(value))]
     return value_range(np.append(extremes, np.array(believed).astype(extremes.dtype)))
 
 
@@ -210,7 +209,7 @@ def _grey(header: Dataset, stored: Stored) -> Pixels:
             shown[is_padding(strip) & ~((values >= black) & (values <= white))] = 0
         return shown
 
-    return _by_strips(show, stored.values, stored.values.shape)
+    return _by_strips(show, stored.values)
 
 
 def _palette(header: Dataset, stored: Stored) -> Pixels:
@@ -225,7 +224,7 @@ def _palette(header: Dataset, stored: Stored) -> Pixels:
     else:
         raise disagreement("it says PALETTE COLOR, and has no palette")
     palette = _LookupTable(to_8_bits(entries, 0, 255 if entries.max() < 256 else 65535), first, 8)
-    return _by_strips(palette, stored.values, (*stored.values.shape, 3))
+    return _by_strips(palette, stored.values)
 
 
 def _as_rgb(stored: Stored) -> Values:
@@ -233,9 +232,7 @@ def _as_rgb(stored: Stored) -> Values:
         return stored.values
     if stored.values.dtype != np.uint8:
         raise UnreadableError("is YBR that is signed or of over 8 bits, which demur does not read. Export it as RGB.")
-    return _by_strips(
-        lambda strip: pixels.convert_color_space(strip, "YBR_FULL", "RGB"), stored.values, stored.values.shape
-    )
+    return _by_strips(lambda strip: pixels.convert_color_space(strip, "YBR_FULL", "RGB"), stored.values)
 
 
 def _check_colour_space(values: Pixels, colours: str) -> None:
@@ -249,7 +246,7 @@ def _check_colour_space(values: Pixels, colours: str) -> None:
 
 
 def _colour(stored: Stored) -> Pixels:
-    values, layout = stored.values, stored.layout
+    values, layout = stored
     if layout.signed:
         raise disagreement("it says that their colours are signed")
     if values.dtype == np.uint8:
@@ -257,14 +254,7 @@ def _colour(stored: Stored) -> Pixels:
     rgb = _as_rgb(stored)
     if rgb.dtype == np.uint8 and layout.bits_stored == 8:
         return rgb
-    return _by_strips(lambda strip: to_8_bits(strip, 0, 2**layout.bits_stored - 1), rgb, rgb.shape)
-
-
-def _shown(header: Dataset, stored: Stored) -> Pixels:
-    """`(rows, columns)` for grey, and `(rows, columns, 3)` for colour."""
-    if stored.layout.colours == "PALETTE COLOR":
-        return _palette(header, stored)
-    return _grey(header, stored) if stored.layout.samples == 1 else _colour(stored)
+    return _by_strips(lambda strip: to_8_bits(strip, 0, 2**layout.bits_stored - 1), rgb)
 
 
 def _ratio(pair: list[float]) -> float | None:
@@ -311,7 +301,7 @@ def _pixel_aspect(header: Dataset) -> float | None:
 def _video_frames(dicom: DicomFile, data: PixelElement, layout: Layout, name: str, wanted: Wanted) -> Iterator[Frame]:
     from demur.io.images.video import video_frames
 
-    video = joined(dicom.stream, fragments(dicom.stream, data.span.start))
+    video = io.BytesIO(joined(dicom.stream, fragments(dicom.stream, data.start)))
     for found in video_frames(video, name, wanted, stated_frames=layout.frames):
         rows, columns = found.values.shape[:2]
         if sorted((rows, columns)) != sorted((layout.rows, layout.columns)):
@@ -321,7 +311,7 @@ def _video_frames(dicom: DicomFile, data: PixelElement, layout: Layout, name: st
 
 
 def _pixel_data(dicom: DicomFile, of_any_object: bool) -> PixelElement:
-    data = dicom.pixels if dicom.pixels and dicom.pixels.span.length else None
+    data = dicom.pixels if dicom.pixels and dicom.pixels.length else None
     is_tiled = bool(first_of(dicom.header, "TotalPixelMatrixColumns")) and not other_object(dicom.sop_class)
     kind, advice = kind_and_advice(WHOLE_SLIDE if is_tiled else dicom.sop_class)
     if kind and not (data and of_any_object):
@@ -347,7 +337,9 @@ def dicom_frames(file: IO[bytes], name: str, wanted: Wanted, as_stored: bool) ->
             if as_stored:
                 yield Frame(_as_rgb(stored), index, layout.frames)
                 continue
-            if not data.is_encapsulated or dicom.syntax == uid.RLELossless:
+            if dicom.syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
                 check_width(stored, data)
             header = frame_header(dicom.header, index)
-            yield Frame(_shown(header, stored), index, layout.frames, _pixel_aspect(header) or 1.0)
+            show = _palette if layout.colours == "PALETTE COLOR" else _grey
+            shown = show(header, stored) if layout.samples == 1 else _colour(stored)
+            yield Frame(shown, index, layout.frames, _pixel_aspect(header) or 1.0)

@@ -1,8 +1,8 @@
 """Decode DICOM and video in a child process, so that a decoder's crash costs one file and not the run.
 
-Children are started on demand and used again. A child opens no image file: it asks its parent for the ranges
-of bytes that it needs. Each message is a line of JSON, and then the raw bytes that it announces. This module
-holds both sides, and is the child's main program, so it must import nothing heavy.
+Children are started on demand and used again. A child is sent the path of a file on disk, and the content of any
+other. Each message is a line of JSON, and then the raw bytes that it announces. This module holds both sides,
+and is the child's main program, so it must import nothing heavy.
 """
 
 import atexit
@@ -22,8 +22,8 @@ import numpy as np
 
 from demur.errors import DemurError, InputError, LimitError
 from demur.io import limits
+from demur.io.formats import opened_file, read_span
 from demur.io.images.pixels import AGAIN, DecoderError, Frame, UnreadableError, Wanted
-from demur.io.images.streams import file_over
 
 Job = Literal["dicom", "dicom_values", "video"]
 
@@ -103,15 +103,14 @@ class _Child:
                 last_line = self.errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise DemurError(f"{_NO_START} {last_line}".strip())
 
-    def next_reply(self, file: IO[bytes]) -> tuple[dict[str, Any], bytearray]:
-        """A frame, or the end of the job. Until then, the child is given the parts of `file` that it asks for."""
+    def request(self, message: dict[str, Any], content: bytes) -> None:
         with self._killed_after(limits.DECODE_SECONDS):
-            while True:
-                reply, content = _receive(self.replies)
-                if "read_at" not in reply:
-                    return reply, content
-                file.seek(reply["read_at"])
-                _send(self.requests, {}, file.read(reply["count"]))
+            _send(self.requests, message, content)
+
+    def next_reply(self) -> tuple[dict[str, Any], bytearray]:
+        """A frame, or the end of the job."""
+        with self._killed_after(limits.DECODE_SECONDS):
+            return _receive(self.replies)
 
     def stop(self) -> None:
         self.process.kill()
@@ -161,12 +160,15 @@ def frames_in_child(job: Job, file: IO[bytes], name: str, wanted: Wanted, fresh:
     try:
         if not used:
             child.wait_until_ready()
-        _send(child.requests, {"job": job, "name": name, "wanted": wanted, "size": file.seek(0, io.SEEK_END)})
-        reply, content = child.next_reply(file)
+        path = os.path.realpath(file.name) if isinstance(file, io.BufferedReader) else ""
+        child.request(
+            {"job": job, "name": name, "wanted": wanted, "path": path}, b"" if path else read_span(file, 0, -1)
+        )
+        reply, content = child.next_reply()
         while "frame" in reply:
             has_answered = True
             yield Frame(np.frombuffer(content, reply["dtype"]).reshape(reply["shape"]), *reply["frame"])
-            reply, content = child.next_reply(file)
+            reply, content = child.next_reply()
         last = reply
     except (EOFError, BrokenPipeError):
         if child.timed_out:
@@ -222,28 +224,24 @@ def _limit_resources() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (limits.DECODER_BYTES, limits.DECODER_BYTES))
 
 
-def _decode_here(job: Job, file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Frame]:
-    if job == "video":
-        from demur.io.images.video import video_frames
+def _decode_here(content: bytearray, job: Job, name: str, wanted: Wanted, path: str) -> Iterator[Frame]:
+    with opened_file(Path(path), name) if path else io.BytesIO(content) as file:
+        if job == "video":
+            from demur.io.images.video import video_frames
 
-        return video_frames(file, name, wanted)
-    from demur.io.dicom.picture import dicom_frames
+            yield from video_frames(file, name, wanted)
+        else:
+            from demur.io.dicom.picture import dicom_frames
 
-    return dicom_frames(file, name, wanted, as_stored=job == "dicom_values")
+            yield from dicom_frames(file, name, wanted, as_stored=job == "dicom_values")
 
 
-def _answer(request: dict[str, Any], requests: IO[bytes], replies: IO[bytes]) -> dict[str, Any]:
+def _answer(request: dict[str, Any], content: bytearray, replies: IO[bytes]) -> dict[str, Any]:
     """Send the frames that are asked for, and return the message that ends the job."""
-
-    def read_at(position: int, count: int) -> bytes:
-        _send(replies, {"read_at": position, "count": count})
-        return bytes(_receive(requests)[1])
-
-    name, wanted = request["name"], request["wanted"]
+    name, frames = request["name"], _decode_here(content, **request)
     try:
-        frames = _decode_here(request["job"], file_over(read_at, request["size"]), name, wanted)
         # A single frame is sent only once the whole file has passed its checks.
-        for frame in frames if wanted == "all" else list(frames):
+        for frame in frames if request["wanted"] == "all" else list(frames):
             values = np.ascontiguousarray(frame.values)
             reply = {"frame": frame[1:], "dtype": values.dtype.str, "shape": values.shape}
             _send(replies, reply, values.ravel().view(np.uint8).data)
@@ -268,7 +266,7 @@ def _serve() -> None:
     replies.write(b"\nready\n")
     with suppress(EOFError, BrokenPipeError):
         while True:
-            _send(replies, _answer(_receive(requests)[0], requests, replies))
+            _send(replies, _answer(*_receive(requests), replies))
 
 
 if __name__ == "__main__":

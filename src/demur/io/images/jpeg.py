@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import simplejpeg
-from PIL import Image
 
 from demur.io.images.pixels import cut_short, reported_damage
 
@@ -76,14 +75,6 @@ def _warning(content: bytes, colours: str = "GRAY") -> str:
     except (ValueError, KeyError) as error:
         return repr(error)
     return ""
-
-
-def undamaged_picture(data: bytes) -> Image.Image | None:
-    """A grey or RGB file's pixels, which are the same as Pillow's. None if the decoder has any complaint."""
-    try:
-        return Image.fromarray(simplejpeg.decode_jpeg(data, strict=True))
-    except (ValueError, KeyError):
-        return None
 
 
 def is_damaged(content: bytes) -> bool:

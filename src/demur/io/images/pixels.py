@@ -42,19 +42,12 @@ class Frame(NamedTuple):
         return Decoded(image if image.mode == "RGB" else image.convert("RGB"), *self[1:])
 
 
-def choose_frame(frame: int | None, frames: int, name: str) -> int:
-    """The frame asked for, counted from 0, or else the middle one."""
-    if frame is None:
-        return frames // 2
-    if not 0 <= frame < frames:
-        raise InputError(f"{name} has no frame {frame}: its frames are 0 to {frames - 1}.")
-    return frame
-
-
 def frame_numbers(wanted: Wanted, frames: int, name: str) -> range:
     if wanted == "all":
         return range(frames)
-    chosen = choose_frame(wanted, frames, name)
+    chosen = frames // 2 if wanted is None else wanted
+    if not 0 <= chosen < frames:
+        raise InputError(f"{name} has no frame {chosen}: its frames are 0 to {frames - 1}.")
     return range(chosen, chosen + 1)
 
 

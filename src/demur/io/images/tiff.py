@@ -6,6 +6,7 @@ import struct
 import warnings
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Literal
 
 from PIL import TiffImagePlugin as tags
@@ -13,6 +14,7 @@ from PIL.TiffImagePlugin import ImageFileDirectory_v2 as Page
 
 from demur.errors import InputError
 from demur.io import limits
+from demur.io.formats import read_span
 from demur.io.images import jpeg
 
 _MAX_SAMPLE_VALUE = 281
@@ -23,8 +25,7 @@ _MICRONS = {"µm": 1.0, "um": 1.0, "nm": 1e-3, "mm": 1e3, "cm": 1e4}
 
 def _pages(file: IO[bytes]) -> Iterator[Page]:
     """The tags alone, which can be read whatever the pixels' compression."""
-    file.seek(0)
-    header = file.read(8)
+    header = read_span(file, 0, 8)
     if header[:4] not in tags.PREFIXES:
         return
     byte_order = header[:2]
@@ -39,10 +40,6 @@ def _pages(file: IO[bytes]) -> Iterator[Page]:
             page.load(file)
         yield page
         offset = page.next
-
-
-def first_page(file: IO[bytes]) -> Page | None:
-    return next(_pages(file), None)
 
 
 def _size(page: Page) -> tuple[int, int]:
@@ -76,8 +73,7 @@ def ome_microns_per_pixel(description: str) -> float | None:
 
 def _has_pages_under(page: Page, file: IO[bytes]) -> bool:
     """Pillow drops the SubIFDs tag when it has BigTIFF's type, so its number is looked for among the entries."""
-    file.seek(0)
-    count_bytes, entry_bytes = (8, 20) if file.read(4) in _BIG_TIFF else (2, 12)
+    count_bytes, entry_bytes = (8, 20) if read_span(file, 0, 4) in _BIG_TIFF else (2, 12)
     order: Literal["little", "big"] = "little" if page.prefix == b"II" else "big"
     file.seek(page.offset or 0)
     entries = file.read(min(int.from_bytes(file.read(count_bytes), order), 2**16) * entry_bytes)
@@ -99,8 +95,9 @@ def is_slide(file: IO[bytes]) -> bool:
         return False  # Decoding it as a picture reports what is wrong.
 
 
-def refuse_channels(page: Page, name: str) -> None:
-    """Which colour each channel stands for, and how bright, is a viewer's setting."""
+def refuse_channels(file: IO[bytes], name: str) -> None:
+    """Which colour each channel stands for, and how bright, is a viewer's setting. Other formats pass."""
+    page = next(_pages(file), Page())
     samples, ome_channels = page.get(tags.SAMPLESPERPIXEL, 1), _ome_attribute(_description(page), "SizeC")
     in_pages = int(ome_channels) // max(samples, 1) if ome_channels.isdecimal() else _imagej_count(page, "channels")
     is_grey = page.get(tags.PHOTOMETRIC_INTERPRETATION) in (0, 1)
@@ -143,16 +140,10 @@ def declared_bits(page: Page) -> int | None:
     return next((bits for bits in range(8, 16) if top == 2**bits - 1), None)
 
 
-def is_signed_byte(page: Page) -> bool:
-    return bool(page.get(tags.SAMPLEFORMAT) == (2,) and page.get(tags.BITSPERSAMPLE) == (8,))
-
-
 def _fails_its_checksum(deflated: bytes, most: int) -> bool:
     inflater = zlib.decompressobj()
-    try:
+    with suppress(zlib.error):
         inflater.decompress(deflated, most)
-    except zlib.error:
-        return True
     return not inflater.eof
 
 
@@ -167,12 +158,9 @@ def is_damaged(page: Page, file: IO[bytes]) -> bool:
     for offset, length in _pieces(page):
         if offset + length > size:
             return True
-        file.seek(offset)
-        if not (piece := file.read(length)):
-            continue
-        if compression in _DEFLATE:
-            if _fails_its_checksum(piece, most_bytes):
-                return True
-        elif jpeg.is_damaged(tables[:-2] + piece[2:] if tables else piece):
+        piece = read_span(file, offset, length)
+        if piece and compression in _DEFLATE and _fails_its_checksum(piece, most_bytes):
+            return True
+        if piece and compression in _JPEG and jpeg.is_damaged(tables[:-2] + piece[2:] if tables else piece):
             return True
     return False

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from demur.data.cohort import SetAside
 from demur.errors import InputError, option
-from demur.io.dicom.header import Header
+from demur.io.dicom.header import Header, dicom_header
 from demur.io.formats import PICTURE_SUFFIXES, is_volume, stem_of
 from demur.io.locating import files_under, is_image, is_split_name, names_masks, without_role, words_of
-from demur.io.masks.reading import looks_like_mask, segmented_instances
+from demur.io.masks.reading import looks_like_mask, referenced_instances
 from demur.io.rows import Listing
 
 _MASK_AFFIX = re.compile(r"(?:^masks?[ _-]+)|(?:[ _.-]*(?:mask|segmentation)[ _-]*\d*$)")
@@ -215,13 +215,8 @@ def _pair_masks(
     for own in mixed:
         _pair_by_number([path for path in own if path not in paired], pairing)
     beside = pairing.masks
-    images = [
-        p
-        for folder, own in by_folder.items()
-        if folder not in mask_folders
-        for p in own
-        if p not in beside and p not in never_images and not is_volume(p)
-    ]
+    rest = (path for folder, own in by_folder.items() if folder not in mask_folders for path in own)
+    images = [path for path in rest if path not in beside and path not in never_images and not is_volume(path)]
     apart = [path for folder in sorted(mask_folders) for path in by_folder[folder]]
     if in_mask_dir and given.isdisjoint(images):
         reason = f"a mask outside {option('mask_dir')}"
@@ -238,7 +233,7 @@ def _pair_segmentations(headers: Mapping[Path, Header], pairing: Pairing) -> Non
     images = {header.instance: path for path, header in headers.items() if not header.other_object}
     for path, header in headers.items():
         if header.is_segmentation:
-            for instance in images.keys() & set(segmented_instances(path)):
+            for instance in images.keys() & set(referenced_instances(dicom_header(path), path.name)):
                 pairing.masks_of[images[instance]].append(path)
 
 

@@ -1,26 +1,35 @@
-"""Read a mask in any format, and turn it into boxes."""
+"""Read a mask, whether a picture, DICOM, a DICOM segmentation (SEG) or a volume, and turn it into boxes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
+from numpy.typing import NDArray
 from PIL import Image
 
 from demur.data.boxes import Box
 from demur.data.labels import listed
 from demur.errors import DemurError, InputError, option
 from demur.io import slides
-from demur.io.dicom.header import dicom_header
+from demur.io.dicom.header import SEGMENTATIONS, dicom_header, reading_elements
 from demur.io.formats import Container, is_volume, opened_file, readable_container
-from demur.io.images.decoding import Shape, image_shape
-from demur.io.images.pictures import JPEG_FORMATS, deep_grey, flatten, frame_count, opened_picture, upright_frame
-from demur.io.images.pixels import choose_frame
-from demur.io.masks import dicom as mask_dicom
+from demur.io.images.decoding import (
+    JPEG_FORMATS,
+    Shape,
+    deep_grey,
+    flatten,
+    frame_count,
+    image_shape,
+    opened_picture,
+    upright_frame,
+)
+from demur.io.images.isolation import frame_in_child
+from demur.io.images.pixels import frame_numbers
 from demur.io.masks.values import Drawing, Labels, Layer, Plane, is_picture, lesion_labels, refuse_one_value
 from demur.io.masks.volumes import read_volume, volume_drawing
 from demur.io.rows import Row
@@ -30,6 +39,9 @@ _SPECK_PIXELS = 16
 _SHAPE_TOLERANCE = 0.02
 _FRAMES_JUDGED = 16
 _ONE_LESION_FILLS = 0.8
+
+_LOSSY_SYNTAXES = tuple(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 203))
+_EXPORT = "Export it on the image's own grid, or as PNG."
 
 
 class EmptyMaskError(InputError):
@@ -57,7 +69,7 @@ def _container(path: Path, name: str) -> Container:
 def _shape_of_image(image: Path, frame: int | None) -> Shape:
     try:
         shape = Shape(slides.slide_size(image)) if slides.is_slide(image) else image_shape(image)
-        choose_frame(frame, shape.frames, image.name)
+        frame_numbers(frame, shape.frames, image.name)
     except InputError as error:
         raise UnreadImageError(str(error)) from None
     return shape
@@ -97,23 +109,155 @@ def _picture_planes(path: Path, name: str) -> Iterator[Plane]:
                 yield _plane(upright_frame(image, file, name, index), lossy)
 
 
+def is_segmentation(path: Path) -> bool:
+    header = dicom_header(path)
+    with reading_elements(path.name):
+        return header.get("SOPClassUID") in SEGMENTATIONS or "SegmentSequence" in header
+
+
+def _group_items(header: Any, frame: int, sequence: str) -> list[Any]:
+    """A frame's own items of a functional group, or else those that all frames share."""
+    own = (header.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
+    groups = [*own, *(header.get("SharedFunctionalGroupsSequence") or [])]
+    return next((list(group.get(sequence)) for group in groups if group.get(sequence)), [])
+
+
+def _vector(header: Any, frame: int, sequence: str, element: str) -> NDArray[np.float64] | None:
+    holders = [*_group_items(header, frame, sequence), header]
+    return next((np.array(holder.get(element), float) for holder in holders if holder.get(element)), None)
+
+
+def _directions(header: Any, frame: int = 0) -> NDArray[np.float64] | None:
+    return _vector(header, frame, "PlaneOrientationSequence", "ImageOrientationPatient")
+
+
+def _position(header: Any, frame: int = 0) -> NDArray[np.float64] | None:
+    return _vector(header, frame, "PlanePositionSequence", "ImagePositionPatient")
+
+
+def image_geometry(image: Path) -> NDArray[np.float64]:
+    """4 x 4: the unit directions of columns, rows and frames, and the place of the first pixel."""
+    header, geometry = dicom_header(image), np.eye(4)
+    with reading_elements(image.name):
+        if (directions := _directions(header)) is not None and directions.any():
+            across, down = directions.reshape(2, 3)
+            geometry[:3, :3] = np.column_stack([across, down, np.cross(across, down)])
+        first, second = _position(header), _position(header, 1)
+        if first is not None:
+            geometry[:3, 3] = first
+            if second is not None and geometry[:3, 2] @ (second - first) < 0:
+                geometry[:3, 2] *= -1
+    return geometry
+
+
+def _frame_values(path: Path, name: str, index: int) -> NDArray[Any]:
+    with opened_file(path, name) as file:
+        return frame_in_child("dicom_values", file, name, index).values
+
+
+def dicom_planes(path: Path, name: str) -> Iterator[Plane]:
+    header = dicom_header(path)
+    with reading_elements(name):
+        syntax = getattr(header, "file_meta", {}).get("TransferSyntaxUID")
+        lossy = header.get("LossyImageCompression") == "01" or syntax in _LOSSY_SYNTAXES
+        frames = int(header.get("NumberOfFrames") or 1)
+    for index in range(frames):
+        yield Plane(_frame_values(path, name, index), lossy)
+
+
+def _frame_sources(header: Any, frame: int) -> list[Any]:
+    derivations = _group_items(header, frame, "DerivationImageSequence")
+    return [source for derivation in derivations for source in derivation.get("SourceImageSequence") or []]
+
+
+def referenced_instances(header: Any, name: str) -> tuple[str, ...]:
+    """The SOP instance UIDs that a segmentation refers to, those that its frames were drawn on first."""
+    with reading_elements(name):
+        frames = max(1, len(header.get("PerFrameFunctionalGroupsSequence") or []))
+        items = [source for frame in range(frames) for source in _frame_sources(header, frame)]
+        items += header.get("SourceImageSequence") or []
+        for series in header.get("ReferencedSeriesSequence") or []:
+            items += series.get("ReferencedInstanceSequence") or []
+        uids = [item.get("ReferencedSOPInstanceUID") for item in items]
+        return tuple(dict.fromkeys(str(uid) for uid in uids if uid))
+
+
+def _check_same_grid(header: Any, frame: int, image: Any, name: str) -> None:
+    own, wanted = _directions(header, frame), _directions(image)
+    moved = own is not None and wanted is not None and not np.allclose(own, wanted, atol=0.01)
+    preserved = {source.get("SpatialLocationsPreserved") for source in _frame_sources(header, frame)}
+    if moved or preserved & {"NO", "REORIENTED_ONLY"}:
+        raise InputError(f"{name} is turned, moved or resampled against its image. {_EXPORT}")
+
+
+def _frames_drawn_on(header: Any, frame: int, image: Any, frames: int, name: str) -> list[int | None]:
+    """The image's frames, from 0, that one frame of a SEG lies on. None stands for one that it does not name."""
+    sources = _frame_sources(header, frame)
+    own = [source for source in sources if source.get("ReferencedSOPInstanceUID") == image.SOPInstanceUID]
+    if sources and not own:
+        return []
+    if not sources and len(referenced_instances(header, name)) > 1:
+        raise InputError(f"{name} is for several images, and does not say which each of its frames is on. {_EXPORT}")
+    _check_same_grid(header, frame, image, name)
+    numbers = [int(number) for source in own for number in np.ravel(source.get("ReferencedFrameNumber") or [])]
+    if any(not 1 <= number <= frames for number in numbers):
+        raise InputError(f"{name} refers to a frame that its image, with {frames}, does not have.")
+    return [number - 1 for number in numbers] or [None]
+
+
+def _segment_labels(values: NDArray[Any], header: Any) -> Labels:
+    if header.SegmentationType == "LABELMAP":
+        return np.where(values == header.get("PixelPaddingValue", 0), 0, values.astype(np.int32) + 1)
+    if header.SegmentationType == "FRACTIONAL":
+        return np.asarray(values >= header.MaximumFractionalValue / 2).view(np.uint8)
+    return np.asarray(values > 0).view(np.uint8)
+
+
+def _segment_layers(path: Path, name: str, header: Any, image: Any, frames: int) -> Iterator[Layer]:
+    placed = set()
+    with reading_elements(name):
+        for index in range(int(header.get("NumberOfFrames") or 1)):
+            identities = _group_items(header, index, "SegmentIdentificationSequence")
+            segment = identities[0].ReferencedSegmentNumber if identities else None
+            for frame in _frames_drawn_on(header, index, image, frames, name):
+                if (segment, frame) in placed:
+                    raise InputError(f"{name} does not say which frame of its image each of its own is on. {_EXPORT}")
+                placed.add((segment, frame))
+                yield Layer(_segment_labels(_frame_values(path, name, index), header), frame)
+
+
+def segmentation_drawing(path: Path, name: str, image: Path, shape: Shape) -> Drawing:
+    header = dicom_header(path)
+    image_header = dicom_header(image) if _container(image, image.name) == "dicom" else None
+    with reading_elements(name):
+        size = header.Columns, header.Rows
+        instance = image_header.get("SOPInstanceUID") if image_header else None
+    if instance not in referenced_instances(header, name):
+        raise InputError(
+            f"{name} is a DICOM segmentation of another image than {image.name}. Pair it with the DICOM file "
+            "that it was drawn on."
+        )
+    if size != shape.size:
+        raise InputError(f"{name} is {size[0]} x {size[1]} and its image {shape.size[0]} x {shape.size[1]}. {_EXPORT}")
+    return Drawing(shape.size, _segment_layers(path, name, header, image_header, shape.frames))
+
+
 def _read(mask: Path, name: str, image: Path, shape: Shape) -> Drawing:
     image_is_dicom = _container(image, image.name) == "dicom"
     if is_volume(mask):
-        return volume_drawing(mask, name, shape, mask_dicom.image_geometry(image) if image_is_dicom else np.eye(4))
+        return volume_drawing(mask, name, shape, image_geometry(image) if image_is_dicom else np.eye(4))
     container = _container(mask, name)
     if container == "video":
         raise InputError(f"{name} is a video. Save the mask of one frame as PNG, or of all as a TIFF stack.")
-    if container == "dicom" and mask_dicom.is_segmentation(mask):
-        header = dicom_header(image) if image_is_dicom else None
-        return mask_dicom.segmentation_drawing(mask, name, image, header, shape)
+    if container == "dicom" and is_segmentation(mask):
+        return segmentation_drawing(mask, name, image, shape)
     own = image_shape(mask)
     if own.frames not in (1, shape.frames):
         raise InputError(
             f"{name} has {own.frames} frames and its image {shape.frames}. Give it one for each of the image's, "
             "or one in all."
         )
-    planes = mask_dicom.dicom_planes(mask, name) if container == "dicom" else _picture_planes(mask, name)
+    planes = dicom_planes(mask, name) if container == "dicom" else _picture_planes(mask, name)
     return Drawing(own.size, _layers_of(planes, own.frames, name))
 
 
@@ -145,11 +289,6 @@ def _holds_several(labels: Labels, box: Box) -> bool:
         return True
     parts = _boxes_of(scipy.ndimage.label(inside != 0, structure=np.ones((3, 3)))[0], 1)
     return max(part.width * part.height for part in parts) < _ONE_LESION_FILLS * box.width * box.height
-
-
-def _around_all(boxes: list[Box]) -> Box:
-    xmins, ymins, xmaxes, ymaxes = zip(*boxes, strict=True)
-    return Box(min(xmins), min(ymins), max(xmaxes), max(ymaxes))
 
 
 def _frame_to_use(areas: Counter[int | None], frame: int | None, shape: Shape, name: str) -> int | None:
@@ -199,7 +338,8 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> 
             "another shape. Was one of them rotated, cropped or stretched?"
         )
     used = _frame_to_use(areas, frame, shape, name)
-    chosen = boxes[used] if components else [_around_all(boxes[used])]
+    xmins, ymins, xmaxes, ymaxes = zip(*boxes[used], strict=True)
+    chosen = boxes[used] if components else [Box(min(xmins), min(ymins), max(xmaxes), max(ymaxes))]
     on_frame = used if frame is None and shape.frames > 1 else frame
     return [MaskBox(box.scaled(across, down), on_frame, used in mixed, drawing.size != shape.size) for box in chosen]
 
@@ -209,7 +349,7 @@ def _planes_to_judge(path: Path, container: Container) -> Iterator[Plane]:
         frames = np.moveaxis(read_volume(path, path.name).voxels[0], -1, 0)
         return (Plane(values) for values in frames if values.any())
     image_shape(path)  # Refuses what holds no picture.
-    return (mask_dicom.dicom_planes if container == "dicom" else _picture_planes)(path, path.name)
+    return (dicom_planes if container == "dicom" else _picture_planes)(path, path.name)
 
 
 def looks_like_mask(path: Path) -> bool:
@@ -218,18 +358,11 @@ def looks_like_mask(path: Path) -> bool:
         container = "other" if is_volume(path) else _container(path, path.name)
         if container == "video" or slides.is_slide(path):
             return False
-        if container == "dicom" and mask_dicom.is_segmentation(path):
+        if container == "dicom" and is_segmentation(path):
             return True
         return not any(map(is_picture, islice(_planes_to_judge(path, container), _FRAMES_JUDGED)))
     except DemurError:
         return False
-
-
-def segmented_instances(path: Path) -> tuple[str, ...]:
-    """The SOP instance UIDs that a DICOM segmentation refers to. Any other file that can be read has none."""
-    if _container(path, path.name) == "dicom" and mask_dicom.is_segmentation(path):
-        return mask_dicom.referenced_instances(dicom_header(path), path.name)
-    return ()
 
 
 def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> list[Row]:

@@ -10,7 +10,6 @@ import io
 import math
 import re
 import warnings
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -34,7 +33,6 @@ _NRRD_SPACES = {
     **dict.fromkeys(("right-anterior-superior", "ras"), _FROM_RAS),
     **dict.fromkeys(("left-anterior-superior", "las"), np.diag([1.0, -1.0, 1.0, 1.0])),
 }
-_FAULTS = (ValueError, LookupError, TypeError, EOFError, OSError, OverflowError, StopIteration, zlib.error)
 _REDRAW = "Save it from 3D Slicer or ITK-SNAP on this image's own grid, or as PNG."
 
 
@@ -48,11 +46,6 @@ class Volume(NamedTuple):
     """Where that part starts."""
 
 
-def _missing_extra(name: str) -> DemurError:
-    """Not an InputError, which would cost one case: this stops the run."""
-    return DemurError(f'{name} is a NIfTI or NRRD file. Install the extra: pip install ".[masks]"')
-
-
 def _unpacked(stream: IO[bytes] | io.BufferedIOBase, most: int) -> bytes:
     """Read to the end, where the checksum is, but no further than the header gives reason to."""
     content = stream.read(most + 1)
@@ -62,27 +55,20 @@ def _unpacked(stream: IO[bytes] | io.BufferedIOBase, most: int) -> bytes:
 
 
 def _read_nifti(file: IO[bytes], name: str) -> Volume:
-    try:
-        from nibabel import Nifti1Image, Nifti2Image
-        from nibabel.spatialimages import HeaderDataError
-        from nibabel.wrapstruct import WrapStructError
-    except ImportError:
-        raise _missing_extra(name) from None
+    from nibabel import Nifti1Image, Nifti2Image
+
     is_packed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if is_packed else file
     head = stream.read(540)
     kind: Any = Nifti2Image if head[4:7] == b"n+2" else Nifti1Image
-    try:
-        header = kind.header_class(head[: kind.header_class.sizeof_hdr], check=False)
-        if header["magic"] not in (b"n+1", b"n+2"):
-            raise ValueError("not a NIfTI file that holds its own voxels")
-        size = math.prod(header.get_data_shape()) * header.get_data_dtype().itemsize
-        limits.check(size, UNPACKED_BYTES, "bytes when unpacked", name)
-        stream.seek(0)
-        image = kind.from_bytes(_unpacked(stream, size + _NIFTI_EXTENSION_BYTES))
-    except (HeaderDataError, WrapStructError) as error:
-        raise ValueError(error) from None
+    header = kind.header_class(head[: kind.header_class.sizeof_hdr], check=False)
+    if header["magic"] not in (b"n+1", b"n+2"):
+        raise ValueError("not a NIfTI file that holds its own voxels")
+    size = math.prod(header.get_data_shape()) * header.get_data_dtype().itemsize
+    limits.check(size, UNPACKED_BYTES, "bytes when unpacked", name)
+    stream.seek(0)
+    image = kind.from_bytes(_unpacked(stream, size + _NIFTI_EXTENSION_BYTES))
     voxels = np.asanyarray(image.dataobj)
     voxels = voxels.reshape((*voxels.shape, 1, 1, 1)[:5], order="F")
     # The fourth axis is time, and the fifth is a voxel's several values.
@@ -129,23 +115,18 @@ def _moved(affine: Affine, voxels: NDArray[Any]) -> Affine:
 
 
 def _read_nrrd(file: IO[bytes], name: str) -> Volume:
-    try:
-        import nrrd
-    except ImportError:
-        raise _missing_extra(name) from None
-    try:
-        header = nrrd.read_header(file)
-        if header.keys() & {"data file", "datafile"}:
-            raise InputError(f"{name} keeps its voxels in another file. Save it as one .nrrd file.")
-        count = math.prod(map(int, header["sizes"]))
-        width = 1 if re.search("char|int8", header["type"]) else 2 if re.search("short|int16", header["type"]) else 8
-        limits.check(count * width, UNPACKED_BYTES, "bytes when unpacked", name)
-        if header["encoding"] in ("gzip", "gz", "bzip2", "bz2"):
-            stream = gzip.GzipFile(fileobj=file) if header["encoding"].startswith("gz") else bz2.BZ2File(file)
-            file, header["encoding"] = io.BytesIO(_unpacked(stream, count * width)), "raw"
-        voxels = nrrd.read_data(header, file)
-    except nrrd.NRRDError as error:
-        raise ValueError(error) from None
+    import nrrd
+
+    header = nrrd.read_header(file)
+    if header.keys() & {"data file", "datafile"}:
+        raise InputError(f"{name} keeps its voxels in another file. Save it as one .nrrd file.")
+    count = math.prod(map(int, header["sizes"]))
+    width = 1 if re.search("char|int8", header["type"]) else 2 if re.search("short|int16", header["type"]) else 8
+    limits.check(count * width, UNPACKED_BYTES, "bytes when unpacked", name)
+    if header["encoding"] in ("gzip", "gz", "bzip2", "bz2"):
+        stream = gzip.GzipFile(fileobj=file) if header["encoding"].startswith("gz") else bz2.BZ2File(file)
+        file, header["encoding"] = io.BytesIO(_unpacked(stream, count * width)), "raw"
+    voxels = nrrd.read_data(header, file)
     kinds = header.get("kinds", ["domain"] * voxels.ndim)
     directions = header.get("space directions", [[0.0]] * voxels.ndim)
     axes = [
@@ -168,7 +149,11 @@ def read_volume(path: Path, name: str) -> Volume:
         file.seek(0)
         try:
             volume = (_read_nrrd if is_nrrd else _read_nifti)(file, name)
-        except _FAULTS:
+        except ImportError:  # Not an InputError, which would cost one case: this stops the run.
+            raise DemurError(f'{name} is a NIfTI or NRRD file. Install the extra: pip install ".[masks]"') from None
+        except (DemurError, MemoryError):
+            raise
+        except Exception:  # noqa: BLE001 (both libraries raise errors of many kinds, their own among them)
             raise InputError(f"{name} is damaged, or is not a NIfTI or NRRD file. Export it again.") from None
     if volume.voxels.dtype.kind not in "uif" or not volume.voxels.size:
         raise InputError(f"{name} does not hold one number for each voxel. Export it as a label map.")
@@ -247,7 +232,7 @@ def _layers(voxels: NDArray[Any], name: str) -> Iterator[Layer]:
 
 
 def volume_drawing(path: Path, name: str, shape: Shape, image: Affine) -> Drawing:
-    """The mask on the image's grid. `image` is that grid's geometry, as `dicom.image_geometry` gives it."""
+    """The mask on the image's grid. `image` is that grid's geometry, as `reading.image_geometry` gives it."""
     volume = read_volume(path, name)
     if not volume.voxels.any():
         return Drawing(shape.size, [])
