@@ -346,7 +346,8 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> 
 
 def _planes_to_judge(path: Path, container: Container) -> Iterator[Plane]:
     if is_volume(path):
-        frames = np.moveaxis(read_volume(path, path.name).voxels[0], -1, 0)
+        voxels = read_volume(path, path.name).voxels[0]
+        frames = np.moveaxis(voxels, voxels.shape.index(1) if 1 in voxels.shape else -1, 0)
         return (Plane(values) for values in frames if values.any())
     image_shape(path)  # Refuses what holds no picture.
     return (dicom_planes if container == "dicom" else _picture_planes)(path, path.name)
