@@ -248,7 +248,9 @@ def _finder(model: Predictor, finder: Finder) -> bytes:
 
 def _largest_difference(model: Predictor, files: list[bytes]) -> float:
     """Between the files and the model, over every output, on generated pictures. Another tier counts as 1."""
-    classifier, *finders = (onnx_runtime().InferenceSession(own, providers=["CPUExecutionProvider"]) for own in files)
+    quiet = onnx_runtime().SessionOptions()
+    quiet.log_severity_level = 3
+    classifier, *finders = (onnx_runtime().InferenceSession(own, quiet, ["CPUExecutionProvider"]) for own in files)
     rng, gaps = np.random.default_rng(0), []
     for number in range(_CHECKED_IMAGES):
         image, box = phantom(rng, bool(number % 2), FIRST_SCANNER)

@@ -77,7 +77,8 @@ class Composer:
         for source, own in zip(inputs, part.input, strict=True):
             self.graph.node.append(helper.make_node("Identity", [source], [own.name]))
         self.graph.node.extend(part.node)
-        self.graph.initializer.extend(part.initializer)
+        used = {name for node in part.node for name in node.input}
+        self.graph.initializer.extend(own for own in part.initializer if own.name in used)
         self._root._domains |= {node.domain for node in part.node}
         return [own.name for own in part.output]
 
