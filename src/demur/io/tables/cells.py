@@ -228,7 +228,7 @@ class Sheet:
             yield number, row
 
 
-def _cell_text(sheet: Any, parsed: dict[str, Any]) -> str:
+def _sheet_cell_text(sheet: Any, parsed: dict[str, Any]) -> str:
     from openpyxl.cell.read_only import ReadOnlyCell
 
     value = parsed["value"]
@@ -261,7 +261,7 @@ def _read_sheet(book: Any, source: Any, file: str, never_calculated: bool) -> Sh
                 if element.get("hidden") in ("1", "true"):
                     sheet.hidden_rows.add(number)
                 for cell, parsed in zip(element, cells, strict=True):
-                    row, column, text = parsed["row"], parsed["column"], _cell_text(source, parsed)
+                    row, column, text = parsed["row"], parsed["column"], _sheet_cell_text(source, parsed)
                     if row < 1 or not 1 <= column <= _LAST_COLUMN:
                         raise ValueError("a cell lies outside the sheet")
                     if cell.find(f"{_MAIN}f") is not None:
