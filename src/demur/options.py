@@ -70,6 +70,7 @@ class CaseOptions(SkipOptions, Reading, kw_only=True):
     """What a case is, for all that trains or applies a model."""
 
     cropped: Annotated[Switch, Help("Images with no box are crops of the lesion, not whole frames.")] = False
+    per: Annotated[str, one_of("image", "exam", "patient"), Help("What gets one decision.")] = "image"
 
 
 class PositiveOptions(Options, kw_only=True):

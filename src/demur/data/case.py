@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from PIL import Image
 
@@ -20,6 +20,15 @@ class Tile(NamedTuple):
     y: int
     side: int
     pixels: int
+
+
+class Part(NamedTuple):
+    """What a view's own case was, before the cases of an exam or a patient were joined into one."""
+
+    of: Literal["exam", "patient"]
+    id: str
+    image: str
+    label: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +48,9 @@ class View:
     """The pixels themselves, for an image that was never a file."""
     edit: Callable[[Image.Image], Image.Image] | None = field(default=None, compare=False)
     """A change to the pixels that keeps their size, for tests of robustness."""
+    spacing: tuple[float, float] | None = None
+    """A pixel's width and height in millimetres, where a manifest gives them."""
+    part: Part | None = None
 
     @property
     def on_disk(self) -> bool:
@@ -58,6 +70,14 @@ class ViewCheck:
     """The picture's size once its pixels are made square, if they are not."""
     middle_frame: bool = False
     frames: int = 1
+    size_mm: float | None = None
+    """The longest side of the view's box, if it has one and the scale is known."""
+    doppler: bool = False
+    """Whether the tags say so, or there is colour flow in the view's box. With no box, anywhere in the scan."""
+    modality: str = ""
+    body_part: str = ""
+    panes: tuple[Box, ...] = ()
+    """The two halves of a split screen. They are looked for only in a view with no box."""
     digest: str = ""
     """Of the pixels, whatever the file's name and format."""
     file_digest: str = ""

@@ -23,7 +23,7 @@ FORMAT = 3
 
 RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use it to make decisions about patients."
 
-Unit = Literal["image", "cine", "slide"]
+Unit = Literal["image", "cine", "slide", "exam", "patient"]
 """What gets one decision. An `image` is a still, or the views of one lesion."""
 Boxes = Literal["given", "found", "none"]
 Arithmetic = Literal["int8", "fp32", "bf16", "gpu-bf16", "unrecorded"]
