@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from PIL import Image
 
 from demur.data.boxes import Box, Size
 from demur.data.near_copies import Rings
+
+if TYPE_CHECKING:
+    from demur.io.images.pixels import Decoded
 
 UNUSABLE = ("missing_file", "unreadable", "too_large", "bad_annotation", "box_outside", "blank")
 
@@ -51,6 +54,8 @@ class View:
     spacing: tuple[float, float] | None = None
     """A pixel's width and height in millimetres, where a manifest gives them."""
     part: Part | None = None
+    decoded: "Decoded | Exception | None" = field(default=None, compare=False, repr=False)
+    """What decoding this frame gave, if its cine has been read already: the picture, or the error."""
 
     @property
     def on_disk(self) -> bool:

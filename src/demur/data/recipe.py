@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from demur.data.base import Count, NonNegative, Positive, Rate, Share, Strict
 from demur.data.crop import Crop, MaskCases, Tiling
+from demur.data.expected import ExpectedExam
 from demur.data.policy import PolicySettings
 
 CalibrationMethod = Literal["vector", "temperature", "none"]
@@ -170,6 +171,7 @@ class Recipe(Strict):
     precision: Precision = "auto"
     device: str = "auto"
     find_lesions: bool = False
+    expects: ExpectedExam = ExpectedExam()
     crop: Crop = Crop()
     more_crops: list[Crop] = Field(default_factory=list)
     slides: Tiling = Tiling()

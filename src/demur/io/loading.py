@@ -1,7 +1,8 @@
 """Load one view: decode it, check its box and cut its crops."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from demur.data.near_copies import rings
 from demur.errors import InputError, LimitError
 from demur.files import file_digest
 from demur.io import limits, slides
+from demur.io.formats import opened_file
 from demur.io.images.crops import cut, is_blank, log_aspect
-from demur.io.images.decoding import decode, pixel_digest, read_image
+from demur.io.images.decoding import decode, decode_frames, pixel_digest, read_image
 from demur.io.images.pixels import Decoded, Pixels
+from demur.io.images.repeats import without_repeats
 
 _NEARLY_SQUARE = 1.01
 
@@ -28,6 +31,10 @@ def _digest_of_version(path: Path, modified: int, size: int) -> str:
 
 
 def picture(view: View) -> Decoded:
+    if isinstance(view.decoded, Exception):
+        raise view.decoded
+    if view.decoded is not None:
+        return view.decoded
     if view.picture is not None:
         return Decoded(view.picture)
     if view.tile:
@@ -35,6 +42,23 @@ def picture(view: View) -> Decoded:
     if view.content is not None:
         return decode(io.BytesIO(view.content), view.path.name, view.frame)
     return read_image(view.path, view.frame)
+
+
+def distinct_frames(view: View) -> Iterator[View]:
+    """A decoded view of each frame of a cine that is not a near repeat. Any other view gives only itself.
+
+    If the cine is damaged, the last view is unreadable, and the frames before it are not to be trusted.
+    """
+    if view.frame is not None or view.picture is not None or view.tile or view.fault:
+        yield view
+        return
+    name = view.path.name
+    try:
+        with opened_file(view.path, name) if view.content is None else io.BytesIO(view.content) as file:
+            for decoded in without_repeats(decode_frames(file, name)):
+                yield replace(view, frame=decoded.frame if decoded.frames > 1 else None, decoded=decoded)
+    except (InputError, OSError) as error:
+        yield replace(view, decoded=error)
 
 
 def _square_size(decoded: Decoded, name: str) -> Size | None:

@@ -12,6 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from demur.data.base import Strict
 from demur.data.crop import MaskCases, Tiling
+from demur.data.expected import ExpectedExam
 from demur.data.performance import Performance, Record
 from demur.data.policy import Gate, Policy, PolicySettings, Reference, Scaling, SiteMap
 from demur.data.recipe import Wording
@@ -122,6 +123,7 @@ class Inputs(Strict):
     trained_on_boxes: bool
     mask_cases: MaskCases
     slides: Tiling
+    expects: ExpectedExam = ExpectedExam()
 
 
 class Finder(Strict):

@@ -7,6 +7,13 @@ from demur.model.card import Certificate, ModelCard
 Stored = dict[str, Any]
 
 _MOST_PICTURES_IN_A_LESION = 8
+_THYROID = {"modality": "US", "body_parts": ["THYR", "NECK", "THROAT"]}
+_EXPECTED_BY_RECIPE = {
+    "thyroid": _THYROID,
+    "thyroid-best": _THYROID,
+    "thyroid-paper": _THYROID,
+    "breast": {"modality": "US", "body_parts": ["BREAST", "MAMM", "AXILLA", "CHEST", "THORAX"]},
+}
 
 
 def _unit(card: Stored, stored: Stored) -> str:
@@ -69,10 +76,11 @@ def from_format_1_or_2(card: Stored) -> ModelCard:
     )
     certificates = [_certificate(card, stored, boxes, newest) for boxes, stored in by_boxes.items()]
     made = {name: card["provenance"][name] for name in ("versions", "recipe", "cases", "patients", "class_counts")}
-    unchanged = "classes", "positive", "wording", "inputs", "explain", "seed", "trunks", "probe", "checksums"
+    unchanged = "classes", "positive", "wording", "explain", "seed", "trunks", "probe", "checksums"
     return ModelCard.model_validate(
         {name: card[name] for name in unchanged}
         | {
+            "inputs": card["inputs"] | {"expects": _EXPECTED_BY_RECIPE.get(made["recipe"]["name"], {})},
             "about": card.get("about", {}),
             "device": "auto" if card.get("precision") == "" else "cpu",
             "members": [_without(member, "calibration") for member in card["members"]],

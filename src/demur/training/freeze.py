@@ -97,7 +97,12 @@ def freeze(
         classes=cases.classes,
         positive=cases.positive,
         wording=recipe.wording,
-        inputs=Inputs(trained_on_boxes=trainer.needs_box, mask_cases=recipe.mask_cases, slides=recipe.slides),
+        inputs=Inputs(
+            trained_on_boxes=trainer.needs_box,
+            mask_cases=recipe.mask_cases,
+            slides=recipe.slides,
+            expects=recipe.expects,
+        ),
         explain=recipe.explain,
         seed=recipe.seed,
         device="cpu" if trainer.runtime.on_cpu else "auto",
