@@ -152,8 +152,8 @@ class Cohort:
 
     @property
     def has_box(self) -> Marks:
-        """Which cases have a box for each of their views."""
-        return np.array([all(view.box for view in views) for views in self.views], dtype=bool)
+        """Which cases have a box for each of their views, or for any view of an exam."""
+        return np.array([(any if own[0].part else all)(view.box for view in own) for own in self.views], dtype=bool)
 
     @property
     def sites(self) -> list[str]:

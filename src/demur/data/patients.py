@@ -33,6 +33,8 @@ class CaseKey(NamedTuple):
     lesion: str
     origins: tuple[str, ...] = ()
     """The videos or original pictures that its files were made from, where an export tells."""
+    exam: str = ""
+    """The name of the exam or patient that it is a part of, if the cohort was read so. Those share their `patient`."""
 
 
 def key_order(keys: Sequence[CaseKey], contents: Sequence[str], labels: Sequence[str], seed: int) -> Numbers:

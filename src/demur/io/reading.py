@@ -15,9 +15,11 @@ from PIL import Image
 
 from demur.data.boxes import Box
 from demur.data.cohort import Account, Cohort, SetAside
-from demur.data.labels import class_key, listed, unify
+from demur.data.exams import Per, exam_rows
+from demur.data.labels import amount, class_key, listed, unify
 from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
+from demur.io.exams import find_exams, name_exams
 from demur.io.images.decoding import picture_of
 from demur.io.layouts.choosing import is_single_image, labels_from_folders, list_images, list_path, list_table
 from demur.io.masks.reading import boxes_from_masks
@@ -59,6 +61,8 @@ class Purpose:
     """Whether a doubt about labels or patients must stop it."""
     naming: Naming | None = None
     """Given by commands that tell sites apart, or that show a cohort's name."""
+    per: Per = "image"
+    """With "exam" or "patient" the cases are still images, but each knows which, for `data.exams.joined`."""
 
 
 def as_sources(inputs: Sequence[object]) -> list[Source]:
@@ -103,8 +107,25 @@ class _AsRead:
     listing: Listing
     cases: pd.DataFrame
     extra: pd.DataFrame
-    mask_components: bool
+    sources: Sequence[Source]
+    options: ReadOptions
+    purpose: Purpose
     working_folder: Path
+
+    @property
+    def start(self) -> Path:
+        """Where its relative paths start."""
+        return Path() if Path.cwd() == self.working_folder else self.working_folder
+
+
+def _read_again(before: _AsRead, purpose: Purpose) -> Listing:
+    """The listing of a cohort's own inputs and options, for another `per`, under which folders mean other things."""
+    sources = [before.start / own if isinstance(own, str | os.PathLike) else own for own in before.sources]
+    image_dir, mask_dir = (own and before.start / own for own in (before.options.image_dir, before.options.mask_dir))
+    options = replace(before.options, image_dir=image_dir, mask_dir=mask_dir)
+    purpose = replace(purpose, naming=before.purpose.naming, rests_on_labels=False)
+    listing = cast(_AsRead, read_cohort(sources, options, Notices(quiet=True), purpose).as_read).listing
+    return replace(listing, rows=[replace(row, mask=None) for row in listing.rows])
 
 
 def _read_before(cohort: Cohort, options: ReadOptions, purpose: Purpose) -> Listing:
@@ -120,12 +141,14 @@ def _read_before(cohort: Cohort, options: ReadOptions, purpose: Purpose) -> List
             f"The Cohort {cohort.name} was changed after it was read. Edit its manifest, or a DataFrame of it, and "
             "give that instead."
         )
-    if cohort.account.masks and before.mask_components != purpose.mask_components:
-        read, needed = ("components", "whole") if before.mask_components else ("whole", "components")
+    if cohort.account.masks and before.purpose.mask_components != purpose.mask_components:
+        read, needed = ("whole", "components") if purpose.mask_components else ("components", "whole")
         raise InputError(
             f"The Cohort {cohort.name} was read with mask_cases={read!r}, and this model or recipe needs {needed!r}. "
             "Read it again that way, or give its path instead."
         )
+    if before.purpose.per != purpose.per:
+        return _read_again(before, purpose)
     listing, needed_classes = before.listing, [*purpose.positive, *purpose.classes]
     for paths, expected in listing.class_folders:
         if labels_from_folders(paths, expected) != labels_from_folders(paths, [*expected, *needed_classes]):
@@ -134,7 +157,7 @@ def _read_before(cohort: Cohort, options: ReadOptions, purpose: Purpose) -> List
                 f"{cohort.name} did not take its labels from. Read it again with {option('class_level')}, or give "
                 "its path instead."
             )
-    start = Path() if Path.cwd() == before.working_folder else before.working_folder
+    start = before.start
     return replace(
         listing,
         rows=[replace(row, path=start / row.path, mask=None) for row in listing.rows],
@@ -150,22 +173,29 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
     def is_image_file(numbered: tuple[int, Source]) -> bool:
         return isinstance(numbered[1], str | os.PathLike) and is_single_image(Path(numbered[1]))
 
+    def with_exams(listing: Listing) -> Listing:
+        if purpose.per != "image":
+            find_exams(listing, options.columns, purpose.per)
+        return listing
+
+    own_options = replace(options, per=purpose.per)
     for are_images, run in groupby(enumerate(sources, 1), is_image_file):
         if are_images:
             paths = paths_among([source for _, source in run])
-            yield _source_name(paths[0]), list_images(paths, options)
+            yield _source_name(paths[0]), with_exams(list_images(paths, own_options))
             continue
         for number, source in run:
             if isinstance(source, Cohort):
-                listing = _read_before(source, options, purpose)
-            elif isinstance(source, pd.DataFrame):
-                listing = list_table(source, options)
+                yield source.name, _read_before(source, options, purpose)
+                continue
+            if isinstance(source, pd.DataFrame):
+                listing = list_table(source, own_options)
             elif isinstance(source, np.ndarray | Image.Image):
                 name = f"image-{number}"
                 listing = Listing("an image", [Row(name, Path(name), picture=picture_of(source, f"Image {number}"))])
             else:
-                listing = list_path(Path(source), options, [*purpose.positive, *purpose.classes])
-            yield _source_name(source), listing
+                listing = list_path(Path(source), own_options, [*purpose.positive, *purpose.classes])
+            yield _source_name(source), with_exams(listing)
 
 
 def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose) -> Listing:
@@ -198,7 +228,7 @@ def _name_sites(listings: Sequence[Listing], sources: Sequence[Source], naming: 
 
 def _sites_from_column(rows: Sequence[Row], column: str, notices: Notices) -> None:
     sites = sites_in_column(column, [row.extra for row in rows], [row.image for row in rows])
-    ids = [row.patient_key or row.id or row.lesion for row in rows]
+    ids = [row.patient_key or row.exam or row.id or row.lesion for row in rows]
     restarts = ids_restart_at_sites(
         sites, [own and f"{row.source}/{own}" for row, own in zip(rows, ids, strict=True)], notices
     )
@@ -218,6 +248,18 @@ def _keep_split(listing: Listing, split: str) -> None:
     listing.rows = [replace(row, in_another_split=(row.source, row.patient_key) in elsewhere) for row in kept]
     listing.set_aside += [SetAside(row.path, f"not in the split {split}") for row in others]
     listing.set_aside += [SetAside(row.mask, f"a mask that is not in the split {split}") for row in others if row.mask]
+
+
+def _place_rows(listing: Listing, options: ReadOptions, purpose: Purpose, notices: Notices) -> None:
+    """Give rows their sites and exams, and keep one split. Exams come before the split, so that it cuts none."""
+    if options.split is not None and purpose.per == "image":
+        _keep_split(listing, options.split)
+    if purpose.naming and purpose.naming.column:
+        _sites_from_column(listing.rows, purpose.naming.column, notices)
+    if purpose.per != "image":
+        name_exams(listing.rows, purpose.per, notices)
+        if options.split is not None:
+            _keep_split(listing, options.split)
 
 
 def _spell_labels(rows: Sequence[Row], options: ReadOptions, notices: Notices) -> None:
@@ -245,10 +287,7 @@ def read_cohort(
         if len(listing.rows) > 1 or listing.rows[0].box or listing.rows[0].mask or listing.masks:
             raise InputError(f"{option('box')} is for one image file. For several, list their boxes in a manifest.")
         listing.rows[0].box = box
-    if options.split is not None:
-        _keep_split(listing, options.split)
-    if naming and naming.column:
-        _sites_from_column(listing.rows, naming.column, notes)
+    _place_rows(listing, options, purpose, notes)
     _spell_labels(listing.rows, options, notes)
     for row in listing.rows:
         row.mpp = row.mpp or options.mpp
@@ -262,6 +301,9 @@ def read_cohort(
         notes.add(f"Rows that share a lesion are views of one case, so {rows:,} rows make {len(cohort):,} cases.")
     known = () if purpose.rests_on_labels else purpose.classes
     notices.tell(f"Read {name} as {account.layout}: {cohort.describe(purpose.positive, known)}.")
+    if purpose.per != "image":
+        images, exams = len({(row.path, row.frame) for row in listing.rows}), len(exam_rows(cohort, purpose.per))
+        notices.tell(f"{amount(images, 'image')} make{'s' * (images == 1)} {amount(exams, purpose.per)}.")
     if cohort.sites:
         notices.tell(sites_in_words(cohort.cases.site.tolist()))
     notices.add(*notes, *set_aside_in_words(account.set_aside))
@@ -273,5 +315,6 @@ def read_cohort(
         descriptions = {name: "".join(named.values())}
     is_named = len(sources) == 1 and bool((naming and naming.names) or getattr(sources[0], "is_named", False))
     cohort = replace(cohort, name=name, is_named=is_named, descriptions=descriptions, questions=listing.questions)
-    as_read = _AsRead(listing, cohort.cases.copy(), cohort.extra.copy(), purpose.mask_components, Path.cwd())
+    given = [source.copy() if isinstance(source, pd.DataFrame) else source for source in sources]
+    as_read = _AsRead(listing, cohort.cases.copy(), cohort.extra.copy(), given, options, purpose, Path.cwd())
     return replace(cohort, as_read=as_read)

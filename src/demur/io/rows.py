@@ -15,6 +15,7 @@ from PIL import Image
 from demur.data.boxes import Box, Size
 from demur.data.case import View
 from demur.data.cohort import Account, Cohort, SetAside
+from demur.data.exams import Per
 from demur.data.patients import CaseKey, Marks
 from demur.errors import InputError, option
 from demur.files import PathLike
@@ -60,6 +61,16 @@ class Row:
     in_another_split: bool = False
     video: str = ""
     """The video that an export says this is a frame of."""
+    spacing: tuple[float, float] | None = None
+    study: str = ""
+    """DICOM's StudyInstanceUID, which is never shown."""
+    side: str = ""
+    folder: str = ""
+    """The folder that is its exam or patient, unless something else tells."""
+    exam: str = ""
+    """Its exam among its patient's. Like `folder` and `exam_name`, it is empty where images are read one by one."""
+    exam_name: str = ""
+    """The name, unique in the cohort, of the exam, side of an exam or patient that it will be joined into."""
 
     @property
     def patient_key(self) -> str:
@@ -86,6 +97,8 @@ class ReadOptions:
     image_dir: Path | None = None
     mask_dir: Path | None = None
     class_level: int | None = None
+    per: Per = "image"
+    """Set by `read_cohort`, from its purpose."""
 
     @classmethod
     def of(cls, reading: Reading) -> "ReadOptions":
@@ -143,15 +156,15 @@ class Listing:
 
 
 def _join_views(rows: Sequence[Row]) -> list[list[Row]]:
-    """Rows that share a lesion, within a patient of one source, are one case.
+    """Rows that share a lesion, within an exam and a patient of one source, are one case.
 
     Rows without a patient join only if no patient has a lesion of that name, which could be theirs.
     """
     owned = {(row.source, row.lesion) for row in rows if row.patient_key}
     cases: dict[object, list[Row]] = defaultdict(list)
     for number, row in enumerate(rows):
-        joins = row.lesion and (row.patient_key or (row.source, row.lesion) not in owned)
-        cases[CaseKey(row.source, row.patient_key, row.lesion) if joins else number].append(row)
+        joins = row.lesion and (row.patient_key or row.exam or (row.source, row.lesion) not in owned)
+        cases[(row.source, row.patient_key, row.exam_name, row.lesion) if joins else number].append(row)
     return list(cases.values())
 
 
@@ -177,7 +190,8 @@ def _keys(groups: Sequence[Sequence[Row]]) -> list[CaseKey]:
     for group, name in zip(groups, ids, strict=True):
         row, origins = group[0], {origin_of(own.image, bool(own.patient_key), own.video) for own in group} - {""}
         stand_in = f"id {name}" if name and uses[row.source, name] > 1 else ""
-        keys.append(CaseKey(row.source, row.patient_key or stand_in, row.lesion, tuple(sorted(origins))))
+        patient = row.patient_key or (f"exam {row.exam.casefold()}" if row.exam else stand_in)
+        keys.append(CaseKey(row.source, patient, row.lesion, tuple(sorted(origins)), row.exam_name))
     return keys
 
 
@@ -223,13 +237,15 @@ def _unnamed(groups: Sequence[Sequence[Row]]) -> Marks:
 
     def is_gap(group: Sequence[Row]) -> bool:
         source, has_id = (group[0].source, group[0].site), any(row.id for row in group)
-        return not group[0].patient_key and (source in with_patients or (source in with_ids and not has_id))
+        is_placed = group[0].patient_key or group[0].exam
+        return not is_placed and (source in with_patients or (source in with_ids and not has_id))
 
     return np.array(list(map(is_gap, groups)), dtype=bool)
 
 
 def _view(row: Row) -> View:
-    return View(row.path, row.frame, row.box, row.stated_size, row.mpp, fault=row.fault, picture=row.picture)
+    where = row.path, row.frame, row.box, row.stated_size, row.mpp
+    return View(*where, fault=row.fault, picture=row.picture, spacing=row.spacing)
 
 
 def _other_columns(group: Sequence[Row]) -> dict[str, str]:

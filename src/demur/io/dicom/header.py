@@ -35,7 +35,7 @@ _KINDS = (
 )
 """SOP classes (PS3.4, B.5). The first row that fits counts, and 88 covers 88.11. Rows with no name are images."""
 _TAGS = ("SOPClassUID", "SOPInstanceUID", "PatientName", "PatientID", "PatientBirthDate", "StudyInstanceUID")
-_LAST_TAG = 0x0020000D
+_LAST_TAG = 0x00200062
 
 
 class Header(NamedTuple):
@@ -47,6 +47,8 @@ class Header(NamedTuple):
     other_object: str = ""
     """What it is, if it is no image: a report, a segmentation and so on."""
     is_segmentation: bool = False
+    side: str = ""
+    """L, R, or another of DICOM's codes."""
 
 
 def kind_and_advice(sop_class: str) -> tuple[str, str]:
@@ -97,8 +99,9 @@ def read_header(path: Path) -> Header:
         elements = read_elements(file, path.name, _LAST_TAG)
         with warnings.catch_warnings(action="ignore"):
             kind, instance, name, patient, born, study = (str(elements.get(tag) or "").strip() for tag in _TAGS)
+            side = str(elements.get("ImageLaterality") or elements.get("Laterality") or "").strip()
         person = f"{name} {born}".strip().casefold()
-        return Header(patient, person, study, instance, other_object(kind), kind in SEGMENTATIONS)
+        return Header(patient, person, study, instance, other_object(kind), kind in SEGMENTATIONS, side)
     return Header()
 
 

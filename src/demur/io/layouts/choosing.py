@@ -282,6 +282,8 @@ def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Header
     headers = _headers(row.path for row in listing.rows) if headers is None else headers
     if headers:
         known = [(row, headers[path]) for row in listing.rows if (path := absolute(row.path)) in headers]
+        for row, header in known:
+            row.study, row.side = header.study, "" if options.columns.get("side") == "none" else header.side
         listing.notes += _join_named_patients(listing.rows, known)
         unnamed = [(row, header) for row, header in known if not row.patient]
         _group_by_header(unnamed, listing, may_ask=options.columns.get("patient") != "none")

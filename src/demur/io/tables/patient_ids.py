@@ -123,6 +123,18 @@ def _damaged(ids: Iterable[str], may_be_days: bool) -> dict[str, str]:
     return as_dates | dict.fromkeys(_rounded(uses), "rounded as a number")
 
 
+def exam_ids(cells: Sequence[str]) -> list[str]:
+    """An exam column's ids, empty where missing or a placeholder. A date is an id, and a rounded number an error."""
+    ids = [re.sub(r"^(\d+)[.,]0$", r"\1", cell) for cell in cells]
+    if rounded := _rounded(Counter(ids)):
+        raise InputError(
+            f"The exam {min(rounded)} looks like an id that a spreadsheet rounded as a number, so different exams may "
+            "have become one. Export the table again with that column as text."
+        )
+    placeholders = _placeholders(set(ids))
+    return ["" if name in placeholders else name for name in ids]
+
+
 class _IdColumn:
     """A column of ids. `believed` is `written` without placeholders and the ids that a spreadsheet changed."""
 

@@ -34,6 +34,8 @@ TableSource: TypeAlias = Path | Upload | pd.DataFrame
 _RoleOf: TypeAlias = Callable[[str], str | None]
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+OTHER_ROLES = ("exam", "side", "spacing", "spacing_x", "spacing_y")
+"""A manifest's roles whose columns also stay among its other columns."""
 _HEADER_WITHIN = 50
 _NO_COLUMN = "none"
 _IDENTIFIERS = ("patient", "group", "lesion")
@@ -50,6 +52,18 @@ def key(header: str) -> str:
 def column_option(role: str, header: str = "NAME") -> str:
     """The option that gives a role to a column, as this user would write it."""
     return option("columns", {role: header})
+
+
+def other_column(headers: Sequence[str], role: str, columns: Mapping[str, str], usual: Sequence[str] = ()) -> str:
+    """The header for one of `OTHER_ROLES`: the one that `columns` names, else a `usual` one, else empty text."""
+    wanted = [columns[role]] if role in columns else usual or [role]
+    found = [header for name in wanted for header in headers if key(header) == key(name)]
+    if not found and role in columns and key(columns[role]) != _NO_COLUMN:
+        raise InputError(
+            f"{column_option(role, columns[role])}: there is no such column, or it has another role. The other "
+            f"columns are: {', '.join(headers) or 'none'}."
+        )
+    return found[0] if found else ""
 
 
 @dataclass(frozen=True)
