@@ -18,8 +18,9 @@ from demur.io import limits, slides
 from demur.io.formats import opened_file
 from demur.io.images.crops import cut, is_blank, log_aspect
 from demur.io.images.decoding import decode, decode_frames, pixel_digest, read_image
-from demur.io.images.pixels import Decoded, Pixels
+from demur.io.images.pixels import Acquisition, Decoded, Pixels
 from demur.io.images.repeats import without_repeats
+from demur.io.images.screen import has_flow, split_panes
 
 _NEARLY_SQUARE = 1.01
 
@@ -103,6 +104,18 @@ def _place_box(view: View, check: ViewCheck) -> None:
     check.aspect = log_aspect(_in_square_pixels(check.box, check))
 
 
+def _describe_scan(view: View, image: Image.Image, stated: Acquisition, check: ViewCheck) -> None:
+    box = check.box if view.box else None
+    check.modality, check.body_part = stated.modality, stated.body_part
+    check.doppler = stated.doppler or has_flow(image, box)
+    if box is None:
+        check.panes = split_panes(image, [region.place for region in stated.regions])
+        return
+    check.doppler = check.doppler or (stated.says_colour and has_flow(image))
+    if spacing := view.spacing or stated.spacing_in(box):
+        check.size_mm = max(box.width * spacing[0], box.height * spacing[1])
+
+
 def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Image.Image | None]:
     """Decode and check a view, in stored pixels. Bad input raises nothing here; it is in the check."""
     if view.fault:
@@ -126,6 +139,8 @@ def examine(view: View, crop: Crop, digest: bool = False) -> tuple[ViewCheck, Im
     _place_box(view, check)
     if check.box and not view.tile and is_blank(image, check.box, crop):
         check.problems["blank"] = f"{view.path.name} is blank" + (f" in the box {view.box}." if view.box else ".")
+    if check.box and not view.tile:
+        _describe_scan(view, image, decoded.acquisition, check)
     return check, image
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, pixels, uid
 
+from demur.io.dicom.acquisition import read_acquisition, region_spacing
 from demur.io.dicom.frames import (
     DicomFile,
     Layout,
@@ -55,7 +56,6 @@ _STATED_ENDS = (
 )
 _PRIMARIES = ("Red", "Green", "Blue")
 _SPACINGS = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "ImagePlanePixelSpacing")
-_TWO_DIMENSIONAL, _CENTIMETRES = 1, 3
 _AGREEMENT = 0.03
 _NOT_FINITE = "has pixel values that are not finite. Export it with whole numbers."
 
@@ -265,16 +265,6 @@ def _ratio(pair: list[float]) -> float | None:
     return lengths[1] / lengths[0]
 
 
-def _of_regions(header: Dataset) -> Iterator[float]:
-    """The pixel aspect of each ultrasound region, except Doppler and M-mode ones, which have time on one axis."""
-    for region in header.get("SequenceOfUltrasoundRegions") or []:
-        units = [first_of(region, f"PhysicalUnits{axis}Direction") for axis in "XY"]
-        if first_of(region, "RegionSpatialFormat") == _TWO_DIMENSIONAL and units == [_CENTIMETRES] * 2:
-            ratio = _ratio([first_of(region, "PhysicalDeltaY"), first_of(region, "PhysicalDeltaX")])
-            if ratio:
-                yield ratio
-
-
 def _agree(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=_AGREEMENT)
 
@@ -285,7 +275,8 @@ def _pixel_aspect(header: Dataset) -> float | None:
     Spacings outrank PixelAspectRatio. Converters write 1 by 1 where they know nothing, so that is ignored.
     """
     spacings = [_ratio(pair) for keyword in _SPACINGS if (pair := values_of(header, keyword)) != [1, 1]]
-    measured = [ratio for ratio in spacings if ratio][:1] + list(_of_regions(header))
+    regions = filter(None, map(region_spacing, header.get("SequenceOfUltrasoundRegions") or []))
+    measured = [ratio for ratio in spacings if ratio][:1] + [width / height for width, height in regions]
     stated = _ratio(values_of(header, "PixelAspectRatio"))
     if stated and not _agree(stated, 1) and not (measured and _agree(measured[0], 1)):
         measured.append(stated)
@@ -306,8 +297,11 @@ def _video_frames(dicom: DicomFile, data: PixelElement, layout: Layout, name: st
         rows, columns = found.values.shape[:2]
         if sorted((rows, columns)) != sorted((layout.rows, layout.columns)):
             raise disagreement(f"it says {layout.columns} x {layout.rows}, and they are {columns} x {rows}")
-        aspect = _pixel_aspect(frame_header(dicom.header, found.frame))
-        yield found if aspect is None else found._replace(pixel_aspect=aspect if rows == layout.rows else 1 / aspect)
+        header = frame_header(dicom.header, found.frame)
+        aspect, acquisition = _pixel_aspect(header), read_acquisition(header, layout)
+        if rows != layout.rows:
+            aspect, acquisition = aspect and 1 / aspect, acquisition._replace(regions=(), spacing=None)
+        yield found._replace(pixel_aspect=aspect or found.pixel_aspect, acquisition=acquisition)
 
 
 def _pixel_data(dicom: DicomFile, of_any_object: bool) -> PixelElement:
@@ -342,4 +336,4 @@ def dicom_frames(file: IO[bytes], name: str, wanted: Wanted, as_stored: bool) ->
             header = frame_header(dicom.header, index)
             show = _palette if layout.colours == "PALETTE COLOR" else _grey
             shown = show(header, stored) if layout.samples == 1 else _colour(stored)
-            yield Frame(shown, index, layout.frames, _pixel_aspect(header) or 1.0)
+            yield Frame(shown, index, layout.frames, _pixel_aspect(header) or 1.0, read_acquisition(header, layout))

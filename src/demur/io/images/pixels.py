@@ -1,22 +1,56 @@
 """What all decoders share: what they return, what they raise, and the rule that brings deep values down to 8 bits."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from demur.data.boxes import Box
 from demur.errors import InputError
 
 Pixels = NDArray[np.uint8]
 Wanted = int | Literal["all"] | None
 """Which frames to decode: one by its number from 0, all in order, or with None the middle one."""
+Spacing = tuple[float, float]
+"""A pixel's width and height in millimetres."""
 
 AGAIN = "Export or copy it again."
 _TOP_8, _TOP_12, _TOP_16 = 255, 4095, 65535
 _WIDENING_FACTORS = {4: 1023, 16: _TOP_12, 64: 16383, 256: _TOP_16, 257: _TOP_16}
 """What an 8-bit picture is multiplied by to fill more bits, and the top of those bits."""
 _LEVELS_AS_EVIDENCE = 16
+
+
+class ScanRegion(NamedTuple):
+    """The part of an ultrasound screen that one scan of tissue fills."""
+
+    place: Box
+    spacing: Spacing
+
+
+class Acquisition(NamedTuple):
+    """What a DICOM header says of a picture. Other files say nothing."""
+
+    modality: str = ""
+    body_part: str = ""
+    doppler: bool = False
+    says_colour: bool = False
+    """UltrasoundColorDataPresent, which many scanners set for any picture that they store in colour."""
+    regions: tuple[ScanRegion, ...] = ()
+    spacing: Spacing | None = None
+
+    def spacing_in(self, box: Box) -> Spacing | None:
+        """That of the region that holds the box, or else the picture's. None if the regions under it disagree."""
+        under = [region for region in self.regions if box.within(region.place).area > 0.1 * box.area]
+        for region in under[1:]:
+            if not all(
+                math.isclose(*pair, rel_tol=0.02) for pair in zip(region.spacing, under[0].spacing, strict=True)
+            ):
+                return None
+        holding = (region.spacing for region in under if box.within(region.place).area >= 0.9 * box.area)
+        return next(holding, self.spacing)
 
 
 class Decoded(NamedTuple):
@@ -27,6 +61,7 @@ class Decoded(NamedTuple):
     frames: int = 1
     pixel_aspect: float = 1.0
     """A pixel's width over its height. `image` is in stored pixels, as boxes and masks are."""
+    acquisition: Acquisition = Acquisition()
 
 
 class Frame(NamedTuple):
@@ -36,10 +71,14 @@ class Frame(NamedTuple):
     frame: int
     frames: int
     pixel_aspect: float = 1.0
+    acquisition: Acquisition = Acquisition()
 
     def as_decoded(self) -> Decoded:
         image = Image.fromarray(self.values)
-        return Decoded(image if image.mode == "RGB" else image.convert("RGB"), *self[1:])
+        stated = Acquisition(*self.acquisition)  # It crosses as JSON, which turns tuples into lists.
+        stated = stated._replace(regions=tuple(ScanRegion(Box(*place), spacing) for place, spacing in stated.regions))
+        shown = image if image.mode == "RGB" else image.convert("RGB")
+        return Decoded(shown, self.frame, self.frames, self.pixel_aspect, stated)
 
 
 def frame_numbers(wanted: Wanted, frames: int, name: str) -> range:

@@ -9,17 +9,20 @@ from PIL import Image, ImageFilter
 
 from demur.io.images.pixels import Decoded
 
-_CELLS = 64
-_NEW_LEVELS, _ANY_LEVELS = 14, 1
-"""Differences in brightness, out of 255: more than speckle makes in a thumbnail, and more than rounding does."""
+_CELLS, _SMALLEST_CELL = 64, 5
+_ROUNDING, _DARK = 1, 20
+_TOLERANCES = 14, 30
+"""The least and the most change in local brightness, out of 255, that is put down to speckle."""
 _PARTS = 10
 _SHORTEST_PART = 8
 
 
 def _thumbnail(image: Image.Image) -> NDArray[np.int16]:
     """Local means, over squares about a twentieth of the picture across."""
-    small = image.reduce(max(round(max(image.size) / _CELLS), 2))
-    return np.asarray(small.filter(ImageFilter.BoxBlur(1)), np.int16)
+    small = image.reduce(max(round(max(image.size) / _CELLS), _SMALLEST_CELL))
+    means = np.asarray(small.filter(ImageFilter.BoxBlur(1)), np.int16)
+    # The outer means are of fewer pixels, so they are noisier. The last row and column may be of very few.
+    return means[1:-2, 1:-2] if min(small.size) > 3 else means
 
 
 def _excess(one: NDArray[np.int16], other: NDArray[np.int16]) -> int:
@@ -28,12 +31,10 @@ def _excess(one: NDArray[np.int16], other: NDArray[np.int16]) -> int:
     return int(np.maximum(one - near.max(axis=(0, 1, 2)), near.min(axis=(0, 1, 2)) - one).max())
 
 
-def _differ(one: NDArray[np.int16], other: NDArray[np.int16], overdue: bool) -> bool:
-    if one.shape != other.shape:
-        return True
-    if overdue:
-        return bool(np.abs(one - other).max() > _ANY_LEVELS)
-    return max(_excess(one, other), _excess(other, one)) > _NEW_LEVELS
+def _tolerance(small: NDArray[np.int16], previous: NDArray[np.int16]) -> float:
+    """How much speckle may change a cell, judged by how much the usual cell has changed in one frame."""
+    changes = np.abs(small - previous)[small > _DARK]
+    return float(np.clip(6 * np.median(changes) if changes.size else 0, *_TOLERANCES))
 
 
 def without_repeats(frames: Iterable[Decoded]) -> Iterator[Decoded]:
@@ -41,10 +42,17 @@ def without_repeats(frames: Iterable[Decoded]) -> Iterator[Decoded]:
 
     A lesion may be fainter than that, so each tenth of a long cine gives a frame, unless the picture is frozen.
     """
-    kept, kept_at = None, 0
+    kept = previous = np.empty(0, np.int16)
+    kept_at = 0
     for decoded in frames:
         small = _thumbnail(decoded.image)
-        overdue = decoded.frame - kept_at >= max(decoded.frames // _PARTS, _SHORTEST_PART)
-        if kept is None or _differ(small, kept, overdue):
+        if small.shape != kept.shape:
+            is_new = True
+        elif decoded.frame - kept_at >= max(decoded.frames // _PARTS, _SHORTEST_PART):
+            is_new = np.abs(small - kept).max() > _ROUNDING
+        else:
+            is_new = max(_excess(small, kept), _excess(kept, small)) > _tolerance(small, previous)
+        previous = small
+        if is_new:
             kept, kept_at = small, decoded.frame
             yield decoded
