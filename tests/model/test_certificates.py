@@ -72,7 +72,7 @@ def test_boxes_are_outside_the_certificate_of_a_model_of_whole_images(rows, new,
 
 
 def test_an_aggregator_is_added_without_touching_a_study_or_an_app(rows, new, tmp_path, monkeypatch):
-    def riskiest_view(logits, lesion, risk):
+    def riskiest_view(logits, lesion, confidence, risk):
         deciding = int(risk(logits).argmax())
         return Aggregate(logits[deciding], deciding)
 

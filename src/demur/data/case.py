@@ -1,6 +1,7 @@
 """A view: where to find one look at a case."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -60,6 +61,15 @@ class View:
     @property
     def on_disk(self) -> bool:
         return self.content is None and self.picture is None
+
+
+def image_cases(views: Iterable[View]) -> dict[Part, list[View]]:
+    """The views of an exam or a patient, by the case that each came from."""
+    cases = defaultdict(list)
+    for view in views:
+        if view.part:
+            cases[view.part].append(view)
+    return cases
 
 
 @dataclass

@@ -13,7 +13,7 @@ ClosedBecause = Literal["too_few", "errors", "risk", "one_class", "no_certificat
 TierName = Literal["rule_out", "rule_in"]
 
 TIERS = ("rule_out", "review", "rule_in")
-GATE_REASONS = ("unreadable", "blank", "unfamiliar", "no_box", "no_lesion_found")
+GATE_REASONS = ("unreadable", "blank", "wrong_exam", "doppler", "unfamiliar", "no_box", "no_lesion_found")
 """Why a case goes to review whatever its probability. Where several apply, the first is given."""
 LABEL_SOURCES = ("biopsy", "surgery", "follow-up", "reading")
 NOT_RECORDED = "not recorded"

@@ -16,7 +16,7 @@ from demur.data.expected import ExpectedExam
 from demur.data.performance import Performance, Record
 from demur.data.policy import Gate, Policy, PolicySettings, Reference, Scaling, SiteMap
 from demur.data.recipe import Wording
-from demur.model.aggregators import AGGREGATORS
+from demur.model.aggregators import AGGREGATORS, FOR_EXAMS
 from demur.model.runtime import Runtime
 from demur.model.specs import FinderSpec, Member, Probe, TrunkSpec
 
@@ -26,6 +26,8 @@ RESEARCH_NOTICE = "demur is research software, not a medical device. Do not use 
 
 Unit = Literal["image", "cine", "slide", "exam", "patient"]
 """What gets one decision. An `image` is a still, or the views of one lesion."""
+JOINED: tuple[Unit, ...] = ("cine", "exam", "patient")
+"""The units that are made of several images."""
 Boxes = Literal["given", "found", "none"]
 Arithmetic = Literal["int8", "fp32", "bf16", "gpu-bf16", "unrecorded"]
 """Format 1 did not record its arithmetic, so its certificate stands for any."""
@@ -146,6 +148,7 @@ class RecipeOutline(Record):
     protocol: str
     folds: int
     calibration: str
+    aggregator: str = "riskiest_lesion"
 
 
 class Provenance(Strict):
@@ -213,7 +216,8 @@ class ModelCard(Strict):
         nearest = max(self.certificates, key=likeness)
         if all(likeness(nearest)):
             return nearest
-        scope = Scope(unit=unit, aggregator=nearest.scope.aggregator, boxes=boxes, arithmetic=arithmetic)
+        aggregator = FOR_EXAMS if unit in JOINED else self.provenance.recipe_outline.aggregator
+        scope = Scope(unit=unit, aggregator=aggregator, boxes=boxes, arithmetic=arithmetic)
         return nearest.closed().model_copy(update={"scope": scope})
 
     def certificates_in(self, arithmetic: Arithmetic) -> list[Certificate]:

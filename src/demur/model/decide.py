@@ -11,29 +11,46 @@ from demur.data.boxes import Box
 from demur.data.case import View
 from demur.data.policy import Policy, Scaling, SiteMap
 from demur.model.aggregators import AGGREGATORS, lesion_means
-from demur.model.card import Boxes, Certificate, ModelCard, Scope
+from demur.model.card import JOINED, Boxes, Certificate, ModelCard, Scope
 from demur.model.scoring import ScoredCase
 from demur.stats.arrays import Bools, Floats, PerCase, Words, divide
 from demur.stats.calibration import apply_site_map, calibrate, positive_share
 from demur.stats.drift import Batch
-from demur.stats.familiarity import Familiarity
+from demur.stats.familiarity import NO_LESION_LEEWAY, Familiarity
 from demur.stats.policy import assign
 from demur.stats.uncertainty import Ensemble
 
-_BEFORE_THE_GATE = ("unreadable", "blank", "no_certificate")
+_BEFORE_THE_GATE = ("unreadable", "blank", "wrong_exam", "doppler", "no_certificate")
+_NOTHING_FOUND = -9.0
+"""The log odds, before calibration, of an exam in which no lesion is found. It is a lowest rank, not an estimate."""
 
 
 class Region(NamedTuple):
-    """Where a case was scored. `lesions` has each lesion's region, logits and unfamiliarity, if it has several."""
+    """Where a case was scored. `lesions` has each lesion's region, logits and unfamiliarity.
+
+    An image lists them if it has several, and a case that was joined lists all that it has.
+    """
 
     source: Boxes
     box: Box | None = None
     frame: int | None = None
     confidence: float = np.nan
     lesions: Sequence[tuple["Region", Floats, float]] = ()
+    size_mm: float = np.nan
+    """The lesion's longest side, in whichever view shows it largest."""
+    view: View | None = None
+
+    @property
+    def image(self) -> str:
+        """The file, as the user wrote it, if it is part of an exam."""
+        if not (self.view and self.view.part):
+            return ""
+        return self.view.part.image[: self.view.part.image.rfind("/") + 1] + self.view.path.name
 
     def placed(self, view: View) -> View:
-        """A case's first view, with the box that was found for it, if one was."""
+        """An exam's deciding view, or else the case's first `view` with the box that was found for it, if one was."""
+        if self.view and self.view.part:
+            return self.view
         return replace(view, box=self.box, frame=self.frame) if self.source == "found" else view
 
 
@@ -59,7 +76,8 @@ class Measured(PerCase):
 
     def stopped_by(self, cutoff: float | None) -> Words:
         """The first reason that sends each case to review whatever its probability, or an empty string."""
-        unfamiliar = (self.unfamiliarity > (np.inf if cutoff is None else cutoff)) & ~self.before_the_gate
+        leeway = np.where(self.withheld == "no_lesion_found", NO_LESION_LEEWAY, 1)
+        unfamiliar = (self.unfamiliarity > leeway * (np.inf if cutoff is None else cutoff)) & ~self.before_the_gate
         return np.where(unfamiliar, "unfamiliar", self.withheld)
 
     @property
@@ -95,7 +113,8 @@ class Decisions(PerCase):
 def lesion_distances(cases: Sequence[ScoredCase], familiarity: Familiarity) -> list[Floats]:
     """The unfamiliarity of each lesion of each case."""
     distances = familiarity.distance(np.concatenate([case.embeddings for case in cases]))
-    return np.split(distances, np.cumsum([len(case.embeddings) for case in cases])[:-1])
+    of_cases = np.split(distances, np.cumsum([len(case.embeddings) for case in cases])[:-1])
+    return [np.maximum(own, case.background) for own, case in zip(of_cases, cases, strict=True)]
 
 
 def with_doubt(logits: Floats, confidence: Floats, fallback: Sequence[float] | Floats) -> Floats:
@@ -105,12 +124,15 @@ def with_doubt(logits: Floats, confidence: Floats, fallback: Sequence[float] | F
 
 def _region(case: ScoredCase, place: int) -> Region:
     instance = case.instances[place]
-    if case.boxes != "found":
-        box = None if case.no_lesion or not (instance.view and instance.view.box) else case.check.views[0].box
-        return Region("given", box) if box else Region("none")
-    if case.no_lesion or instance.view is None:
-        return Region("none", confidence=instance.confidence)
-    return Region("found", instance.view.box, instance.view.frame, instance.confidence)
+    view, confidence = instance.view, instance.confidence if case.boxes == "found" else np.nan
+    if case.no_lesion or not (view and instance.check):
+        return Region("none", confidence=confidence)
+    of_lesion = (own.check for own in case.instances if own.lesion == instance.lesion)
+    size = max((own.size_mm for own in of_lesion if own and own.size_mm), default=np.nan)
+    if case.boxes == "found":
+        return Region("found", view.box, view.frame, confidence, size_mm=size, view=view)
+    box = instance.check.box if view.box else None
+    return Region("given" if box else "none", box, size_mm=size, view=view)
 
 
 @dataclass(frozen=True)
@@ -126,30 +148,40 @@ class Calibration:
         """`(cases, members)`: each member's probability of the positive classes."""
         return positive_share(calibrate(logits, self.scalings), self.positive)
 
-    def _aggregate(self, case: ScoredCase, distances: Floats) -> tuple[Floats, Region]:
+    def _risk(self, logits: Floats) -> Floats:
+        return np.asarray(self.members(logits).mean(axis=1))
+
+    def _aggregate(self, case: ScoredCase, distances: Floats | None) -> tuple[Floats, Region]:
         logits = np.stack([own.logits for own in case.instances], dtype=float)
+        if case.parts and case.no_lesion == "no_lesion_found":
+            is_positive = np.isin(np.arange(logits.shape[2]), self.positive)
+            return np.broadcast_to((is_positive - 0.5) * _NOTHING_FOUND, logits.shape[1:]), _region(case, 0)
         if not np.isfinite(logits).all():
             return np.full(logits.shape[1:], np.nan), _region(case, 0)
+        confidence = np.array([own.confidence for own in case.instances])
         if self.fallback is not None:
-            confidence = np.array([own.confidence for own in case.instances])
             logits = with_doubt(logits, confidence[:, None, None], self.fallback)
         lesion = np.array([own.lesion for own in case.instances])
-        aggregate = AGGREGATORS[self.scope.aggregator](logits, lesion, lambda own: self.members(own).mean(axis=1))
+        aggregate = AGGREGATORS[self.scope.aggregator](logits, lesion, confidence, self._risk)
         region = _region(case, aggregate.deciding)
-        if len(distances) > 1:
+        if distances is not None and (len(distances) > 1 or case.parts):
             regions = (_region(case, int(first)) for first in np.unique(lesion, return_index=True)[1])
             region = region._replace(lesions=list(zip(regions, lesion_means(logits, lesion), distances, strict=True)))
         return aggregate.logits, region
 
     def _withheld(self, case: ScoredCase, is_scored: bool) -> str:
-        if case.check.status or not is_scored:
-            return case.check.status or "unreadable"
-        in_scope = case.kind == (self.scope.unit, self.scope.boxes)
-        return case.no_lesion if in_scope or case.no_lesion == "no_box" else "no_certificate"
+        if reason := case.check.status or case.objection:
+            return reason
+        if case.no_lesion == "no_box" or not is_scored:
+            return case.no_lesion or "unreadable"
+        if case.kind != (self.scope.unit, self.scope.boxes):
+            return "no_certificate"
+        # An exam's certificate counts the cancers in which nothing was found, and an image's does not.
+        return "" if case.parts else case.no_lesion
 
     def logits(self, cases: Sequence[ScoredCase]) -> Floats:
         """`(cases, members, classes)`: each case's aggregate."""
-        return np.stack([self._aggregate(case, np.zeros(1))[0] for case in cases])
+        return np.stack([self._aggregate(case, None)[0] for case in cases])
 
     def measure(self, cases: Sequence[ScoredCase], distances: Sequence[Floats]) -> Measured:
         """`distances` are as `lesion_distances` gives them. One unfamiliar lesion makes its case unfamiliar."""
@@ -222,10 +254,19 @@ class Decider:
         alone = Measured.of(np.stack(logits), np.array(distances))
         alone.withheld[:] = withheld
         each = self.decide(alone)
-        return json.dumps(
-            [
-                {"box": own.box, "frame": own.frame, "confidence": round(own.confidence, 3)}
-                | {"probability": probability, "tier": tier}
-                for own, probability, tier in zip(regions, each.probability.tolist(), each.tier, strict=True)
-            ]
-        )
+        listed = [
+            _lesion_entry(own) | {"probability": probability, "tier": tier}
+            for own, probability, tier in zip(regions, each.probability.tolist(), each.tier, strict=True)
+        ]
+        if self.calibration.scope.unit in JOINED:  # Its certificate says nothing of any one lesion.
+            listed = [{name: value for name, value in own.items() if name != "tier"} for own in listed]
+        return json.dumps(listed)
+
+
+def _lesion_entry(region: Region) -> dict[str, object]:
+    confidence, size = (
+        round(own, digits) if np.isfinite(own) else None
+        for own, digits in ((region.confidence, 3), (region.size_mm, 1))
+    )
+    image = {"image": region.image} if region.image else {}
+    return image | {"box": region.box, "frame": region.frame, "confidence": confidence, "size_mm": size}

@@ -27,7 +27,6 @@ from demur.model.specs import FinderSpec
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
-CINE_FRAMES = 5
 _PROBE_TOLERANCE = {"fp32": 0.005, "int8": 0.1, "bf16": 0.1}
 
 SAME_LESION = 0.4
@@ -123,45 +122,34 @@ class LesionFinder:
         belief, boxes = self._propose(cut(*probe_picture(), self.extractor.trunk.spec.crop))
         return np.asarray(np.average(boxes, axis=0, weights=belief + 1e-9))
 
+    def _lesions(self, pixels: Pixels, area: Box) -> list[Proposal]:
+        """The best lesion in that area of a frame, however unsure, and then any other likely ones."""
+        best, *others = lesions_from(*self._propose(pixels), (round(area.width), round(area.height)))
+        likely, corner = [best, *(own for own in others if own.confidence >= self.also_from)], np.array(area[:2] * 2)
+        return [own._replace(box=Box(*(corner + own.box).tolist())) for own in likely]
+
     def _search(self, view: View, fingerprint: bool = False) -> _Search:
-        """The best lesion, however unsure, and then any other likely ones. A box that is given is believed."""
+        """A box that is given is believed. In an exam, each half of a split screen is searched by itself."""
         crop = self.extractor.trunk.spec.crop
         check, crops = load_view(view, [crop], fingerprint)
         if not crops or view.box:
             return _Search(view, check, [Proposal(view.box, 1)] if view.box and crops else [])
-        best, *others = lesions_from(*self._propose(crops[crop]), check.size)
-        return _Search(view, check, [best, *(own for own in others if own.confidence >= self.also_from)])
+        if not (view.part and check.panes):
+            return _Search(view, check, self._lesions(crops[crop], Box(0, 0, *check.size)))
+        panes = ((pane, load_view(replace(view, box=pane), [crop])[1]) for pane in check.panes)
+        searches = [_Search(view, check, self._lesions(own[crop], pane)) for pane, own in panes if own]
+        if sure := [lesion for search in searches if self._is_sure(search) for lesion in search.lesions]:
+            return _Search(view, check, sorted(sure, key=lambda lesion: -lesion.confidence))
+        return searches[0] if searches else _Search(view, check, self._lesions(crops[crop], Box(0, 0, *check.size)))
 
     def _is_sure(self, search: _Search) -> bool:
         """Belief that is shared between likely lesions counts in full."""
         return sum(lesion.confidence for lesion in search.lesions) >= self.min_confidence
 
-    def _in_cine(self, view: View, middle: ViewCheck, fingerprint: bool) -> tuple[CaseCheck, list[_Candidate], bool]:
-        """It is blank only if every frame that is searched is."""
-        places = np.unique(((np.arange(CINE_FRAMES) + 0.5) * middle.frames / CINE_FRAMES).astype(int))
-        searches = [
-            self._search(replace(view, frame=frame), fingerprint and not middle.usable) for frame in places.tolist()
-        ]
-        damaged = [
-            search.check for search in searches if not search.check.usable and "blank" not in search.check.problems
-        ]
-        shown = next((own for own in (middle, *(search.check for search in searches)) if own.usable), middle)
-        check = CaseCheck((replace(shown, middle_frame=True), *damaged))
-        sure = list(filter(self._is_sure, searches))
-        found = (
-            []
-            if check.status
-            else [search.candidate(lesion) for search in sure or searches for lesion in search.lesions]
-        )
-        found.sort(key=lambda candidate: -candidate.confidence)
-        return check, found if sure else found[:1], bool(sure)
-
     def _candidates(self, views: Sequence[View], fingerprint: bool) -> tuple[CaseCheck, list[_Candidate], bool]:
         """Several views are of one lesion, which is taken to be the best of each. It must be found in them all."""
         searches = [self._search(view, fingerprint) for view in views]
         check = CaseCheck(tuple(search.check for search in searches))
-        if len(views) == 1 and check.middle_frame and check.status != "unreadable":
-            return self._in_cine(views[0], searches[0].check, fingerprint)
         if check.status:
             return check, [], False
         firsts = [search.candidate(search.lesions[0]) for search in searches]

@@ -12,6 +12,7 @@ from demur.files import PathLike
 from demur.io.reading import as_sources
 from demur.model.card import RESEARCH_NOTICE
 from demur.model.decide import Decisions
+from demur.model.exams import several_frames_notice
 from demur.model.predictor import Predictor
 from demur.model.table import prediction_table
 from demur.options import LoadOptions, ModelPredictOptions
@@ -37,9 +38,10 @@ class Model:
         sources = as_sources([options.inputs])
         cohort = predictor.read(sources, options, notices, options.box)
         outcome = predictor.known_outcomes(cohort, notices)
+        notices.add(*several_frames_notice(cohort))
         decisions = Decisions.joined([predictor.decide(cases, notices) for cases in predictor.stream(cohort, notices)])
-        table = prediction_table(cohort.cases, outcome, decisions, self.card)
-        if len(sources) == 1 and isinstance(frame := sources[0], pd.DataFrame):
+        table = prediction_table(cohort, outcome, decisions, self.card)
+        if options.per == "image" and len(sources) == 1 and isinstance(frame := sources[0], pd.DataFrame):
             if len(frame) != len(table):
                 notices.add(
                     f"The {len(frame)} rows make {len(table)} cases, so join the answers on id, not on position."

@@ -4,19 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, tee
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from demur.data.boxes import Box, checked_box
-from demur.data.case import View
+from demur.data.case import CaseCheck, View, image_cases
 from demur.data.checked import file_problems, nothing_usable, refuse, summarise
 from demur.data.cohort import Cohort, Problem
+from demur.data.exams import Per, joined
 from demur.data.labels import class_names, listed, outcomes
 from demur.errors import InputError, option
 from demur.files import file_digest
+from demur.io.loading import distinct_frames
 from demur.io.reading import Purpose, Source, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.sites import Naming
@@ -24,6 +27,7 @@ from demur.io.slides import is_slide
 from demur.model.cache import Cache
 from demur.model.card import Arithmetic, Boxes, Certificate, ModelCard, Unit, arithmetic_of
 from demur.model.decide import Decider, Decisions, Measured, lesion_distances
+from demur.model.exams import joined_case, set_aside_notices
 from demur.model.explain import Explainer
 from demur.model.finder import LesionFinder
 from demur.model.folder import CARD_FILE, read_card, read_weights
@@ -149,13 +153,16 @@ class Predictor:
 
     def scope_notices(self, cases: Iterable[ScoredCase]) -> list[str]:
         """Why any of these cases have no certificate, and how to get them one."""
-        kinds = dict.fromkeys(case.kind for case in cases if not case.check.status and case.no_lesion != "no_box")
+        decidable = (case for case in cases if not (case.check.status or case.objection or case.no_lesion == "no_box"))
+        kinds = dict.fromkeys(case.kind for case in decidable)
         covered = "; ".join(str(own.scope) for own in self.card.certificates if own.in_force)
         notices = []
         for certificate in (self.certificate_for(*kind) for kind in kinds):
-            way_on = "demur adapt earns one from labelled cases of that kind"
-            if certificate.scope.unit == "cine":
-                way_on = "Only some of a cine's frames are scored, so name the one that shows the lesion, as its frame"
+            unit, way_on = certificate.scope.unit, "demur adapt earns one from labelled cases of that kind"
+            if unit in ("exam", "patient"):
+                way_on = f"demur adapt with {option('per', unit)} earns one from labelled {unit}s"
+            elif unit == "cine" and self.card.inputs.trained_on_boxes and certificate.scope.boxes == "given":
+                way_on = "A box is on one frame of a cine, so name that one, as its frame"
             if not certificate.in_force:
                 notices.append(
                     f"This model has no certificate for {certificate.scope}, so those get a probability and go to "
@@ -185,6 +192,7 @@ class Predictor:
             mask_components=self.card.inputs.mask_cases == "components",
             rests_on_labels=positive is not None,
             naming=naming,
+            per=cast(Per, options.per),
         )
         cohort = read_cohort(inputs, ReadOptions.of(options), notices, purpose, checked)
         named = zip(cohort.cases.id, cohort.views, strict=True)
@@ -197,7 +205,7 @@ class Predictor:
                 f"{unnamed} cases name a lesion but no patient, so they may be views of another case. If cells "
                 "were merged, fill the patient down."
             )
-        return cohort
+        return joined(cohort, purpose.per, purpose.positive, purpose.classes)
 
     def known_outcomes(self, cohort: Cohort, notices: Notices) -> dict[str, bool]:
         names = class_names(cohort.cases.label)
@@ -209,13 +217,49 @@ class Predictor:
     def score(
         self, cases: Iterable[Sequence[View]], fingerprint: bool = False, on_workers: bool = True
     ) -> Iterator[ScoredCase]:
+        for are_joined, run in groupby(cases, lambda views: views[0].part is not None):
+            if are_joined:
+                yield from (self._score_exam(views, fingerprint, on_workers) for views in run)
+            else:
+                yield from self._score_files(run, fingerprint, on_workers)
+
+    def _score_exam(self, views: Sequence[View], fingerprint: bool, on_workers: bool) -> ScoredCase:
+        """Where someone has boxed its lesions, the other images are not searched."""
+        predictor, parts = self.without_search() if any(view.box for view in views) else self, image_cases(views)
+        scored = list(predictor._score_files(parts.values(), fingerprint, on_workers))
+        return joined_case(scored, next(iter(parts)).of, self.familiarity)
+
+    def _score_files(
+        self, cases: Iterable[Sequence[View]], fingerprint: bool, on_workers: bool
+    ) -> Iterator[ScoredCase]:
+        """Image cases. Every frame is scored of a cine that has no box, unless the model needs one."""
+        to_score, to_pair = tee(cases)
+        for views, case in zip(to_pair, self._score_pictures(to_score, fingerprint, on_workers), strict=True):
+            is_whole_cine = case.check.middle_frame and len(views) == 1 and not views[0].box
+            if is_whole_cine and not self.needs_box and case.check.status != "unreadable":
+                case = self._score_cine(views[0], case.check, fingerprint, on_workers)
+            yield case
+
+    def _score_cine(self, view: View, middle: CaseCheck, fingerprint: bool, on_workers: bool) -> ScoredCase:
+        """It is known by its middle frame, or by its first that is not blank."""
+        frames = ((frame,) for frame in distinct_frames(view))
+        scored = list(self._score_pictures(frames, fingerprint and bool(middle.status), on_workers))
+        cine = joined_case(scored, "cine", self.familiarity)
+        shown = next((own for own in (*middle.views, *cine.check.views) if own.usable), middle.views[0])
+        damaged = [own for own in cine.check.views if not own.usable]
+        return replace(cine, check=CaseCheck((replace(shown, middle_frame=True), *damaged)))
+
+    def _score_pictures(
+        self, cases: Iterable[Sequence[View]], fingerprint: bool, on_workers: bool
+    ) -> Iterator[ScoredCase]:
         crop = partial(crop_piece, crops=list(dict.fromkeys(self.scorer.crops)), fingerprint=fingerprint)
         for searched, run in groupby(cases, self._is_searched):
             if searched and self.finder:
-                yield from self.finder.score(self.scorer, run, fingerprint, on_workers)
+                scored = self.finder.score(self.scorer, run, fingerprint, on_workers)
             else:
                 scored = self.scorer.cases(pieces(run, self.card.inputs.slides), crop, on_workers)
-                yield from (case.as_given(self.card.inputs.trained_on_boxes, self.cropped) for case in scored)
+                scored = (case.as_given(self.card.inputs.trained_on_boxes, self.cropped) for case in scored)
+            yield from (case.screened(self.card.inputs.expects) for case in scored)
 
     def _is_searched(self, views: Sequence[View]) -> bool:
         if not self.finds or all(view.box for view in views):
@@ -230,7 +274,8 @@ class Predictor:
         for number, cases in enumerate(batched(scored, _CHUNK)):
             checks = [case.check for case in cases]
             problems += file_problems(cohort.cases.id[number * _CHUNK : (number + 1) * _CHUNK], checks)
-            readable |= any(check.status != "unreadable" for check in checks)
+            readable |= any(own.check.status != "unreadable" for case in cases for own in case.parts or [case])
+            notices.add(*set_aside_notices(cases))
             yield cases
         if not readable:
             raise nothing_usable(cohort.name, problems)

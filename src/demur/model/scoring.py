@@ -10,6 +10,7 @@ import numpy as np
 
 from demur.data.case import CaseCheck, View, ViewCheck
 from demur.data.crop import Crop, Tiling
+from demur.data.expected import ExpectedExam
 from demur.io.images.pixels import Pixels
 from demur.io.loading import load_view
 from demur.io.slides import expand
@@ -54,6 +55,7 @@ class Instance(NamedTuple):
     """Instances that share it show one lesion. A slide's tiles all do."""
     confidence: float = 1.0
     """The belief in its box, if that was found."""
+    check: ViewCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,18 @@ class ScoredCase:
     boxes: Boxes = "none"
     no_lesion: str = ""
     """`no_box` or `no_lesion_found`, for a whole frame in which a model of lesions has none to go by."""
+    objection: str = ""
+    """Why the model must not decide it, such as `doppler` or `wrong_exam`."""
+    joined_as: Unit | None = None
+    parts: Sequence["ScoredCase"] = ()
+    """What was joined: an exam's images, or a cine's frames."""
+    background: float = 0.0
+    """The unfamiliarity of its frames that show no lesion, after their leeway."""
 
     @property
     def unit(self) -> Unit:
+        if self.joined_as:
+            return self.joined_as
         if any(own.view and own.view.tile for own in self.instances):
             return "slide"
         return "cine" if self.check.middle_frame else "image"
@@ -85,12 +96,16 @@ class ScoredCase:
             return replace(self, boxes="given" if any(boxed) else "none")
         return replace(self, boxes="given", no_lesion="" if cropped or all(boxed) else "no_box")
 
+    def screened(self, expects: ExpectedExam) -> "ScoredCase":
+        return replace(self, objection=max(map(expects.objection, self.check.views), default=""))
+
 
 def commonest_kind(cases: Iterable[ScoredCase]) -> tuple[Unit, Boxes]:
-    """The kind of case that a cohort can certify. Only some of a cine's frames are scored, so it counts as an image."""
+    """The kind of case that a cohort can certify. A cine that was not searched counts as an image."""
     ranked = sorted(cases, key=lambda case: case.kind)
     usable = [case for case in ranked if not case.check.status] or ranked
-    return Counter(("image", case.boxes) if case.unit == "cine" else case.kind for case in usable).most_common(1)[0][0]
+    kinds = (("image", case.boxes) if case.unit == "cine" and not case.parts else case.kind for case in usable)
+    return Counter(kinds).most_common(1)[0][0]
 
 
 def pieces(cases: Iterable[Sequence[View]], tiling: Tiling) -> Iterator[Piece]:
@@ -117,7 +132,7 @@ def into_cases(scores: Iterable[ViewScore]) -> Iterator[ScoredCase]:
         checks, instances, total = [], [], np.zeros(1)
         for view in views:
             checks.append(view.check)
-            instances.append(Instance(view.view, view.logits))
+            instances.append(Instance(view.view and replace(view.view, decoded=None), view.logits, check=view.check))
             total = total + view.embedding
         yield ScoredCase(CaseCheck(tuple(checks)), instances, (total[None] / len(checks)).astype(np.float32))
 

@@ -9,13 +9,16 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from demur.data.boxes import Box
-from demur.data.case import View
+from demur.data.case import View, image_cases
 from demur.data.checked import CheckedCohort
+from demur.data.cohort import Cohort
 from demur.model.card import ModelCard
 from demur.model.decide import Decisions
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
 from demur.stats.arrays import Ints
+
+IMAGE_TABLE = "image_predictions.csv"
 
 Answer = dict[str, Any]
 """The answer columns of `predictions.csv`, with `model` and `notices`."""
@@ -50,14 +53,46 @@ def answer_columns(decisions: Decisions, card: ModelCard) -> dict[str, NDArray[A
         columns |= {
             f"probability_{name}": column for name, column in zip(card.classes, decisions.by_class.T, strict=True)
         }
+    if card.inputs.trained_on_boxes:
+        columns["size_mm"] = np.array([np.nan if own is None else own.size_mm for own in decisions.region]).round(1)
     return columns | (_box_columns(decisions) if card.finds_lesions else {})
 
 
 def prediction_table(
+    cohort: Cohort, outcome: Mapping[str, bool], decisions: Decisions, card: ModelCard, fold: Ints | None = None
+) -> pd.DataFrame:
+    """Each case's id, image, label, patient and any fold, then its answers. Unknown labels are empty.
+
+    An exam has the number of its `images`, and its `deciding_image`, in place of an image.
+    """
+    table = _table(cohort.cases, outcome, decisions, card, fold)
+    if not cohort.views[0][0].part:
+        return table
+    table.insert(4, "images", [len({(view.path, view.frame) for view in views}) for views in cohort.views])
+    table.insert(5, "deciding_image", [own.image for own in decisions.region])
+    return table.drop(columns="image")
+
+
+def image_table(
+    predictor: Predictor, exams: Cohort, scored: Sequence[ScoredCase], outcome: Mapping[str, bool]
+) -> pd.DataFrame | None:
+    """The rows that the exams' images would get by themselves, each with its exam. None if the cases are images."""
+    rows = [
+        (part.id, part.image, part.label, exam.patient, exam.id)
+        for exam, views in zip(exams.cases.itertuples(), exams.views, strict=True)
+        for part in image_cases(views)
+    ]
+    if not rows:
+        return None
+    images = pd.DataFrame(rows, columns=["id", "image", "label", "patient", "exam"], dtype=object)
+    table = _table(images, outcome, predictor.decide([part for case in scored for part in case.parts]), predictor.card)
+    table.insert(4, "exam", images.exam)
+    return table
+
+
+def _table(
     cases: pd.DataFrame, outcome: Mapping[str, bool], decisions: Decisions, card: ModelCard, fold: Ints | None = None
 ) -> pd.DataFrame:
-    """Each case's id, image, label, patient and any fold, then its answers. Unknown labels are empty."""
-    cases = cases.reset_index(drop=True)
     front = cases[["id", "image"]].assign(label=cases.label.map(outcome).astype("Int64"), patient=cases.patient)
     if fold is not None:
         front["fold"] = fold
@@ -70,7 +105,7 @@ def prediction_table(
 def table_in_input_order(
     checked: CheckedCohort, decisions: Decisions, card: ModelCard, fold: Ints | None = None
 ) -> pd.DataFrame:
-    table = prediction_table(checked.cohort.cases, checked.outcome, decisions, card, fold)
+    table = prediction_table(checked.cohort, checked.outcome, decisions, card, fold)
     return table.iloc[checked.input_order].reset_index(drop=True)
 
 
@@ -84,7 +119,7 @@ def answer_for(predictor: Predictor, views: Sequence[View], case: ScoredCase, cr
     """`cropped_option` is how this user would say that an image is a crop."""
     notices = [
         *(detail for _, detail in case.check.problems),
-        *predictor.box_notices(np.array([all(view.box for view in views)]), cropped_option),
+        *predictor.box_notices(np.array([(any if views[0].part else all)(view.box for view in views)]), cropped_option),
         *predictor.scope_notices([case]),
         *predictor.notices,
     ]

@@ -33,6 +33,8 @@ DRIFT_NAMES = {
 REASONS = {
     "unreadable": "could not be read",
     "blank": "blank",
+    "wrong_exam": "another organ or modality",
+    "doppler": "a Doppler image",
     "no_certificate": "the model has no certificate for this kind of case",
     "unfamiliar": "unlike the training images",
     "no_box": "a whole frame, with no box",

@@ -9,6 +9,8 @@ from demur.stats.arrays import Floats
 
 SITE_CAP = 1.5
 """A site may raise the cut-off to this multiple of the one set in development, and no further."""
+NO_LESION_LEEWAY = 1.5
+"""Normal tissue is unlike any lesion, so a frame without one is unfamiliar only past this multiple of the cut-off."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,20 @@ class Familiarity:
         whitening = np.linalg.inv(np.linalg.cholesky(shrunk)).T / math.sqrt(width)
         return cls(mean.astype(np.float32), np.ascontiguousarray(whitening, dtype=np.float32))
 
-    def distance(self, embeddings: Floats) -> Floats:
-        """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""
+    def _whitened(self, embeddings: Floats) -> Floats:
         # For a few cases BLAS's threads would spin on cores that the networks need, so they get a plain loop.
         centred = embeddings.astype(np.float32) - self.mean
-        whitened = np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 256)
-        return np.asarray(np.linalg.norm(whitened.astype(float), axis=1))
+        return np.asarray(np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 256), dtype=float)
+
+    def distance(self, embeddings: Floats) -> Floats:
+        """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""
+        return np.asarray(np.linalg.norm(self._whitened(embeddings), axis=1))
+
+    def likeness(self, embeddings: Floats) -> Floats:
+        """The cosine of each pair of whitened embeddings: near 0 for unrelated cases, and 1 for copies."""
+        whitened = self._whitened(embeddings)
+        directions = whitened / np.maximum(np.linalg.norm(whitened, axis=1, keepdims=True), 1e-12)
+        return np.asarray(directions @ directions.T)
 
 
 def cutoff(held_out: Floats, keep: float) -> float:

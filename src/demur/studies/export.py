@@ -27,6 +27,7 @@ from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.specs import FinderSpec, HeadSpec, TrunkSpec
 from demur.options import ExportOptions
+from demur.stats.familiarity import NO_LESION_LEEWAY
 from demur.studies.folders import new_file
 from demur.studies.output import Result
 
@@ -125,8 +126,9 @@ def _decide(
         (compared(probability, "Less", low), "rule_out", ""),
         (compared(probability, "GreaterOrEqual", high), "rule_in", ""),
         (compared(information, "Greater", policy.max_mutual_information), "review", "disagreement"),
-        (unsure, "review", "no_lesion_found"),
         (compared(unfamiliarity, "Greater", gate), "review", "unfamiliar"),
+        (unsure, "review", "no_lesion_found"),
+        (compared(unfamiliarity, "Greater", gate and NO_LESION_LEEWAY * gate), "review", "unfamiliar"),
         (not certificate.in_force, "review", "no_certificate"),
     ):
         tier, reason = graph("Where", applies, [new_tier], tier), graph("Where", applies, [new_reason], reason)

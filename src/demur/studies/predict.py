@@ -25,10 +25,11 @@ from demur.io.reading import as_sources
 from demur.io.tables.cells import write_csv
 from demur.model.cache import Cache
 from demur.model.decide import Decider, Measured, Region
+from demur.model.exams import several_frames_notice
 from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
-from demur.model.table import prediction_table
+from demur.model.table import image_table, prediction_table
 from demur.options import PredictOptions
 from demur.progress import Notices
 from demur.stats.arrays import Floats
@@ -104,7 +105,8 @@ def _with_found_boxes(explanation: Image.Image, view: View, region: Region) -> I
     """The whole frame goes first, with each lesion that was found in it."""
     if region.source != "found" or region.box is None:
         return explanation
-    boxes = [own.box for own, *_ in region.lesions if own.box and own.frame == region.frame] or [region.box]
+    place = region.image, region.frame
+    boxes = [own.box for own, *_ in region.lesions if own.box and (own.image, own.frame) == place] or [region.box]
     frame = outlined(picture(view).image, boxes, None, _FRAME_SIDE)
     joined = Image.new("RGB", (frame.width + explanation.width, max(frame.height, explanation.height)))
     joined.paste(frame)
@@ -115,7 +117,9 @@ def _with_found_boxes(explanation: Image.Image, view: View, region: Region) -> I
 def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder: Path, whole_ensemble: bool) -> None:
     def write(item: Explained) -> None:
         case, predicted, views, region = item
-        if np.isfinite(region.confidence):
+        if views[0].part:
+            views = (region.view,) if region.view else ()
+        elif np.isfinite(region.confidence):
             views = (region.placed(views[0]),) if region.box else ()
         for number, view in enumerate(views if predicted else (), 1):
             if slides.is_slide(view.path):
@@ -155,32 +159,40 @@ def predict(options: PredictOptions) -> Result:
     read_only, outcome = cohort.files | {predictor.path}, predictor.known_outcomes(cohort, notices)
     kept = cohort.extra[kept_columns(cohort.extra, names(options.keep))]
     path = new_file(options.out, read_only, options.force)
+    image_path = path.with_name(f"{path.stem}_images{path.suffix}")
+    notices.add(*several_frames_notice(cohort))
     pictures = Path(options.explain) if options.explain else path.with_name(f"{path.stem}_heatmaps")
     if options.explain or pictures.exists():
         _check_picture_folder(pictures, read_only, options.force)
     tiers, reasons, tables, has_slides = Counter[str](), Counter[str](), [], False
     with atomic(path) as scratch, ExitStack() as stack:
+        if options.per != "image":
+            image_scratch = stack.enter_context(atomic(new_file(image_path, read_only, options.force)))
         if options.cache is not None:
             stack.enter_context((store := Cache(options.cache)).in_use())
             predictor = predictor.with_cache(store)
         for scored in predictor.stream(cohort, notices):
             rows = slice(tiers.total(), tiers.total() + len(scored))
-            cases, decisions = cohort.cases.iloc[rows], predictor.decide(scored, notices)
-            table = with_columns(prediction_table(cases, outcome, decisions, predictor.card), kept.iloc[rows])
+            chunk, decisions = cohort.take(rows), predictor.decide(scored, notices)
+            table = with_columns(prediction_table(chunk, outcome, decisions, predictor.card), kept.iloc[rows])
             write_csv(table, scratch, append=bool(tiers))
+            if (images := image_table(predictor, chunk, scored, outcome)) is not None:
+                write_csv(images, image_scratch, append=bool(tiers))
             if not on_command_line.is_set():  # The command shows no rows, so its memory stays flat.
                 tables.append(table)
             tiers.update(decisions.tier)
             reasons.update(filter(None, decisions.reason))
-            for name, case in zip(cases.id, scored, strict=True):
+            for name, case in zip(chunk.cases.id, scored, strict=True):
                 if case.unit == "slide":
                     has_slides = True
                     write_heat_maps(predictor, name, case, pictures)
             if options.explain:
                 whole = (options.explain_with or predictor.card.explain) == "ensemble"
-                explained = zip(cases.id, decisions.predicted_class, cohort.views[rows], decisions.region, strict=True)
+                explained = zip(chunk.cases.id, decisions.predicted_class, chunk.views, decisions.region, strict=True)
                 write_explanations(predictor, explained, pictures, whole)
     summary = [*_summary(tiers, reasons), f"Predictions: {path}"]
+    if options.per != "image":
+        summary.append(f"Each image: {image_path}")
     if options.explain or has_slides:
         summary.append(f"Maps (qualitative): {pictures}")
     findings = {"cases": len(cohort), "tiers": dict(tiers), "reasons": dict(reasons), "notices": list(notices)}

@@ -22,6 +22,7 @@ from demur.model.decide import Decider, Decisions, Measured
 from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase, commonest_kind
+from demur.model.table import IMAGE_TABLE, image_table
 from demur.options import AdaptOptions, EvaluateOptions, MonitorOptions, PlanOptions, PositiveOptions
 from demur.progress import Notices
 from demur.report.findings.performance import Triaged
@@ -47,7 +48,7 @@ def model_and_cohort(
     sources, naming = named_inputs(cohorts, options, site)
     predictor = predictor_of(options.model, options.device, options.precision, options.cropped)
     positive = names(options.positive) if isinstance(options, PositiveOptions) else None
-    with started(command, options, [*sources, predictor.path, plan], *written) as run:
+    with started(command, options, [*sources, predictor.path, plan], IMAGE_TABLE, *written) as run:
         cohort = predictor.read(sources, options, run.notices, positive=positive, naming=naming)
         run.output.spare(cohort.files)
         if plan is None:
@@ -142,6 +143,13 @@ class ScoredCohort:
     @property
     def known_to_be_new(self) -> bool:
         return self.cases.patients.fairly_drawn and not self.cases.cohort.in_another_split.any()
+
+    def write_images(self, run: Run) -> None:
+        """The second table, if the cases are exams."""
+        order = self.cases.input_order
+        exams, scores = self.cases.cohort.take(order), [self.scores[case] for case in order]
+        if (table := image_table(self.predictor, exams, scores, self.cases.outcome)) is not None:
+            run.write(table, IMAGE_TABLE)
 
     def triaged(self, decisions: Decisions) -> Triaged:
         return replace(Triaged.of(self.cases, decisions), unblinded=unblinded(self.cases.cohort.extra))

@@ -113,8 +113,10 @@ def fit_distance(cases: CheckedCohort, recipe: Recipe, part: Partition, embeddin
 
 
 def _fit_cutoff(distance: FittedDistance, scores: Scores, scope: Scope, share: float) -> float:
-    scored = [scores[case] for case in distance.held_out if not scores[case].check.status]
-    in_scope = [case for case in scored if case.kind == (scope.unit, scope.boxes) and not case.no_lesion]
+    scored = [scores[case] for case in distance.held_out if np.isfinite(scores[case].embeddings).all()]
+    in_scope = [
+        case for case in scored if case.kind == (scope.unit, scope.boxes) and not (case.no_lesion or case.objection)
+    ]
     farthest = [own.max() for own in lesion_distances(in_scope or scored, distance.familiarity)]
     return max(cutoff(np.array(farthest), share), 1e-12)
 

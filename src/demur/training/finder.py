@@ -158,6 +158,7 @@ class FinderTrainer:
     ) -> list[ScoredCase]:
         """By the path that `predict` takes, from the file onward."""
         found = self._finder(job, runtime).score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
+        found = (case.screened(self.trainer.recipe.expects) for case in found)
         return list(track(found, f"{job.name}, searching in {runtime.precision}", len(cohort)))
 
     def with_found_boxes(

@@ -253,7 +253,7 @@ class Trainer:
             scored = self.table.score(self.scorer(jobs, runtime), self.cases.row[cases])
             if runtime == self.runtime:
                 self._frozen_embeddings[cases] = [case.embeddings[0] for case in scored]
-        return [case.as_given(self.needs_box, self.cropped) for case in scored]
+        return [case.as_given(self.needs_box, self.cropped).screened(self.recipe.expects) for case in scored]
 
     def embeddings(self, jobs: Sequence[MemberJob]) -> Floats:
         """Of every case, from the first member's trunk."""

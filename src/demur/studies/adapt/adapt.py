@@ -93,7 +93,7 @@ def _renew(site: ScoredCohort, settings: PolicySettings, evidence: Evidence, not
 def _in_other_scopes(site: ScoredCohort, request: _Request) -> Iterator[ScoredCohort]:
     """The same cases in every other scope that they cover: the model's other arithmetic, and with their boxes found."""
     parent, cohort, done = request.parent, site.cases.cohort, {site.scope}
-    can_be_searched = parent.finds and site.certificate.scope.unit == "image"
+    can_be_searched = parent.finds and site.certificate.scope.unit != "slide"
     cohorts = {site.predictor.finds: cohort} | ({True: cohort.without_boxes()} if can_be_searched else {})
     has_int8 = any(own.scope.arithmetic == "int8" for own in parent.card.certificates)
     others = [own for own in (*["int8"] * has_int8, "fp32") if own != parent.arithmetic]
@@ -194,5 +194,6 @@ def adapt(options: AdaptOptions) -> Result:
         kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, parent.card, options)
         site = score_cohort(parent, read, outcome, options.cache, notices)
         commands = next_commands(parent.path, site.card, options, plan_path)
+        site.write_images(run)
         request = _Request(options, parent, about, asked, kept, commands, run)
         return _from_a_plan(site, plan, request) if plan else _from_a_fair_sample(site, request)

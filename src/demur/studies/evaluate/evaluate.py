@@ -123,4 +123,5 @@ def evaluate(options: EvaluateOptions) -> Result:
         mistakes = _mistakes(predictor, checked.cohort, cases, regions) if options.images else []
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
         table = with_cohort_columns(table_in_input_order(everyone, decisions, card), everyone, kept)
+        scored.write_images(run)
         return run.publish(found, report, table, card)

@@ -37,4 +37,5 @@ def monitor(options: MonitorOptions) -> Result:
             left_out=checked.left_out,
         )
         table = table_in_input_order(checked, scored.decisions, card)
+        scored.write_images(run)
         return run.publish(found, monitoring_report(found, batch, card), table, card)
