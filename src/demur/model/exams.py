@@ -101,7 +101,7 @@ def joined_case(parts: Sequence[ScoredCase], unit: Unit, familiarity: Familiarit
     frames = [frame for part in seen for frame in part.parts or [part]]
     usable = [frame for frame in frames if not frame.check.status and not frame.objection]
     with_lesions = [frame for frame in usable if not frame.no_lesion]
-    boxes = next((own for own in ("found", "given") if any(frame.boxes == own for frame in frames)), "none")
+    boxes = min((frame.boxes for frame in frames), key=("found", "given", "none").index)
     objection = _objection(frames, usable, bool(with_lesions))
     nothing = Instance(None, np.full_like(frames[0].instances[0].logits, np.nan), confidence=np.nan)
     case = ScoredCase(check, [nothing], frames[0].embeddings[:1] * np.nan, boxes, "", objection, unit, parts)

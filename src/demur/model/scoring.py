@@ -104,8 +104,10 @@ def commonest_kind(cases: Iterable[ScoredCase]) -> tuple[Unit, Boxes]:
     """The kind of case that a cohort can certify. A cine that was not searched counts as an image."""
     ranked = sorted(cases, key=lambda case: case.kind)
     usable = [case for case in ranked if not case.check.status] or ranked
-    kinds = (("image", case.boxes) if case.unit == "cine" and not case.parts else case.kind for case in usable)
-    return Counter(kinds).most_common(1)[0][0]
+    kinds = Counter[tuple[Unit, Boxes]](
+        ("image", case.boxes) if case.unit == "cine" and not case.parts else case.kind for case in usable
+    )
+    return kinds.most_common(1)[0][0]
 
 
 def pieces(cases: Iterable[Sequence[View]], tiling: Tiling) -> Iterator[Piece]:
