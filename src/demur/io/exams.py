@@ -3,8 +3,10 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, count
 from pathlib import PurePosixPath
 
+from demur.data.checked import plan_of
 from demur.data.exams import Per, agreed
 from demur.data.labels import amount, listed
 from demur.errors import InputError, option
@@ -71,10 +73,15 @@ def _patient_names(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
     return names
 
 
-def _nothing_tells(rows: Sequence[Row], per: Per) -> InputError:
+def _nothing_tells(image: str, layout: str, per: Per) -> InputError:
+    if layout == "class folders":
+        return InputError(
+            f"{image} lies directly in a class folder, which is no {per}. Give each {per} a folder within its class, "
+            f"as in benign/001/a.png, or list the images in a manifest with the columns image, label and {per}."
+        )
     return InputError(
-        f"Nothing says which {per} {min(row.image for row in rows)} belongs to. Give a manifest with the columns image "
-        f"and {per} (or name that column with {column_option(per)}), DICOM files, or a folder for each {per}."
+        f"Nothing says which {per} {image} belongs to. Give a manifest with the columns image and {per} (name another "
+        f"column with {column_option(per)}), DICOM files, or a folder for each {per}."
     )
 
 
@@ -90,9 +97,13 @@ def find_exams(listing: Listing, columns: Mapping[str, str], per: Per) -> None:
             row.exam, row.side = exam, _SIDES.get(key(side or row.side).rstrip("."), "")
     if has_column := any(row.exam for row in rows):
         _refuse_gaps([row for row in rows if not row.exam], "exam")
+    for row in rows:
+        # A study only stands in for an unknown patient, and must not cut the exams that a table names.
+        if has_column and row.study and row.hidden_patient == row.study:
+            row.patient = row.hidden_patient = row.study = ""
     _join_dicom_neighbours(rows, per, by_study=per == "exam" and not has_column)
-    if lost := [row for row in rows if not (row.exam or row.study or row.folder or row.patient)]:
-        raise _nothing_tells(lost, per)
+    if lost := [row.image for row in rows if not (row.exam or row.study or row.folder or row.patient)]:
+        raise _nothing_tells(min(lost), listing.layout, per)
     if per == "exam" and not has_column and any(row.patient and not row.study for row in rows):
         listing.notes.append(
             "There is no exam column, so all of a patient's images are one exam. If a column tells their visits "
@@ -111,29 +122,30 @@ def find_exams(listing: Listing, columns: Mapping[str, str], per: Per) -> None:
 
 
 def _shortest_names(choices: Sequence[Sequence[str]]) -> list[str]:
-    """Each exam's first choice of name if those are all different, else each one's second, and so on."""
+    """Each exam's first choice of name if those all differ, else its second, and so on. The last may grow `#2`."""
     for names in zip(*choices, strict=True):
         if len({name.casefold() for name in names}) == len(names):
             return list(names)
-    uses, numbered = Counter[str](), {}
+    taken, numbered = set[str](), [own[-1] for own in choices]
     for place in sorted(range(len(choices)), key=lambda place: list(choices[place])):
-        name = choices[place][-1]
-        uses[name.casefold()] += 1
-        numbered[place] = f"{name}#{uses[name.casefold()]}"
-    return [numbered[place] for place in range(len(choices))]
+        candidates = chain([numbered[place]], (f"{choices[place][-1]}#{number}" for number in count(2)))
+        numbered[place] = next(name for name in candidates if name.casefold() not in taken)
+        taken.add(numbered[place].casefold())
+    return numbered
 
 
-def _by_side(exams: Sequence[list[Row]], notices: Notices) -> list[tuple[list[Row], str]]:
-    """Each case's rows, and its side if its exam has two."""
+def _by_side(exams: Mapping[str, list[Row]], notices: Notices) -> dict[str, list[Row]]:
+    """The rows of each case, by its name. An exam with both sides makes two."""
     cases, partly, both = [], 0, 0
-    for rows in exams:
-        sides = {row.side for row in rows}
+    for name, rows in exams.items():
+        # A plan drew its exam as one case, whatever the files' headers say.
+        sides = set() if plan_of(name, {}) else {row.side for row in rows}
         partly += "" in sides and len(sides) > 1
         if sides == {"left", "right"}:
-            cases += [(own, own[0].side) for own in _grouped(rows, lambda row: row.side)]
+            cases += [(f"{name} {own[0].side}", own) for own in _grouped(rows, lambda row: row.side)]
             both += 1
         else:
-            cases.append((rows, ""))
+            cases.append((name, rows))
     if both:
         notices.add(
             f"Left and right are separate cases in {amount(both, 'exam')}, so a label there must be that side's. To "
@@ -141,27 +153,26 @@ def _by_side(exams: Sequence[list[Row]], notices: Notices) -> list[tuple[list[Ro
         )
     if partly:
         notices.add(f"In {amount(partly, 'exam')} only some images say left or right, so the sides stay together.")
-    return cases
+    return dict(zip(_shortest_names([[name] for name, _ in cases]), (rows for _, rows in cases), strict=True))
 
 
 def name_exams(rows: Sequence[Row], per: Per, notices: Notices) -> None:
     """Give every row its `exam_name`, which no other exam or patient has, and the split that its exam's rows name."""
-    patients = _patient_names(rows)
-    exams = _grouped(rows, lambda row: (row.source, row.patient_key, row.exam.casefold()))
-    cases = _by_side(exams, notices) if per == "exam" else [(own, "") for own in exams]
-    choices = []
-    for own, side in cases:
+    patients, choices = _patient_names(rows), []
+    groups = _grouped(rows, lambda row: (row.source, row.patient_key, row.exam.casefold()))
+    for own in groups:
         first = own[0]
         patient, exam = patients[first.source, first.patient_key], min(row.exam for row in own)
-        short = PurePosixPath(first.folder).name if first.folder and not first.study else exam or patient
-        steps = [[short], [patient, exam], [first.source, patient, exam]]
-        choices.append([f"{'/'.join(filter(None, step))} {side}".strip() for step in steps])
-    for (own, _), name in zip(cases, _shortest_names(choices), strict=True):
+        short = PurePosixPath(first.folder).name if first.folder == (exam or patient) else exam or patient
+        longer = ("/".join(filter(None, parts)) for parts in ((patient, exam), (first.source, patient, exam)))
+        choices.append([short, *longer])
+    exams = dict(zip(_shortest_names(choices), groups, strict=True))
+    for name, own in (_by_side(exams, notices) if per == "exam" else exams).items():
         split = agreed((row.split for row in own), "split", f"{per} {name}")
         for row in own:
             row.exam_name, row.split = name, split
     folders = Counter(PurePosixPath(name).name for name in {row.folder for row in rows if row.folder and not row.study})
-    if repeated := sorted(name for name, count in folders.items() if count > 1):
+    if repeated := sorted(name for name, uses in folders.items() if uses > 1):
         notices.add(
             f"Folders with the same name in different places ({listed(repeated[:3])}) are taken for different "
             "patients'. If they are not, list the images in a manifest with a patient column."

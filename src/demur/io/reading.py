@@ -21,7 +21,8 @@ from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
 from demur.io.exams import find_exams, name_exams
 from demur.io.images.decoding import picture_of
-from demur.io.layouts.choosing import is_single_image, labels_from_folders, list_images, list_path, list_table
+from demur.io.layouts.choosing import is_single_image, list_images, list_path, list_table
+from demur.io.layouts.folders import labels_from_folders
 from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble
 from demur.io.sites import Naming, ids_restart_at_sites, in_a_row, sites_in_column, sites_in_words
@@ -119,7 +120,7 @@ class _AsRead:
 
 
 def _read_again(before: _AsRead, purpose: Purpose) -> Listing:
-    """The listing of a cohort's own inputs and options, for another `per`, under which folders mean other things."""
+    """The listing of a cohort's own inputs and options, read anew: for exams, folders mean other things."""
     sources = [before.start / own if isinstance(own, str | os.PathLike) else own for own in before.sources]
     image_dir, mask_dir = (own and before.start / own for own in (before.options.image_dir, before.options.mask_dir))
     options = replace(before.options, image_dir=image_dir, mask_dir=mask_dir)
@@ -147,7 +148,7 @@ def _read_before(cohort: Cohort, options: ReadOptions, purpose: Purpose) -> List
             f"The Cohort {cohort.name} was read with mask_cases={read!r}, and this model or recipe needs {needed!r}. "
             "Read it again that way, or give its path instead."
         )
-    if before.purpose.per != purpose.per:
+    if {before.purpose.per, purpose.per} != {"image"}:
         return _read_again(before, purpose)
     listing, needed_classes = before.listing, [*purpose.positive, *purpose.classes]
     for paths, expected in listing.class_folders:
@@ -178,11 +179,11 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
             find_exams(listing, options.columns, purpose.per)
         return listing
 
-    own_options = replace(options, per=purpose.per)
+    own_options, expected = replace(options, per=purpose.per), [*purpose.positive, *purpose.classes]
     for are_images, run in groupby(enumerate(sources, 1), is_image_file):
         if are_images:
             paths = paths_among([source for _, source in run])
-            yield _source_name(paths[0]), with_exams(list_images(paths, own_options))
+            yield _source_name(paths[0]), with_exams(list_images(paths, own_options, expected))
             continue
         for number, source in run:
             if isinstance(source, Cohort):
@@ -194,7 +195,7 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
                 name = f"image-{number}"
                 listing = Listing("an image", [Row(name, Path(name), picture=picture_of(source, f"Image {number}"))])
             else:
-                listing = list_path(Path(source), own_options, [*purpose.positive, *purpose.classes])
+                listing = list_path(Path(source), own_options, expected)
             yield _source_name(source), with_exams(listing)
 
 

@@ -12,100 +12,27 @@ from pathlib import Path, PurePath
 import pandas as pd
 
 from demur.data.cohort import SetAside
-from demur.data.labels import amount, class_key, listed
+from demur.data.labels import amount, class_key
 from demur.errors import InputError, option
 from demur.io.dicom.header import Header, files_on_disc, read_header
 from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume, why_unread
 from demur.io.layouts import tools
+from demur.io.layouts.folders import exam_folders, labels_above_exams, labels_from_folders, refuse_nested_patients
 from demur.io.layouts.manifest import ROLES, read_manifest
-from demur.io.locating import PathMatcher, files_under, is_file, is_image, is_split_name, split_in, without_role
+from demur.io.locating import PathMatcher, files_under, is_file, is_image, split_in
 from demur.io.masks.pairing import absolute, attach_masks, files_near
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables import table as tables
 from demur.io.tables.cells import read_text
 from demur.io.tables.patient_ids import is_placeholder
-from demur.io.tables.table import column_option
-
-_MOST_CLASSES = 30
-_Folders = list[tuple[str, ...]]
+from demur.io.tables.table import OTHER_ROLES, column_option
 
 _WEB_FOLDER = "ihe_pdi"
 """Where IHE's Portable Data for Imaging profile puts a disc's web pages and previews."""
-_Labels = tuple[list[str], str]
-"""A label for each path, and the question to ask if they can't be told."""
 
 _TABLE = "List the files in a manifest with a patient column"
 
-_NO_PATIENT = {"patient": "none"}
 Headers = dict[Path, Header]
-
-
-def _at(folders: _Folders, level: int) -> list[str]:
-    return [own[level] if level < len(own) else "" for own in folders]
-
-
-def _recurs_below(folders: _Folders, level: int) -> list[str]:
-    """Names that several of this level's folders all have below them, as sites or patients have classes."""
-    below = defaultdict(set)
-    for own in folders:
-        if len(own) > level + 1:
-            below[own[level]].add(own[level + 1])
-    in_all = set.intersection(*below.values()) if len(below) > 1 else set()
-    return sorted(in_all) if len(in_all) > 1 else []
-
-
-def _only_wraps(folders: _Folders, level: int) -> bool:
-    """One folder that holds nothing but further folders. 0 or 1 is a class even so."""
-    names = set(_at(folders, level))
-    return len(names) == 1 and names.isdisjoint({"0", "1"}) and all(_at(folders, level + 1))
-
-
-def _level_option(paths: Sequence[PurePath], name: str) -> str:
-    """The option that makes the folder `name` a class."""
-    return option("class_level", next(path.parts.index(name) + 1 for path in paths if name in path.parts[:-1]))
-
-
-def _unless_nested(paths: Sequence[PurePath], folders: _Folders, level: int) -> _Labels:
-    """The labels at this level, unless one class's folder lies in another's."""
-    labels = _at(folders, level)
-    classes = {class_key(name) for name in set(labels) if not name.isdigit()}
-    for path, own in zip(paths, folders, strict=True):
-        below = (name for name in own[level + 1 :] if not name.isdigit())
-        if inner := next((name for name in below if class_key(name) in classes - {class_key(own[level])}), ""):
-            outer = f"{own[level]} ({_level_option([path], own[level])})"
-            return [""] * len(paths), f"Is {path.as_posix()} {outer} or {inner} (move its folder)?"
-    return labels, ""
-
-
-def labels_from_folders(paths: Sequence[PurePath], expected: Collection[str], level: int | None = None) -> _Labels:
-    """`level` counts folders from 1 as the user sees them. Without it, a class that is `expected` shows the level.
-
-    Folders that name a split, or that only say `images`, are passed over, and so is one that wraps all the rest.
-    """
-    if level is not None:
-        return [path.parts[level - 1] if 0 < level < len(path.parts) else "" for path in paths], ""
-    folders = [tuple(own for own in path.parts[:-1] if without_role(own) and not is_split_name(own)) for path in paths]
-    known, depth = {class_key(name) for name in (*expected, "benign", "malignant")}, max(map(len, folders), default=0)
-    for candidate in range(depth):
-        if any(class_key(name) in known and not name.isdigit() for name in set(_at(folders, candidate))):
-            return _unless_nested(paths, folders, candidate)
-    top = 0
-    while top < depth and _only_wraps(folders, top):
-        top += 1
-    names = sorted(set(_at(folders, top)) - {""})
-    if not names:
-        return _at(folders, top), ""
-    at_top = _level_option(paths, names[0])
-    if below := _recurs_below(folders, top):
-        question = f"Are the classes {listed(names)} ({at_top}) or {listed(below)} ({_level_option(paths, below[0])})?"
-    elif len(names) > _MOST_CLASSES:
-        question = f"Are the {len(names)} folders {listed(names[:3])} and so on classes ({at_top}), or patients?"
-    else:
-        return _at(folders, top), ""
-    neither = (
-        f"{option('class_level', 0)} says that no folder is a class; a manifest can name both labels and patients."
-    )
-    return [""] * len(paths), f"{question} {neither}"
 
 
 def _discs(files: Sequence[Path]) -> set[Path]:
@@ -137,6 +64,14 @@ def _without_strays(listing: Listing) -> None:
         listing.set_aside += [SetAside(row.path, "an image outside the split folders") for row in strays]
 
 
+def _add_exam_folders(
+    rows: Sequence[Row], paths: Sequence[PurePath], options: ReadOptions, expected: Collection[str]
+) -> None:
+    if options.per != "image":
+        for row, folder in zip(rows, exam_folders(paths, [row.label for row in rows], expected), strict=True):
+            row.folder = folder
+
+
 def _read_folders(
     root: Path, files: Sequence[Path], headers: Mapping[Path, Header], options: ReadOptions, expected: Collection[str]
 ) -> Listing:
@@ -165,12 +100,17 @@ def _read_folders(
     ]
     paths = [path.relative_to(root) if path.is_relative_to(root) else Path("disc") for path in paths]
     class_names = [*expected, *options.label_map]
-    labels, question = labels_from_folders(paths, class_names, options.class_level)
+    read_labels = labels_from_folders if options.per == "image" else labels_above_exams
+    labels, question = read_labels(paths, class_names, options.class_level)
     if options.class_level is None:
         listing.class_folders.append((paths, class_names))
     for row, path, label in zip(listing.rows, paths, labels, strict=True):
         row.label, row.split = label, split_in(path)
+    _add_exam_folders(listing.rows, [root.resolve().name / path for path in paths], options, class_names)
     _without_strays(listing)
+    if options.per == "patient":
+        undecided = [row.folder for row in listing.rows if absolute(row.path) not in headers and is_file(row.path)]
+        refuse_nested_patients(undecided, [*class_names, *(labels if options.class_level else ())])
     if question:
         listing.questions.append(question)
     if any(labels):
@@ -290,8 +230,13 @@ def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Header
     return listing
 
 
+def _names_columns(options: ReadOptions) -> bool:
+    """Whether the options ask for a table. Doing without DICOM's patients or sides does not."""
+    return bool(options.columns.items() - {("patient", "none"), ("side", "none")})
+
+
 def _refuse_columns(name: str, options: ReadOptions) -> None:
-    if options.columns.items() - _NO_PATIENT.items():
+    if _names_columns(options):
         raise InputError(f"{option('columns')} is for manifests and tools' exports, and {name} is or holds none.")
 
 
@@ -329,7 +274,7 @@ def list_table(source: Path | pd.DataFrame, options: ReadOptions) -> Listing:
     return _with_dicom_patients(listing, options)
 
 
-def list_images(paths: Sequence[Path], options: ReadOptions) -> Listing:
+def list_images(paths: Sequence[Path], options: ReadOptions, expected: Collection[str] = ()) -> Listing:
     """Files named one by one. A shell's wildcard names the masks too."""
     _refuse_columns(paths[0].name, options)
     if len(paths) == 1 and not is_image(paths[0]) and (reason := why_unread(paths[0])):
@@ -338,13 +283,14 @@ def list_images(paths: Sequence[Path], options: ReadOptions) -> Listing:
     headers = _headers(paths)
     if len(paths) > 1 or options.mask_dir:
         attach_masks(listing, [], headers, options.mask_dir)
+    _add_exam_folders(listing.rows, [absolute(row.path) for row in listing.rows], options, expected)
     return _with_dicom_patients(listing, options, headers)
 
 
 def _is_manifest(path: Path, options: ReadOptions) -> bool:
     """Whether a table names images, and is not a file of demur's own answers."""
     try:
-        table = tables.read_table(path, ROLES, options.columns, options.encoding, keep=["tier"])
+        table = tables.read_table(path, ROLES, options.columns, options.encoding, ["tier"], OTHER_ROLES)
     except InputError:
         return False
     return "image" in table.roles and not table.others
@@ -355,7 +301,7 @@ def _table_within(root: Path, files: Sequence[Path], options: ReadOptions) -> Pa
     top = min((len(path.parts) for path in files), default=0)
     candidates = [path for path in files if len(path.parts) == top and path.suffix.lower() in tables.SUFFIXES]
     found = [path for path in candidates if _is_manifest(path, options)]
-    if options.columns.items() - _NO_PATIENT.items():
+    if _names_columns(options):
         found = found or [path for path in candidates if path.suffix.lower() != ".txt"]
         if len(found) > 1:
             raise InputError(
@@ -368,7 +314,7 @@ def _list_plain_folder(root: Path, files: list[Path], options: ReadOptions, expe
     table, headers = _table_within(root, files, options), _headers(files)
     if table is None:
         _refuse_columns(root.name, options)
-    elif options.columns.items() - _NO_PATIENT.items():
+    elif _names_columns(options):
         return replace(list_table(table, options), layout=f"the manifest {table.name}")
     folders = _read_folders(root, files, headers, options, expected)
     if table:
@@ -411,6 +357,8 @@ def _list_tool_folder(root: Path, files: list[Path], options: ReadOptions) -> Li
 def _list_folder(root: Path, options: ReadOptions, expected: Collection[str]) -> Listing:
     files = files_under(root)
     listing = _read_tn3k(root, options) if _tn3k_splits(root) else _list_tool_folder(root, files, options)
+    if listing and not any(row.patient for row in listing.rows):
+        _add_exam_folders(listing.rows, [PurePath(row.image) for row in listing.rows], options, expected)
     listing = _with_dicom_patients(listing, options) if listing else _list_plain_folder(root, files, options, expected)
     _account_for_the_rest(listing, files)
     return listing

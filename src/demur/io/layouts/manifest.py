@@ -1,25 +1,27 @@
 """A manifest: a table with one row per image, box or mask, and perhaps the columns that the workbench adds."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from demur.data.boxes import Box, checked_box
 from demur.data.labels import amount, listed
-from demur.errors import InputError
+from demur.errors import InputError, option
 from demur.files import file_digest
 from demur.io.locating import locate
 from demur.io.rows import Listing, ReadOptions, Row
 from demur.io.tables.cells import Upload
 from demur.io.tables.patient_ids import Identifiers, read_identifiers
-from demur.io.tables.table import TableSource, TextTable, column_option, key, read_table
+from demur.io.tables.table import OTHER_ROLES, TableSource, TextTable, column_option, key, other_column, read_table
 
 CHECKSUM, READER, TIME, BLIND = "image_sha256", "labelled_by", "labelled_at", "labelled_blind"
 
 _EDGES = Box._fields
 _TEXT = ("id", "label", "patient", "lesion", "split")
 ROLES = ("image", *_TEXT, "group", "frame", *_EDGES, "mask", "mpp")
+_SPACINGS = ("spacing", "spacing_x", "spacing_y")
+_LARGEST_PIXEL_MM = 10
 _BOX_LIKE = re.compile(r"(b?box.*)|[xy][012]?|w|h|width|height|left|top|right|bottom")
 _PATIENT_LIKE = re.compile(
     r"(mrn|pid|case|subject|participant|person|pat|pt|patient|hospital|nhs|record)(id|no|nr|number|code|name)?"
@@ -71,6 +73,48 @@ def _annotate(row: Row, table: TextTable, index: int, filled: set[str]) -> None:
         row.mpp = table.number("mpp", index)
 
 
+def _spacing(table: TextTable, index: int, filled: Collection[str]) -> tuple[float, float]:
+    """A pixel's width and height. Where a row has both kinds of column, spacing_x and spacing_y count."""
+    roles = _SPACINGS[1:] if "spacing_x" in filled or "spacing_y" in filled else ("spacing", "spacing")
+    if absent := [role for role in roles if role not in filled]:
+        raise InputError(f"{table.where(index)}: {absent[0]} is empty. Give both spacing_x and spacing_y, or neither.")
+    width, height = (table.number(role, index) for role in roles)
+    for role, size in zip(roles, (width, height), strict=True):
+        if not 0 < size <= _LARGEST_PIXEL_MM:
+            raise InputError(
+                f"{table.where(index)}: {role} is {size:g}, not millimetres per pixel, which are above 0 and at most "
+                f"{_LARGEST_PIXEL_MM}."
+            )
+    return width, height
+
+
+def _spacings(table: TextTable, options: ReadOptions, notes: list[str]) -> list[tuple[float, float] | str | None]:
+    """Each row's spacing, or the fault in it.
+
+    A column of that name may be about something else. So unless the user named it or asks for exams, a bad value
+    is no fault, and the whole column is left unread.
+    """
+    headers = {role: own for role in _SPACINGS if (own := other_column(list(table.others), role, options.columns))}
+    table = replace(table, roles={role: table.others[header] for role, header in headers.items()})
+    text = {role: table.text(role) for role in headers}
+    found: list[tuple[float, float] | str | None] = []
+    for index in range(len(table.rows)):
+        filled = [role for role in headers if text[role][index]]
+        try:
+            found.append(_spacing(table, index, filled) if filled else None)
+        except InputError as error:
+            found.append(str(error))
+    if not any(found) or options.columns.keys() & headers.keys():
+        return found
+    faults = [own for own in found if isinstance(own, str)]
+    if faults and (options.per == "image" or len(faults) == sum(map(bool, found))):
+        notes.append(f"{faults[0]} So no row's spacing is read.")
+        return [None] * len(found)
+    unread = option("columns", dict.fromkeys(headers, "none"))
+    notes.append(f"{table.name}: spacing is read as millimetres per pixel. If it is something else, add {unread}.")
+    return found
+
+
 def _find(
     names: list[str], source: TableSource, given: Path | None, notes: list[str], masks: bool = False
 ) -> list[Path]:
@@ -111,7 +155,7 @@ def _kinds_of_lesion(table: TextTable, named: Identifiers, columns: Mapping[str,
 
 
 def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
-    table = read_table(source, ROLES, options.columns, options.encoding)
+    table = read_table(source, ROLES, options.columns, options.encoding, other_roles=OTHER_ROLES)
     if "image" not in table.roles:
         raise table.lacks("image")
     if len(absent := [edge for edge in _EDGES if edge not in table.roles]) not in (0, 4):
@@ -129,11 +173,13 @@ def read_manifest(source: TableSource, options: ReadOptions) -> Listing:
     notes = [*table.notes, *named.notes]
     images = _find(table.roles["image"], source, options.image_dir, notes)
     masks = _find([name for own in mask_names for name in own], source, options.mask_dir, notes, masks=True)
-    rows, mask_paths = [], iter(masks)
+    rows, mask_paths, spacings = [], iter(masks), _spacings(table, options, notes)
     for index, (written, path) in enumerate(zip(table.roles["image"], images, strict=True)):
         row = Row(written.replace("\\", "/"), path, only_grouped=named.are_groups)
         row.id, row.label, row.patient, row.lesion, row.split = (text[role][index] for role in _TEXT)
         row.extra = {name: cells[index] for name, cells in others.items()}
+        spacing = spacings[index]
+        row.spacing, row.fault = (None, spacing) if isinstance(spacing, str) else (spacing, "")
         with row.keeping_fault():
             _annotate(row, table, index, {role for role in ROLES if text[role][index]})
         rows += [replace(row, mask=next(mask_paths)) for _ in mask_names[index]] or [row]

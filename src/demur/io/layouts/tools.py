@@ -260,6 +260,8 @@ def _chosen_by_user(listing: Listing, names: list[str], options: ReadOptions) ->
     chosen = {}
     for role, wanted in options.columns.items():
         given = column_option(role, wanted)
+        if role in ("exam", "side"):
+            continue
         if role not in _ROLES:
             raise InputError(f"{given}: in {listing.layout}, an attribute can be the {', '.join(_ROLES)}.")
         matches = [wanted] if wanted in names else [name for name in names if key(name) == key(wanted)]

@@ -135,10 +135,6 @@ def _role_matcher(roles: Sequence[str], columns: Mapping[str, str | None]) -> _R
     """
     plain = {key(role): role for role in roles if not role.endswith("_")}
     series = [role for role in roles if role.endswith("_")]
-    if unknown := [role for role in columns if role not in plain.values()]:
-        raise InputError(
-            f"{option('columns')}: no such role as {unknown[0]}. The roles are: {', '.join(plain.values())}."
-        )
     chosen = {key(header): role for role, header in columns.items() if header is not None}
     if len(chosen) < sum(header is not None for header in columns.values()):
         raise InputError(f"{option('columns')} gives one column two roles.")
@@ -341,11 +337,17 @@ def read_table(
     columns: Mapping[str, str],
     encoding: str = "utf-8",
     keep: Sequence[str] | None = None,
+    other_roles: Sequence[str] = (),
 ) -> TextTable:
     """Read a CSV, TSV or XLSX table. `keep` names the columns without a role to hold; None holds all.
 
     `columns` gives roles their headers. The header "none" leaves a role without a column, unless the table has it.
+    It may also name `other_roles`, whose columns stay among the others.
     """
+    allowed = [role for role in (*roles, *other_roles) if not role.endswith("_")]
+    if unknown := [role for role in columns if role not in allowed]:
+        raise InputError(f"{option('columns')}: no such role as {unknown[0]}. The roles are: {', '.join(allowed)}.")
+    columns = {role: header for role, header in columns.items() if role not in other_roles}
     source = FRAME_NAME if isinstance(path, pd.DataFrame) else path.name
     named = {role: header for role, header in columns.items() if key(header) != _NO_COLUMN}
     located = _locate(path, _role_matcher(roles, named), encoding)

@@ -26,7 +26,7 @@ from demur.report.findings.targets import SiteStudy, on_mapped_scale, site_thres
 from demur.stats import drift
 from demur.studies.adapt.report import AdaptedSite, adaptation_report
 from demur.studies.label_plan.findings import planned_report
-from demur.studies.label_plan.next_step import Commands, next_commands, steps_after_a_fair_sample
+from demur.studies.label_plan.next_step import Commands, adapt_command, next_commands, steps_after_a_fair_sample
 from demur.studies.label_plan.plan import PLAN_FILE, Plan, PlannedStudy, places_in_plan, planned_settings, read_plan
 from demur.studies.output import Result, Run, kept_columns, with_cohort_columns
 from demur.studies.scored import (
@@ -173,6 +173,15 @@ def _from_a_plan(site: ScoredCohort, plan: Plan, request: _Request) -> Result:
     return request.run.publish(found, planned_report(found, card), table, card)
 
 
+def _refuse_another_unit(plan_path: Path, options: AdaptOptions) -> None:
+    """Before the cohort is read, since a list of images may name no exam, and that error would mislead."""
+    if (per := read_plan(plan_path).per) != options.per:
+        raise InputError(
+            f"{plan_path} was drawn for one decision for each {per}, so it can't certify with "
+            f"{option('per', options.per)}. Run: {adapt_command(options, plan_path, per)}"
+        )
+
+
 @command(AdaptOptions)
 def adapt(options: AdaptOptions) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
@@ -184,6 +193,8 @@ def adapt(options: AdaptOptions) -> Result:
         raise InputError(
             f"{option('by')} and {option('compare')} need a fair sample, which a plan is not. Use demur evaluate."
         )
+    if plan_path:
+        _refuse_another_unit(plan_path, options)
     opening = model_and_cohort("adapt", options, options.cohort, "model", "summary.html", plan=plan_path)
     with opening as (run, parent, read):
         plan, notices = plan_path and read_plan(plan_path, parent.id), run.notices

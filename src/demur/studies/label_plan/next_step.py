@@ -161,6 +161,10 @@ def sibling(folder: Path, ending: str) -> Path:
     return next(path for path in names if not path.exists())
 
 
+def per_flags(per: str) -> list[str]:
+    return [] if per == "image" else [flag("per"), per]
+
+
 def _flags(options: AdaptOptions) -> list[str]:
     """The options that read and score a cohort as it just was."""
     flags = [f"{flag('positive')}={name}" for name in names(options.positive)]
@@ -172,16 +176,24 @@ def _flags(options: AdaptOptions) -> list[str]:
     return flags + [flag(name) for name in ("cropped", "skip_bad") if getattr(options, name)]
 
 
+def adapt_command(options: AdaptOptions, plan: Path, per: str) -> str:
+    """The user's own command, for another `per`."""
+    model, cohort = (Path(own) if isinstance(own, str) else own for own in (options.model, options.cohort))
+    of_the_site = [flag(name) for name in ("find", "independent") if getattr(options, name)]
+    flags = *_flags(options), *per_flags(per), *of_the_site
+    return command_line(Path(options.out), "adapt", getattr(model, "path", model), cohort, flag("plan"), plan, *flags)
+
+
 def next_commands(model: Path, card: ModelCard, options: AdaptOptions, plan: Path | None) -> Commands:
     """For after `adapt` has written its results."""
     cohort, out = Path(options.cohort) if isinstance(options.cohort, str) else options.cohort, Path(options.out)
-    flags, recipe = _flags(options), card.provenance.recipe_outline.name
+    flags, recipe = _flags(options) + per_flags(options.per), card.provenance.recipe_outline.name
     of_the_site = [flag(name) for name in ("find", "independent") if getattr(options, name)]
-    cropped = [flag("cropped")] if options.cropped else []
+    of_a_case = ([flag("cropped")] if options.cropped else []) + per_flags(options.per)
     with_plan, local = ([flag("plan"), plan], "RANDOM_LOCAL_COHORT") if plan else ([], cohort)
     return Commands(
         adapt=command_line(sibling(out, "next"), "adapt", model, cohort, *with_plan, *flags, *of_the_site),
-        plan=command_line(sibling(out, "plan"), "plan", out / "model", "POOL", *cropped, *of_the_site),
+        plan=command_line(sibling(out, "plan"), "plan", out / "model", "POOL", *of_a_case, *of_the_site),
         train=command_line(sibling(out, "trained"), "train", "FIRST_COHORT", local, flag("recipe"), recipe, *flags),
         inherited=inherited_settings(card.certificate),
     )

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +13,14 @@ import pandas as pd
 
 from demur.arguments import command
 from demur.data.base import Strict
-from demur.data.case import CaseCheck
+from demur.data.case import CaseCheck, View
 from demur.data.checked import PLANNED_ID, CheckedCohort, planned_id
 from demur.data.labels import listed
 from demur.data.policy import Evidence, Gate, PolicySettings, Strata, TierName
 from demur.data.settings import Overrides
 from demur.errors import InputError, flag, option
 from demur.files import content_key
-from demur.io.tables.table import read_table
+from demur.io.tables.table import key, read_table
 from demur.model.card import Adaptation, Certificate, Scope, Source
 from demur.model.decide import Decisions
 from demur.options import PlanOptions
@@ -46,6 +48,7 @@ from demur.studies.label_plan.next_step import (
     command_line,
     flags_for,
     from_chosen_labels,
+    per_flags,
     sibling,
 )
 from demur.studies.output import Result, view_cells
@@ -69,6 +72,9 @@ SHOWS_A_SCORE = re.compile(
 FORMAT = 2
 
 _POOL_KEPT = 5000
+_OF_ONE_IMAGE = ("exam", "examid", "side", "laterality", "boxsource")
+"""Columns, by their keys, that would change what the rows of an exam are read as."""
+_SPACINGS = ("spacing", "spacingx", "spacingy")
 
 
 def content_of(check: CaseCheck) -> str:
@@ -115,6 +121,10 @@ class Plan(Strict):
         """Each case's id begins with it. It is a hash of the keys that were stored, so it changes with any edit."""
         stored = self.model_dump(mode="json", exclude_unset=True)
         return f"{'chosen' if self.strata else 'random'}-{content_key(stored)[:8]}"
+
+    @property
+    def per(self) -> str:
+        return self.scope.unit if self.scope and self.scope.unit in ("exam", "patient") else "image"
 
     def as_stored(self) -> "Plan":
         """With every default written out, so that a later release's defaults can't change it."""
@@ -190,7 +200,7 @@ def plan(options: PlanOptions) -> Result:
         (output.staging / PLAN_FILE).write_text(stored, "utf-8")
         listing = to_label(drawn, made, output.folder)
         run.write(listing, TO_LABEL)
-        if carried := [name for name in listing if name in read.extra]:
+        if carried := [name for name in listing if name in _carried(read.extra, made.per)]:
             notices.add(
                 f"{TO_LABEL} keeps the pool's columns {listed(carried)}. Delete any that whoever labels should not "
                 "see, such as a reader's grade."
@@ -198,7 +208,7 @@ def plan(options: PlanOptions) -> Result:
 
         forecast = Forecast.of(planner.forecast(design, options.labels, settings), options.labels, settings, passing)
         files = output.folder / TO_LABEL, flag("plan"), output.folder / PLAN_FILE
-        cropped = [flag("cropped")] if options.cropped else []
+        flags = ([flag("cropped")] if options.cropped else []) + per_flags(options.per)
         counts = np.bincount(stratum_of(scores, strata.cuts), minlength=3).tolist() if strata else [options.labels]
         found = Planning(
             model=predictor.id,
@@ -213,27 +223,56 @@ def plan(options: PlanOptions) -> Result:
             budgets=other_budgets(planner, forecast, settings, passing),
             targets=other_targets(planner, options.labels, settings, passing),
             left_out=checked.left_out,
-            adapt_command=command_line(sibling(output.folder, "adapted"), "adapt", predictor.path, *files, *cropped),
+            adapt_command=command_line(sibling(output.folder, "adapted"), "adapt", predictor.path, *files, *flags),
         )
         return run.publish(found, planning_report(found, card), card=card)
 
 
+def _carried(extra: pd.DataFrame, per: str) -> list[str]:
+    """The pool's other columns that the list keeps. The spacing is written anew, as it was read."""
+    dropped = _SPACINGS if per == "image" else _SPACINGS + _OF_ONE_IMAGE
+    return [name for name in extra if not SHOWS_A_SCORE.fullmatch(name) and key(name) not in dropped]
+
+
+def _view_cells(view: View, folder: Path) -> dict[str, str]:
+    width, height = map(repr, view.spacing) if view.spacing else ("", "")
+    return view_cells(view, folder) | {"spacing_x": width, "spacing_y": height}
+
+
+def _image_cases(name: str, views: Sequence[View]) -> Iterator[tuple[str, list[View]]]:
+    """The id and the views of a case, or of each of an exam's image cases."""
+    for number, (part, own) in enumerate(groupby(views, lambda view: view.part), 1):
+        yield f"{name}#{number}" if part else name, list(own)
+
+
 def to_label(cases: CheckedCohort, plan: Plan, folder: Path) -> pd.DataFrame:
-    """A manifest of the plan's `cases`, with an empty label column and none that shows a score."""
-    cohort, rows = cases.cohort, []
-    extra = cohort.extra[[name for name in cohort.extra if not SHOWS_A_SCORE.fullmatch(name)]]
+    """A manifest of the plan's `cases`, with an empty label column and none that shows a score.
+
+    An exam or a patient takes the plan's id as its name, and has the pool's other columns on its first row only.
+    """
+    cohort, per, rows = cases.cohort, plan.per, []
+    extra, has_patients = cohort.extra[_carried(cohort.extra, per)], cohort.cases.patient.any()
     for place, (case, views) in enumerate(zip(cohort.cases.itertuples(), cohort.views, strict=True)):
         name = planned_id(plan.name, place)
-        for view in views:
-            row = {"id": name, "label": "", "patient": case.patient, "source_id": case.id}
-            row |= {"lesion": name if len(views) > 1 else "", **view_cells(view, folder), "plan": plan.name}
-            others = extra.iloc[place].items()
-            rows.append(row | {f"pool_{own}" if own.casefold() in row else own: cell for own, cell in others})
-    table = pd.DataFrame(rows, dtype=object)
+        whose = {"patient": case.patient}
+        if per != "image":
+            whose = {"patient": case.patient or (name if has_patients else ""), per: name}
+        for number, (image_id, own_views) in enumerate(_image_cases(name, views)):
+            others = list(extra.iloc[place].items()) if number == 0 else []
+            for view in own_views:
+                row = {"id": image_id, "label": "", **whose, "source_id": case.id}
+                row |= {
+                    "lesion": image_id if len(own_views) > 1 else "",
+                    **_view_cells(view, folder),
+                    "plan": plan.name,
+                }
+                rows.append(row | {f"pool_{own}" if own.casefold() in row else own: cell for own, cell in others})
+    table = pd.DataFrame(rows, dtype=object).fillna("")
     return table.loc[:, (table != "").any() | (table.columns == "label")]
 
 
-def read_plan(path: Path, model_id: str) -> Plan:
+def read_plan(path: Path, model_id: str | None = None) -> Plan:
+    """A stored plan, which must be unedited, and for this model if one is given."""
     try:
         values = json.loads(path.read_bytes())
         if values["format"] > FORMAT:
@@ -245,7 +284,7 @@ def read_plan(path: Path, model_id: str) -> Plan:
         raise InputError(f"{path} is not a {PLAN_FILE} as demur plan writes it.") from None
     if name != plan.name:
         raise InputError(f"{path} has been edited. Its bounds hold only for the plan as it was drawn.")
-    if plan.model != model_id:
+    if model_id and plan.model != model_id:
         raise InputError(
             f"{path} was drawn for the model with id {plan.model}, and this one has {model_id}. The cases were picked "
             "by that model's scores, so they can certify no other. Give that model."
@@ -256,20 +295,22 @@ def read_plan(path: Path, model_id: str) -> Plan:
 def places_in_plan(cases: CheckedCohort, plan: Plan) -> Ints:
     """Each case's place in the plan, by what it shows. Any doubt is an error, as a swap could make a bound false."""
     ids = cases.cohort.cases.id
-    if unusable := [
-        f"{name}: {check.problems[0][1]}" for name, check in zip(ids, cases.checks, strict=True) if check.status
-    ]:
+    known = {case.content: place for place, case in enumerate(plan.cases)}
+    places = np.array([known.get(content_of(check), -1) for check in cases.checks])
+    # An exam may have been drawn with a blank image among its others.
+    excused = (places >= 0) & (plan.per != "image")
+    named = zip(ids, cases.checks, excused, strict=True)
+    if unusable := [f"{name}: {check.problems[0][1]}" for name, check, drawn in named if check.status and not drawn]:
         raise InputError(
             f"{len(unusable)} cases can't be read, such as {min(unusable)} If {TO_LABEL} was moved, put it back or "
-            f"give {option('image_dir')}. A row that you delete counts as a missing label."
+            f"give {option('image_dir')}. A case whose rows you delete counts as a missing label."
         )
     marks = {name: mark for name in ids if (mark := PLANNED_ID.match(name.casefold()))}
     if others := sorted({mark[1] for mark in marks.values()} - {plan.name}):
         raise InputError(f"These cases are from the plan {others[0]}, and the one given is {plan.name}.")
-    known = {case.content: place for place, case in enumerate(plan.cases)}
-    places = np.array([known.get(content_of(check), -1) for check in cases.checks])
+    changed = "their image or box has changed" if plan.per == "image" else "have lost or changed an image or a box"
     faults = {
-        "are not in the plan, or their image or box has changed": places < 0,
+        f"are not in the plan, or {changed}": places < 0,
         "are listed more than once": pd.Series(places).duplicated(keep=False).to_numpy(),
         "have another row's image, as after sorting only some columns": np.array(
             [name in marks and int(marks[name][2]) != place + 1 for name, place in zip(ids, places, strict=True)]
