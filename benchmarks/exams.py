@@ -114,7 +114,7 @@ def cine(out: Path) -> None:
             file.mux(stream.encode())
         runs = [demur("predict", out / "model", own, "--out", Path(name, "p.csv"), "--force") for own in (clip, stills)]
     check("A cine's time over that of its frames as stills", runs[0].seconds / runs[1].seconds, at_most=0.25)
-    check("A cine's peak memory over that of the stills", runs[0].peak / runs[1].peak)
+    check("A cine's peak memory over that of the stills", runs[0].peak_gib / runs[1].peak_gib)
 
 
 if __name__ == "__main__":
