@@ -19,14 +19,14 @@ from demur.model.engine import int8
 from demur.model.engine.graph import Graph, graph_file
 from demur.model.extraction import Extractor
 from demur.model.finder import proposer
-from demur.model.networks import EngineHeads, EngineTrunk, frozen_heads, frozen_trunk
+from demur.model.networks import EngineTrunk, frozen_heads, frozen_trunk
 from demur.model.runtime import INT8, PLAIN
 from demur.model.specs import FinderSpec, HeadSpec, Member
 from demur.progress import Notices
 from demur.training.nets import weights
 from demur.training.nets.finder import FinderHead
 from demur.training.nets.heads import new_head
-from demur.training.nets.network import Readout, TorchTrunk
+from demur.training.nets.network import TorchTrunk, torch_head
 from demur.training.nets.weights import save_graph, save_tensors
 from demur.training.trunks import store_trunks
 
@@ -128,6 +128,7 @@ def test_int8_is_refused_for_a_trunk_that_has_no_quantiser():
         ("tokens", 8, 4, ["plain", "mirror"], False),
         ("tokens", 7, 4, ["plain", "mirror"], True),
         ("pooled", 1, 4, ["plain"], True),
+        ("pooled", 1, 4, ["plain"], False),
     ],
 )
 def test_the_heads_give_torchs_logits_and_embeddings(tmp_path, kind, grid, passes, views, exported):
@@ -136,13 +137,16 @@ def test_the_heads_give_torchs_logits_and_embeddings(tmp_path, kind, grid, passe
     members = [Member.model_construct(trunk=own, head=spec, views=views, seed=0) for own in (0, 1, 0)]
     files = [randomised(new_head(spec, at), tmp_path / ("x" * at), exported) for at in (1, 2, 3)]
     features = np.random.default_rng(0).normal(size=(2, 1, len(views), grid, grid, 12)).astype(np.float16)
-    heads = frozen_heads(members, files, PLAIN)
-    assert isinstance(heads, EngineHeads)
+    pooled = torch.tensor(features[0]).float().mean(dim=(1, 2, 3))
     for aspect in (-0.4, 2.0):
-        for ours, theirs in zip(
-            *(own.run(features, [aspect]) for own in (heads, Readout(members, files))), strict=True
-        ):
-            assert ours == pytest.approx(theirs, abs=1e-4)
+        logits, embeddings = frozen_heads(members, files).run(features, [aspect])
+        theirs = [
+            torch_head(spec, file)(features[member.trunk, 0].astype("f"), np.float32([aspect]))[0].mean(axis=0)
+            for member, file in zip(members, files, strict=True)
+        ]
+        assert logits[0] == pytest.approx(np.concatenate(theirs), abs=1e-4)
+    expected = pooled if kind == "tokens" else torch.nn.functional.layer_norm(pooled, [12])
+    assert embeddings == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 @pytest.mark.parametrize("exported", [True, False], ids=["exported", "formats 1 and 2"])

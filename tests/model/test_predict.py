@@ -20,6 +20,7 @@ from demur.model.folder import read_weights
 from demur.model.loaded import predictor_of
 from demur.model.networks import EngineTrunk
 from demur.model.probe import probe_logits, probe_picture
+from demur.model.runtime import PLAIN
 from demur.training.nets.network import TorchTrunk
 
 EDGES = ["xmin", "ymin", "xmax", "ymax"]
@@ -48,11 +49,13 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_either_precision_gives_the_plain_networks_logits_on_any_cpu(model, precision, tolerance):
-    plain = read_weights(model.path, model.card)[0].in_torch()
+    plain = read_weights(model.path, model.card)[0].in_torch(PLAIN)
     image, box = probe_picture()
-    crop = torch.tensor(cut(image, box, plain.crops[0]))[None]
+    crop = torch.tensor(cut(image, box, plain.trunks[0].spec.crop))[None]
     with torch.inference_mode():
-        expected = plain([crop], torch.tensor([log_aspect(box)]))[0][0].numpy()
+        views = torch.cat([crop, crop.flip(2)])[: len(plain.members[0].views)]
+        features, aspect = plain.trunks[0](views), torch.tensor([log_aspect(box)])
+        expected = torch.cat([head(features, aspect).mean(dim=0) for head in plain.heads]).numpy()
     assert probe_logits(predictor_of(model.path, precision=precision).scorer) == pytest.approx(expected, abs=tolerance)
 
 

@@ -44,7 +44,7 @@ def planted(tmp_path_factory):
 def trained_network(cohort, settings, scratch):
     trainer = trainer_for(cohort, "fast", settings, scratch)
     ((fitted,),) = train_members(trainer, [[partition(trainer.cases, trainer.recipe, "all", np.arange(0))]])
-    return network_of(fitted.jobs).in_torch().accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
+    return network_of(fitted.jobs).in_torch(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
 @pytest.mark.slow
@@ -64,10 +64,12 @@ def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request):
     network, loss = trained_network(planted, settings | {"protocol": "holdout"}, tmp_path)
     assert loss < 0.5, "a network that has learnt nothing has nothing to show"
 
+    crop = network.trunks[0].spec.crop
+
     def heat_of(seed):
         view = View(save(tmp_path / f"{seed}.png", plant(seed, True)[0]))
         return network.gradcam(
-            load_view(view, network.crops)[1][network.crops[0]],
+            load_view(view, [crop])[1][crop],
             [1],
             dict.fromkeys(range(len(network.members)), Scaling(scale=[1, 1], bias=[0, 0])),
         )

@@ -10,10 +10,9 @@ from helpers import TINY_FINETUNE, trainer_for
 from demur.model.cache import Cache
 from demur.model.runtime import PLAIN
 from demur.model.specs import FinderSpec
-from demur.training.jobs import uncalibrated_member
 from demur.training.nets import weights
 from demur.training.nets.finder import FinderHead
-from demur.training.nets.network import Readout, TorchTrunk
+from demur.training.nets.network import TorchTrunk, torch_head
 from demur.training.partitions import partition
 
 
@@ -24,11 +23,10 @@ def test_a_fine_tuned_member_scores_each_row_in_its_own_precision_and_in_fp32(li
     (job,) = trainer.jobs(partition(trainer.cases, trainer.recipe, "all", np.arange(0)))
     (job := replace(job, to_score=rows)).run()
     trunk = TorchTrunk.load(job.trunk.spec, job.trunk_file, PLAIN)
-    heads = Readout([uncalibrated_member(job, 0)], [job.head_file])
-    for place, crop in enumerate(job.table.pixels(job.trunk.spec.crop)[rows]):
-        for ours, theirs in zip(job.scores("fp32"), heads.run([trunk.extract([crop], 1)], [0.0]), strict=True):
-            assert ours[place] == pytest.approx(theirs[0], abs=1e-4)
-    assert 0 < np.abs(job.scores("bf16").logits - job.scores("fp32").logits).max() < 0.2
+    head, logits = torch_head(job.head, job.head_file), job.scores_of(rows, "fp32")[0]
+    for ours, crop in zip(logits, job.table.pixels(job.trunk.spec.crop)[rows], strict=True):
+        assert ours == pytest.approx(head(trunk.extract([crop], 1)[0], np.float32([0]))[0][0], abs=1e-4)
+    assert 0 < np.abs(job.scores_of(rows, "bf16")[0] - logits).max() < 0.2
 
 
 def test_an_architecture_is_exported_once_and_never_while_another_thread_trains(tmp_path, monkeypatch):

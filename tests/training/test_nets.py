@@ -17,7 +17,7 @@ from demur.model.specs import FinderSpec, HeadSpec
 from demur.studies.screen import PAPER_BACKBONES
 from demur.training.members import head_spec
 from demur.training.nets import backbones
-from demur.training.nets.finder import Frames, fit_finder
+from demur.training.nets.finder import fit_finder
 from demur.training.nets.finetune import Finetuner, augment, best_epoch, epoch_order, rate_factor, should_stop
 from demur.training.nets.fitting import Checkpoint, Examples
 from demur.training.nets.heads import fit_head, new_head
@@ -188,9 +188,9 @@ def fitted_head(steps_like):
 
 def fitted_finder(steps_like):
     tokens = np.random.default_rng(0).integers(-9, 9, (50, 3, 3, 4), np.int8)
-    frames = Frames(tokens, np.tile([0, 0, 0.5, 1], (50, 1, 1)))
+    boxes = np.tile([0, 0, 0.5, 1], (50, 1, 1))
     settings = Finding(epochs=3, min_steps=1, batch=10)
-    return fit_finder(FinderSpec(channels=4, grid=3, width=4), frames, settings, 0, CPU, steps_like)
+    return fit_finder(FinderSpec(channels=4, grid=3, width=4), tokens, boxes, settings, 0, CPU, steps_like)
 
 
 @pytest.mark.parametrize("fit", [fitted_head, fitted_finder])

@@ -91,7 +91,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(cohort, unbr
 
         def kill_one_mid_job():
             for _ in range(3000):
-                if len(list(tmp_path.glob("cache/members/*/checkpoint.safetensors"))) == 2:
+                if len(list(tmp_path.glob("cache/members/*/checkpoint"))) == 2:
                     os.kill(workers[0], signal.SIGKILL)
                     return killed.append(True)
                 time.sleep(0.02)

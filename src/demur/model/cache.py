@@ -50,8 +50,8 @@ def cache_key(*inputs: object) -> str:
     return content_key(__version__, _GENERATION, *inputs)
 
 
-def _seal(path: Path, content: bytes | memoryview) -> bytes:
-    """It covers the name too, so that a file under another's name fails."""
+def seal(path: Path, content: bytes | memoryview) -> bytes:
+    """The checksum that ends a sealed file. It covers the name too, so that a file under another's name fails."""
     digest = hashlib.sha256(path.name.encode())
     digest.update(content)
     return digest.digest()
@@ -61,7 +61,7 @@ def write_sealed(path: Path, content: bytes) -> None:
     """It needs no flush and no rename: `read_sealed` notices a file that is half written, or that a crash has cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:
-        file.writelines([content, _seal(path, content)])
+        file.writelines([content, seal(path, content)])
 
 
 def read_sealed(path: Path) -> memoryview | None:
@@ -71,7 +71,7 @@ def read_sealed(path: Path) -> memoryview | None:
     except FileNotFoundError:
         return None
     content = stored[:-_SEAL_BYTES]
-    return content if stored[-_SEAL_BYTES:] == _seal(path, content) else None
+    return content if stored[-_SEAL_BYTES:] == seal(path, content) else None
 
 
 def claimed(entry: Path) -> FileLock:

@@ -40,11 +40,6 @@ class Explainer:
         self._network: Network | None = None
         self._loading = threading.Lock()
 
-    def _loaded(self) -> "Network":
-        with self._loading:
-            self._network = self._network or self._stored.in_torch().accelerate(self._runtime)
-        return self._network
-
     def __call__(self, view: View, towards: Sequence[int], whole_ensemble: bool) -> Explanation | None:
         """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
         from matplotlib import colormaps
@@ -56,7 +51,9 @@ class Explainer:
         # Maps of other crops cover other ground, so the mean is over the members that see the first.
         members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
         scalings = {at: self._scalings[at] for at in (members if whole_ensemble else members[:1])}
-        heat = self._loaded().gradcam(crops[first], towards, scalings)
+        with self._loading:
+            self._network = self._network or self._stored.in_torch(self._runtime)
+        heat = self._network.gradcam(crops[first], towards, scalings)
         crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
         coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
         return Explanation(*(image.resize(_SHOWN_SIZE, Image.Resampling.BICUBIC) for image in (crop, coloured)))

@@ -12,7 +12,7 @@ from demur.io.images.pixels import Pixels
 from demur.model.engine import dinov2, old_formats
 from demur.model.engine.graph import Array, Forward, Session, graph_file, onnx_runtime, with_weights
 from demur.model.runtime import Runtime
-from demur.model.specs import Member, TrunkSpec
+from demur.model.specs import HeadSpec, Member, TrunkSpec
 
 if TYPE_CHECKING:
     from demur.training.nets.network import Network
@@ -28,14 +28,6 @@ class FrozenTrunk(Protocol):
 
     def extract(self, crops: Sequence[Pixels], views: int) -> Array:
         """`(crops, views, grid, grid, channels)` for at most one batch. A fine-tuned trunk's grid is its mean."""
-
-
-class FrozenHeads(Protocol):
-    @property
-    def members(self) -> Sequence[Member]: ...
-
-    def run(self, features: Sequence[Sequence[Array]], aspects: Sequence[float]) -> tuple[Array, Array]:
-        """`(images, members, classes)` logits, and the first trunk's embeddings. `features` go by trunk."""
 
 
 def exported(file: Path) -> Session | None:
@@ -70,7 +62,9 @@ def frozen_trunk(spec: TrunkSpec, file: Path, runtime: Runtime) -> FrozenTrunk:
 
 
 @dataclass(frozen=True)
-class EngineHeads:
+class FrozenHeads:
+    """Heads are small, so they run in fp32 on the CPU, wherever their trunks do."""
+
     members: Sequence[Member]
     forwards: Sequence[Forward]
 
@@ -84,23 +78,27 @@ class EngineHeads:
         return np.concatenate(by_member)
 
     def run(self, features: Sequence[Sequence[Array]], aspects: Sequence[float]) -> tuple[Array, Array]:
+        """`(images, members, classes)` logits, and the first trunk's embeddings. `features` go by trunk."""
         images = [[own.astype(np.float32) for own in image] for image in zip(*features, strict=True)]
         logits = np.stack([self._logits(views, aspect) for views, aspect in zip(images, aspects, strict=True)])
         embeddings = np.stack([views[0].mean(axis=(0, 1, 2)) for views in images])
-        if self.members[0].head.kind == "pooled":  # The normed vector that such a head reads.
+        if self.members[0].head.kind == "pooled":  # Unnormed, strange images would seem the most typical.
             centred = embeddings - embeddings.mean(axis=1, keepdims=True)
             embeddings = centred / np.sqrt(centred.var(axis=1, keepdims=True) + 1e-5)
         return logits, embeddings
 
 
-def frozen_heads(members: Sequence[Member], files: Sequence[Path], runtime: Runtime) -> FrozenHeads:
-    """On a CPU, heads run in fp32 whatever the trunk's precision."""
-    if runtime.on_cpu and (members[0].head.kind == "tokens" or all(graph_file(file).exists() for file in files)):
-        pairs = zip(members, files, strict=True)
-        return EngineHeads(members, [exported(file) or old_formats.token_head(own.head, file) for own, file in pairs])
-    from demur.training.nets.network import Readout
+def _without_graph(spec: HeadSpec, file: Path) -> Forward:
+    if spec.kind == "tokens":
+        return old_formats.token_head(spec, file)
+    from demur.training.nets.network import torch_head
 
-    return Readout(members, files).accelerate(runtime)
+    return torch_head(spec, file)
+
+
+def frozen_heads(members: Sequence[Member], files: Sequence[Path]) -> FrozenHeads:
+    pairs = zip(members, files, strict=True)
+    return FrozenHeads(members, [exported(file) or _without_graph(own.head, file) for own, file in pairs])
 
 
 @dataclass(frozen=True)
@@ -112,8 +110,8 @@ class StoredNetwork:
     members: Sequence[Member]
     head_files: Sequence[Path]
 
-    def in_torch(self) -> "Network":
-        """Plain fp32 on the CPU, for what needs gradients."""
+    def in_torch(self, runtime: Runtime) -> "Network":
+        """For what needs gradients."""
         from demur.training.nets.network import Network
 
-        return Network.load(self.trunks, self.trunk_files, self.members, self.head_files)
+        return Network(self, runtime)

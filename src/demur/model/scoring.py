@@ -138,7 +138,7 @@ class Scorer:
             Extractor(frozen_trunk(spec, file, runtime), digest, views[index], runtime)
             for index, (spec, file, digest) in enumerate(trunks)
         ]
-        heads = frozen_heads(network.members, network.head_files, runtime)
+        heads = frozen_heads(network.members, network.head_files)
         return cls(extractors, [spec.crop for spec in network.trunks], heads)
 
     @property

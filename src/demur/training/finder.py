@@ -26,7 +26,7 @@ from demur.training.crossval import CrossValidation, FittedDistance, HeldOut, cr
 from demur.training.freeze import FrozenFinder
 from demur.training.jobs import Job, LabelledRows, MemberJob
 from demur.training.members import Trainer
-from demur.training.nets.finder import Frames, fit_finder
+from demur.training.nets.finder import fit_finder
 from demur.training.nets.fitting import Trained
 from demur.training.partitions import Partition
 from demur.training.tokens import TokenTable
@@ -50,18 +50,13 @@ class FinderJob(Job):
     def input_file(self) -> Path:
         return self.tokens.path
 
-    @property
-    def images_shown(self) -> int:
-        settings = self.recipe.finder
-        return max(self.steps_like * settings.epochs, settings.min_steps * settings.batch)
-
     def _train(self, runtime: Runtime) -> Trained:
         sources = [(self.tokens, self.train.rows), *([(self.empty_tokens, self.empty)] if self.empty_tokens else [])]
         tables = [(records.read()["tokens"], rows) for records, rows in sources]
         tokens = [stored[row, 0] for stored, rows in tables for row in rows]
         boxes = np.concatenate([self.boxes, np.full((len(self.empty), *self.boxes.shape[1:]), np.nan)])
         with one_thread():
-            return fit_finder(self.head, Frames(tokens, boxes), self.recipe.finder, self.seed, runtime, self.steps_like)
+            return fit_finder(self.head, tokens, boxes, self.recipe.finder, self.seed, runtime, self.steps_like)
 
 
 @dataclass(frozen=True)

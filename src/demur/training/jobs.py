@@ -2,10 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -16,16 +14,15 @@ from demur.data.recipe import Recipe
 from demur.errors import InputError, option
 from demur.files import file_digest, write_atomic
 from demur.model.cache import claimed, read_sealed, write_sealed
-from demur.model.extraction import Extractor
 from demur.model.networks import frozen_heads, frozen_trunk
 from demur.model.runtime import Runtime
+from demur.model.scoring import batched
 from demur.model.specs import HeadSpec, Member
-from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records
 from demur.training.nets.devices import training_runtime
 from demur.training.nets.fewshot import train_prototypical
-from demur.training.nets.finetune import finetune
+from demur.training.nets.finetune import NetworkRun, finetune
 from demur.training.nets.fitting import Examples, History, Trained
 from demur.training.nets.heads import fit_head
 from demur.training.nets.weights import between_exports, save_graph, save_tensors
@@ -42,13 +39,6 @@ class LabelledRows(NamedTuple):
     classes: Ints
 
 
-class RowScores(NamedTuple):
-    """`(rows, passes, classes)` logits and `(rows, channels)` embeddings, for rows of the crop table."""
-
-    logits: Floats
-    embeddings: Floats
-
-
 @dataclass(frozen=True)
 class Job(ABC):
     name: str
@@ -61,11 +51,6 @@ class Job(ABC):
     @property
     @abstractmethod
     def input_file(self) -> Path: ...
-
-    @property
-    @abstractmethod
-    def images_shown(self) -> int:
-        """How many images the network sees, if it does not stop early."""
 
     @abstractmethod
     def _train(self, runtime: Runtime) -> Trained: ...
@@ -86,11 +71,11 @@ class Job(ABC):
 
     @property
     def checkpoint_file(self) -> Path:
-        return self.folder / "checkpoint.safetensors"
+        return self.folder / "checkpoint"
 
     def _checksums(self) -> dict[str, str]:
         results = [*self.folder.glob("[!.]*.safetensors"), *self.folder.glob("[!.]*.onnx")]
-        return {file.name: file_digest(file) for file in results if file != self.checkpoint_file}
+        return {file.name: file_digest(file) for file in results}
 
     def is_done(self) -> bool:
         """Whether it has finished, and its files are still as it left them."""
@@ -167,23 +152,15 @@ class NetworkJob(Job):
     def input_file(self) -> Path:
         return self.table.records.path
 
-    def examples(self) -> Examples:
-        return Examples(
-            self.table.pixels(self.trunk.spec.crop), self.table.aspect, *self.train, *self.stop, self.positive
-        )
+    @property
+    @abstractmethod
+    def images_shown(self) -> int:
+        """How many images the network sees, if it does not stop early."""
 
-    def _epoch_reporter(self) -> Callable[[History], None]:
-        started = monotonic()
-
-        def report(history: History) -> None:
-            nonlocal started
-            took, started, last = monotonic() - started, monotonic(), history[-1]
-            say(
-                f"{self.name}, epoch {len(history)}: loss {last['loss']:.3f}, validation {last['monitored']:.3f} "
-                f"({duration(took)})"
-            )
-
-        return report
+    def _network_run(self, runtime: Runtime) -> NetworkRun:
+        pixels = self.table.pixels(self.trunk.spec.crop)
+        examples = Examples(pixels, self.table.aspect, *self.train, *self.stop, self.positive)
+        return NetworkRun(self.name, examples, self.recipe, self.seed, runtime, self.checkpoint_file)
 
 
 @dataclass(frozen=True)
@@ -202,49 +179,32 @@ class FinetuneJob(NetworkJob):
         return self.folder / "scores.safetensors"
 
     def _train(self, runtime: Runtime) -> Trained:
-        settings, changes = self.recipe.finetune, self.recipe.augment
-        return finetune(
-            self.trunk.load(),
-            self.head,
-            self.examples(),
-            settings,
-            changes,
-            self.seed,
-            runtime,
-            self.checkpoint_file,
-            self._epoch_reporter(),
-        )
+        return finetune(self.trunk.load(), self.head, self._network_run(runtime))
 
-    def _score(self, runtime: Runtime) -> RowScores:
+    def _score(self, runtime: Runtime) -> dict[str, Floats]:
         """By the networks that `predict` runs."""
-        extractor = Extractor(frozen_trunk(self.trunk.spec, self.trunk_file, runtime), "", 1, runtime)
-        heads = frozen_heads([member_of(self, 0)], [self.head_file], runtime)
-        pixels = self.table.pixels(self.trunk.spec.crop)
-        logits = np.empty((len(self.to_score), max(self.head.passes, 1), self.head.classes), np.float32)
-        embeddings = np.empty((len(self.to_score), self.head.channels), np.float32)
+        trunk = frozen_trunk(self.trunk.spec, self.trunk_file, runtime)
+        heads, pixels = frozen_heads([member_of(self, 0)], [self.head_file]), self.table.pixels(self.trunk.spec.crop)
 
-        def score(batch: slice) -> tuple[Floats, Floats]:
-            rows = self.to_score[batch]
-            return heads.run([extractor(list(pixels[rows]))], self.table.aspect[rows].tolist())
+        def score(rows: list[int]) -> tuple[Floats, Floats]:
+            return heads.run([list(trunk.extract(list(pixels[rows]), 1))], self.table.aspect[rows].tolist())
 
-        batches = [slice(start, start + runtime.batch) for start in range(0, len(self.to_score), runtime.batch)]
-        for batch, scores in zip(batches, parallel_map(score, batches), strict=True):
-            logits[batch], embeddings[batch] = scores
-        return RowScores(logits, embeddings)
+        batches = parallel_map(score, batched(self.to_score.tolist(), runtime.batch))
+        logits, embeddings = map(np.concatenate, zip(*batches, strict=True))
+        return {f"{runtime.precision}.logits": logits, f"{runtime.precision}.embeddings": embeddings}
 
     def _save(self, trained: Trained) -> None:
         super()._save(trained)
         chosen, arrays = Runtime.choose(self.recipe.device, self.recipe.precision), dict[str, Floats]()
         for precision in {chosen.precision, "fp32"}:
-            scores = self._score(Runtime(chosen.device, precision))
-            arrays |= {f"{precision}.{name}": values for name, values in scores._asdict().items()}
+            arrays |= self._score(Runtime(chosen.device, precision))
         write_atomic(self._scores_file, safetensors.numpy.save(arrays))
 
-    def scores_of(self, rows: Ints, precision: str) -> RowScores:
-        """The scores of some of the rows `to_score`, in fp32 or in the recipe's precision for scoring."""
+    def scores_of(self, rows: Ints, precision: str) -> tuple[Floats, Floats]:
+        """The logits and embeddings of rows in `to_score`, in fp32 or the recipe's precision."""
         arrays = safetensors.numpy.load_file(self._scores_file)
         places = pd.Index(self.to_score).get_indexer(rows)
-        return RowScores(arrays[f"{precision}.logits"][places], arrays[f"{precision}.embeddings"][places])
+        return arrays[f"{precision}.logits"][places], arrays[f"{precision}.embeddings"][places]
 
 
 @dataclass(frozen=True)
@@ -259,18 +219,7 @@ class FewShotJob(NetworkJob):
         return settings.episodes * settings.ways * (settings.shots + settings.queries)
 
     def _train(self, runtime: Runtime) -> Trained:
-        settings, changes = self.recipe.few_shot, self.recipe.augment
-        return train_prototypical(
-            self.trunk.load(),
-            self.examples(),
-            self.groups,
-            settings,
-            changes,
-            self.seed,
-            runtime,
-            self.checkpoint_file,
-            self._epoch_reporter(),
-        )
+        return train_prototypical(self.trunk.load(), self.groups, self._network_run(runtime))
 
     def _save(self, trained: Trained) -> None:
         """No model is made of it, so it needs no graph."""

@@ -26,7 +26,7 @@ from demur.training.cluster import require_dask, run_on_cluster
 from demur.training.crop_table import CropTable
 from demur.training.estimate import announce
 from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, member_of
-from demur.training.nets.backbones import timm_name
+from demur.training.nets.backbones import find_backbone
 from demur.training.partitions import Partition
 from demur.training.tokens import Look, TokenTable
 from demur.training.trunks import StoredTrunk
@@ -64,7 +64,7 @@ def check_resources(recipe: Recipe, cluster: str | None) -> None:
     if recipe.aggregator not in AGGREGATORS:
         raise InputError(f"There is no aggregator {recipe.aggregator!r}. Choose from: {', '.join(AGGREGATORS)}.")
     for backbone in recipe.backbone:
-        timm_name(backbone)
+        find_backbone(backbone)
     if cluster:
         require_dask()
 
@@ -195,9 +195,8 @@ class Trainer:
         left = [job for job in jobs if not job.is_done()]
         elsewhere = self.cluster not in (None, "local")
         announce(len(jobs), left, self._token_tables, self.cache, None if elsewhere else self.runtime)
-        if not left:
-            return
-        self.run_with(left, self._token_tables, "Training members")
+        if left:
+            self.run_with(left, self._token_tables, "Training members")
 
     def run_with(self, left: Sequence[Job], tables: Sequence[TokenTable], what: str) -> None:
         """Fill the token `tables`, and then run the jobs that read them."""
@@ -233,7 +232,7 @@ class Trainer:
                 Extractor(own.frozen(runtime), own.digest, views, runtime, self.cache) for own in self.trunks
             ]
         members = [member_of(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
-        heads, extractors = frozen_heads(members, [job.head_file for job in jobs], runtime), self._extractors[runtime]
+        heads, extractors = frozen_heads(members, [job.head_file for job in jobs]), self._extractors[runtime]
         return Scorer(extractors[: len(jobs)], [own.trunk.spec.crop for own in extractors[: len(jobs)]], heads)
 
     def _as_the_jobs_scored(self, jobs: Sequence[FinetuneJob], cases: Ints, runtime: Runtime) -> Iterator[ScoredCase]:

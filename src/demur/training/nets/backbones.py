@@ -300,11 +300,6 @@ def find_backbone(backbone: str) -> Backbone:
     return _from_hub(on_hub[1]) if on_hub else _from_registry(backbone)
 
 
-def timm_name(backbone: str) -> str:
-    """The name that timm knows a backbone by."""
-    return find_backbone(backbone).name
-
-
 def locate_weights(backbone: str, weights: str) -> tuple[Path | None, str]:
     """The file to load, or None for `weights="random"`, and how to describe its source."""
     repository, in_folder = find_backbone(backbone).repository, f"{short_name(backbone)}.safetensors"

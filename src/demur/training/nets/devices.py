@@ -38,9 +38,7 @@ def _cuda_fault(device: str) -> str:
     return ""
 
 
-@cache
-def _say_once(text: str) -> None:
-    say(text)
+_say_once = cache(say)
 
 
 def _best_device() -> str:

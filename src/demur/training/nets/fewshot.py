@@ -1,7 +1,6 @@
 """Prototypical networks (Snell et al., 2017): few-shot tasks, episodic training, and classification."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from demur.data.patients import Numbers
-from demur.data.recipe import Augment, FewShot
+from demur.data.recipe import FewShot
 from demur.errors import InputError
 from demur.io.images.pixels import Pixels
 from demur.model.runtime import Runtime
 from demur.stats.arrays import Floats, Ints
 from demur.training.nets.devices import autocast, scoring
-from demur.training.nets.finetune import apply_in_batches, augment, best_epoch, crops_of, seeded
-from demur.training.nets.fitting import Checkpoint, Examples, History, Trained
-from demur.training.nets.network import as_batch, embed
+from demur.training.nets.finetune import NetworkRun, apply_in_batches, augment, crops_of, seeded
+from demur.training.nets.fitting import History, Trained
+from demur.training.nets.network import as_batch
 from demur.training.nets.trunk import Trunk
 
 _ATTEMPTS = 50
@@ -82,35 +81,33 @@ def _validate(embeddings: Floats, classes: Ints, groups: Ints, settings: FewShot
     return {"stop_loss": float(np.mean(losses)), "monitored": float(np.mean(right))}
 
 
-def train_prototypical(
-    trunk: Trunk,
-    examples: Examples,
-    groups: Ints,
-    settings: FewShot,
-    changes: Augment,
-    seed: int,
-    runtime: Runtime,
-    checkpoint_file: Path,
-    on_epoch: Callable[[History], None],
-) -> Trained:
+def _embed(trunk: Trunk, crops: Tensor) -> Tensor:
+    features: Tensor = trunk(crops)
+    return features.mean(dim=(1, 2), dtype=torch.float32)
+
+
+def train_prototypical(trunk: Trunk, groups: Ints, run: NetworkRun) -> Trained:
     """Keep the trunk that did best at validation. Each run of `validate_every` episodes counts as an epoch."""
+    examples, settings, runtime = run.examples, run.recipe.few_shot, run.runtime
     trunk.to(runtime.device).backbone.to(memory_format=torch.channels_last)
     optimizer = torch.optim.Adam(
         trunk.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
     )
-    state = Checkpoint(checkpoint_file, trunk, optimizer)
-    state.resume()
     shape = settings.ways, settings.shots
-    while (done := len(state.history) * settings.validate_every) < settings.episodes:
+
+    def episodes_left(history: History) -> int:
+        return settings.episodes - len(history) * settings.validate_every
+
+    def epoch_after(history: History) -> dict[str, float]:
         trunk.train()
         losses = []
-        with seeded(seed, len(state.history), runtime) as (rng, generator):
-            for _ in range(min(settings.validate_every, settings.episodes - done)):
+        with seeded(run.seed, len(history), runtime) as (rng, generator):
+            for _ in range(min(settings.validate_every, episodes_left(history))):
                 episode = draw_episode(examples.train_classes, groups[examples.train], *shape, settings.queries, rng)
                 rows = examples.train[np.append(episode.support, episode.query)]
-                crops = augment(crops_of(examples, rows, runtime), changes, generator)
+                crops = augment(crops_of(examples, rows, runtime), run.recipe.augment, generator)
                 with autocast(runtime):
-                    embeddings = embed(trunk(crops), 1)
+                    embeddings = _embed(trunk, crops)
                 support, query = embeddings.split([episode.support.size, len(episode.query)])
                 answers = torch.from_numpy(episode.answers).to(runtime.device)
                 loss = functional.cross_entropy(_logits(support.unflatten(0, shape), query), answers)
@@ -119,16 +116,14 @@ def train_prototypical(
                 optimizer.zero_grad()
                 losses.append(loss.item())
         trunk.eval()
-        held = apply_in_batches(lambda crops: embed(trunk(crops), 1), examples, examples.stop, runtime)
-        record = {"epoch": len(state.history) + 1.0, "loss": float(np.mean(losses))}
-        record |= _validate(held, examples.stop_classes, groups[examples.stop], settings, seed)
-        state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
-        on_epoch(state.history)
-    trunk.load_state_dict(state.best)
-    return Trained(state.history, trunk=trunk)
+        held = apply_in_batches(lambda crops: _embed(trunk, crops), examples, examples.stop, runtime)
+        validated = _validate(held, examples.stop_classes, groups[examples.stop], settings, run.seed)
+        return {"loss": float(np.mean(losses))} | validated
+
+    return Trained(run.train(trunk, optimizer, epoch_after, lambda history: episodes_left(history) <= 0), trunk=trunk)
 
 
 def embed_crops(trunk: Trunk, crops: Sequence[Pixels], runtime: Runtime) -> Floats:
     """Embeddings of at most one batch of crops, by a frozen trunk."""
     with scoring(runtime):
-        return embed(trunk(as_batch(crops, runtime)), 1)[: len(crops)].cpu().numpy()
+        return _embed(trunk, as_batch(crops, runtime))[: len(crops)].cpu().numpy()

@@ -5,7 +5,6 @@ Boxes here are xmin, ymin, xmax, ymax, as shares of the frame's width and height
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -26,17 +25,13 @@ _SPREAD, _LEAST_SPREAD = 1 / 6, 0.4
 """A target's Gaussian has this share of its box's side as its SD, and at least this share of a token's."""
 _IOU_WEIGHT, _L1_WEIGHT = 2.0, 1.5
 _LEAST_SIDE = 1 / 32
-
-
-def token_centres(grid: int) -> Tensor:
-    """`(tokens, 2)`: x and y, row by row."""
-    steps = (torch.arange(grid) + 0.5) / grid
-    return torch.cartesian_prod(steps, steps).flip(1)
+Tokens = Sequence[NDArray[np.int8]]
 
 
 class FinderHead(Exportable):
     spec: FinderSpec
     centres: Tensor
+    """`(tokens, 2)`: x and y, row by row."""
 
     def __init__(self, spec: FinderSpec, seed: int = 0) -> None:
         super().__init__()
@@ -49,7 +44,8 @@ class FinderHead(Exportable):
         self.propose = nn.Linear(spec.width, 5, device="meta")
         self.nothing = nn.Linear(spec.width, 1, device="meta")
         initialise(self, self.generator)
-        self.register_buffer("centres", token_centres(spec.grid), persistent=False)
+        steps = (torch.arange(spec.grid) + 0.5) / spec.grid
+        self.register_buffer("centres", torch.cartesian_prod(steps, steps).flip(1), persistent=False)
 
     def local(self, tokens: Tensor, step: float = 1.0) -> Tensor:
         """What it makes of each token alone. The tokens are `tokens * step`."""
@@ -75,14 +71,6 @@ class FinderHead(Exportable):
 
     def example(self) -> tuple[Tensor, ...]:
         return (example_map(self.spec.grid, self.spec.channels),)
-
-
-@dataclass(frozen=True)
-class Frames:
-    """`tokens` has each frame's. `boxes` is `(frames, lesions, 4)`, with NaN where a frame has no more."""
-
-    tokens: Sequence[NDArray[np.int8]]
-    boxes: Floats
 
 
 def _overlap(one: Tensor, other: Tensor) -> Tensor:
@@ -118,17 +106,17 @@ def _mirrored(local: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_finder(
-    spec: FinderSpec, frames: Frames, settings: Finding, seed: int, runtime: Runtime, steps_like: int = 0
+    spec: FinderSpec, frames: Tokens, lesions: Floats, settings: Finding, seed: int, runtime: Runtime, steps_like: int
 ) -> Trained:
-    """It takes the optimiser steps of `steps_like` frames, or by default those of its own."""
+    """`lesions` is `(frames, boxes, 4)`, padded with NaN. It takes the steps of `steps_like` frames."""
     rng, head = np.random.default_rng(seed), FinderHead(spec, seed).to(runtime.device)
     head.mix.to(memory_format=torch.channels_last)
-    all_boxes = torch.tensor(frames.boxes, dtype=torch.float32, device=runtime.device)
-    stored = np.empty((settings.batch, *frames.tokens[0].shape), np.int8)
+    all_boxes = torch.tensor(lesions, dtype=torch.float32, device=runtime.device)
+    stored = np.empty((settings.batch, *frames[0].shape), np.int8)
     restored = torch.empty(stored.shape, dtype=float_type(runtime), device=runtime.device)
 
     def loss_of(batch: Ints, _epoch: int) -> Tensor:
-        np.stack([frames.tokens[frame] for frame in batch], out=stored[: len(batch)])
+        np.stack([frames[frame] for frame in batch], out=stored[: len(batch)])
         tokens, boxes = restored[: len(batch)].copy_(torch.from_numpy(stored[: len(batch)])), all_boxes[batch]
         with autocast(runtime):
             local = head.local(tokens, 1 / TOKEN_STEPS)
@@ -138,4 +126,4 @@ def fit_finder(
             logits, proposed = head.conclude(local * (kept / (1 - settings.token_dropout)).to(local))
         return _loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
 
-    return fit_one_cycle(head, loss_of, len(frames.boxes), steps_like, settings, rng)
+    return fit_one_cycle(head, loss_of, len(lesions), steps_like, settings, rng)

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from time import monotonic
 
 import numpy as np
 import torch
@@ -11,10 +14,11 @@ from scipy.special import log_softmax
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.data.recipe import Augment, Finetune
+from demur.data.recipe import Augment, Finetune, Recipe
 from demur.errors import FitError
 from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
+from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.stats.metrics import Ranking
 from demur.training.nets.devices import autocast
@@ -194,25 +198,43 @@ class Finetuner:
         return {"stop_loss": float(-log_probability[rows, classes].mean()), "monitored": float(monitored)}
 
 
-def finetune(
-    trunk: Trunk,
-    spec: HeadSpec,
-    examples: Examples,
-    settings: Finetune,
-    changes: Augment,
-    seed: int,
-    runtime: Runtime,
-    checkpoint_file: Path,
-    on_epoch: Callable[[History], None],
-) -> Trained:
-    """Train, from `checkpoint_file` if it exists, and return the best epoch's network."""
-    tuner = Finetuner(trunk, new_head(spec, seed), settings, changes, runtime)
-    state = Checkpoint(checkpoint_file, tuner.network, tuner.optimizer)
-    state.resume()
-    while not should_stop(settings, state.history):
-        loss = tuner.train_epoch(examples, state.history, seed)
-        record = {"epoch": len(state.history) + 1.0, "loss": loss} | tuner.validate(examples)
-        state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
-        on_epoch(state.history)
-    tuner.network.eval().load_state_dict(state.best)
-    return Trained(state.history, tuner.head, trunk)
+@dataclass(frozen=True)
+class NetworkRun:
+    """The training of one whole network. `name` is for its progress lines."""
+
+    name: str
+    examples: Examples
+    recipe: Recipe
+    seed: int
+    runtime: Runtime
+    checkpoint_file: Path
+
+    def train(
+        self,
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        epoch_after: Callable[[History], dict[str, float]],
+        is_finished: Callable[[History], bool],
+    ) -> History:
+        """Train, from the checkpoint if there is one, and leave `network` with its best epoch's weights."""
+        state = Checkpoint(self.checkpoint_file, network, optimizer)
+        state.resume()
+        while not is_finished(state.history):
+            started, record = monotonic(), {"epoch": len(state.history) + 1.0} | epoch_after(state.history)
+            state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
+            say(
+                f"{self.name}, epoch {len(state.history)}: loss {record['loss']:.3f}, "
+                f"validation {record['monitored']:.3f} ({duration(monotonic() - started)})"
+            )
+        network.eval().load_state_dict(state.best)
+        return state.history
+
+
+def finetune(trunk: Trunk, spec: HeadSpec, run: NetworkRun) -> Trained:
+    tuner = Finetuner(trunk, new_head(spec, run.seed), run.recipe.finetune, run.recipe.augment, run.runtime)
+
+    def epoch_after(history: History) -> dict[str, float]:
+        return {"loss": tuner.train_epoch(run.examples, history, run.seed)} | tuner.validate(run.examples)
+
+    history = run.train(tuner.network, tuner.optimizer, epoch_after, partial(should_stop, tuner.settings))
+    return Trained(history, tuner.head, trunk)

@@ -1,6 +1,5 @@
 """What all training shares: its examples and result, the schedule of light heads, and checkpoints."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable
@@ -9,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from demur.data.recipe import Finding, Heads
+from demur.files import atomic
+from demur.model.cache import read_sealed, seal
 from demur.progress import say
 from demur.stats.arrays import Floats, Ints
-from demur.training.nets.weights import Exportable, load_tensors, save_tensors
+from demur.training.nets.weights import Exportable, serialise
 
 History = list[dict[str, float]]
 _WARM_UP = 0.3
@@ -52,12 +53,6 @@ def _one_cycle(progress: float) -> float:
     return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
 
 
-def step_count(settings: Heads | Finding, examples: int) -> int:
-    """The optimiser steps for so many examples. Small cohorts get more epochs, so that they take `min_steps`."""
-    per_epoch = math.ceil(examples / settings.batch)
-    return per_epoch * max(settings.epochs, math.ceil(settings.min_steps / per_epoch))
-
-
 def fit_one_cycle(
     head: Exportable,
     loss_of: Callable[[Ints, int], Tensor],
@@ -71,7 +66,8 @@ def fit_one_cycle(
     `loss_of` takes a batch of examples' numbers, and the epoch. The last epoch may be partial.
     """
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
-    per_epoch, steps = math.ceil(count / settings.batch), step_count(settings, steps_like or count)
+    per_epoch, like = math.ceil(count / settings.batch), math.ceil((steps_like or count) / settings.batch)
+    steps = like * max(settings.epochs, math.ceil(settings.min_steps / like))  # Small cohorts get more epochs.
     epochs, history = steps / per_epoch, []
     for epoch in range(math.ceil(epochs)):
         losses = []
@@ -88,29 +84,6 @@ def fit_one_cycle(
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def _as_tensor(content: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
-
-
-def _checksum(tensors: dict[str, Tensor]) -> Tensor:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        tensor = tensors[name]
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-    return _as_tensor(digest.digest())
-
-
-def _read_verified(path: Path) -> dict[str, Tensor] | None:
-    """The tensors, or None if they are not those that were saved."""
-    try:
-        tensors = {name: tensor.clone() for name, tensor in load_tensors(path).items()}
-    except (SafetensorError, RuntimeError):
-        return None
-    stated = tensors.pop("checksum", None)
-    return tensors if stated is not None and stated.tolist() == _checksum(tensors).tolist() else None
 
 
 @dataclass
@@ -131,11 +104,12 @@ class Checkpoint:
         """Carry on from the file, if there is one. A damaged one is dropped, and nothing is taken from it."""
         if not self.path.exists():
             return
-        tensors = _read_verified(self.path)
-        if tensors is None:
+        content = read_sealed(self.path)
+        if content is None:
             say(f"Note: The checkpoint {self.path} is damaged, so this member's training starts again.")
             self.path.unlink()
             return
+        tensors = safetensors.torch.load(bytes(content))
         self.network.load_state_dict(_under("now.", tensors))
         self.best, self.history = _under("best.", tensors), json.loads(tensors["history"].numpy().tobytes())
         state = self.optimizer.state_dict()
@@ -156,10 +130,8 @@ class Checkpoint:
             self.best = {name: tensor.to("cpu", copy=True) for name, tensor in now.items()}
         groups = {"now": now, "best": self.best}
         groups |= {f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
-        tensors = {
-            f"{group}.{name}": tensor.cpu().contiguous()
-            for group, part in groups.items()
-            for name, tensor in part.items()
-        }
-        tensors["history"] = _as_tensor(json.dumps(self.history).encode())
-        save_tensors(tensors | {"checksum": _checksum(tensors)}, self.path)
+        tensors = {f"{group}.{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
+        tensors["history"] = torch.frombuffer(bytearray(json.dumps(self.history).encode()), dtype=torch.uint8)
+        content = serialise(tensors)
+        with atomic(self.path) as scratch, scratch.open("wb") as file:
+            file.writelines([content, seal(self.path, content)])

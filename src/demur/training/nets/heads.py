@@ -97,20 +97,11 @@ class TokenHead(Head):
     def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
         mixed = functional.gelu(self.mix(self.drop_tokens(local).permute(0, 3, 1, 2)))
         logits: Tensor = self.output(self.drop(mixed.permute(0, 2, 3, 1).flatten(1)[:, None])).float()
-        return logits + self.aspect_input(aspect) * self.aspect
-
-    def aspect_input(self, aspect: Tensor) -> Tensor:
         gain = ASPECT_GAIN if self.spec.aspect else 0.0
-        return gain * aspect.clamp(-ASPECT_LIMIT, ASPECT_LIMIT)[:, None, None]
+        return logits + gain * aspect.clamp(-ASPECT_LIMIT, ASPECT_LIMIT)[:, None, None] * self.aspect
 
     def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
-        local = self.local(features)
-        return self.conclude(local if self.training else local.float(), aspect)
-
-
-def pool_and_norm(features: Tensor) -> Tensor:
-    """Backbones end on very different scales. This norm is the one that ConvNeXt's own head starts with."""
-    return functional.layer_norm(features.float().mean(dim=(1, 2)), features.shape[-1:])
+        return self.conclude(self.local(features), aspect)
 
 
 class PooledHead(Head):
@@ -152,7 +143,8 @@ class PooledHead(Head):
         return self._classify(local.mean(dim=(1, 2)))
 
     def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
-        return self._classify(pool_and_norm(features))
+        """Backbones end on very different scales. This norm is the one that ConvNeXt's own head starts with."""
+        return self._classify(functional.layer_norm(features.float().mean(dim=(1, 2)), features.shape[-1:]))
 
     def _classify(self, pooled: Tensor) -> Tensor:
         if self.excite is not None:
@@ -161,7 +153,10 @@ class PooledHead(Head):
         return logits.float()
 
 
-def new_head(spec: HeadSpec, seed: int = 0) -> TokenHead | PooledHead:
+AnyHead = TokenHead | PooledHead
+
+
+def new_head(spec: HeadSpec, seed: int = 0) -> AnyHead:
     return TokenHead(spec, seed) if spec.kind == "tokens" else PooledHead(spec, seed)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,7 +17,7 @@ from demur.model.specs import TOKEN_LIMIT, TrunkSpec
 from demur.progress import Notices
 from demur.training.nets.backbones import DISCARDED, Backbone, create_backbone, find_backbone, locate_weights
 from demur.training.nets.devices import float_type
-from demur.training.nets.weights import Exportable, load_tensors
+from demur.training.nets.weights import Exportable
 
 _SMALLEST, _LARGEST = (Crop.model_json_schema()["properties"]["size"][bound] for bound in ("minimum", "maximum"))
 
@@ -84,7 +85,7 @@ class Trunk(Exportable):
     @classmethod
     def load(cls, spec: TrunkSpec, path: Path) -> "Trunk":
         trunk = cls(spec, create_backbone(spec.architecture, spec.arguments))
-        trunk.load_state_dict(load_tensors(path))
+        trunk.load_state_dict(load_file(path))
         return trunk
 
     def freeze(self, runtime: Runtime) -> "Trunk":

@@ -52,10 +52,6 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
     write_atomic(path, serialise(tensors))
 
 
-def load_tensors(path: Path) -> dict[str, Tensor]:
-    return safetensors.torch.load_file(path)
-
-
 @contextmanager
 def between_exports() -> Iterator[None]:
     """For threads that run torch side by side.
