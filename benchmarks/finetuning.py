@@ -28,13 +28,13 @@ from demur.model.cache import Cache
 from demur.progress import Notices
 from demur.training.crop_table import crop_cohort
 from demur.training.members import Trainer, head_spec
-from demur.training.nets.allocator import keep_freed_memory
 from demur.training.nets.devices import training_runtime
 from demur.training.nets.finetune import Finetuner
 from demur.training.nets.heads import new_head
 from demur.training.nets.trunk import pretrained_trunk
 from demur.training.partitions import Partition
 from demur.training.trunks import store_trunks
+from demur.workers import keep_freed_memory
 
 keep_freed_memory()  # As the command line does.
 RUNTIME = training_runtime()

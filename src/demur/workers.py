@@ -1,6 +1,8 @@
-"""The threads that decode images and run networks. They need no torch, and share the CPU with it where it is loaded."""
+"""The threads that decode images and run networks, and their memory. They share the CPU with torch, if loaded."""
 
+import ctypes
 import os
+import platform
 import sys
 import threading
 from collections import deque
@@ -15,6 +17,14 @@ R = TypeVar("R")
 _MAX_WORKERS = 16
 mps_in_use = threading.Event()
 """torch aborts the process if two threads drive Apple's GPU at once, so from then on there is one worker."""
+
+
+_pools: dict[tuple[bool, bool], ThreadPoolExecutor] = {}
+"""By whether MPS is in use, and whether torch was there to be told its share."""
+_pools_lock = threading.Lock()
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def _torch() -> Any:
@@ -66,11 +76,6 @@ def _start_workers() -> ThreadPoolExecutor:
     return pool
 
 
-_pools: dict[tuple[bool, bool], ThreadPoolExecutor] = {}
-"""By whether MPS is in use, and whether torch was there to be told its share."""
-_pools_lock = threading.Lock()
-
-
 def workers() -> ThreadPoolExecutor:
     """One thread per core, each running its networks on one core. Ask at each use: a fork ends the threads.
 
@@ -114,3 +119,15 @@ def parallel_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     finally:
         for future in pending:
             future.cancel()
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a training step's large buffers, and not return them and fault them in again.
+
+    It holds for the whole process and can't be undone, so only the command line and a cluster's
+    workers call it, and never code that runs in someone else's program.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0)

@@ -11,8 +11,8 @@ import demur
 from demur.errors import InputError
 from demur.io.images.crops import cut
 from demur.model.cache import Cache, write_sealed
+from demur.model.folder import probe_picture
 from demur.model.networks import EngineTrunk
-from demur.model.probe import probe_picture
 
 
 @pytest.fixture

@@ -15,11 +15,10 @@ import demur
 from demur.data.settings import load_recipe
 from demur.errors import InputError, ModelError
 from demur.model.cache import Cache
-from demur.model.engine import int8
+from demur.model.engine import dinov2
 from demur.model.engine.graph import Graph, graph_file
-from demur.model.extraction import Extractor
 from demur.model.finder import proposer
-from demur.model.networks import EngineTrunk, frozen_heads, frozen_trunk
+from demur.model.networks import EngineTrunk, Extractor, frozen_heads, frozen_trunk
 from demur.model.runtime import INT8, PLAIN
 from demur.model.specs import FinderSpec, HeadSpec, Member
 from demur.progress import Notices
@@ -70,7 +69,7 @@ def test_int8_sums_are_exact_at_the_extremes_on_this_cpu():
     rng = np.random.default_rng(0)
     x, weight = rng.choice([0.0, 255.0], (9, 256)), rng.choice(np.float32([-127, 127]), (16, 256))
     graph = Graph(x.shape)
-    assert np.array_equal(graph.open(int8.product(graph, graph.INPUT, weight))(x)[0], x @ weight.T)
+    assert np.array_equal(graph.open(dinov2.int8_product(graph, graph.INPUT, weight))(x)[0], x @ weight.T)
 
 
 @pytest.mark.parametrize("grey", [True, False])
@@ -202,9 +201,11 @@ def test_without_its_int8_a_model_runs_in_fp32_and_says_so(in_int8, rows, tmp_pa
         result = demur.predict(in_int8, rows[:4], out=tmp_path / f"{name}.csv", **options)
         return result.predictions.probability.tolist(), any("int8" in own for own in result.findings["notices"])
 
-    usual, plain, product = predicted("usual"), predicted("plain", precision="fp32"), int8.product
+    usual, plain, product = predicted("usual"), predicted("plain", precision="fp32"), dinov2.int8_product
     if fault == "switched off":
-        monkeypatch.setenv(int8.SWITCH, "1")
+        monkeypatch.setenv(dinov2.SWITCH, "1")
     else:
-        monkeypatch.setattr(int8, "product", lambda graph, x, weight, bias=None: product(graph, x, -weight, bias))
+        monkeypatch.setattr(
+            dinov2, "int8_product", lambda graph, x, weight, bias=None: product(graph, x, -weight, bias)
+        )
     assert predicted("fallen back") == plain and plain[1] and not usual[1] and usual[0] != plain[0]

@@ -101,7 +101,7 @@ def test_training_predicting_and_exporting_leave_the_process_as_it_was(like_phan
 
 
 def test_the_allocator_is_set_without_importing_torch():
-    script = "import sys, demur.training.nets.allocator as allocator\nallocator.keep_freed_memory()"
+    script = "import sys, demur.workers as workers\nworkers.keep_freed_memory()"
     run_script(f"{script}\nassert 'torch' not in sys.modules", {})
 
 

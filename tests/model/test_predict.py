@@ -16,10 +16,9 @@ from demur.errors import InputError, ModelError
 from demur.io.images.crops import cut, log_aspect
 from demur.io.phantoms import write_phantoms
 from demur.model.card import FORMAT
-from demur.model.folder import read_weights
+from demur.model.folder import probe_logits, probe_picture, read_weights
 from demur.model.loaded import predictor_of
 from demur.model.networks import EngineTrunk
-from demur.model.probe import probe_logits, probe_picture
 from demur.model.runtime import PLAIN
 from demur.training.nets.network import TorchTrunk
 

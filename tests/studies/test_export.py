@@ -156,7 +156,7 @@ def test_a_file_that_differs_or_is_too_large_is_not_written(model, tmp_path, mon
     monkeypatch.setattr("demur.studies.export.log_aspect", lambda box: np.nan)
     with pytest.raises(DemurError, match="differs from the model"):
         demur.export(model, tmp_path / "model.onnx")
-    monkeypatch.setattr("demur.model.engine.composer._MAX_WEIGHT_BYTES", 1000)
+    monkeypatch.setattr("demur.studies.export._MAX_WEIGHT_BYTES", 1000)
     with pytest.raises(LimitError, match="GiB of weights"):
         demur.export(model, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())

@@ -82,7 +82,7 @@ def test_a_full_disk_is_a_message_and_a_changed_recipe_is_noticed(cohort, unbrok
 
 def test_a_cluster_that_loses_a_worker_gives_the_serial_predictions(cohort, unbroken, tmp_path):
     distributed, psutil = pytest.importorskip("distributed"), pytest.importorskip("psutil")
-    from demur.training.cluster import local_cluster
+    from demur.training.members import local_cluster
 
     with local_cluster(2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
         workers, killed = list(client.run(os.getpid).values()), []

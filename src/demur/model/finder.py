@@ -17,10 +17,8 @@ from demur.io.loading import load_view
 from demur.model.card import ModelCard
 from demur.model.engine import old_formats
 from demur.model.engine.graph import Forward
-from demur.model.extraction import Extractor
-from demur.model.folder import FINDER_FILES
-from demur.model.networks import exported, frozen_trunk
-from demur.model.probe import probe_picture
+from demur.model.folder import FINDER_FILES, probe_picture
+from demur.model.networks import Extractor, exported, frozen_trunk
 from demur.model.runtime import Runtime
 from demur.model.scoring import Instance, ScoredCase, Scorer, crop_piece
 from demur.model.specs import FinderSpec

@@ -26,8 +26,7 @@ from demur.model.card import Arithmetic, Boxes, Certificate, ModelCard, Unit, ar
 from demur.model.decide import Decider, Decisions, Measured, lesion_distances
 from demur.model.explain import Explainer
 from demur.model.finder import LesionFinder
-from demur.model.folder import CARD_FILE, read_card, read_weights
-from demur.model.probe import open_scorer, runtime_for
+from demur.model.folder import CARD_FILE, open_scorer, read_card, read_weights, runtime_for
 from demur.model.scoring import ScoredCase, Scorer, batched, crop_piece, pieces
 from demur.options import CaseOptions
 from demur.progress import Notices, track

@@ -15,8 +15,7 @@ from demur.io.loading import load_view
 from demur.io.slides import expand
 from demur.model.cache import Cache
 from demur.model.card import Boxes, Unit
-from demur.model.extraction import Extractor
-from demur.model.networks import FrozenHeads, StoredNetwork, frozen_heads, frozen_trunk
+from demur.model.networks import Extractor, FrozenHeads, StoredNetwork, frozen_heads, frozen_trunk
 from demur.model.runtime import Runtime
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map

@@ -13,15 +13,15 @@ from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.model.card import Finder
 from demur.model.decide import Decisions
-from demur.model.extraction import Extractor
 from demur.model.finder import LesionFinder, proposer
 from demur.model.folder import FINDER_FILES
+from demur.model.networks import Extractor
 from demur.model.runtime import PLAIN, Runtime
 from demur.model.scoring import ScoredCase
 from demur.model.specs import FinderSpec
 from demur.progress import say, track
 from demur.stats.arrays import Floats, Ints
-from demur.training.crop_table import CropTable, Records
+from demur.training.crop_table import CropTable, Records, TokenTable
 from demur.training.crossval import CrossValidation, FittedDistance, HeldOut, cross_validate
 from demur.training.freeze import FrozenFinder
 from demur.training.jobs import Job, LabelledRows, MemberJob
@@ -29,7 +29,6 @@ from demur.training.members import Trainer
 from demur.training.nets.finder import fit_finder
 from demur.training.nets.fitting import Trained
 from demur.training.partitions import Partition
-from demur.training.tokens import TokenTable
 from demur.training.trunks import StoredTrunk
 from demur.workers import one_thread
 

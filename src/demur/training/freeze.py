@@ -13,9 +13,8 @@ from demur.data.performance import Performance
 from demur.data.policy import Gate
 from demur.data.recipe import Recipe
 from demur.model.card import Certificate, Finder, Inputs, ModelCard, Named, Provenance, Source, now
-from demur.model.folder import head_file, trunk_file, write_folder
+from demur.model.folder import head_file, probe_logits, trunk_file, write_folder
 from demur.model.networks import StoredNetwork
-from demur.model.probe import probe_logits
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import Scorer
 from demur.model.specs import Probe, TrunkSpec

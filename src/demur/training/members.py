@@ -1,36 +1,40 @@
-"""Plan and run the members of some partitions, and collect their logits and embeddings."""
+"""Plan the members of some partitions, run them here or on Dask, and collect their logits and embeddings."""
 
 import hashlib
+import logging
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from demur.data.checked import CheckedCohort
 from demur.data.crop import LooseCrop
 from demur.data.recipe import Recipe
-from demur.errors import InputError
+from demur.errors import DemurError, InputError, option
 from demur.model.aggregators import AGGREGATORS
 from demur.model.cache import Cache
-from demur.model.engine import dinov2, int8
-from demur.model.extraction import Extractor
-from demur.model.networks import frozen_heads
+from demur.model.engine import dinov2
+from demur.model.networks import Extractor, frozen_heads
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import ScoredCase, Scorer, ViewScore, into_cases
 from demur.model.specs import HeadSpec, TrunkSpec
 from demur.progress import track
 from demur.stats.arrays import Bools, Floats, Ints
-from demur.training.cluster import require_dask, run_on_cluster
-from demur.training.crop_table import CropTable
-from demur.training.estimate import announce
-from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, member_of
+from demur.training.crop_table import CropTable, Look, TokenTable
+from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, announce, member_of
 from demur.training.nets.backbones import find_backbone
+from demur.training.nets.devices import gpu_count
 from demur.training.partitions import Partition
-from demur.training.tokens import Look, TokenTable
 from demur.training.trunks import StoredTrunk
-from demur.workers import parallel_map
+from demur.workers import keep_freed_memory, parallel_map, thread_count, worker_count
+
+_LOCAL_WORKERS = 4
+_CONNECT_SECONDS = 15
 
 
 def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> HeadSpec:
@@ -58,6 +62,13 @@ def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
     )
 
 
+def require_dask() -> None:
+    try:
+        import distributed  # noqa: F401
+    except ImportError:
+        raise InputError(f'{option("cluster")} needs Dask. Install the extra: pip install ".[cluster]"') from None
+
+
 def check_resources(recipe: Recipe, cluster: str | None) -> None:
     """Fail before any slow work on a device, a backbone name or an extra that is not there."""
     local_runtime(recipe, cluster)
@@ -71,6 +82,55 @@ def check_resources(recipe: Recipe, cluster: str | None) -> None:
 
 def _digest(values: Ints) -> str:
     return hashlib.sha256(values.tobytes()).hexdigest()
+
+
+def local_cluster(workers: int | None = None) -> Any:
+    """Worker processes on this machine, one for each GPU if it has any. Every port is on loopback."""
+    from distributed import Nanny, Scheduler, SpecCluster
+
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpu_count())))).split(",")
+    places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in visible[: gpu_count()]]
+    # Workers share the cores, so idle threads must sleep and not spin.
+    places = places or [{"OMP_WAIT_POLICY": "PASSIVE"}] * (workers or min(max(worker_count(), 2), _LOCAL_WORKERS))
+    threads = {"OMP_NUM_THREADS": str(thread_count()), "MKL_NUM_THREADS": str(thread_count())}
+    options = loopback | {"nthreads": 1, "memory_limit": 0}
+    return SpecCluster(
+        scheduler={"cls": Scheduler, "options": loopback | {"port": 0}},
+        workers={
+            index: {"cls": Nanny, "options": options | {"env": threads | env}} for index, env in enumerate(places)
+        },
+        silence_logs=logging.CRITICAL,
+    )
+
+
+@contextmanager
+def _client(address: str) -> Iterator[Any]:
+    from distributed import Client
+
+    with ExitStack() as stack:
+        target = stack.enter_context(local_cluster()) if address == "local" else address
+        try:
+            client = Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"No Dask scheduler answers at {address}: {error}") from None
+        stack.enter_context(client)
+        if address == "local":
+            client.run(keep_freed_memory)
+        yield client
+
+
+def run_on_cluster(jobs: Sequence[Job], address: str) -> Iterator[None]:
+    """Yield as each job ends. The scheduler hands a lost worker's job to another, which resumes it."""
+    from distributed import KilledWorker, as_completed
+
+    with _client(address) as client:
+        futures = [client.submit(Job.run, job, pure=False) for job in jobs]
+        for future in as_completed(futures, loop=client.loop):
+            try:
+                yield future.result()
+            except KilledWorker as error:
+                raise DemurError(f"One job lost several workers in a row. Do they run out of memory? {error}") from None
 
 
 @dataclass(frozen=True)
@@ -90,7 +150,7 @@ class Trainer:
         """Of the trunks. On a CPU, `auto` takes the engine where it can, which every CPU runs alike."""
         chosen = local_runtime(self.recipe, self.cluster)
         if chosen.on_cpu and self.recipe.precision == "auto" and all(dinov2.suits(own.spec) for own in self.trunks):
-            return INT8 if self.recipe.heads.int8 and int8.available() else PLAIN
+            return INT8 if self.recipe.heads.int8 and dinov2.int8_available() else PLAIN
         return chosen
 
     @cached_property

@@ -12,7 +12,7 @@ import demur
 from demur import options
 from demur.arguments import Declared, declared
 from demur.errors import DemurError, InputError, flag, on_command_line
-from demur.training.nets.allocator import keep_freed_memory
+from demur.workers import keep_freed_memory
 
 BAD_INPUT = 2
 ALARM = 3

@@ -8,6 +8,7 @@ Rounding to 8 bits magnifies the least change in that arithmetic, so stored mode
 Formats 1 and 2 have no exported graph, and take their fp32 one from here too.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from functools import cache, reduce
@@ -17,14 +18,18 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from demur.model.engine import int8
 from demur.model.engine.graph import Array, Graph, Weights
 from demur.model.specs import TOKEN_LIMIT, TrunkSpec
 
 _HEAD_WIDTH, _TURNED_TOGETHER = 64, 128
+_BLOCK_EPSILON, _OUTPUT_EPSILON = 1e-6, 1e-5
+
+SWITCH = "DEMUR_NO_INT8"
+"""The environment variable that keeps every trunk in floating point, when it is 1."""
+_LARGEST, _UNSIGNED_ZERO = 127, 128
+_GELU_FLOOR = 0.17
 _EXACT_STEPS = 2**24 // _TURNED_TOGETHER
 """fp32 holds every sum of `_TURNED_TOGETHER` whole numbers up to this."""
-_BLOCK_EPSILON, _OUTPUT_EPSILON = 1e-6, 1e-5
 
 
 def suits(spec: TrunkSpec) -> bool:
@@ -59,6 +64,37 @@ class _Layer(NamedTuple):
     bias: Array
 
 
+def _product(graph: Graph, x: str, weight: Array, bias: Array | None, signed: bool) -> str:
+    scale = np.abs(weight).max(axis=1) / _LARGEST + np.float32(1e-20)
+    steps = np.rint(weight / scale[:, None]).T
+    stored = steps.astype(np.int8) if signed else (steps + _UNSIGNED_ZERO).astype(np.uint8)
+    zero = "" if signed else np.array(_UNSIGNED_ZERO, np.uint8)
+    return graph("DynamicQuantizeMatMul", x, stored, scale, zero, "" if bias is None else bias)
+
+
+@cache
+def _signed_sums_are_exact() -> bool:
+    """Without VNNI, x86 adds pairs of products with signed weights in 16 bits, and the largest overflow.
+
+    Unsigned weights take a slower kernel that does not, so every CPU gets the same integers.
+    """
+    ones = np.ones((64, 64), np.float32)
+    graph = Graph(ones.shape)
+    (sums,) = graph.open(_product(graph, graph.INPUT, ones, None, signed=True))(ones)
+    return bool(np.allclose(sums, len(ones), rtol=1e-4))
+
+
+def int8_product(graph: Graph, x: str, weight: Array, bias: Array | None = None) -> str:
+    """Each output's weights have a scale of their own. The input has one, found anew for each image."""
+    return _product(graph, x, weight, bias, signed=not graph.portable and _signed_sums_are_exact())
+
+
+def int8_product_by_token(graph: Graph, x: str, weight: Array, bias: Array) -> str:
+    """For the output of a GELU, where a few tokens are so large that one scale would round the rest away."""
+    reach = graph("Add", graph("ReduceMax", x, np.array([-1])), np.array([2 * _GELU_FLOOR]))
+    return graph("Add", graph("Mul", int8_product(graph, graph("Div", x, reach), weight), reach), bias)
+
+
 class _Builder:
     """The tokens that pass from block to block always have a mean of 0, so a norm need only scale them."""
 
@@ -87,7 +123,7 @@ class _Builder:
         return _Layer(self._as_tokens(weight.T * gamma).T, self._as_tokens(bias * gamma))
 
     def _apply(self, x: str, layer: _Layer) -> str:
-        return int8.product(self._graph, x, *layer) if self._in_int8 else self._graph.linear(x, *layer)
+        return int8_product(self._graph, x, *layer) if self._in_int8 else self._graph.linear(x, *layer)
 
     def _norm(self, x: str, epsilon: float = _BLOCK_EPSILON) -> str:
         return self._graph("SimplifiedLayerNormalization", x, np.ones(self._width), epsilon=epsilon)
@@ -119,7 +155,7 @@ class _Builder:
     def feed_forward(self, x: str, block: str) -> str:
         graph, contract = self._graph, self._writing(f"{block}.mlp.fc2", f"{block}.ls2")
         wide = graph("Gelu", self._apply(self._norm(x), self._reading(f"{block}.mlp.fc1", f"{block}.norm2")))
-        narrow = int8.product_by_token(graph, wide, *contract) if self._in_int8 else graph.linear(wide, *contract)
+        narrow = int8_product_by_token(graph, wide, *contract) if self._in_int8 else graph.linear(wide, *contract)
         return graph("Add", x, narrow)
 
     def output(self, tapped: Sequence[str]) -> str:
@@ -146,3 +182,7 @@ def build(spec: TrunkSpec, file: Path, in_int8: bool, exact: bool, portable: boo
             tapped.append(x)
     tokens = graph("Slice", builder.output(tapped), np.array([1]), np.array([1 + grid**2]))
     return graph.written(graph("Reshape", tokens, np.array([1, grid, grid, -1])))
+
+
+def int8_available() -> bool:
+    return os.environ.get(SWITCH) != "1"

@@ -20,7 +20,7 @@ from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
 from demur.model.cache import Cache
 from demur.model.decide import Decisions
-from demur.model.extraction import Extractor
+from demur.model.networks import Extractor
 from demur.options import TrainOptions
 from demur.progress import Notices
 from demur.report.page import Pictures
