@@ -22,8 +22,8 @@ from demur.model.networks import EngineTrunk, Extractor, frozen_heads, frozen_tr
 from demur.model.runtime import INT8, PLAIN
 from demur.model.specs import FinderSpec, HeadSpec, Member
 from demur.progress import Notices
+from demur.training.finder import FinderHead
 from demur.training.nets import weights
-from demur.training.nets.finder import FinderHead
 from demur.training.nets.heads import new_head
 from demur.training.nets.network import TorchTrunk, torch_head
 from demur.training.nets.weights import save_graph, save_tensors

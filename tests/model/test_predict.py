@@ -20,7 +20,7 @@ from demur.model.folder import probe_logits, probe_picture, read_weights
 from demur.model.loaded import predictor_of
 from demur.model.networks import EngineTrunk
 from demur.model.runtime import PLAIN
-from demur.training.nets.network import TorchTrunk
+from demur.training.nets.network import Network, TorchTrunk
 
 EDGES = ["xmin", "ymin", "xmax", "ymax"]
 
@@ -48,7 +48,7 @@ def test_the_command_the_api_and_a_single_image_agree(model, like_phantoms, tmp_
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.1)])
 def test_either_precision_gives_the_plain_networks_logits_on_any_cpu(model, precision, tolerance):
-    plain = read_weights(model.path, model.card)[0].in_torch(PLAIN)
+    plain = Network(read_weights(model.path, model.card)[0], PLAIN)
     image, box = probe_picture()
     crop = torch.tensor(cut(image, box, plain.trunks[0].spec.crop))[None]
     with torch.inference_mode():

@@ -10,6 +10,7 @@ from demur.data.policy import Scaling
 from demur.io.loading import load_view
 from demur.training.crossval import train_members
 from demur.training.freeze import network_of
+from demur.training.nets.network import Network
 from demur.training.partitions import partition
 from demur.workers import parallel_map
 
@@ -44,7 +45,7 @@ def planted(tmp_path_factory):
 def trained_network(cohort, settings, scratch):
     trainer = trainer_for(cohort, "fast", settings, scratch)
     ((fitted,),) = train_members(trainer, [[partition(trainer.cases, trainer.recipe, "all", np.arange(0))]])
-    return network_of(fitted.jobs).in_torch(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
+    return Network(network_of(fitted.jobs), trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
 @pytest.mark.slow

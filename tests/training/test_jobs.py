@@ -10,8 +10,8 @@ from helpers import TINY_FINETUNE, trainer_for
 from demur.model.cache import Cache
 from demur.model.runtime import PLAIN
 from demur.model.specs import FinderSpec
+from demur.training.finder import FinderHead
 from demur.training.nets import weights
-from demur.training.nets.finder import FinderHead
 from demur.training.nets.network import TorchTrunk, torch_head
 from demur.training.partitions import partition
 

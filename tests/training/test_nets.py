@@ -15,12 +15,19 @@ from demur.errors import InputError, WeightsError
 from demur.model.runtime import Runtime
 from demur.model.specs import FinderSpec, HeadSpec
 from demur.studies.screen import PAPER_BACKBONES
+from demur.training.finder import fit_finder
 from demur.training.members import head_spec
 from demur.training.nets import backbones
-from demur.training.nets.finder import fit_finder
-from demur.training.nets.finetune import Finetuner, augment, best_epoch, epoch_order, rate_factor, should_stop
-from demur.training.nets.fitting import Checkpoint, Examples
-from demur.training.nets.heads import fit_head, new_head
+from demur.training.nets.finetune import (
+    Checkpoint,
+    Finetuner,
+    augment,
+    best_epoch,
+    epoch_order,
+    rate_factor,
+    should_stop,
+)
+from demur.training.nets.heads import Examples, fit_head, new_head
 from demur.training.nets.trunk import pretrained_trunk
 
 CPU = Runtime("cpu", "fp32")

@@ -16,7 +16,7 @@ import demur
 from demur.io.phantoms import write_phantoms
 from demur.model.runtime import Runtime
 from demur.training import members
-from demur.training.nets import fitting
+from demur.training.nets import heads as fitting
 from demur.workers import thread_count, use_threads
 
 pytestmark = pytest.mark.slow

@@ -44,6 +44,8 @@ class Explainer:
         """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
         from matplotlib import colormaps
 
+        from demur.training.nets.network import Network
+
         trunks = self._stored.trunks
         first = trunks[0].crop
         if not (crops := load_view(view, [first])[1]):
@@ -52,7 +54,7 @@ class Explainer:
         members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
         scalings = {at: self._scalings[at] for at in (members if whole_ensemble else members[:1])}
         with self._loading:
-            self._network = self._network or self._stored.in_torch(self._runtime)
+            self._network = self._network or Network(self._stored, self._runtime)
         heat = self._network.gradcam(crops[first], towards, scalings)
         crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
         coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])

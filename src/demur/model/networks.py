@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from demur.model.engine import dinov2, old_formats
 from demur.model.engine.graph import Array, Forward, Session, graph_file, onnx_runtime, with_weights
 from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec, Member, TrunkSpec
-
-if TYPE_CHECKING:
-    from demur.training.nets.network import Network
 
 
 class FrozenTrunk(Protocol):
@@ -114,19 +111,6 @@ class StoredNetwork:
     members: Sequence[Member]
     head_files: Sequence[Path]
 
-    def in_torch(self, runtime: Runtime) -> "Network":
-        """For what needs gradients."""
-        from demur.training.nets.network import Network
-
-        return Network(self, runtime)
-
-
-def feature_type(spec: TrunkSpec, views: int) -> np.dtype[Any]:
-    """One image's features as they are stored. Half precision holds normed bf16 tokens exactly."""
-    if spec.layers:
-        return np.dtype((np.float16, (views, spec.grid, spec.grid, spec.channels)))
-    return np.dtype((np.float32, (views, 1, 1, spec.channels)))
-
 
 class Extractor:
     """Gives the same features, to the bit, with or without a cache.
@@ -146,7 +130,9 @@ class Extractor:
     ) -> None:
         """`trunk` is frozen for `runtime`. Once `room` bytes are added to the cache, no more are."""
         self.trunk, self.views, self.runtime = trunk, views, runtime
-        self.type = feature_type(trunk.spec, views)
+        # One image's features as they are stored. Half precision holds normed bf16 tokens exactly.
+        kind, grid = (np.float16, trunk.spec.grid) if trunk.spec.layers else (np.float32, 1)
+        self.type: np.dtype[Any] = np.dtype((kind, (views, grid, grid, trunk.spec.channels)))
         self._digest, self._cache, self._room = weights_digest, cache, room
         spec = trunk.spec.model_dump(exclude={"source", "crop"})
         self.identity = cache_key(weights_digest, spec, views, runtime.device, runtime.precision, trunk.engine)

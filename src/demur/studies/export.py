@@ -21,6 +21,7 @@ from demur.errors import DemurError, LimitError
 from demur.files import write_atomic
 from demur.io.images.crops import BLANK_SD, cut, log_aspect
 from demur.io.phantoms import FIRST_SCANNER, phantom
+from demur.model.cache import Cache
 from demur.model.card import RESEARCH_NOTICE, Certificate, Finder
 from demur.model.engine import dinov2
 from demur.model.engine.graph import IR_VERSION, OPSETS, graph_file, onnx_runtime, with_weights
@@ -51,9 +52,14 @@ def _network(model: Predictor, spec: TrunkSpec | HeadSpec | FinderSpec, name: st
         return dinov2.build(spec, file, in_int8=True, exact=has_graph, portable=True)
     if has_graph:
         return with_weights(graph_file(file).read_bytes(), file)
-    from demur.training.nets.network import exported_graph
+    from demur.training.finder import FinderHead
+    from demur.training.nets.heads import new_head
+    from demur.training.nets.trunk import Trunk
+    from demur.training.nets.weights import graph_of
 
-    return with_weights(exported_graph(spec, file), file)
+    if isinstance(spec, TrunkSpec):
+        return with_weights(graph_of(Trunk.load(spec, file), Cache()), file)
+    return with_weights(graph_of(new_head(spec) if isinstance(spec, HeadSpec) else FinderHead(spec), Cache()), file)
 
 
 def _typed(name: str, kind: type, shape: Shape) -> onnx.ValueInfoProto:

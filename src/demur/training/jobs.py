@@ -27,8 +27,7 @@ from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records, TokenTable
 from demur.training.nets.devices import autocast, training_runtime
 from demur.training.nets.finetune import NetworkRun, finetune, seeded, train_prototypical
-from demur.training.nets.fitting import Examples, History, Trained
-from demur.training.nets.heads import TokenReader, fit_head, new_head
+from demur.training.nets.heads import Examples, History, TokenReader, Trained, fit_head, new_head
 from demur.training.nets.trunk import Trunk
 from demur.training.nets.weights import between_exports, save_graph, save_tensors
 from demur.training.trunks import StoredTrunk
@@ -310,10 +309,9 @@ def announce(
 ) -> None:
     """`runtime` is None where other machines will do the work, as this one's speed says nothing of theirs."""
     begun = sum(job.checkpoint_file.exists() for job in left)
-    if begun:
-        say(f"Reusing {jobs - len(left)} of {jobs} trained members, and resuming {begun} more.")
-    elif len(left) < jobs:
-        say(f"Reusing {jobs - len(left)} of {jobs} trained members.")
+    if begun or len(left) < jobs:
+        resuming = f", and resuming {begun} more" if begun else ""
+        say(f"Reusing {jobs - len(left)} of {jobs} trained members{resuming}.")
     if not left:
         return
     if tokens:

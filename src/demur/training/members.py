@@ -62,13 +62,6 @@ def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
     )
 
 
-def require_dask() -> None:
-    try:
-        import distributed  # noqa: F401
-    except ImportError:
-        raise InputError(f'{option("cluster")} needs Dask. Install the extra: pip install ".[cluster]"') from None
-
-
 def check_resources(recipe: Recipe, cluster: str | None) -> None:
     """Fail before any slow work on a device, a backbone name or an extra that is not there."""
     local_runtime(recipe, cluster)
@@ -77,7 +70,10 @@ def check_resources(recipe: Recipe, cluster: str | None) -> None:
     for backbone in recipe.backbone:
         find_backbone(backbone)
     if cluster:
-        require_dask()
+        try:
+            import distributed  # noqa: F401
+        except ImportError:
+            raise InputError(f'{option("cluster")} needs Dask. Install the extra: pip install ".[cluster]"') from None
 
 
 def _digest(values: Ints) -> str:
@@ -197,42 +193,20 @@ class Trainer:
 
     def _job(self, part: Partition, member: int) -> MemberJob:
         recipe, index = self.recipe, member % len(self.trunks)
-        trunk, head, seed, train = (
-            self.trunks[index],
-            self._heads[index],
-            recipe.seed_of(member),
-            self._labelled(part.train),
-        )
-        name = f"{part.name.capitalize()}, member {member + 1}"
+        trunk, head, seed = self.trunks[index], self._heads[index], recipe.seed_of(member)
+        name, train = f"{part.name.capitalize()}, member {member + 1}", self._labelled(part.train)
         if recipe.method == "heads":
-            tokens, steps_like = self._token_tables[index], round(part.step_share * len(train.rows))
-            folder = self._folder(
-                trunk,
-                seed,
-                [train],
-                recipe.heads.model_dump(),
-                head.model_dump(),
-                tokens.extractor.identity,
-                steps_like,
-            )
-            return HeadJob(
-                name, folder, recipe, trunk, seed, train, head, tokens.records, self.table.aspect, steps_like
-            )
+            tokens, steps = self._token_tables[index], round(part.step_share * len(train.rows))
+            depends_on = recipe.heads.model_dump(), head.model_dump(), tokens.extractor.identity, steps
+            folder = self._folder(trunk, seed, [train], *depends_on)
+            return HeadJob(name, folder, recipe, trunk, seed, train, head, tokens.records, self.table.aspect, steps)
         # The first member's embeddings make the gate, so it scores every case.
         to_score = self.cases.row if member == 0 else self.cases.row[part.held_out]
         scored_rows, scored_cases = self.table.rows_of(to_score)
         stop, positive = self._labelled(part.stop), self.cases.positive_indices
         settings = recipe.model_dump(include={"finetune", "augment"})
-        folder = self._folder(
-            trunk,
-            seed,
-            [train, stop],
-            settings,
-            head.model_dump(),
-            positive,
-            self.table.content_of(scored_rows, [trunk.spec.crop]),
-            _digest(scored_cases),
-        )
+        scored = self.table.content_of(scored_rows, [trunk.spec.crop]), _digest(scored_cases)
+        folder = self._folder(trunk, seed, [train, stop], settings, head.model_dump(), positive, *scored)
         return FinetuneJob(name, folder, recipe, trunk, seed, train, self.table, stop, positive, head, scored_rows)
 
     def jobs(self, part: Partition) -> list[MemberJob]:

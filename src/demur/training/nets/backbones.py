@@ -70,14 +70,12 @@ class HubConfig(BaseModel):
 
 
 def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
-    for file in files[:-1]:
-        try:
-            return Path(hf_hub_download(repository, file, revision=revision))
-        except LocalEntryNotFoundError:  # The hub did not answer, so it won't for the next file either.
+    try:
+        return Path(hf_hub_download(repository, files[0], revision=revision))
+    except EntryNotFoundError as error:
+        if len(files) == 1 or isinstance(error, LocalEntryNotFoundError):  # The latter: the hub did not answer.
             raise
-        except EntryNotFoundError:
-            continue
-    return Path(hf_hub_download(repository, files[-1], revision=revision))
+    return _download(repository, revision, files[1:])
 
 
 def fetch(address: str, files: Sequence[str], advice: str) -> Path:

@@ -41,20 +41,14 @@ def _cuda_fault(device: str) -> str:
 _say_once = cache(say)
 
 
-def _best_device() -> str:
-    """Never Apple's MPS, which can't be shared between threads."""
-    if not torch.cuda.device_count():
-        return "cpu"
-    if fault := _cuda_fault("cuda"):
-        _say_once(f"Note: Running on the CPU, because the GPU can't be used: {fault}")
-        return "cpu"
-    return "cuda"
-
-
 def usable_device(device: str) -> str:
     """The best device for `auto`, or the named one once it is known to work."""
-    if device == "auto":
-        return _best_device()
+    if device == "auto":  # Never Apple's MPS, which can't be shared between threads.
+        if not torch.cuda.device_count():
+            return "cpu"
+        if fault := _cuda_fault("cuda"):
+            _say_once(f"Note: Running on the CPU, because the GPU can't be used: {fault}")
+        return "cpu" if fault else "cuda"
     present = ["cpu"]
     if count := torch.cuda.device_count():
         present += ["cuda", *(f"cuda:{index}" for index in range(count))]

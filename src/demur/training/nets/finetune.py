@@ -1,15 +1,17 @@
 """Train a whole network on augmented crops: under a head, or as a prototypical network (Snell et al., 2017)."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 from scipy.special import log_softmax
 from torch import Tensor, nn
@@ -18,17 +20,19 @@ from torch.nn import functional
 from demur.data.patients import Numbers
 from demur.data.recipe import Augment, FewShot, Finetune, Recipe
 from demur.errors import FitError, InputError
+from demur.files import atomic
 from demur.io.images.pixels import Pixels
+from demur.model.cache import read_sealed, seal
 from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
 from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.stats.metrics import Ranking
 from demur.training.nets.devices import autocast, scoring
-from demur.training.nets.fitting import Checkpoint, Examples, History, Trained
-from demur.training.nets.heads import Head, new_head
+from demur.training.nets.heads import Examples, Head, History, Trained, new_head
 from demur.training.nets.network import as_batch
 from demur.training.nets.trunk import Trunk
+from demur.training.nets.weights import serialise
 
 _BLUR_REACH = 2
 
@@ -79,27 +83,21 @@ def augment(crops: Tensor, settings: Augment, generator: torch.Generator) -> Ten
 
 
 @contextmanager
-def _global_seed(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's generators for the CPU and for `device`, and put them back after. No other device is touched."""
+def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
+    """Randomness that depends on the seed and the epoch alone.
+
+    Backbones draw on torch's global generators, so the CPU's and this device's are seeded, and put back after.
+    """
+    rng, device = np.random.default_rng([seed, epoch]), torch.device(runtime.device)
+    global_seed = int(rng.integers(2**62))
     borrowed = nullcontext() if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
-    with torch.random.fork_rng(devices=[]), borrowed:
-        torch.default_generator.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]), borrowed, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        torch.default_generator.manual_seed(global_seed)
         if device.type == "cuda":
             with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+                torch.cuda.manual_seed(global_seed)
         elif device.type == "mps":
-            torch.mps.manual_seed(seed)
-        yield
-
-
-@contextmanager
-def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
-    """Randomness that depends on the seed and the epoch alone. Backbones draw on torch's global generator."""
-    rng = np.random.default_rng([seed, epoch])
-    with (
-        _global_seed(int(rng.integers(2**62)), torch.device(runtime.device)),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True),
-    ):
+            torch.mps.manual_seed(global_seed)
         yield rng, torch.Generator().manual_seed(int(rng.integers(2**62)))
 
 
@@ -202,6 +200,61 @@ class Finetuner:
         else:
             monitored = Ranking.of(np.isin(classes, examples.positive), score).areas(rows)[1]
         return {"stop_loss": float(-log_probability[rows, classes].mean()), "monitored": float(monitored)}
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+@dataclass
+class Checkpoint:
+    """A network, its optimiser, its best weights so far and a line of history for each finished epoch.
+
+    Schedules and early stopping are worked out from the history, and each epoch seeds its own
+    randomness, so nothing else is needed to carry on exactly.
+    """
+
+    path: Path
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+    history: History = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def resume(self) -> None:
+        """Carry on from the file, if there is one. A damaged one is dropped, and nothing is taken from it."""
+        if not self.path.exists():
+            return
+        content = read_sealed(self.path)
+        if content is None:
+            say(f"Note: The checkpoint {self.path} is damaged, so this member's training starts again.")
+            self.path.unlink()
+            return
+        tensors = safetensors.torch.load(bytes(content))
+        self.network.load_state_dict(_under("now.", tensors))
+        self.best, self.history = _under("best.", tensors), json.loads(tensors["history"].numpy().tobytes())
+        state = self.optimizer.state_dict()
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
+            # The fused optimiser walks memory in order, so its moments must be laid out as their parameter is.
+            if saved := _under(f"optimizer.{index}.", tensors):
+                state["state"][index] = {
+                    name: value if name == "step" else torch.empty_like(parameter).copy_(value)
+                    for name, value in saved.items()
+                }
+        self.optimizer.load_state_dict(state)
+
+    def finish_epoch(self, record: dict[str, float], is_best: bool) -> None:
+        self.history.append(record)
+        now = self.network.state_dict()
+        if is_best:
+            self.best = {name: tensor.to("cpu", copy=True) for name, tensor in now.items()}
+        groups = {"now": now, "best": self.best}
+        groups |= {f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
+        tensors = {f"{group}.{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
+        tensors["history"] = torch.frombuffer(bytearray(json.dumps(self.history).encode()), dtype=torch.uint8)
+        content = serialise(tensors)
+        with atomic(self.path) as scratch, scratch.open("wb") as file:
+            file.writelines([content, seal(self.path, content)])
 
 
 @dataclass(frozen=True)

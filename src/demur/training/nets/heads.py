@@ -4,19 +4,26 @@ A head takes a feature map and the box's aspect, and gives `(batch, passes, clas
 comes from a generator of its own, so members can train side by side in threads.
 """
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.data.recipe import Heads
+from demur.data.recipe import Finding, Heads
 from demur.model.runtime import Runtime
 from demur.model.specs import ASPECT_GAIN, ASPECT_LIMIT, TOKEN_STEPS, HeadSpec
-from demur.stats.arrays import Ints
+from demur.stats.arrays import Floats, Ints
 from demur.training.nets.devices import autocast, float_type
-from demur.training.nets.fitting import Examples, Trained, fit_one_cycle
 from demur.training.nets.weights import Exportable
+
+History = list[dict[str, float]]
+_WARM_UP = 0.3
 
 
 class Dropout(nn.Module):
@@ -191,6 +198,64 @@ def _loss(logits: Tensor, classes: Tensor, settings: Heads) -> Tensor:
     if len(logits) == 1:
         return loss
     return loss + settings.agreement * (logits[0] - logits[1]).var(dim=1).mean()
+
+
+@dataclass(frozen=True)
+class Examples:
+    """`inputs` and `aspect` have a row for every view. Labels exist only for the rows that may use them."""
+
+    inputs: NDArray[Any]
+    aspect: Floats
+    train: Ints
+    train_classes: Ints
+    stop: Ints
+    stop_classes: Ints
+    positive: list[int]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`trunk` is None where it stayed frozen, and `head` where there is none."""
+
+    history: History
+    head: Exportable | None = None
+    trunk: Exportable | None = None
+
+
+def _one_cycle(progress: float) -> float:
+    """The learning rate's share of its peak: a cosine up from a 25th, then a cosine down to nothing."""
+    if progress < _WARM_UP:
+        return 0.04 + 0.96 * (1 - math.cos(math.pi * progress / _WARM_UP)) / 2
+    return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
+
+
+def fit_one_cycle(
+    head: Exportable,
+    loss_of: Callable[[Ints, int], Tensor],
+    count: int,
+    steps_like: int,
+    settings: Heads | Finding,
+    rng: np.random.Generator,
+) -> Trained:
+    """Train a light head on `count` examples, for the steps that `steps_like` would take, or else its own.
+
+    `loss_of` takes a batch of examples' numbers, and the epoch. The last epoch may be partial.
+    """
+    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
+    per_epoch, like = math.ceil(count / settings.batch), math.ceil((steps_like or count) / settings.batch)
+    steps = like * max(settings.epochs, math.ceil(settings.min_steps / like))  # Small cohorts get more epochs.
+    epochs, history = steps / per_epoch, []
+    for epoch in range(math.ceil(epochs)):
+        losses = []
+        for step, batch in enumerate(np.array_split(rng.permutation(count), per_epoch)[: steps - epoch * per_epoch]):
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / per_epoch) / epochs)
+            loss = loss_of(batch, epoch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        history.append({"epoch": epoch + 1.0, "loss": float(torch.stack(losses).mean())})
+    return Trained(history, head.eval())
 
 
 def fit_head(

@@ -16,17 +16,14 @@ from torch.nn import functional
 
 from demur.data.policy import Scaling
 from demur.io.images.pixels import Pixels
-from demur.model.cache import Cache
 from demur.model.engine.graph import Array, Forward
 from demur.model.networks import StoredNetwork
 from demur.model.runtime import Runtime
-from demur.model.specs import FinderSpec, HeadSpec, TrunkSpec
+from demur.model.specs import HeadSpec, TrunkSpec
 from demur.stats.arrays import Floats
 from demur.training.nets.devices import scoring
-from demur.training.nets.finder import FinderHead
 from demur.training.nets.heads import AnyHead, TokenHead, new_head
 from demur.training.nets.trunk import Trunk
-from demur.training.nets.weights import graph_of
 
 
 def as_batch(images: Sequence[Pixels], runtime: Runtime) -> Tensor:
@@ -63,13 +60,6 @@ class TorchTrunk:
                 features = features.float().mean(dim=(1, 2), keepdim=True)
             kept = torch.unflatten(features, 0, (views, -1)).transpose(0, 1)[: len(crops)]
             return kept.to("cpu", torch.float16 if self.spec.layers else torch.float32).contiguous().numpy()
-
-
-def exported_graph(spec: TrunkSpec | HeadSpec | FinderSpec, file: Path) -> bytes:
-    """The ONNX graph for weights that were stored without one."""
-    if isinstance(spec, TrunkSpec):
-        return graph_of(Trunk.load(spec, file), Cache())
-    return graph_of((new_head(spec) if isinstance(spec, HeadSpec) else FinderHead(spec)).eval(), Cache())
 
 
 def _load_head(spec: HeadSpec, file: Path) -> AnyHead:
