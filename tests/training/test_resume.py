@@ -16,7 +16,7 @@ import demur
 from demur.io.phantoms import write_phantoms
 from demur.model.runtime import Runtime
 from demur.training import members
-from demur.training.nets import heads as fitting
+from demur.training.nets import finetune
 from demur.workers import thread_count, use_threads
 
 pytestmark = pytest.mark.slow
@@ -64,15 +64,15 @@ def test_a_run_killed_mid_epoch_carries_on(cohort, unbroken, tmp_path, capsys):
 
 
 def test_a_full_disk_is_a_message_and_a_changed_recipe_is_noticed(cohort, unbroken, tmp_path, monkeypatch, capsys):
-    save, saves = fitting.save_tensors, iter(range(100))
+    save, saves = finetune.serialise, iter(range(100))
 
-    def save_until_full(tensors, path):
+    def save_until_full(tensors):
         if next(saves) >= 2:
             raise OSError(errno.ENOSPC, "No space left on device")
-        save(tensors, path)
+        return save(tensors)
 
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "save_tensors", save_until_full)
+        patch.setattr(finetune, "serialise", save_until_full)
         assert run(*command(cohort, tmp_path, SETTINGS | {"finetune.learning_rate": 0.1})) == 2
     assert "run the same command again" in capsys.readouterr().err
     assert run(*command(cohort, tmp_path)) == 0
