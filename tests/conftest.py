@@ -88,6 +88,13 @@ def rows(phantoms):
     return table.assign(image=[str(phantoms.parent / image) for image in table.image])
 
 
+@pytest.fixture
+def new_rows(like_phantoms):
+    """Like `rows`, of 120 images that `model` has not seen."""
+    table = pd.read_csv(like_phantoms)
+    return table.assign(image=[str(like_phantoms.parent / image) for image in table.image])
+
+
 @pytest.fixture(scope="session")
 def trained(phantoms, tmp_path_factory):
     return demur.train(phantoms, tmp_path_factory.mktemp("run"), recipe="thyroid", overrides=TINY)

@@ -146,7 +146,6 @@ def texts_in(node):
                 yield from texts_in(child)
 
 
-@pytest.mark.skip(reason="Some messages still spell their flags.")
 def test_only_the_command_line_spells_flags():
     """Other modules name an option through `demur.errors.option`, unless they offer a whole command to run."""
     package, whole_command = ROOT / "src/demur", re.compile(rf"\bdemur ({'|'.join(COMMANDS)})( \S*[^\s.,])+")

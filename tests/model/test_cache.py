@@ -50,7 +50,7 @@ def test_each_crop_goes_through_the_trunk_once_whatever_the_command(rows, tmp_pa
     site.loc[101, "xmin"] -= 5
     demur.monitor(model, site, tmp_path / "monitor", **options)
     assert through_the_trunk() == 1
-    assert tested.predictions.probability.tolist() == demur.load(model).predict(rows[90:130]).probability.tolist()
+    assert tested.predictions.probability.tolist() == demur.load(model).predict(rows[100:130]).probability.tolist()
 
 
 def test_predict_stores_nothing_unless_asked(model, rows, tmp_path, monkeypatch):
@@ -124,10 +124,12 @@ def test_clearing_removes_our_entries_old_and_new_and_nothing_else(tmp_path, cap
     assert [path.name for path, content in contents(tmp_path).items() if content] == ["list.txt"]
 
 
-def test_evaluate_goes_on_where_the_default_cache_cannot_be_made(model, rows, tmp_path, monkeypatch):
+def test_evaluate_goes_on_where_the_default_cache_cannot_be_made(model, new_rows, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("DEMUR_CACHE", str(tmp_path / "file/cache"))
-    assert "No features are kept" in " ".join(demur.evaluate(model, rows[:12], tmp_path / "out").findings["notices"])
+    assert "No features are kept" in " ".join(
+        demur.evaluate(model, new_rows[:12], tmp_path / "out").findings["notices"]
+    )
 
 
 @pytest.mark.slow

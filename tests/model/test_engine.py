@@ -208,4 +208,4 @@ def test_without_its_int8_a_model_runs_in_fp32_and_says_so(in_int8, rows, tmp_pa
         monkeypatch.setattr(
             dinov2, "int8_product", lambda graph, x, weight, bias=None: product(graph, x, -weight, bias)
         )
-    assert predicted("fallen back") == plain and plain[1] and not usual[1] and usual[0] != plain[0]
+    assert predicted("fallen back") == (plain[0], True) and not (plain[1] or usual[1]) and usual[0] != plain[0]

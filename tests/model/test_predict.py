@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from demur.errors import InputError, ModelError
 from demur.io.images.crops import cut, log_aspect
 from demur.io.phantoms import write_phantoms
 from demur.model.card import FORMAT
-from demur.model.folder import probe_logits, probe_picture, read_weights
+from demur.model.folder import probe_logits, probe_picture, read_card, read_weights
 from demur.model.loaded import predictor_of
 from demur.model.networks import EngineTrunk
 from demur.model.runtime import PLAIN
@@ -74,11 +75,11 @@ def test_no_case_is_dropped_and_odd_ones_go_to_review(model, tmp_path, capsys):
         model.predict(tmp_path / "in/broken.png")
 
 
-def test_a_model_of_lesions_gives_a_whole_frame_no_tier(model, lesion_crop, rows, tmp_path, capsys):
+def test_a_model_of_lesions_gives_a_whole_frame_no_tier(model, lesion_crop, new_rows, tmp_path, capsys):
     frame, crop = model.predict(lesion_crop).iloc[0], model.predict(lesion_crop, cropped=True).iloc[0]
     assert (frame.tier, frame.reason, crop.tier) == ("review", "no_box", "rule_in")
     assert frame.probability == crop.probability and "with 30% of its width" in capsys.readouterr().err
-    frames = rows[:40].drop(columns=EDGES)
+    frames = new_rows[:40].drop(columns=EDGES)
     tested = demur.evaluate(model, frames, tmp_path / "test").findings
     assert (
         set(tested["triage"]["reasons"]) <= {"no_box", "unfamiliar"}
@@ -120,7 +121,7 @@ def test_the_probe_checks_the_network_that_serves(model, monkeypatch, precision)
         demur.load(model.path, precision=precision)
 
 
-def test_a_new_model_has_the_keys_of_its_format_and_no_others(finder_model):
+def test_a_new_model_has_the_keys_of_its_format_and_only_more_that_have_defaults(finder_model):
     def keys(value, path=""):
         if isinstance(value, list):
             return {path}.union(*(keys(item, path) for item in value))
@@ -129,7 +130,8 @@ def test_a_new_model_has_the_keys_of_its_format_and_no_others(finder_model):
         return set().union(*(keys(item, f"{path}.{name}") for name, item in value.items()))
 
     stored = ROOT / "tests" / "formats" / str(FORMAT) / "model"
-    assert keys(finder_model.card.model_dump()) == keys(json.loads((stored / "model.json").read_text()))
+    written, read = json.loads((stored / "model.json").read_text()), read_card(stored).model_dump()
+    assert keys(written) <= keys(read) == keys(finder_model.card.model_dump())
 
 
 def test_a_lesions_logits_are_pooled_before_calibration(model, like_phantoms):
@@ -156,17 +158,19 @@ def test_an_output_never_lands_on_an_input(model, like_phantoms):
 def test_the_model_folder_holds_no_patient_id_path_or_pickle(model, phantoms):
     text = (model.path / "model.json").read_text()
     assert "synthetic-first" not in text and str(phantoms.parent.parent) not in text
-    assert {path.suffix for path in model.path.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in model.path.iterdir()} == {".json", ".safetensors", ".onnx"}
+    assert not any(b"site-packages" in graph.read_bytes() for graph in model.path.glob("*.onnx"))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda card: card.update(format=FORMAT + 1), "Upgrade"),
-        (lambda card: card.pop("policy"), "damaged: policy"),
-        (lambda card: card["provenance"]["findings"].pop("metrics"), "damaged: provenance"),
+        (lambda card: card["certificates"][0].pop("policy"), "damaged: certificates.0.policy"),
+        (lambda card: card["certificates"][0]["performance"].pop("metrics"), "damaged: certificates.0.performance"),
         (lambda card: card["checksums"].update({"head-1.safetensors": "0"}), "fails its checksum"),
-        (lambda card: card["trunks"][0].update(mean=[0.1] * 3), "probe image"),
+        (lambda card: card["checksums"].update({"trunk-1.onnx": "0"}), "fails its checksum"),
+        (lambda card: card["trunks"][0]["crop"].update(margin=0.0), "probe image"),
     ],
 )
 def test_a_damaged_model_is_refused(model, tmp_path, change, message):
@@ -175,6 +179,18 @@ def test_a_damaged_model_is_refused(model, tmp_path, change, message):
     (tmp_path / "model/model.json").write_text(json.dumps(card))
     with pytest.raises(ModelError, match=message):
         demur.load(tmp_path / "model")
+
+
+def test_an_edited_mean_moves_no_answer_and_stops_the_heat_maps(model, rows, tmp_path):
+    """The graph has its own copy of the mean, under a checksum. Only torch reads the one in `model.json`."""
+    card = json.loads((shutil.copytree(model.path, tmp_path / "model") / "model.json").read_text())
+    card["trunks"][0].update(mean=[0.1] * 3)
+    (tmp_path / "model/model.json").write_text(json.dumps(card))
+    edited, view = demur.load(tmp_path / "model"), View(Path(rows.image[0]))
+    assert edited.predict(rows[:5]).probability.tolist() == model.predict(rows[:5]).probability.tolist()
+    assert predictor_of(model).explainer(view, [1], True) is not None
+    with pytest.raises(ModelError, match="probe image"):
+        predictor_of(edited).explainer(view, [1], True)
 
 
 def test_the_probe_notices_a_change_in_resizing(model, monkeypatch):
@@ -190,6 +206,9 @@ def test_a_stored_model_of_each_format_gives_its_stored_answers_with_no_network(
     folder = ROOT / "tests" / "formats" / str(version)
     stored, expected = demur.load(folder / "model", precision="fp32"), pd.read_csv(folder / "expected.csv")
     table = stored.predict(folder / "cohort.csv")
+    if version == 2:  # Adapted on boxed cases alone, which left the first site's thresholds for found boxes.
+        expected.loc[4:, "tier"] = "review"
+        assert table.reason[4:].tolist() == ["no_certificate"] * 2
     assert table.tier.tolist() == expected.tier.tolist()
     for name in ("probability", "unfamiliarity", "member_2"):
         assert table[name].to_numpy() == pytest.approx(expected[name], abs=1e-3)

@@ -37,6 +37,7 @@ def separated(unknown):
     return Triaged(
         label=label,
         unknown=np.isin(np.arange(400), unknown),
+        unblinded=np.full(400, False),
         patient=np.arange(400),
         attributed=np.full(400, True),
         independent=np.full(400, True),

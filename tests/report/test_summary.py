@@ -98,8 +98,8 @@ def test_a_journal_gets_each_table_as_csv_and_figures_at_300_dpi(trained):
     assert Image.open(trained.out / "figures/reliability.png").info["dpi"] == pytest.approx((300, 300), abs=0.1)
 
 
-def test_the_characteristics_are_by_site_and_outcome_and_name_no_patient(model, rows, tmp_path):
-    table = rows[:120].assign(age=range(120), centre=["a", "b"] * 60, surname=["Xu", "Roe", "Poe"] * 40)
+def test_the_characteristics_are_by_site_and_outcome_and_name_no_patient(model, new_rows, tmp_path):
+    table = new_rows[:120].assign(age=range(120), centre=["a", "b"] * 60, surname=["Xu", "Roe", "Poe"] * 40)
     demur.evaluate(model, table, tmp_path, site="centre")
     found = pd.read_csv(tmp_path / "tables/cohort-characteristics.csv", index_col=0)
     ages = table.age[(table.centre == "b") & (table.label == "malignant")]
@@ -108,9 +108,9 @@ def test_the_characteristics_are_by_site_and_outcome_and_name_no_patient(model, 
     assert "Roe" not in (tmp_path / "report.html").read_text()
 
 
-def test_a_cohort_without_patient_ids_says_so_in_the_verdict(model, rows, tmp_path):
+def test_a_cohort_without_patient_ids_says_so_in_the_verdict(model, new_rows, tmp_path):
     named, unnamed = (
         demur.evaluate(model, table, tmp_path / name).summary
-        for name, table in (("named", rows[:40]), ("unnamed", rows[:40].drop(columns="patient")))
+        for name, table in (("named", new_rows[:40]), ("unnamed", new_rows[:40].drop(columns="patient")))
     )
     assert [any("independence is assumed" in line for line in own) for own in (named, unnamed)] == [False, True]

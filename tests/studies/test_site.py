@@ -34,7 +34,7 @@ def test_an_external_test_fails_at_a_shifted_site(model, site, tmp_path):
         age=rng.integers(20, 80, len(site)),
         tirads=np.array(["3", "4a", "4b", "5"])[grade],
     )
-    with pytest.raises(InputError, match="--label-map"):
+    with pytest.raises(InputError, match="label_map="):
         demur.evaluate(model, saved(site, tmp_path), tmp_path / "out")
     result = demur.evaluate(
         model,
@@ -71,7 +71,7 @@ def test_a_tier_that_keeps_its_sensitivity_fails_above_its_ceiling(model):
 
 
 def test_adapt_certifies_only_the_models_own_outcome(model, shifted_phantoms, tmp_path):
-    with pytest.raises(InputError, match=r"other way round.*--label-map"):
+    with pytest.raises(InputError, match=r"other way round.*label_map="):
         demur.adapt(model, shifted_phantoms, tmp_path, positive="benign")
     assert not (tmp_path / "model").exists()
 
@@ -82,10 +82,10 @@ def test_training_images_are_noticed_under_any_name_and_container(model, rows, s
     )
     cohort = saved(pd.concat([rows[:1].assign(image=str(copy), patient=""), site[:40]]), tmp_path)
     tested = demur.evaluate(model, cohort, tmp_path / "test", images=False, resize="letterbox")
-    assert "1 of these 41" in tested.findings["warnings"][0]
+    assert (tested.findings["cases"], tested.findings["left_out"][0]["id"]) == (40, "renamed")
     assert "image/jpeg" not in (tested.out / "report.html").read_text()
     assert not any(b"ID-8841" in content or b"Doe^" in content for content in contents(tested.out).values())
-    assert (tested.predictions.probability != model.predict(cohort).probability).all()
+    assert (tested.predictions.probability.to_numpy() != model.predict(cohort).probability[1:]).all()
     adapted = demur.adapt(model, cohort, tmp_path / "adapt").findings
     assert (adapted["cases"], adapted["left_out"][0]["id"]) == (40, "renamed")
 

@@ -62,8 +62,8 @@ def test_files_and_a_column_give_the_same_sites(three, tmp_path):
     )
 
 
-def test_a_column_called_site_is_not_the_hospital_unless_named(model, rows, tmp_path):
-    lobes = rows[:80].assign(site=["left", "right"] * 40)
+def test_a_column_called_site_is_not_the_hospital_unless_named(model, new_rows, tmp_path):
+    lobes = new_rows[:80].assign(site=["left", "right"] * 40)
     assert demur.evaluate(model, lobes, tmp_path / "plain").findings["sites"] is None
     assert len(demur.evaluate(model, lobes, tmp_path / "named", site="site").findings["sites"]["results"]) == 2
     with pytest.raises(InputError, match="is empty in 1 of 80 rows"):

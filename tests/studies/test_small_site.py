@@ -162,9 +162,9 @@ def test_a_word_for_an_awaited_label_never_counts_as_negative(model, planned, po
     def pending(table):
         return table.assign(label=table.label.astype(str).mask(np.arange(len(table)) < 5, "pending"))
 
-    with pytest.raises(InputError, match="--label-map=pending=NA"):
+    with pytest.raises(InputError, match=r"label_map={'pending': 'NA'}"):
         demur.evaluate(model, pending(pool[:40]), tmp_path / "out", sequential=True, positive="1")
-    with pytest.raises(InputError, match="--label-map=pending=NA"):
+    with pytest.raises(InputError, match=r"label_map={'pending': 'NA'}"):
         adapt(model, pending(labelled), planned, tmp_path / "out", positive="1")
     assert (
         adapt(model, pending(labelled), planned, tmp_path / "out", label_map={"pending": "NA"}).findings["missing"] == 5

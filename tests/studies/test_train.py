@@ -15,8 +15,10 @@ from helpers import TINY, TINY_FINETUNE, contents, cross_validated, flags, run, 
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import demur
+from demur.data.policy import RuleIn
 from demur.errors import InputError
 from demur.model.loaded import predictor_of
+from demur.stats.certify import choose_tier
 from demur.training.partitions import fold_tests, partition, partitions
 
 COLUMNS = (
@@ -75,9 +77,18 @@ def test_an_option_from_the_table_reuses_the_members_and_gives_its_row(trained, 
 
 def test_shuffled_labels_give_chance_and_close_both_tiers(rows, tmp_path):
     rows.assign(label=np.random.default_rng(0).permutation(rows.label)).to_csv(tmp_path / "m.csv", index=False)
-    found = demur.train(tmp_path / "m.csv", tmp_path / "run", overrides=TINY).findings
+    found = demur.train(
+        tmp_path / "m.csv", tmp_path / "run", overrides=TINY | {"policy.rule_in.metric": "ppv"}
+    ).findings
     assert 0.38 < found["metrics"]["auroc"]["value"] < 0.6
     assert found["policy"]["rule_out"]["threshold"] is found["policy"]["rule_in"]["threshold"] is None
+
+
+def test_shuffled_labels_open_rule_in_by_specificity_no_more_often_than_its_error_level():
+    """Any score has a threshold with that specificity. Only the test of the tier's risk, at 5%, keeps it closed."""
+    rng, goal = np.random.default_rng(0), RuleIn(metric="specificity", target=0.8)
+    tiers = [choose_tier(rng.random(360) < 0.5, rng.random(360), goal) for _ in range(500)]
+    assert np.mean([tier.threshold is not None for tier in tiers]) < 0.07
 
 
 @pytest.mark.slow

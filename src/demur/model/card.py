@@ -231,6 +231,11 @@ class ModelCard(Strict):
         return self.finder is not None
 
     @property
+    def empty_frames(self) -> int:
+        """How many frames without a lesion it learned from."""
+        return self.finder.empty_frames if self.finder else 0
+
+    @property
     def adaptation_images(self) -> set[str]:
         return {image for own in self.certificates if own.adaptation for image in own.adaptation.images}
 

@@ -1,7 +1,7 @@
 """Grad-CAM pictures of a case."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -33,10 +33,16 @@ class Explanation(NamedTuple):
 
 
 class Explainer:
-    """Gradients need torch, which is loaded for the first picture and not before."""
+    """Gradients need torch, which is loaded for the first picture and not before. `check` runs then too."""
 
-    def __init__(self, stored: StoredNetwork, runtime: Runtime, scalings: Sequence[Scaling]) -> None:
-        self._stored, self._runtime, self._scalings = stored, runtime, scalings
+    def __init__(
+        self,
+        stored: StoredNetwork,
+        runtime: Runtime,
+        scalings: Sequence[Scaling],
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._stored, self._runtime, self._scalings, self._check = stored, runtime, scalings, check
         self._network: Network | None = None
         self._loading = threading.Lock()
 
@@ -54,7 +60,9 @@ class Explainer:
         members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
         scalings = {at: self._scalings[at] for at in (members if whole_ensemble else members[:1])}
         with self._loading:
-            self._network = self._network or Network(self._stored, self._runtime)
+            if self._network is None:
+                self._check()
+                self._network = Network(self._stored, self._runtime)
         heat = self._network.gradcam(crops[first], towards, scalings)
         crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
         coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])

@@ -131,6 +131,13 @@ def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
         )
 
 
+def check_in_torch(folder: Path, card: ModelCard, network: StoredNetwork) -> None:
+    """Torch builds a trunk from `model.json` and timm, so a graph that passes the probe does not vouch for it."""
+    from demur.training.nets.network import TorchTrunk
+
+    check_probe(folder, card, Scorer.of(network, [""] * len(network.trunks), PLAIN, TorchTrunk.load))
+
+
 def runtime_for(card: ModelCard, device: str, precision: str) -> Runtime:
     """`auto` is the quickest arithmetic that the model has a certificate for."""
     certified = {own.scope.arithmetic for own in card.certificates if own.in_force}

@@ -26,7 +26,7 @@ from demur.model.card import Arithmetic, Boxes, Certificate, ModelCard, Unit, ar
 from demur.model.decide import Decider, Decisions, Measured, lesion_distances
 from demur.model.explain import Explainer
 from demur.model.finder import LesionFinder
-from demur.model.folder import CARD_FILE, open_scorer, read_card, read_weights, runtime_for
+from demur.model.folder import CARD_FILE, check_in_torch, open_scorer, read_card, read_weights, runtime_for
 from demur.model.scoring import ScoredCase, Scorer, batched, crop_piece, pieces
 from demur.options import CaseOptions
 from demur.progress import Notices, track
@@ -59,7 +59,8 @@ class Predictor:
         if card.random_weights:
             notices.append(RANDOM_WEIGHTS)
         model_id, finder = file_digest(path / CARD_FILE)[:16], LesionFinder.load(path, card, scorer.runtime)
-        explainer = Explainer(network, scorer.runtime, card.certificate.calibrations)
+        check = partial(check_in_torch, path, card, network)
+        explainer = Explainer(network, scorer.runtime, card.certificate.calibrations, check)
         return cls(path, model_id, card, explainer, familiarity, scorer, finder, notices)
 
     @property

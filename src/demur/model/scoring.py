@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -15,8 +16,9 @@ from demur.io.loading import load_view
 from demur.io.slides import expand
 from demur.model.cache import Cache
 from demur.model.card import Boxes, Unit
-from demur.model.networks import Extractor, FrozenHeads, StoredNetwork, frozen_heads, frozen_trunk
+from demur.model.networks import Extractor, FrozenHeads, FrozenTrunk, StoredNetwork, frozen_heads, frozen_trunk
 from demur.model.runtime import Runtime
+from demur.model.specs import TrunkSpec
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
 
@@ -130,11 +132,17 @@ class Scorer:
     readout: FrozenHeads
 
     @classmethod
-    def of(cls, network: StoredNetwork, weights_digests: Sequence[str], runtime: Runtime) -> "Scorer":
+    def of(
+        cls,
+        network: StoredNetwork,
+        weights_digests: Sequence[str],
+        runtime: Runtime,
+        open_trunk: Callable[[TrunkSpec, Path, Runtime], FrozenTrunk] = frozen_trunk,
+    ) -> "Scorer":
         views = {member.trunk: len(member.views) for member in network.members}
         trunks = zip(network.trunks, network.trunk_files, weights_digests, strict=True)
         extractors = [
-            Extractor(frozen_trunk(spec, file, runtime), digest, views[index], runtime)
+            Extractor(open_trunk(spec, file, runtime), digest, views[index], runtime)
             for index, (spec, file, digest) in enumerate(trunks)
         ]
         heads = frozen_heads(network.members, network.head_files)

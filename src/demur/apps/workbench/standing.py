@@ -207,9 +207,9 @@ def _learned(card: ModelCard, rows: dict[str, str]) -> list[str]:
         recipe = made.recipe_outline.name
         meant = f", which is meant for {images}" if (images := _MEANT_FOR.get(recipe.partition("-")[0])) else ""
         sentences.append(f"Whoever trained it did not describe those images. Its recipe is “{recipe}”{meant}.")
-    if card.finder:
+    if card.finds_lesions:
         sentences.append(
-            f"It finds the lesion in a frame with no box, and saw {card.finder.empty_frames:,} frames without one."
+            f"It finds the lesion in a frame with no box, and saw {card.empty_frames:,} frames without one."
         )
     return list(filter(None, sentences))
 

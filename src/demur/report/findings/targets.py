@@ -11,6 +11,7 @@ from scipy.special import expit
 from demur.data.patients import assign_parts
 from demur.data.performance import Number, Rates, Record
 from demur.data.policy import Evidence, Metric, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, TierName
+from demur.errors import flag, option
 from demur.report.findings.performance import Triaged, rates
 from demur.report.text import METRIC_NAMES, TIER_NAMES, goal_in_words, percent, roughly
 from demur.stats.arrays import Bools, Ints, Words
@@ -77,14 +78,19 @@ def _available(metric: str, positives: int, negatives: int) -> int:
     return positives if metric in ("sensitivity", "ppv") else negatives
 
 
-def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> str:
-    """The `--set` options that turn `current` into a certified policy with this goal."""
-    flags = []
+def _overrides(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> dict[str, object]:
+    """The settings that turn `current` into a certified policy with this goal."""
+    changed: dict[str, object] = {}
     if current.kind != "certified":
-        flags.append("policy.kind=certified")
+        changed["policy.kind"] = "certified"
     if goal.metric != current.goals[name].metric:
-        flags.append(f"policy.{name}.metric={goal.metric}")
-    return " ".join(f"--set {flag}" for flag in [*flags, f"policy.{name}.target={goal.target:g}"])
+        changed[f"policy.{name}.metric"] = goal.metric
+    return changed | {f"policy.{name}.target": float(f"{goal.target:g}")}
+
+
+def set_flags(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> str:
+    """Those settings as part of a command line, whoever called: they end commands that a report offers."""
+    return " ".join(f"{flag('overrides')} {key}={value}" for key, value in _overrides(name, goal, current).items())
 
 
 def capacity(positives: int, patients: int, settings: PolicySettings) -> list[str]:
@@ -103,8 +109,8 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
         if have >= need:
             lines.append(f"{line}: within reach, if the model makes few enough errors.")
         elif best := best_target(have, goal.confidence):
-            flags = set_flags(name, goal.model_copy(update={"target": best}), settings)
-            lines.append(f"{line}, so it will stay closed. {have} could certify {percent(best)}: try {flags}")
+            eased = option("overrides", _overrides(name, goal.model_copy(update={"target": best}), settings))
+            lines.append(f"{line}, so it will stay closed. {have} could certify {percent(best)}: try {eased}")
         else:
             lines.append(f"{line}, so it will stay closed. {have} are too few for any target of 80% or more.")
     return lines

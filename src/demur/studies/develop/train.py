@@ -117,7 +117,7 @@ def _test_final_model(trainer: Trainer, test: CheckedCohort, kept: list[str], ru
     return frozen_test(scored.triaged(scored.decisions), scored.certificate)
 
 
-class _Request(NamedTuple):
+class _Outputs(NamedTuple):
     """What is asked of the outputs, and where they go."""
 
     about: Named
@@ -127,7 +127,7 @@ class _Request(NamedTuple):
 
 
 def _study(
-    trainer: Trainer, find: FindBoxes | None, everyone: CheckedCohort, test: CheckedCohort | None, request: _Request
+    trainer: Trainer, find: FindBoxes | None, everyone: CheckedCohort, test: CheckedCohort | None, request: _Outputs
 ) -> Result:
     recipe, run = trainer.recipe, request.run
     by_site = plan_sites(everyone, recipe, run.notices)
@@ -196,7 +196,7 @@ def train(options: TrainOptions) -> Result:
         refuse_chosen(read.cases.id, read.extra)
         check_classes_early(read, names(options.positive))
         notices.add(*asked.check(other_columns(read)))
-        request = _Request(about, asked, kept_columns(read.extra, names(options.keep)), run)
+        request = _Outputs(about, asked, kept_columns(read.extra, names(options.keep)), run)
         search = box_search(options, plan, read, store, run)
         trunks = store_trunks(plan, store, notices)
         crops = [trunk.spec.crop for trunk in ([*trunks, search.trunk] if search else trunks)]

@@ -1,4 +1,4 @@
-"""The report of `adapt --plan`. Chosen cases are no fair sample, so each figure is weighted or is the pool's."""
+"""The report of `adapt` after a plan. Chosen cases are no fair sample, so each figure is weighted or is the pool's."""
 
 from collections.abc import Sequence
 from typing import Literal
