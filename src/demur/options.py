@@ -318,7 +318,7 @@ class ServeOptions(DeviceOptions, Reading, DicomOptions):
     ] = None
 
 
-class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions, PositiveOptions):
+class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions):
     source: SitesArgument
     _: KW_ONLY
     mask_cases: Annotated[

@@ -143,7 +143,11 @@ def _flow_chart(cases: Triaged, terms: Terms) -> Chart:
         return [step("review", f"Review: {REASONS[reason]}", cases.reason == reason) for reason in given]
 
     decided = [step(name, terms.tier(name), cases.tier == name) for name in TIER_NAMES]
-    steps = [*reviewed(*GATE_REASONS, "disagreement"), *decided, *reviewed("tier_closed", "gray_zone")]
+    steps = [
+        *reviewed("no_certificate", *GATE_REASONS, "disagreement"),
+        *decided,
+        *reviewed("tier_closed", "gray_zone"),
+    ]
     caption = (
         "The flow of cases, top to bottom: each coloured bar leaves at that gate or tier, and the pale bar goes on."
     )

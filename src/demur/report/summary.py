@@ -271,6 +271,11 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
     not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")
     if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.certificate.policy.tiers.values()):
         not_promised.append("That its answers are right as often where the disease is rarer or commoner.")
+    if unknown := card.certificate.policy.unknown:
+        not_promised.append(
+            f"That every label is sound. For {unknown:,} of the patients behind its thresholds the label was missing, "
+            "or given by someone who had seen its answer. Each of those was counted against it."
+        )
     if unnamed_here or any(source.without_patient for source in _behind_thresholds(card)):
         not_promised.append(
             "That the patients all differ. Some cases, in training or in testing, had no patient id, which can "

@@ -237,7 +237,9 @@ def scope_verdicts(card: ModelCard, adapted: bool) -> list[Verdict]:
     """Which certificate a report is of, wherever the model has one for other cases too, or none for these."""
     own, *others = card.certificates
     if not own.in_force:
-        text = f"The model has no certificate for {own.scope}, so it decides none of them. demur adapt can earn one."
+        text = f"The model has no certificate for {own.scope}, so it decides none of them. "
+        text += f"It has one for {'; '.join(str(other.scope) for other in others if other.in_force)}. "
+        text += "demur adapt can earn one for these."
         return [Verdict("closed", text)]
     if not adapted:
         has_other_kinds = any(other.scope.cases != own.scope.cases for other in others)

@@ -60,7 +60,7 @@ def read_cohort(options: ReadCohortOptions) -> Cohort:
     """Read a cohort once, to look at it and to give it to any function in place of its path."""
     sources, naming = named_inputs(options.source, options, options.site)
     by_component = options.mask_cases == "components"
-    purpose = reading.Purpose(names(options.positive), (), by_component, rests_on_labels=False, naming=naming)
+    purpose = reading.Purpose(mask_components=by_component, rests_on_labels=False, naming=naming)
     return reading.read_cohort(sources, ReadOptions.of(options), Notices(), purpose)
 
 

@@ -137,6 +137,9 @@ def _from_a_fair_sample(site: ScoredCohort, request: _Request) -> Result:
     labelled, evidence = site.labelled, _evidence(site, request)
     renewal = _renew(site, settings, evidence, notices)
     certificate, study, adapted = renewal
+    for name, tier in certificate.policy.tiers.items():
+        if tier.is_open and (shut := sum(not fit.policy.tiers[name].is_open for _, fit in study.folds)):
+            notices.add(f"{name} was closed in {shut} folds, so the new model decides more than the figures show.")
     others = [_renew(own, settings, evidence, Notices(quiet=True)) for own in _in_other_scopes(site, request)]
     card = request.write_model([certificate, *(other.certificate for other in others)])
 

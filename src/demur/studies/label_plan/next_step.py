@@ -22,6 +22,7 @@ from demur.stats.label_plan import Planner
 from demur.studies.label_plan.forecast import outlook_in_words, quick_forecast
 from demur.studies.scored import inherited_settings
 
+_FEWEST_TO_FORECAST = 20
 _USUAL_POOL, _BUDGETS = 3000, (150, 400)
 _LIKELY, _WORTHWHILE = 0.6, 0.05
 _ON_AVERAGE = {
@@ -128,6 +129,9 @@ def steps_after_a_fair_sample(study: SiteStudy, own: Performance, commands: Comm
     if not closed:
         return []
     units, settings = study.cases.units, study.settings
+    if (passing := int(np.sum(units.stopped_by == ""))) < _FEWEST_TO_FORECAST:
+        text = f"plan from a larger pool of unlabelled patients. {passing} pass the gates here, too few for a forecast."
+        return [NextStep(text=text, command=f"{commands.plan} {flag('labels')} 100", decided=None)]
     steps = [
         _from_the_same_labels(study, own.triage.by_case.decided.value or 0, commands),
         from_chosen_labels(units.probability, units.stopped_by != "", study.fit.site_map, settings, closed, commands),
