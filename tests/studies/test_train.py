@@ -87,8 +87,8 @@ def test_shuffled_labels_give_chance_and_close_both_tiers(rows, tmp_path):
 def test_shuffled_labels_open_rule_in_by_specificity_no_more_often_than_its_error_level():
     """Any score has a threshold with that specificity. Only the test of the tier's risk, at 5%, keeps it closed."""
     rng, goal = np.random.default_rng(0), RuleIn(metric="specificity", target=0.8)
-    tiers = [choose_tier(rng.random(360) < 0.5, rng.random(360), goal) for _ in range(500)]
-    assert np.mean([tier.threshold is not None for tier in tiers]) < 0.07
+    tiers = [choose_tier(rng.random(360) < 0.5, rng.random(360), goal) for _ in range(4000)]
+    assert np.mean([tier.threshold is not None for tier in tiers]) < 0.06
 
 
 @pytest.mark.slow
