@@ -26,7 +26,7 @@ from demur.data.crop import Crop
 from demur.errors import InputError, LimitError
 from demur.io import limits
 from demur.io.dicom.header import other_object
-from demur.io.images.decoding import decode
+from demur.io.images.decoding import decode, decode_frames
 from demur.io.images.isolation import frame_in_child
 from demur.io.loading import load_view
 
@@ -390,14 +390,35 @@ CINES = {
 }
 
 
+class Counting(io.BytesIO):
+    given = 0
+
+    def read(self, size):
+        self.given += len(found := super().read(size))
+        return found
+
+
 @pytest.mark.parametrize("kind", CINES)
-def test_any_frame_of_a_cine_is_read(kind):
-    found = decode(io.BytesIO(CINES[kind]()), "scan.dcm", 11)
-    assert found.frames == 12 and np.abs(np.asarray(found.image)[..., 0].astype(int) - CINE[-1]).mean() < 2
+def test_all_frames_come_in_one_pass_as_each_does_alone(kind):
+    content = CINES[kind]()
+    found = list(decode_frames(file := Counting(content), "scan.dcm"))
+    assert found == [decode(io.BytesIO(content), "scan.dcm", frame) for frame in range(12)]
+    assert np.abs(np.asarray(found[-1].image)[..., 0].astype(int) - CINE[-1]).mean() < 2
+    assert file.given < 4 * len(content)
 
 
-def test_only_the_damaged_frame_is_refused():
-    content = packed([jpeg(), holed(jpeg(), 2000), jpeg()])
-    assert decode(io.BytesIO(content), "scan.dcm", 0).frame == 0
+def test_a_damaged_frame_stops_the_pass_where_it_lies():
+    frames = decode_frames(io.BytesIO(packed([jpeg(), holed(jpeg(), 2000), jpeg()])), "scan.dcm")
+    assert next(frames).frame == 0
     with pytest.raises(InputError, match="damaged"):
-        decode(io.BytesIO(content), "scan.dcm", 1)
+        next(frames)
+
+
+def test_passes_may_overlap_or_be_dropped():
+    passes = [decode_frames(io.BytesIO(plain(CINE[start:])), "scan.dcm") for start in range(3)]
+    assert np.array_equal([np.asarray(next(own).image)[..., 0] for own in passes], CINE[:3])
+    assert (grey(plain()) == GREY).all()
+    before = len(decoders())
+    for own in passes:
+        own.close()
+    assert len(decoders()) == before - 3 and (grey(plain()) == GREY).all()

@@ -18,7 +18,7 @@ from demur.data.crop import Crop
 from demur.errors import InputError, LimitError
 from demur.io import limits
 from demur.io.images.crops import cut, region
-from demur.io.images.decoding import decode, image_size, picture_of, read_image
+from demur.io.images.decoding import decode, decode_frames, image_size, picture_of, read_image
 from demur.io.loading import load_view
 from demur.io.masks.reading import mask_boxes
 
@@ -223,7 +223,7 @@ def test_channels_are_not_frames(tmp_path, options):
 def test_all_pages_of_a_stack_are_pictures_of_their_own(turn):
     stack = np.stack([COLOUR, COLOUR // 2, 255 - COLOUR])
     data = deep_tiff(stack, photometric="rgb", extratags=[(274, "H", 1, turn)])
-    found = [decode(io.BytesIO(data), "stack", frame) for frame in range(3)]
+    found = list(decode_frames(io.BytesIO(data), "stack"))
     assert np.array_equal([own.image for own in found], stack if turn == 1 else np.rot90(stack, -1, axes=(1, 2)))
 
 

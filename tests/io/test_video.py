@@ -11,7 +11,7 @@ from helpers import texture
 from pydicom import uid
 
 from demur.errors import InputError
-from demur.io.images.decoding import decode
+from demur.io.images.decoding import decode, decode_frames
 from demur.io.images.isolation import frame_in_child
 from demur.io.images.pixels import UnreadableError
 
@@ -52,6 +52,8 @@ def test_frames_are_exact_and_counted_from_zero(kind):
         assert found[1:] == (index, 9, 1.0) and distance(found, FRAMES[index]) < 4
     with pytest.raises(InputError, match="frames are 0 to 8"):
         decoded(content, 9)
+    frames = list(decode_frames(io.BytesIO(content), "cine"))
+    assert [own.frame for own in frames] == list(range(9)) and frames[4] == decoded(content)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -87,7 +89,9 @@ def test_a_video_with_a_hole_is_refused(kind):
     with av.open(io.BytesIO(content)) as container:
         first = next(container.demux())
     with pytest.raises(InputError, match="damaged"):
-        decoded(holed(content, first.pos + first.size // 2))
+        decoded(damaged := holed(content, first.pos + first.size // 2))
+    with pytest.raises(InputError, match="damaged"):
+        list(decode_frames(io.BytesIO(damaged), "cine"))
 
 
 @pytest.mark.parametrize(
@@ -137,6 +141,7 @@ def test_video_inside_dicom(container, codec, syntax):
         return packed([content[:1000], content[1000:]], syntax, FRAMES[0], "RGB", **elements)
 
     assert distance(decoded(wrapped(9), 7), FRAMES[7]) < 6
+    assert list(decode_frames(io.BytesIO(wrapped(9)), "cine"))[7] == decoded(wrapped(9), 7)
     with pytest.raises(InputError, match="it says 10 frame"):
         decoded(wrapped(10), 0)
 

@@ -44,6 +44,7 @@ from demur.io.tables.cells import Upload
 from demur.io.tables.patient_ids import is_placeholder
 from demur.progress import Notices
 
+_TABLES = (".csv", ".tsv", ".txt", ".xlsx")
 _OPTION = r" (?:--[a-z]|[a-z_]+=)"
 _PAGE_ADVICE = (
     "The page takes a UTF-8 or Excel table, with columns called image, id, label, patient, lesion, frame, xmin, "

@@ -366,8 +366,8 @@ def check_width(stored: Stored, pixels: PixelElement) -> None:
             raise disagreement(f"it says {layout.columns} columns, and they line up as {width}")
 
 
-def stored_frame(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: int) -> Stored:
-    """One frame. The length of all the pixel data is checked first, whichever it is."""
+def stored_frames(dicom: DicomFile, pixels: PixelElement, layout: Layout, numbers: range) -> Iterator[Stored]:
+    """The frames with these numbers. The length of all the pixel data is checked first, whichever they are."""
     syntax, high_bit = dicom.syntax, int(first_of(dicom.header, "HighBit", layout.bits_stored - 1))
     is_native = syntax in uid.UncompressedTransferSyntaxes
     if syntax not in DECODED_SYNTAXES:
@@ -377,12 +377,15 @@ def stored_frame(dicom: DicomFile, pixels: PixelElement, layout: Layout, index: 
         raise disagreement(f"it says {syntax.name}, and they are not stored so")
     if is_native:
         _check_native_length(dicom.stream, pixels, layout)
-        return _without_unused_bits(_native(dicom, pixels, layout, index), high_bit)
-    content = joined(dicom.stream, _frame_fragments(dicom, pixels, layout)[index])
-    if syntax == uid.RLELossless:
-        layout = _as_decoded(layout)
-        stored = Stored(_decompress(content, syntax, layout), layout)
-    else:
-        stored = _from_codestream(content, layout)
-    may_overshoot = syntax != uid.RLELossless and syntax not in uid.JPEGTransferSyntaxes
-    return stored if may_overshoot and _is_near_depth(stored) else _without_unused_bits(stored, high_bit)
+        yield from (_without_unused_bits(_native(dicom, pixels, layout, index), high_bit) for index in numbers)
+        return
+    frames = _frame_fragments(dicom, pixels, layout)
+    for index in numbers:
+        content = joined(dicom.stream, frames[index])
+        if syntax == uid.RLELossless:
+            layout = _as_decoded(layout)
+            stored = Stored(_decompress(content, syntax, layout), layout)
+        else:
+            stored = _from_codestream(content, layout)
+        may_overshoot = syntax != uid.RLELossless and syntax not in uid.JPEGTransferSyntaxes
+        yield stored if may_overshoot and _is_near_depth(stored) else _without_unused_bits(stored, high_bit)

@@ -27,7 +27,7 @@ from demur.io.dicom.frames import (
     joined,
     open_dicom,
     read_layout,
-    stored_frame,
+    stored_frames,
     values_of,
 )
 from demur.io.dicom.header import WHOLE_SLIDE, kind_and_advice, other_object, reading_elements
@@ -36,8 +36,9 @@ from demur.io.images.pixels import (
     Frame,
     Pixels,
     UnreadableError,
+    Wanted,
     disagreement,
-    frame_index,
+    frame_numbers,
     to_8_bits,
     value_range,
 )
@@ -297,16 +298,16 @@ def _pixel_aspect(header: Dataset) -> float | None:
     return measured[0] if measured else None
 
 
-def _video_frame(dicom: DicomFile, data: PixelElement, layout: Layout, name: str, index: int) -> Frame:
-    from demur.io.images.video import video_frame
+def _video_frames(dicom: DicomFile, data: PixelElement, layout: Layout, name: str, wanted: Wanted) -> Iterator[Frame]:
+    from demur.io.images.video import video_frames
 
     video = io.BytesIO(joined(dicom.stream, fragments(dicom.stream, data.start)))
-    found = video_frame(video, name, index, stated_frames=layout.frames)
-    rows, columns = found.values.shape[:2]
-    if sorted((rows, columns)) != sorted((layout.rows, layout.columns)):
-        raise disagreement(f"it says {layout.columns} x {layout.rows}, and they are {columns} x {rows}")
-    aspect = _pixel_aspect(frame_header(dicom.header, index))
-    return found if aspect is None else found._replace(pixel_aspect=aspect if rows == layout.rows else 1 / aspect)
+    for found in video_frames(video, name, wanted, stated_frames=layout.frames):
+        rows, columns = found.values.shape[:2]
+        if sorted((rows, columns)) != sorted((layout.rows, layout.columns)):
+            raise disagreement(f"it says {layout.columns} x {layout.rows}, and they are {columns} x {rows}")
+        aspect = _pixel_aspect(frame_header(dicom.header, found.frame))
+        yield found if aspect is None else found._replace(pixel_aspect=aspect if rows == layout.rows else 1 / aspect)
 
 
 def _pixel_data(dicom: DicomFile, of_any_object: bool) -> PixelElement:
@@ -320,23 +321,25 @@ def _pixel_data(dicom: DicomFile, of_any_object: bool) -> PixelElement:
     return data
 
 
-def dicom_frame(file: IO[bytes], name: str, wanted: int | None, as_stored: bool) -> Frame:
-    """The wanted frame as a viewer shows it.
+def dicom_frames(file: IO[bytes], name: str, wanted: Wanted, as_stored: bool) -> Iterator[Frame]:
+    """The wanted frames as a viewer shows them.
 
     `as_stored`, for masks, takes any object that has pixels, and applies no rescale, window, palette or inversion.
     """
     with reading_elements(name, "is not a readable DICOM image: it is damaged or cut short"):
         dicom = open_dicom(file, name)
         data, layout = _pixel_data(dicom, of_any_object=as_stored), read_layout(dicom, name)
-        index = frame_index(wanted, layout.frames, name)
+        numbers = frame_numbers(wanted, layout.frames, name)
         if dicom.syntax in uid.MPEGTransferSyntaxes and not as_stored:
-            return _video_frame(dicom, data, layout, name, index)
-        stored = stored_frame(dicom, data, layout, index)
-        if as_stored:
-            return Frame(_as_rgb(stored), index, layout.frames)
-        if dicom.syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
-            check_width(stored, data)
-        header = frame_header(dicom.header, index)
-        show = _palette if layout.colours == "PALETTE COLOR" else _grey
-        shown = show(header, stored) if layout.samples == 1 else _colour(stored)
-        return Frame(shown, index, layout.frames, _pixel_aspect(header) or 1.0)
+            yield from _video_frames(dicom, data, layout, name, wanted)
+            return
+        for index, stored in zip(numbers, stored_frames(dicom, data, layout, numbers), strict=True):
+            if as_stored:
+                yield Frame(_as_rgb(stored), index, layout.frames)
+                continue
+            if dicom.syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
+                check_width(stored, data)
+            header = frame_header(dicom.header, index)
+            show = _palette if layout.colours == "PALETTE COLOR" else _grey
+            shown = show(header, stored) if layout.samples == 1 else _colour(stored)
+            yield Frame(shown, index, layout.frames, _pixel_aspect(header) or 1.0)

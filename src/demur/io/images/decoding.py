@@ -25,13 +25,14 @@ from demur.io import limits
 from demur.io.dicom.header import read_elements, reading_elements
 from demur.io.formats import SLIDE_SUFFIXES, Container, container_of, head_of, opened_file, readable_container
 from demur.io.images import jpeg, tiff
-from demur.io.images.isolation import frame_in_child
+from demur.io.images.isolation import frame_in_child, frames_in_child
 from demur.io.images.pixels import (
     Decoded,
     Pixels,
+    Wanted,
     channels_to_8_bits,
     declared_range,
-    frame_index,
+    frame_numbers,
     to_8_bits,
     value_range,
 )
@@ -216,20 +217,37 @@ def _declared_bits(image: Image.Image, file: IO[bytes]) -> int | None:
     return next((file.read(1)[0] for kind, length in _png_chunks(image, file) if kind == b"sBIT" and length), None)
 
 
+def picture_frames(file: IO[bytes], name: str, wanted: Wanted) -> Iterator[Decoded]:
+    with opened_picture(file, name) as image:
+        frames, bits = frame_count(image, file, name), _declared_bits(image, file)
+        for index in frame_numbers(wanted, frames, name):
+            image.seek(index)
+            if _has_deep_colour(image):
+                shown = flatten(_deep_colour(image, file, name, index, bits), "white")
+            else:
+                shown = as_shown(upright_frame(image, file, name, index), name, bits)
+            # Pillow reads every page of a stack into the same image.
+            yield Decoded(shown.copy() if frames > 1 else shown, index, frames)
+
+
 def decode(file: IO[bytes], name: str, frame: int | None = None) -> Decoded:
     """One frame, or else the middle one. The format is told by content, and `name` is for messages."""
     container = _container_to_decode(file, name)
     if container == "dicom" or container == "video":
         return frame_in_child(container, file, name, frame).as_decoded()
-    with opened_picture(file, name) as image:
-        frames, bits = frame_count(image, file, name), _declared_bits(image, file)
-        index = frame_index(frame, frames, name)
-        image.seek(index)
-        if _has_deep_colour(image):
-            shown = flatten(_deep_colour(image, file, name, index, bits), "white")
-        else:
-            shown = as_shown(upright_frame(image, file, name, index), name, bits)
-        return Decoded(shown, index, frames)
+    (decoded,) = picture_frames(file, name, frame)
+    return decoded
+
+
+def decode_frames(file: IO[bytes], name: str) -> Iterator[Decoded]:
+    """Every frame in order, each as `decode` gives it, in one pass and in the memory of one frame.
+
+    Damage raises InputError when it is reached, which may be after the last frame. Earlier frames are then void.
+    """
+    container = _container_to_decode(file, name)
+    if container == "dicom" or container == "video":
+        return (frame.as_decoded() for frame in frames_in_child(container, file, name, "all"))
+    return picture_frames(file, name, "all")
 
 
 def read_image(path: Path, frame: int | None = None) -> Decoded:

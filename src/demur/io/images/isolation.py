@@ -23,7 +23,7 @@ import numpy as np
 from demur.errors import DemurError, InputError, LimitError
 from demur.io import limits
 from demur.io.formats import opened_file, read_span
-from demur.io.images.pixels import AGAIN, DecoderError, Frame, UnreadableError
+from demur.io.images.pixels import AGAIN, DecoderError, Frame, UnreadableError, Wanted
 
 Job = Literal["dicom", "dicom_values", "video"]
 
@@ -31,7 +31,7 @@ _START_SECONDS = 120
 _NO_START = "The process that decodes DICOM and video could not start."
 
 
-def _send(pipe: IO[bytes], message: dict[str, Any], content: bytes | memoryview) -> None:
+def _send(pipe: IO[bytes], message: dict[str, Any], content: bytes | memoryview = b"") -> None:
     for part in (json.dumps(message | {"bytes": len(content)}).encode() + b"\n", content):
         unsent = memoryview(part)
         while unsent:
@@ -103,10 +103,13 @@ class _Child:
                 last_line = self.errors.read().decode(errors="replace").strip().rpartition("\n")[2]
                 raise DemurError(f"{_NO_START} {last_line}".strip())
 
-    def ask(self, message: dict[str, Any], content: bytes) -> tuple[dict[str, Any], bytearray]:
-        """The reply, which is a frame or an error."""
+    def request(self, message: dict[str, Any], content: bytes) -> None:
         with self._killed_after(limits.DECODE_SECONDS):
             _send(self.requests, message, content)
+
+    def next_reply(self) -> tuple[dict[str, Any], bytearray]:
+        """A frame, or the end of the job."""
+        with self._killed_after(limits.DECODE_SECONDS):
             return _receive(self.replies)
 
     def stop(self) -> None:
@@ -147,43 +150,50 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_children_to_parent)
 
 
-def _from_child(job: Job, file: IO[bytes], name: str, wanted: int | None, fresh: bool = False) -> Frame:
-    """A child is used again only if it finished, and its decoder met no damage."""
+def frames_in_child(job: Job, file: IO[bytes], name: str, wanted: Wanted, fresh: bool = False) -> Iterator[Frame]:
+    """The frames as a child decodes them. A child is used again only if it finished, and its decoder met no damage."""
     used = None
     if not fresh:
         with suppress(IndexError):
             used = _pool.idle.pop()
-    child, reply = used or _Child(), None
+    child, last, has_answered = used or _Child(), None, False
     try:
         if not used:
             child.wait_until_ready()
         path = os.path.realpath(file.name) if isinstance(file, io.BufferedReader) else ""
-        request = {"job": job, "name": name, "wanted": wanted, "path": path}
-        reply, content = child.ask(request, b"" if path else read_span(file, 0, -1))
+        child.request(
+            {"job": job, "name": name, "wanted": wanted, "path": path}, b"" if path else read_span(file, 0, -1)
+        )
+        reply, content = child.next_reply()
+        while "frame" in reply:
+            has_answered = True
+            yield Frame(np.frombuffer(content, reply["dtype"]).reshape(reply["shape"]), *reply["frame"])
+            reply, content = child.next_reply()
+        last = reply
     except (EOFError, BrokenPipeError):
         if child.timed_out:
             raise InputError(
                 f"{name} was not decoded in {limits.DECODE_SECONDS} seconds. It is damaged or too long: "
                 "export it again, or only the frames that you need."
             ) from None
-        if not used:
+        if has_answered or not used:
             raise InputError(f"{name} is damaged: it crashed its decoder. {AGAIN}") from None
     finally:
-        if reply is None or reply.get("restart") or child.timed_out:
+        if last is None or last.get("restart") or child.timed_out:
             child.stop()
         else:
             _pool.idle.append(child)
-    if reply is None:  # A used child may have died of an earlier file, or while idle.
-        return _from_child(job, file, name, wanted, fresh=True)
-    if "error" in reply:
-        raise (LimitError if reply.get("past_limit") else InputError)(reply["error"])
-    return Frame(np.frombuffer(content, reply["dtype"]).reshape(reply["shape"]), *reply["frame"])
+    if last is None:  # A used child may have died of an earlier file, or while idle.
+        yield from frames_in_child(job, file, name, wanted, fresh=True)
+    elif "error" in last:
+        raise (LimitError if last.get("past_limit") else InputError)(last["error"])
 
 
 def frame_in_child(job: Job, file: IO[bytes], name: str, frame: int | None) -> Frame:
     """One frame. Any number of threads may call this: they take turns at a few children."""
     with _pool.turns:
-        return _from_child(job, file, name, None if frame is None else int(frame))
+        (found,) = frames_in_child(job, file, name, None if frame is None else int(frame))
+    return found
 
 
 # The rest runs in the child.
@@ -214,31 +224,35 @@ def _limit_resources() -> None:
             resource.setrlimit(resource.RLIMIT_DATA, (limits.DECODER_BYTES, limits.DECODER_BYTES))
 
 
-def _decode_here(content: bytearray, job: Job, name: str, wanted: int | None, path: str) -> Frame:
+def _decode_here(content: bytearray, job: Job, name: str, wanted: Wanted, path: str) -> Iterator[Frame]:
     with opened_file(Path(path), name) if path else io.BytesIO(content) as file:
         if job == "video":
-            from demur.io.images.video import video_frame
+            from demur.io.images.video import video_frames
 
-            return video_frame(file, name, wanted)
-        from demur.io.dicom.picture import dicom_frame
+            yield from video_frames(file, name, wanted)
+        else:
+            from demur.io.dicom.picture import dicom_frames
 
-        return dicom_frame(file, name, wanted, as_stored=job == "dicom_values")
+            yield from dicom_frames(file, name, wanted, as_stored=job == "dicom_values")
 
 
-def _answer(request: dict[str, Any], content: bytearray) -> tuple[dict[str, Any], bytes | memoryview]:
-    """The reply and its bytes: the frame that is asked for, or an error."""
-    name = request["name"]
+def _answer(request: dict[str, Any], content: bytearray, replies: IO[bytes]) -> dict[str, Any]:
+    """Send the frames that are asked for, and return the message that ends the job."""
+    name, frames = request["name"], _decode_here(content, **request)
     try:
-        frame = _decode_here(content, **request)
-        values = np.ascontiguousarray(frame.values)
+        # A single frame is sent only once the whole file has passed its checks.
+        for frame in frames if request["wanted"] == "all" else list(frames):
+            values = np.ascontiguousarray(frame.values)
+            reply = {"frame": frame[1:], "dtype": values.dtype.str, "shape": values.shape}
+            _send(replies, reply, values.ravel().view(np.uint8).data)
     except UnreadableError as error:
-        return {"error": f"{name} {error}", "restart": isinstance(error, DecoderError)}, b""
+        return {"error": f"{name} {error}", "restart": isinstance(error, DecoderError)}
     except InputError as error:
-        return {"error": str(error), "past_limit": isinstance(error, LimitError)}, b""
+        return {"error": str(error), "past_limit": isinstance(error, LimitError)}
     except MemoryError:
         message = f"{name} needs too much memory to decode; the limit is {limits.DECODER_BYTES:,} bytes."
-        return {"error": message, "past_limit": True, "restart": True}, b""
-    return {"frame": frame[1:], "dtype": values.dtype.str, "shape": values.shape}, values.ravel().view(np.uint8).data
+        return {"error": message, "past_limit": True, "restart": True}
+    return {}
 
 
 def _serve() -> None:
@@ -252,7 +266,7 @@ def _serve() -> None:
     replies.write(b"\nready\n")
     with suppress(EOFError, BrokenPipeError):
         while True:
-            _send(replies, *_answer(*_receive(requests)))
+            _send(replies, _answer(*_receive(requests), replies))
 
 
 if __name__ == "__main__":

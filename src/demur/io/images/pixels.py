@@ -1,6 +1,6 @@
 """What all decoders share: what they return, what they raise, and the rule that brings deep values down to 8 bits."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,8 @@ from PIL import Image
 from demur.errors import InputError
 
 Pixels = NDArray[np.uint8]
+Wanted = int | Literal["all"] | None
+"""Which frames to decode: one by its number from 0, all in order, or with None the middle one."""
 
 AGAIN = "Export or copy it again."
 _TOP_8, _TOP_12, _TOP_16 = 255, 4095, 65535
@@ -40,12 +42,13 @@ class Frame(NamedTuple):
         return Decoded(image if image.mode == "RGB" else image.convert("RGB"), *self[1:])
 
 
-def frame_index(wanted: int | None, frames: int, name: str) -> int:
-    """The frame `wanted`, counted from 0, or else the middle one."""
+def frame_numbers(wanted: Wanted, frames: int, name: str) -> range:
+    if wanted == "all":
+        return range(frames)
     chosen = frames // 2 if wanted is None else wanted
     if not 0 <= chosen < frames:
         raise InputError(f"{name} has no frame {chosen}: its frames are 0 to {frames - 1}.")
-    return chosen
+    return range(chosen, chosen + 1)
 
 
 class UnreadableError(Exception):

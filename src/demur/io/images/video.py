@@ -15,9 +15,10 @@ from demur.io.images.pixels import (
     Frame,
     Pixels,
     UnreadableError,
+    Wanted,
     cut_short,
     disagreement,
-    frame_index,
+    frame_numbers,
     reported_damage,
 )
 
@@ -121,8 +122,8 @@ def _upright(frame: av.VideoFrame, pixel_aspect: float) -> tuple[Pixels, float]:
     return values[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1], pixel_aspect
 
 
-def video_frame(file: IO[bytes], name: str, wanted: int | None, stated_frames: int | None = None) -> Frame:
-    """The wanted frame, upright. All are decoded: seeking is not exact, and a lost frame shifts all that follow."""
+def video_frames(file: IO[bytes], name: str, wanted: Wanted, stated_frames: int | None = None) -> Iterator[Frame]:
+    """The wanted frames, upright. All are decoded: seeking is not exact, and a lost frame shifts all that follow."""
     av.logging.set_level(av.logging.ERROR)
     av.logging.set_skip_repeated(False)
     try:
@@ -130,14 +131,15 @@ def video_frame(file: IO[bytes], name: str, wanted: int | None, stated_frames: i
             frames = _count_frames(container, name)
         if stated_frames not in (None, frames):
             raise disagreement(f"it says {stated_frames:,} frame(s), and there are {frames:,}")
-        index, count = frame_index(wanted, frames, name), 0
+        numbers, count = frame_numbers(wanted, frames, name), 0
         with _open(file) as container, av.logging.Capture() as errors:
             stream = _video_stream(container, name)
             for frame in _frames(container, stream):
                 if frame.is_corrupt or errors:
                     raise reported_damage()
-                if count == index:
+                if count in numbers:
                     values, pixel_aspect = _upright(frame, float(stream.sample_aspect_ratio or 1))
+                    yield Frame(values, count, frames, pixel_aspect)
                 count += 1
     except av.FFmpegError:
         raise DecoderError(f"is not a readable MP4, MOV or AVI video: it is damaged or cut short. {AGAIN}") from None
@@ -145,4 +147,3 @@ def video_frame(file: IO[bytes], name: str, wanted: int | None, stated_frames: i
         raise reported_damage()
     if count != frames:
         raise UnreadableError(f"is damaged or oddly packed: {frames:,} frames decode as {count:,}. {_CONVERT}")
-    return Frame(values, index, frames, pixel_aspect)

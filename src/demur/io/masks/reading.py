@@ -29,7 +29,7 @@ from demur.io.images.decoding import (
     upright_frame,
 )
 from demur.io.images.isolation import frame_in_child
-from demur.io.images.pixels import frame_index
+from demur.io.images.pixels import frame_numbers
 from demur.io.masks.values import Drawing, Labels, Layer, Plane, is_picture, lesion_labels, refuse_one_value
 from demur.io.masks.volumes import read_volume, volume_drawing
 from demur.io.rows import Row
@@ -69,7 +69,7 @@ def _container(path: Path, name: str) -> Container:
 def _shape_of_image(image: Path, frame: int | None) -> Shape:
     try:
         shape = Shape(slides.slide_size(image)) if slides.is_slide(image) else image_shape(image)
-        frame_index(frame, shape.frames, image.name)
+        frame_numbers(frame, shape.frames, image.name)
     except InputError as error:
         raise UnreadImageError(str(error)) from None
     return shape
