@@ -15,18 +15,17 @@ import demur
 from demur.data.settings import load_recipe
 from demur.errors import InputError, ModelError
 from demur.model.cache import Cache
-from demur.model.engine import int8
+from demur.model.engine import dinov2
 from demur.model.engine.graph import Graph, graph_file
-from demur.model.extraction import Extractor
 from demur.model.finder import proposer
-from demur.model.networks import EngineHeads, EngineTrunk, frozen_heads, frozen_trunk
+from demur.model.networks import EngineTrunk, Extractor, frozen_heads, frozen_trunk
 from demur.model.runtime import INT8, PLAIN
 from demur.model.specs import FinderSpec, HeadSpec, Member
 from demur.progress import Notices
+from demur.training.finder import FinderHead
 from demur.training.nets import weights
-from demur.training.nets.finder import FinderHead
 from demur.training.nets.heads import new_head
-from demur.training.nets.network import Readout, TorchTrunk
+from demur.training.nets.network import TorchTrunk, torch_head
 from demur.training.nets.weights import save_graph, save_tensors
 from demur.training.trunks import store_trunks
 
@@ -70,7 +69,7 @@ def test_int8_sums_are_exact_at_the_extremes_on_this_cpu():
     rng = np.random.default_rng(0)
     x, weight = rng.choice([0.0, 255.0], (9, 256)), rng.choice(np.float32([-127, 127]), (16, 256))
     graph = Graph(x.shape)
-    assert np.array_equal(graph.open(int8.product(graph, graph.INPUT, weight))(x)[0], x @ weight.T)
+    assert np.array_equal(graph.open(dinov2.int8_product(graph, graph.INPUT, weight))(x)[0], x @ weight.T)
 
 
 @pytest.mark.parametrize("grey", [True, False])
@@ -128,6 +127,7 @@ def test_int8_is_refused_for_a_trunk_that_has_no_quantiser():
         ("tokens", 8, 4, ["plain", "mirror"], False),
         ("tokens", 7, 4, ["plain", "mirror"], True),
         ("pooled", 1, 4, ["plain"], True),
+        ("pooled", 1, 4, ["plain"], False),
     ],
 )
 def test_the_heads_give_torchs_logits_and_embeddings(tmp_path, kind, grid, passes, views, exported):
@@ -136,13 +136,16 @@ def test_the_heads_give_torchs_logits_and_embeddings(tmp_path, kind, grid, passe
     members = [Member.model_construct(trunk=own, head=spec, views=views, seed=0) for own in (0, 1, 0)]
     files = [randomised(new_head(spec, at), tmp_path / ("x" * at), exported) for at in (1, 2, 3)]
     features = np.random.default_rng(0).normal(size=(2, 1, len(views), grid, grid, 12)).astype(np.float16)
-    heads = frozen_heads(members, files, PLAIN)
-    assert isinstance(heads, EngineHeads)
+    pooled = torch.tensor(features[0]).float().mean(dim=(1, 2, 3))
     for aspect in (-0.4, 2.0):
-        for ours, theirs in zip(
-            *(own.run(features, [aspect]) for own in (heads, Readout(members, files))), strict=True
-        ):
-            assert ours == pytest.approx(theirs, abs=1e-4)
+        logits, embeddings = frozen_heads(members, files).run(features, [aspect])
+        theirs = [
+            torch_head(spec, file)(features[member.trunk, 0].astype("f"), np.float32([aspect]))[0].mean(axis=0)
+            for member, file in zip(members, files, strict=True)
+        ]
+        assert logits[0] == pytest.approx(np.concatenate(theirs), abs=1e-4)
+    expected = pooled if kind == "tokens" else torch.nn.functional.layer_norm(pooled, [12])
+    assert embeddings == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 @pytest.mark.parametrize("exported", [True, False], ids=["exported", "formats 1 and 2"])
@@ -198,9 +201,11 @@ def test_without_its_int8_a_model_runs_in_fp32_and_says_so(in_int8, rows, tmp_pa
         result = demur.predict(in_int8, rows[:4], out=tmp_path / f"{name}.csv", **options)
         return result.predictions.probability.tolist(), any("int8" in own for own in result.findings["notices"])
 
-    usual, plain, product = predicted("usual"), predicted("plain", precision="fp32"), int8.product
+    usual, plain, product = predicted("usual"), predicted("plain", precision="fp32"), dinov2.int8_product
     if fault == "switched off":
-        monkeypatch.setenv(int8.SWITCH, "1")
+        monkeypatch.setenv(dinov2.SWITCH, "1")
     else:
-        monkeypatch.setattr(int8, "product", lambda graph, x, weight, bias=None: product(graph, x, -weight, bias))
-    assert predicted("fallen back") == plain and plain[1] and not usual[1] and usual[0] != plain[0]
+        monkeypatch.setattr(
+            dinov2, "int8_product", lambda graph, x, weight, bias=None: product(graph, x, -weight, bias)
+        )
+    assert predicted("fallen back") == (plain[0], True) and not (plain[1] or usual[1]) and usual[0] != plain[0]

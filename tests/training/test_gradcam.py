@@ -10,6 +10,7 @@ from demur.data.policy import Scaling
 from demur.io.loading import load_view
 from demur.training.crossval import train_members
 from demur.training.freeze import network_of
+from demur.training.nets.network import Network
 from demur.training.partitions import partition
 from demur.workers import parallel_map
 
@@ -44,7 +45,7 @@ def planted(tmp_path_factory):
 def trained_network(cohort, settings, scratch):
     trainer = trainer_for(cohort, "fast", settings, scratch)
     ((fitted,),) = train_members(trainer, [[partition(trainer.cases, trainer.recipe, "all", np.arange(0))]])
-    return network_of(fitted.jobs).in_torch().accelerate(trainer.runtime), fitted.jobs[0].history[-1]["loss"]
+    return Network(network_of(fitted.jobs), trainer.runtime), fitted.jobs[0].history[-1]["loss"]
 
 
 @pytest.mark.slow
@@ -64,10 +65,12 @@ def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request):
     network, loss = trained_network(planted, settings | {"protocol": "holdout"}, tmp_path)
     assert loss < 0.5, "a network that has learnt nothing has nothing to show"
 
+    crop = network.trunks[0].spec.crop
+
     def heat_of(seed):
         view = View(save(tmp_path / f"{seed}.png", plant(seed, True)[0]))
         return network.gradcam(
-            load_view(view, network.crops)[1][network.crops[0]],
+            load_view(view, [crop])[1][crop],
             [1],
             dict.fromkeys(range(len(network.members)), Scaling(scale=[1, 1], bias=[0, 0])),
         )

@@ -1,7 +1,7 @@
 """Grad-CAM pictures of a case."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -33,21 +33,24 @@ class Explanation(NamedTuple):
 
 
 class Explainer:
-    """Gradients need torch, which is loaded for the first picture and not before."""
+    """Gradients need torch, which is loaded for the first picture and not before. `check` runs then too."""
 
-    def __init__(self, stored: StoredNetwork, runtime: Runtime, scalings: Sequence[Scaling]) -> None:
-        self._stored, self._runtime, self._scalings = stored, runtime, scalings
+    def __init__(
+        self,
+        stored: StoredNetwork,
+        runtime: Runtime,
+        scalings: Sequence[Scaling],
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._stored, self._runtime, self._scalings, self._check = stored, runtime, scalings, check
         self._network: Network | None = None
         self._loading = threading.Lock()
-
-    def _loaded(self) -> "Network":
-        with self._loading:
-            self._network = self._network or self._stored.in_torch().accelerate(self._runtime)
-        return self._network
 
     def __call__(self, view: View, towards: Sequence[int], whole_ensemble: bool) -> Explanation | None:
         """The evidence for the classes `towards`, by the first member or by all. None if the view is unusable."""
         from matplotlib import colormaps
+
+        from demur.training.nets.network import Network
 
         trunks = self._stored.trunks
         first = trunks[0].crop
@@ -56,7 +59,11 @@ class Explainer:
         # Maps of other crops cover other ground, so the mean is over the members that see the first.
         members = [at for at, member in enumerate(self._stored.members) if trunks[member.trunk].crop == first]
         scalings = {at: self._scalings[at] for at in (members if whole_ensemble else members[:1])}
-        heat = self._loaded().gradcam(crops[first], towards, scalings)
+        with self._loading:
+            if self._network is None:
+                self._check()
+                self._network = Network(self._stored, self._runtime)
+        heat = self._network.gradcam(crops[first], towards, scalings)
         crop = Image.fromarray(crops[first].squeeze()).convert("RGB")
         coloured = Image.fromarray(colormaps["inferno"](heat, bytes=True)[..., :3])
         return Explanation(*(image.resize(_SHOWN_SIZE, Image.Resampling.BICUBIC) for image in (crop, coloured)))

@@ -30,8 +30,7 @@ from demur.model.decide import Decider, Decisions, Measured, lesion_distances
 from demur.model.exams import joined_case, set_aside_notices
 from demur.model.explain import Explainer
 from demur.model.finder import LesionFinder
-from demur.model.folder import CARD_FILE, read_card, read_weights
-from demur.model.probe import open_scorer, runtime_for
+from demur.model.folder import CARD_FILE, check_in_torch, open_scorer, read_card, read_weights, runtime_for
 from demur.model.scoring import ScoredCase, Scorer, batched, crop_piece, pieces
 from demur.options import CaseOptions
 from demur.progress import Notices, track
@@ -64,7 +63,8 @@ class Predictor:
         if card.random_weights:
             notices.append(RANDOM_WEIGHTS)
         model_id, finder = file_digest(path / CARD_FILE)[:16], LesionFinder.load(path, card, scorer.runtime)
-        explainer = Explainer(network, scorer.runtime, card.certificate.calibrations)
+        check = partial(check_in_torch, path, card, network)
+        explainer = Explainer(network, scorer.runtime, card.certificate.calibrations, check)
         return cls(path, model_id, card, explainer, familiarity, scorer, finder, notices)
 
     @property

@@ -70,14 +70,12 @@ class HubConfig(BaseModel):
 
 
 def _download(repository: str, revision: str | None, files: Sequence[str]) -> Path:
-    for file in files[:-1]:
-        try:
-            return Path(hf_hub_download(repository, file, revision=revision))
-        except LocalEntryNotFoundError:  # The hub did not answer, so it won't for the next file either.
+    try:
+        return Path(hf_hub_download(repository, files[0], revision=revision))
+    except EntryNotFoundError as error:
+        if len(files) == 1 or isinstance(error, LocalEntryNotFoundError):  # The latter: the hub did not answer.
             raise
-        except EntryNotFoundError:
-            continue
-    return Path(hf_hub_download(repository, files[-1], revision=revision))
+    return _download(repository, revision, files[1:])
 
 
 def fetch(address: str, files: Sequence[str], advice: str) -> Path:
@@ -298,11 +296,6 @@ def find_backbone(backbone: str) -> Backbone:
     """By a timm name, `dinov2-small` and its kin, or `hf-hub:org/name`."""
     on_hub = _HUB_NAME.fullmatch(backbone)
     return _from_hub(on_hub[1]) if on_hub else _from_registry(backbone)
-
-
-def timm_name(backbone: str) -> str:
-    """The name that timm knows a backbone by."""
-    return find_backbone(backbone).name
 
 
 def locate_weights(backbone: str, weights: str) -> tuple[Path | None, str]:

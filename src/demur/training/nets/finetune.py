@@ -1,30 +1,44 @@
-"""Train a whole network end to end on augmented crops, as both papers do."""
+"""Train a whole network on augmented crops: under a head, or as a prototypical network (Snell et al., 2017)."""
 
+import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 from scipy.special import log_softmax
 from torch import Tensor, nn
 from torch.nn import functional
 
-from demur.data.recipe import Augment, Finetune
-from demur.errors import FitError
+from demur.data.patients import Numbers
+from demur.data.recipe import Augment, FewShot, Finetune, Recipe
+from demur.errors import FitError, InputError
+from demur.files import atomic
+from demur.io.images.pixels import Pixels
+from demur.model.cache import read_sealed, seal
 from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec
+from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.stats.metrics import Ranking
-from demur.training.nets.devices import autocast
-from demur.training.nets.fitting import Checkpoint, Examples, History, Trained
-from demur.training.nets.heads import Head, new_head
+from demur.training.nets.devices import autocast, scoring
+from demur.training.nets.heads import Examples, Head, History, Trained, new_head
+from demur.training.nets.network import as_batch
 from demur.training.nets.trunk import Trunk
+from demur.training.nets.weights import serialise
 
 _BLUR_REACH = 2
 
 _SCORING_BATCH = 32
+
+_ATTEMPTS = 50
 
 
 def _geometry(settings: Augment, draws: Tensor) -> Tensor:
@@ -69,27 +83,21 @@ def augment(crops: Tensor, settings: Augment, generator: torch.Generator) -> Ten
 
 
 @contextmanager
-def _global_seed(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch's generators for the CPU and for `device`, and put them back after. No other device is touched."""
+def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
+    """Randomness that depends on the seed and the epoch alone.
+
+    Backbones draw on torch's global generators, so the CPU's and this device's are seeded, and put back after.
+    """
+    rng, device = np.random.default_rng([seed, epoch]), torch.device(runtime.device)
+    global_seed = int(rng.integers(2**62))
     borrowed = nullcontext() if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
-    with torch.random.fork_rng(devices=[]), borrowed:
-        torch.default_generator.manual_seed(seed)
+    with torch.random.fork_rng(devices=[]), borrowed, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        torch.default_generator.manual_seed(global_seed)
         if device.type == "cuda":
             with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+                torch.cuda.manual_seed(global_seed)
         elif device.type == "mps":
-            torch.mps.manual_seed(seed)
-        yield
-
-
-@contextmanager
-def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.Generator, torch.Generator]]:
-    """Randomness that depends on the seed and the epoch alone. Backbones draw on torch's global generator."""
-    rng = np.random.default_rng([seed, epoch])
-    with (
-        _global_seed(int(rng.integers(2**62)), torch.device(runtime.device)),
-        torch.backends.cudnn.flags(enabled=True, deterministic=True),
-    ):
+            torch.mps.manual_seed(global_seed)
         yield rng, torch.Generator().manual_seed(int(rng.integers(2**62)))
 
 
@@ -194,25 +202,204 @@ class Finetuner:
         return {"stop_loss": float(-log_probability[rows, classes].mean()), "monitored": float(monitored)}
 
 
-def finetune(
-    trunk: Trunk,
-    spec: HeadSpec,
-    examples: Examples,
-    settings: Finetune,
-    changes: Augment,
-    seed: int,
-    runtime: Runtime,
-    checkpoint_file: Path,
-    on_epoch: Callable[[History], None],
-) -> Trained:
-    """Train, from `checkpoint_file` if it exists, and return the best epoch's network."""
-    tuner = Finetuner(trunk, new_head(spec, seed), settings, changes, runtime)
-    state = Checkpoint(checkpoint_file, tuner.network, tuner.optimizer)
-    state.resume()
-    while not should_stop(settings, state.history):
-        loss = tuner.train_epoch(examples, state.history, seed)
-        record = {"epoch": len(state.history) + 1.0, "loss": loss} | tuner.validate(examples)
-        state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
-        on_epoch(state.history)
-    tuner.network.eval().load_state_dict(state.best)
-    return Trained(state.history, tuner.head, trunk)
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+@dataclass
+class Checkpoint:
+    """A network, its optimiser, its best weights so far and a line of history for each finished epoch.
+
+    Schedules and early stopping are worked out from the history, and each epoch seeds its own
+    randomness, so nothing else is needed to carry on exactly.
+    """
+
+    path: Path
+    network: nn.Module
+    optimizer: torch.optim.Optimizer
+    history: History = field(default_factory=list)
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def resume(self) -> None:
+        """Carry on from the file, if there is one. A damaged one is dropped, and nothing is taken from it."""
+        if not self.path.exists():
+            return
+        content = read_sealed(self.path)
+        if content is None:
+            say(f"Note: The checkpoint {self.path} is damaged, so this member's training starts again.")
+            self.path.unlink()
+            return
+        tensors = safetensors.torch.load(bytes(content))
+        self.network.load_state_dict(_under("now.", tensors))
+        self.best, self.history = _under("best.", tensors), json.loads(tensors["history"].numpy().tobytes())
+        state = self.optimizer.state_dict()
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        for index, parameter in enumerate(parameters):
+            # The fused optimiser walks memory in order, so its moments must be laid out as their parameter is.
+            if saved := _under(f"optimizer.{index}.", tensors):
+                state["state"][index] = {
+                    name: value if name == "step" else torch.empty_like(parameter).copy_(value)
+                    for name, value in saved.items()
+                }
+        self.optimizer.load_state_dict(state)
+
+    def finish_epoch(self, record: dict[str, float], is_best: bool) -> None:
+        self.history.append(record)
+        now = self.network.state_dict()
+        if is_best:
+            self.best = {name: tensor.to("cpu", copy=True) for name, tensor in now.items()}
+        groups = {"now": now, "best": self.best}
+        groups |= {f"optimizer.{index}": state for index, state in self.optimizer.state_dict()["state"].items()}
+        tensors = {f"{group}.{name}": tensor for group, part in groups.items() for name, tensor in part.items()}
+        tensors["history"] = torch.frombuffer(bytearray(json.dumps(self.history).encode()), dtype=torch.uint8)
+        content = serialise(tensors)
+        with atomic(self.path) as scratch, scratch.open("wb") as file:
+            file.writelines([content, seal(self.path, content)])
+
+
+@dataclass(frozen=True)
+class NetworkRun:
+    """The training of one whole network. `name` is for its progress lines."""
+
+    name: str
+    examples: Examples
+    recipe: Recipe
+    seed: int
+    runtime: Runtime
+    checkpoint_file: Path
+
+    def train(
+        self,
+        network: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        epoch_after: Callable[[History], dict[str, float]],
+        is_finished: Callable[[History], bool],
+    ) -> History:
+        """Train, from the checkpoint if there is one, and leave `network` with its best epoch's weights."""
+        state = Checkpoint(self.checkpoint_file, network, optimizer)
+        state.resume()
+        while not is_finished(state.history):
+            started, record = monotonic(), {"epoch": len(state.history) + 1.0} | epoch_after(state.history)
+            state.finish_epoch(record, best_epoch([*state.history, record]) == len(state.history))
+            say(
+                f"{self.name}, epoch {len(state.history)}: loss {record['loss']:.3f}, "
+                f"validation {record['monitored']:.3f} ({duration(monotonic() - started)})"
+            )
+        network.eval().load_state_dict(state.best)
+        return state.history
+
+
+def finetune(trunk: Trunk, spec: HeadSpec, run: NetworkRun) -> Trained:
+    tuner = Finetuner(trunk, new_head(spec, run.seed), run.recipe.finetune, run.recipe.augment, run.runtime)
+
+    def epoch_after(history: History) -> dict[str, float]:
+        return {"loss": tuner.train_epoch(run.examples, history, run.seed)} | tuner.validate(run.examples)
+
+    history = run.train(tuner.network, tuner.optimizer, epoch_after, partial(should_stop, tuner.settings))
+    return Trained(history, tuner.head, trunk)
+
+
+class Episode(NamedTuple):
+    """`support` is `(ways, shots)` rows. `answers` gives each query's place in `classes`."""
+
+    classes: Numbers
+    support: Numbers
+    query: Numbers
+    answers: Numbers
+
+
+def _attempt(
+    classes: Numbers, groups: Numbers, chosen: Numbers, shots: int, queries: int | None, rng: np.random.Generator
+) -> Episode | None:
+    # Taking whole patients in turn uses up as few of them as it can, which leaves more to query.
+    patient = np.unique(groups, return_inverse=True)[1]
+    order = np.lexsort((rng.random(len(groups)), rng.permutation(patient.max() + 1)[patient]))
+    support = [order[classes[order] == kind][:shots] for kind in chosen]
+    free = ~np.isin(groups, groups[np.concatenate(support)])
+    query = [rng.permutation(np.flatnonzero(free & (classes == kind)))[:queries] for kind in chosen]
+    if not all(map(len, query)):
+        return None
+    answers = np.repeat(np.arange(len(chosen)), list(map(len, query)))
+    return Episode(chosen, np.stack(support), np.concatenate(query), answers)
+
+
+def draw_episode(
+    classes: Numbers, groups: Numbers, ways: int, shots: int, queries: int | None, rng: np.random.Generator
+) -> Episode:
+    """Up to `queries` queries for each class; None takes all. Support and query never share a patient."""
+    present = np.unique(classes)
+    for _ in range(_ATTEMPTS if len(present) >= ways else 0):
+        if episode := _attempt(classes, groups, np.sort(rng.choice(present, ways, replace=False)), shots, queries, rng):
+            return episode
+    raise InputError(
+        f"A {ways}-way {shots}-shot task needs {ways} classes, each with {shots} cases and one more from another "
+        f"patient. These classes have {', '.join(str(np.sum(classes == kind)) for kind in present)} cases."
+    )
+
+
+def _logits(support: Tensor, query: Tensor) -> Tensor:
+    """Minus the Euclidean distance of `(queries, width)` to the means of `(ways, shots, width)`."""
+    return -torch.cdist(query, support.mean(dim=1), compute_mode="donot_use_mm_for_euclid_dist")
+
+
+def episode_logits(embeddings: Floats, episode: Episode) -> Floats:
+    """`(queries, ways)` logits."""
+    return _logits(torch.from_numpy(embeddings[episode.support]), torch.from_numpy(embeddings[episode.query])).numpy()
+
+
+def _validate(embeddings: Floats, classes: Ints, groups: Ints, settings: FewShot, seed: int) -> dict[str, float]:
+    rng, losses, right = np.random.default_rng(seed), [], []
+    for _ in range(settings.validation_episodes):
+        episode = draw_episode(classes, groups, settings.ways, settings.shots, settings.queries, rng)
+        logits = episode_logits(embeddings, episode)
+        losses.append(float(functional.cross_entropy(torch.from_numpy(logits), torch.from_numpy(episode.answers))))
+        right.append(np.mean(logits.argmax(axis=1) == episode.answers))
+    return {"stop_loss": float(np.mean(losses)), "monitored": float(np.mean(right))}
+
+
+def _embed(trunk: Trunk, crops: Tensor) -> Tensor:
+    features: Tensor = trunk(crops)
+    return features.mean(dim=(1, 2), dtype=torch.float32)
+
+
+def train_prototypical(trunk: Trunk, groups: Ints, run: NetworkRun) -> Trained:
+    """Keep the trunk that did best at validation. Each run of `validate_every` episodes counts as an epoch."""
+    examples, settings, runtime = run.examples, run.recipe.few_shot, run.runtime
+    trunk.to(runtime.device).backbone.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.Adam(
+        trunk.parameters(), settings.learning_rate, weight_decay=settings.weight_decay, fused=True
+    )
+    shape = settings.ways, settings.shots
+
+    def episodes_left(history: History) -> int:
+        return settings.episodes - len(history) * settings.validate_every
+
+    def epoch_after(history: History) -> dict[str, float]:
+        trunk.train()
+        losses = []
+        with seeded(run.seed, len(history), runtime) as (rng, generator):
+            for _ in range(min(settings.validate_every, episodes_left(history))):
+                episode = draw_episode(examples.train_classes, groups[examples.train], *shape, settings.queries, rng)
+                rows = examples.train[np.append(episode.support, episode.query)]
+                crops = augment(crops_of(examples, rows, runtime), run.recipe.augment, generator)
+                with autocast(runtime):
+                    embeddings = _embed(trunk, crops)
+                support, query = embeddings.split([episode.support.size, len(episode.query)])
+                answers = torch.from_numpy(episode.answers).to(runtime.device)
+                loss = functional.cross_entropy(_logits(support.unflatten(0, shape), query), answers)
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+        trunk.eval()
+        held = apply_in_batches(lambda crops: _embed(trunk, crops), examples, examples.stop, runtime)
+        validated = _validate(held, examples.stop_classes, groups[examples.stop], settings, run.seed)
+        return {"loss": float(np.mean(losses))} | validated
+
+    return Trained(run.train(trunk, optimizer, epoch_after, lambda history: episodes_left(history) <= 0), trunk=trunk)
+
+
+def embed_crops(trunk: Trunk, crops: Sequence[Pixels], runtime: Runtime) -> Floats:
+    """Embeddings of at most one batch of crops, by a frozen trunk."""
+    with scoring(runtime):
+        return _embed(trunk, as_batch(crops, runtime))[: len(crops)].cpu().numpy()
