@@ -49,7 +49,7 @@ def test_frames_are_exact_and_counted_from_zero(kind):
     content = video(*kind)
     for frame, index in ((0, 0), (1, 1), (8, 8), (None, 4)):
         found = decoded(content, frame)
-        assert found[1:] == (index, 9, 1.0) and distance(found, FRAMES[index]) < 4
+        assert found[1:4] == (index, 9, 1.0) and distance(found, FRAMES[index]) < 4
     with pytest.raises(InputError, match="frames are 0 to 8"):
         decoded(content, 9)
     frames = list(decode_frames(io.BytesIO(content), "cine"))
