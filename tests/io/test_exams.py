@@ -8,6 +8,7 @@ from PIL import Image
 from pydicom.uid import ExplicitVRLittleEndian, UltrasoundImageStorage, generate_uid
 
 import demur
+from demur.data.checked import refuse_chosen
 from demur.data.exams import exam_rows, joined
 from demur.data.patients import patient_groups
 from demur.errors import InputError
@@ -253,3 +254,9 @@ def test_a_bad_spacing_is_a_fault_only_where_the_column_is_surely_meant():
     for images, _, _ in (read(rows), read(rows, "image", columns={"spacing": "spacing"})):
         assert spacings(images)[0] == (0.1, 0.1) and "spacing is -1" in spacings(images)[1]
     assert spacings(read(table("exam,spacing", "1,wide"))[0]) == [None]
+
+
+def test_joining_does_not_hide_that_a_plan_chose_the_images():
+    exams = read(table("id,patient", "chosen-0123abcd-0001,A", "chosen-0123abcd-0002,B"), "patient")[1]
+    with pytest.raises(InputError, match="no fair sample"):
+        refuse_chosen(exams.cases.id, exams.extra)

@@ -78,6 +78,9 @@ def joined(cohort: Cohort, per: Per, positive: Collection[str] = (), known: Coll
     positive_keys, known_keys = set(map(class_key, positive)) or {"1"}, set(map(class_key, known))
     images, has_box = cohort.cases.to_dict("records"), cohort.has_box
     others = [dict(zip(cohort.extra, cells, strict=True)) for cells in cohort.extra.to_numpy()]
+    if any(plans := [plan_of(image["id"], cells) for image, cells in zip(images, others, strict=True)]):
+        # The images' ids are about to be hidden, and they may be all that shows that a plan chose them.
+        others = [cells | {"plan": plan} for cells, plan in zip(others, plans, strict=True)]
     exams = [sorted(rows, key=lambda row: _place(cohort.views[row])) for rows in exam_rows(cohort, per)]
     cases, extra, views, keys = [], [], [], []
     for rows in exams:
@@ -98,7 +101,9 @@ def joined(cohort: Cohort, per: Per, positive: Collection[str] = (), known: Coll
     return replace(
         cohort.take(np.array([rows[0] for rows in exams], dtype=int)),
         cases=pd.DataFrame(cases, columns=cohort.cases.columns, dtype=object),
-        extra=pd.DataFrame(extra, index=range(len(exams)), columns=cohort.extra.columns, dtype=object),
+        extra=pd.DataFrame(
+            extra, index=range(len(exams)), columns=list(others[0] if others else cohort.extra), dtype=object
+        ),
         views=views,
         keys=keys,
     )
