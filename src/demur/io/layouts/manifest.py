@@ -7,7 +7,7 @@ from pathlib import Path
 
 from demur.data.boxes import Box, checked_box
 from demur.data.labels import amount, listed
-from demur.errors import InputError, option
+from demur.errors import InputError
 from demur.files import file_digest
 from demur.io.locating import locate
 from demur.io.rows import Listing, ReadOptions, Row
@@ -110,8 +110,9 @@ def _spacings(table: TextTable, options: ReadOptions, notes: list[str]) -> list[
     if faults and (options.per == "image" or len(faults) == sum(map(bool, found))):
         notes.append(f"{faults[0]} So no row's spacing is read.")
         return [None] * len(found)
-    unread = option("columns", dict.fromkeys(headers, "none"))
-    notes.append(f"{table.name}: spacing is read as millimetres per pixel. If it is something else, add {unread}.")
+    if "spacing" in headers:
+        unread = column_option("spacing", "none")
+        notes.append(f"{table.name}: spacing is read as millimetres per pixel. If it is something else, add {unread}.")
     return found
 
 

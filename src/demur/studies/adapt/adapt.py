@@ -180,7 +180,7 @@ def _refuse_another_unit(plan_path: Path, options: AdaptOptions) -> None:
     """Before the cohort is read, since a list of images may name no exam, and that error would mislead."""
     if (per := read_plan(plan_path).per) != options.per:
         raise InputError(
-            f"{plan_path} was drawn for one decision for each {per}, so it can't certify with "
+            f"{plan_path} drew each {per} as one case, so it can't certify with "
             f"{option('per', options.per)}. Run: {adapt_command(options, plan_path, per)}"
         )
 

@@ -248,7 +248,7 @@ def _image_cases(name: str, views: Sequence[View]) -> Iterator[tuple[str, list[V
 def to_label(cases: CheckedCohort, plan: Plan, folder: Path) -> pd.DataFrame:
     """A manifest of the plan's `cases`, with an empty label column and none that shows a score.
 
-    An exam or a patient takes the plan's id as its name, and has the pool's other columns on its first row only.
+    An exam or a patient takes the plan's id as its name, and has the pool's other columns with its first image only.
     """
     cohort, per, rows = cases.cohort, plan.per, []
     extra, has_patients = cohort.extra[_carried(cohort.extra, per)], cohort.cases.patient.any()
