@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from demur.data.base import Share, Strict
+from demur.data.base import NonNegative, Share, Strict
 
 PolicyKind = Literal["certified", "expected", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
@@ -35,6 +35,7 @@ class RuleIn(Strict):
     metric: Literal["ppv", "specificity"] = "specificity"
     target: Share = 0.95
     confidence: _Confidence = 0.95
+    min_size_mm: NonNegative | None = None
 
 
 class PaperRule(Strict):
@@ -99,6 +100,8 @@ class Policy(Strict):
     label_sources: list[str] = []  # noqa: RUF012
     """How the labels were established: `LABEL_SOURCES`, `NOT_RECORDED` or the user's own words. Empty if unknown."""
     max_mutual_information: float | None
+    min_size_mm: float | None = None
+    """A case whose deciding lesion is known to be smaller is never ruled in."""
     rule_out: Tier
     rule_in: Tier
 

@@ -74,6 +74,11 @@ class Measured(PerCase):
     def scored(self) -> Bools:
         return np.asarray(np.isfinite(self.logits.sum(axis=(1, 2))))
 
+    @property
+    def size_mm(self) -> Floats:
+        """Of each case's deciding lesion, and NaN where that is unknown."""
+        return np.array([np.nan if own is None else own.size_mm for own in self.region])
+
     def stopped_by(self, cutoff: float | None) -> Words:
         """The first reason that sends each case to review whatever its probability, or an empty string."""
         leeway = np.where(self.withheld == "no_lesion_found", NO_LESION_LEEWAY, 1)
@@ -101,6 +106,7 @@ class Decisions(PerCase):
     tier: Words
     reason: Words
     region: Words
+    size_mm: Floats
     lesions: Words
     """Where a case has several: each one's box and own answer, as JSON."""
 
@@ -223,7 +229,7 @@ class Decider:
         predicted = np.array(self.classes, dtype=object)[by_class.argmax(axis=1)]
         predicted[np.isnan(probability)] = ""
         stopped_by = cases.stopped_by(self.cutoff)
-        tier, reason = assign(self.policy, probability, ensemble.mutual_information, stopped_by)
+        tier, reason = assign(self.policy, probability, ensemble.mutual_information, stopped_by, cases.size_mm)
         return Decisions(
             probability=probability,
             by_class=by_class,
@@ -237,6 +243,7 @@ class Decider:
             tier=tier,
             reason=reason,
             region=cases.region,
+            size_mm=cases.size_mm,
             lesions=np.array(list(map(self._each_lesion, cases.region, cases.withheld)), dtype=object),
         )
 
@@ -252,7 +259,7 @@ class Decider:
             return ""
         regions, logits, distances = zip(*region.lesions, strict=True)
         alone = Measured.of(np.stack(logits), np.array(distances))
-        alone.withheld[:] = withheld
+        alone.withheld[:], alone.region[:] = withheld, np.fromiter(regions, object)
         each = self.decide(alone)
         listed = [
             _lesion_entry(own) | {"probability": probability, "tier": tier}

@@ -63,6 +63,8 @@ class Model:
                     f" on average, with a lower bound of {bound.value:.1%} at {100 * bound.confidence:g}% confidence"
                 )
             lines.append(f"{name}: {state}, for a target of {goal}.")
+        if policy.min_size_mm:
+            lines.append(f"Lesions under {policy.min_size_mm:g} mm are not ruled in.")
         return [*lines, f"Evidence: {policy.evidence}.", RESEARCH_NOTICE]
 
     def __repr__(self) -> str:

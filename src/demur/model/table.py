@@ -54,7 +54,7 @@ def answer_columns(decisions: Decisions, card: ModelCard) -> dict[str, NDArray[A
             f"probability_{name}": column for name, column in zip(card.classes, decisions.by_class.T, strict=True)
         }
     if card.inputs.trained_on_boxes:
-        columns["size_mm"] = np.array([np.nan if own is None else own.size_mm for own in decisions.region]).round(1)
+        columns["size_mm"] = decisions.size_mm.round(1)
     return columns | (_box_columns(decisions) if card.finds_lesions else {})
 
 

@@ -146,7 +146,7 @@ def _flow_chart(cases: Triaged, terms: Terms) -> Chart:
     steps = [
         *reviewed("no_certificate", *GATE_REASONS, "disagreement"),
         *decided,
-        *reviewed("tier_closed", "gray_zone"),
+        *reviewed("too_small", "tier_closed", "gray_zone"),
     ]
     caption = (
         "The flow of cases, top to bottom: each coloured bar leaves at that gate or tier, and the pale bar goes on."

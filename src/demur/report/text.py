@@ -40,6 +40,7 @@ REASONS = {
     "no_box": "a whole frame, with no box",
     "no_lesion_found": "no lesion was found",
     "disagreement": "the members disagree",
+    "too_small": "the lesion is too small to rule in",
     "tier_closed": "its tier is closed",
     "gray_zone": "between the thresholds",
 }

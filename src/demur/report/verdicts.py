@@ -86,6 +86,8 @@ def open_tier_sentence(name: TierName, tier: Tier, policy: Policy) -> str:
         )
     side = "below" if name == "rule_out" else "from"
     opening = f"{TIER_NAMES[name]} is open {side} a probability of {threshold(tier.threshold)}"
+    if name == "rule_in" and policy.min_size_mm:
+        opening += f", except for lesions under {policy.min_size_mm:g} mm"
     return f"{opening}, {backing}.{ppv_caveat(tier, policy)}"
 
 

@@ -203,15 +203,19 @@ class _TierSearch:
         even_odds: float,
         site: SiteMap | None,
         unknown: Bools | None,
+        too_small: Bools | None,
     ) -> None:
         rule_out = isinstance(goal, RuleOut)
+        if too_small is not None and not rule_out:
+            # They rank last, where no threshold reaches them, and so still count among the cases not ruled in.
+            score = np.where(too_small, -np.inf, score)
         self.goal, self.kind = goal, kind
         self.side = _Side(label, score, rule_out, even_odds, np.zeros_like(label) if unknown is None else unknown)
         # The sizes that a deployed threshold can cut off exactly. Near 0 and 1, a site map rounds distinct scores
         # to one value, and no threshold parts them again.
         usable = _boundaries(apply_site_map(site, self.side.score))
         # Rule-out's threshold is the score of the first case that it leaves out, so there must be one.
-        self.usable = usable[:-1] if rule_out else usable
+        self.usable = usable[:-1] if rule_out else usable[self.side.score[usable - 1] > -np.inf]
 
     def within(self, room: int) -> _Choice:
         """The tier to deploy, if it may take no more than `room` cases."""
@@ -250,13 +254,14 @@ def choose_tier(
     kind: _Kind = "certified",
     even_odds: float = 0.5,
     unknown: Bools | None = None,
+    too_small: Bools | None = None,
 ) -> Tier:
     """One tier's threshold, from one gate-passing case per patient, with no regard to the other tier.
 
     Rule-out is `score < threshold` and rule-in is `score >= threshold`. `even_odds` is the score
-    at which the calibrated probability is one half.
+    at which the calibrated probability is one half. Rule-in takes no case that is `too_small`.
     """
-    search = _TierSearch(label, score, goal, kind, even_odds, None, unknown)
+    search = _TierSearch(label, score, goal, kind, even_odds, None, unknown, too_small)
     return search.tier(search.within(len(score)))
 
 
@@ -269,6 +274,7 @@ def choose_tiers(
     even_odds: float = 0.5,
     site_map: SiteMap | None = None,
     unknown: Bools | None = None,
+    too_small: Bools | None = None,
 ) -> tuple[Tier, Tier]:
     """Rule-out and rule-in, as `choose_tier` gives them unless they overlap.
 
@@ -278,9 +284,10 @@ def choose_tiers(
     make each tier look worse.
     """
     cases = len(score)
-    low = _TierSearch(label, score, rule_out, kind, even_odds, site_map, unknown)
-    high = _TierSearch(label, score, rule_in, kind, even_odds, site_map, unknown)
+    low = _TierSearch(label, score, rule_out, kind, even_odds, site_map, unknown, too_small)
+    high = _TierSearch(label, score, rule_in, kind, even_odds, site_map, unknown, too_small)
     out, into = low.within(cases), high.within(cases)
-    if out.size + into.size > cases:
-        out, into = low.within(cases - into.size), high.within(cases - out.size)
+    below, above = low.tier(out).threshold, high.tier(into).threshold
+    if below is not None and above is not None and above < below:
+        out, into = low.within(int(np.sum(score < above))), high.within(int(np.sum(high.side.score >= below)))
     return low.tier(out), high.tier(into)

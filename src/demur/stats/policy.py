@@ -1,7 +1,8 @@
 """Set a three-tier policy from scored cases, apply it, and forecast what more labels would open."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +20,34 @@ FORECAST_SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3
 _REPEATS = 40
 
 
+def too_small(size_mm: Floats, limit: float | None) -> Bools:
+    """Which sizes are under the limit, to the tenth of a millimetre that tables show. An unknown size is not."""
+    return np.asarray(size_mm.round(1) < (limit or 0))
+
+
+def size_notice(size_mm: Floats, limit: float | None) -> Iterator[str]:
+    """A sentence on the cases that the limit can't be applied to, if there are any."""
+    if limit and (unknown := np.isnan(size_mm).sum()):
+        yield (
+            f"{unknown} of {len(size_mm)} cases have no lesion of known size, so the limit of {limit:g} mm does not "
+            "keep them from being ruled in."
+        )
+
+
 @dataclass(frozen=True)
-class Scored(WithLabels):
+class WithSizes(WithLabels):
+    """Cases with the size of the lesion that decides each. It is NaN where unknown, as it is by default."""
+
+    size_mm: Floats = field(default_factory=lambda: np.zeros(0), kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.size_mm):
+            object.__setattr__(self, "size_mm", np.full(len(self.label), np.nan))
+
+
+@dataclass(frozen=True)
+class Scored(WithSizes):
     """Cases as a policy sees them. An unknown label counts as the worst outcome for each tier."""
 
     probability: Floats
@@ -101,16 +128,18 @@ def fit_policy(
     `even_odds` is the score at which the calibrated probability is one half. Give `site_map` if the
     thresholds will be put through it, so that none falls between scores that it rounds together.
     """
-    limit = None
+    limit, least = None, settings.rule_in.min_size_mm or None
     if settings.kind == "paper":
         limit = retention_limit(cases.mutual_information[~cases.stopped], settings.paper.retention)
         basis = cases[~cases.stopped & (cases.mutual_information <= limit)]
         out, _ = paper_tiers(basis.label | basis.unknown, basis.probability, settings.paper)
-        _, into = paper_tiers(basis.label & ~basis.unknown, basis.probability, settings.paper)
+        large = basis[~too_small(basis.size_mm, least)]
+        _, into = paper_tiers(large.label & ~large.unknown, large.probability, settings.paper)
     else:
         basis, goals = cases.units, (settings.rule_out, settings.rule_in)
+        small = too_small(basis.size_mm, least)
         out, into = choose_tiers(
-            basis.label, basis.probability, *goals, settings.kind, even_odds, site_map, basis.unknown
+            basis.label, basis.probability, *goals, settings.kind, even_odds, site_map, basis.unknown, small
         )
     named: dict[PolicyKind, Evidence] = {"certified": evidence, "expected": "expected"}
     return Policy(
@@ -122,8 +151,9 @@ def fit_policy(
         positives=int(basis.labelled.label.sum()),
         unknown=int(basis.unknown.sum()),
         max_mutual_information=limit,
+        min_size_mm=least,
         rule_out=with_counts(out, basis, rule_out=True),
-        rule_in=with_counts(into, basis, rule_out=False),
+        rule_in=with_counts(into, basis[~too_small(basis.size_mm, least)], rule_out=False),
     )
 
 
@@ -149,7 +179,9 @@ def ppv_condition(policy: Policy) -> PpvCondition | None:
     return PpvCondition(1 - tier.errors / negatives, odds / (1 + odds))
 
 
-def assign(policy: Policy, probability: Floats, mutual_information: Floats, stopped_by: Words) -> Assignment:
+def assign(
+    policy: Policy, probability: Floats, mutual_information: Floats, stopped_by: Words, size_mm: Floats | None = None
+) -> Assignment:
     """`stopped_by` names the gate that stops each case, and is empty for those that pass."""
     low, high, limit = policy.rule_out.threshold, policy.rule_in.threshold, policy.max_mutual_information
     tier = np.full(len(probability), "review", dtype=object)
@@ -160,6 +192,9 @@ def assign(policy: Policy, probability: Floats, mutual_information: Floats, stop
     if high is not None:
         tier[probability >= high] = "rule_in"
     reason[tier != "review"] = ""
+    if size_mm is not None:
+        small = (tier == "rule_in") & too_small(size_mm, policy.min_size_mm)
+        tier[small], reason[small] = "review", "too_small"
     if limit is not None:
         disputed = mutual_information > limit
         tier[disputed], reason[disputed] = "review", "disagreement"
@@ -170,7 +205,7 @@ def assign(policy: Policy, probability: Floats, mutual_information: Floats, stop
 
 def tiers_of(policy: Policy, cases: Scored) -> Words:
     stopped_by = np.where(cases.stopped, "a gate", "")
-    return assign(policy, cases.probability, cases.mutual_information, stopped_by).tier
+    return assign(policy, cases.probability, cases.mutual_information, stopped_by, cases.size_mm).tier
 
 
 @dataclass(frozen=True)
@@ -215,7 +250,9 @@ def smoothed_risk(label: Bools, probability: Floats) -> Floats:
     return np.asarray((probability + steps[level]) / 2)
 
 
-def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed: int) -> Floats:
+def forecast(
+    probability: Floats, stopped: Bools, settings: PolicySettings, seed: int, size_mm: Floats | None = None
+) -> Floats:
     """`(3, FORECAST_SIZES)`: the mean share decided, and how often rule-out and rule-in open, in simulated cohorts.
 
     Labels are drawn from the locally calibrated `probability`. Reusing the observed ones would be too hopeful:
@@ -228,6 +265,8 @@ def forecast(probability: Floats, stopped: Bools, settings: PolicySettings, seed
             drawn = rng.integers(len(probability), size=size)
             risk = probability[drawn]
             cases = replace(Scored.of_patients(rng.random(size) < risk, risk), stopped=stopped[drawn])
+            if size_mm is not None:
+                cases = replace(cases, size_mm=size_mm[drawn])
             policy = fit_policy(cases, settings, "exact")
             decided = np.mean(tiers_of(policy, cases) != "review")
             outcomes[row, repeat] = decided, policy.rule_out.is_open, policy.rule_in.is_open

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from demur.arguments import command
 from demur.data.case import View
 from demur.data.crop import Crop
-from demur.errors import DemurError, LimitError
+from demur.errors import DemurError, InputError, LimitError, option
 from demur.files import write_atomic
 from demur.io.images.crops import BLANK_SD, cut, log_aspect
 from demur.io.phantoms import FIRST_SCANNER, phantom
@@ -377,6 +377,11 @@ def export(options: ExportOptions) -> Result:
         paths.append(new_file(paths[0].with_suffix(".finder.onnx"), [model.path], options.force))
     if model.arithmetic == "bf16":
         model = model.in_precision("fp32")
+    if any(own.policy.min_size_mm for own in _certificates(model).values()):
+        raise InputError(
+            "An exported file sees no lesion's size, and this model's rule-in holds only with its size limit. Adapt it "
+            f"with {option('overrides', {'policy.rule_in.min_size_mm': 0})}, and export that model."
+        )
     files = [_classifier(model), *([_finder(model, card.finder)] if card.finder else [])]
     difference = _largest_difference(model, files)
     if not difference <= _TOLERANCE:

@@ -33,6 +33,7 @@ from demur.model.table import image_table, prediction_table
 from demur.options import PredictOptions
 from demur.progress import Notices
 from demur.stats.arrays import Floats
+from demur.stats.policy import size_notice
 from demur.studies.folders import new_file, spare_inputs
 from demur.studies.output import Result, kept_columns, with_columns
 from demur.workers import parallel_map
@@ -165,6 +166,7 @@ def predict(options: PredictOptions) -> Result:
     if options.explain or pictures.exists():
         _check_picture_folder(pictures, read_only, options.force)
     tiers, reasons, tables, has_slides = Counter[str](), Counter[str](), [], False
+    sizes = []
     with atomic(path) as scratch, ExitStack() as stack:
         if options.per != "image":
             image_scratch = stack.enter_context(atomic(new_file(image_path, read_only, options.force)))
@@ -181,6 +183,7 @@ def predict(options: PredictOptions) -> Result:
             if not on_command_line.is_set():  # The command shows no rows, so its memory stays flat.
                 tables.append(table)
             tiers.update(decisions.tier)
+            sizes.append(decisions.size_mm)
             reasons.update(filter(None, decisions.reason))
             for name, case in zip(chunk.cases.id, scored, strict=True):
                 if case.unit == "slide":
@@ -190,6 +193,7 @@ def predict(options: PredictOptions) -> Result:
                 whole = (options.explain_with or predictor.card.explain) == "ensemble"
                 explained = zip(chunk.cases.id, decisions.predicted_class, chunk.views, decisions.region, strict=True)
                 write_explanations(predictor, explained, pictures, whole)
+    notices.add(*size_notice(np.concatenate(sizes), predictor.card.certificate.policy.min_size_mm))
     summary = [*_summary(tiers, reasons), f"Predictions: {path}"]
     if options.per != "image":
         summary.append(f"Each image: {image_path}")

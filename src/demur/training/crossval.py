@@ -174,6 +174,7 @@ def _fit_policy(
         mutual_information=ensemble.mutual_information,
         stopped=measured.stopped_by(1 if recipe.policy.familiarity_gate else None) != "",
         independent=cases.patients.independent[rows],
+        size_mm=measured.size_mm,
     )
     evidence: Evidence = "cross-validated" if recipe.protocol == "cross-fit" else "held-out"
     return fit_policy(basis, recipe.policy, evidence), basis

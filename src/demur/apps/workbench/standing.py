@@ -171,6 +171,8 @@ def _promise(name: TierName, certificate: Certificate, terms: Terms) -> Verdict:
         return Verdict("closed", f"{reason} The model never gives this answer, and such cases go to a person.")
     side = "below" if name == "rule_out" else "from"
     opening = f"It answers “{terms.tier(name)}” {side} a probability of {share(tier.threshold)}."
+    if name == "rule_in" and (least := certificate.policy.min_size_mm):
+        opening += f" Lesions under {least:g} mm go to a person instead."
     meaning = f"{claim(tier, certificate.policy, terms)} ({METRIC_NAMES[tier.metric]})"
     if tier.confidence:
         return Verdict(

@@ -33,10 +33,10 @@ from demur.data.policy import Metric, Policy, Tier, TierName
 from demur.model.card import Certificate
 from demur.model.decide import Decisions
 from demur.stats import metrics
-from demur.stats.arrays import Bools, Floats, Ints, WithLabels, Words, divide, logit
+from demur.stats.arrays import Bools, Floats, Ints, Words, divide, logit
 from demur.stats.binomial import exact_interval, lower_bound
 from demur.stats.metrics import ECE_VARIANT, Estimate, bootstrap, confusion, ece_floor, resample_count
-from demur.stats.policy import Scored
+from demur.stats.policy import Scored, WithSizes
 from demur.stats.uncertainty import RiskCoverage, binary_entropy
 
 _AREA_DRAWS = 2_000_000
@@ -46,7 +46,7 @@ USUAL_CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
-class Triaged(WithLabels):
+class Triaged(WithSizes):
     """Cases in key order. Blank and unreadable ones have a tier, and NaN for their scores."""
 
     patient: Ints
@@ -83,6 +83,7 @@ class Triaged(WithLabels):
             reason=decisions.reason,
             unblinded=np.zeros(len(cases), dtype=bool),
             unknown=cases.unlabelled,
+            size_mm=decisions.size_mm,
         )
 
     def with_probability(self, probability: Floats) -> "Triaged":
@@ -108,7 +109,15 @@ class Triaged(WithLabels):
 
     def for_policy(self) -> Scored:
         stopped, unknown = self.stopped_by != "", self.unknown | self.unblinded
-        return Scored(self.label, self.probability, self.mutual_information, stopped, self.independent, unknown=unknown)
+        return Scored(
+            self.label,
+            self.probability,
+            self.mutual_information,
+            stopped,
+            self.independent,
+            unknown=unknown,
+            size_mm=self.size_mm,
+        )
 
 
 def proportion(count: Any, total: Any, interval: bool = True) -> Proportion:

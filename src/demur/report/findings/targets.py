@@ -28,6 +28,7 @@ from demur.stats.policy import (
     forecast,
     smoothed_risk,
     tiers_of,
+    too_small,
 )
 
 _MENU: dict[TierName, dict[Metric, tuple[float, ...]]] = {
@@ -195,17 +196,21 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
             f"outcome. The other cases alone would show {goal}, so get those labels, blind to the model's answers."
         )
     units, half = final.basis.units, even_odds(final.site_map)
+    small = too_small(units.size_mm, policy.min_size_mm)
     if (
         settings.kind != "paper"
         and choose_tier(
-            units.label, units.probability, settings.goals[name], settings.kind, half, units.unknown
+            units.label, units.probability, settings.goals[name], settings.kind, half, units.unknown, small
         ).is_open
     ):
         return (
             f"{opening} the tier that shows {goal} takes cases that the other tier takes too, and no narrower one is "
             "shown to keep it. A stricter target for the other tier would leave it room."
         )
-    return stored_reason(name, policy, settings.rule_out.ceiling)
+    reason = stored_reason(name, policy, settings.rule_out.ceiling)
+    if name == "rule_in" and small.any():
+        reason += f" It may not take the {small.sum()} patients whose lesion is under {policy.min_size_mm:g} mm."
+    return reason
 
 
 def _picked_afterwards(target: float, metric: Metric, flags: str) -> str:
@@ -298,12 +303,15 @@ class SiteStudy:
             if fit.site_map:
                 log_odds[test] = mapped_log_odds(fit.site_map, cases.log_odds[test])
                 probability[test] = expit(log_odds[test])
+            own = cases[test]
             tier[test], reason[test] = assign(
-                fit.policy, cases.probability[test], cases.mutual_information[test], cases.stopped_by[test]
+                fit.policy, own.probability, own.mutual_information, own.stopped_by, own.size_mm
             )
         for name in (name for name, own in self.fit.policy.tiers.items() if not own.is_open):
             # A tier that opened by luck in one fold is closed in the policy that will be used.
             reason[tier == name], tier[tier == name] = "tier_closed", "review"
+        if not self.fit.policy.rule_in.is_open:
+            reason[reason == "too_small"] = "tier_closed"
         return replace(cases, probability=probability, log_odds=log_odds, tier=tier, reason=reason)
 
 
@@ -325,7 +333,7 @@ class SiteThresholds(Thresholds):
 def _forecast(study: SiteStudy, seed: int) -> LabellingForecast:
     units = study.cases.labelled.units
     risk = smoothed_risk(units.label, np.nan_to_num(expit(mapped_log_odds(study.fit.site_map, units.log_odds))))
-    decided, *chances = forecast(risk, units.stopped_by != "", study.settings, seed).tolist()
+    decided, *chances = forecast(risk, units.stopped_by != "", study.settings, seed, units.size_mm).tolist()
     tiers, more = study.fit.policy.tiers, np.array(FORECAST_SIZES) - len(units)
     opens = dict(zip(tiers, chances, strict=True))
     enough = {name: more[(more > 0) & (np.array(own) >= _LIKELY)].tolist() for name, own in opens.items()}

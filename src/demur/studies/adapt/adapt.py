@@ -24,6 +24,7 @@ from demur.report.findings.performance import Triaged, frozen_test, performance
 from demur.report.findings.study import label_sources, sources_of
 from demur.report.findings.targets import SiteStudy, on_mapped_scale, site_thresholds
 from demur.stats import drift
+from demur.stats.policy import size_notice
 from demur.studies.adapt.report import AdaptedSite, adaptation_report
 from demur.studies.label_plan.findings import planned_report
 from demur.studies.label_plan.next_step import Commands, adapt_command, next_commands, steps_after_a_fair_sample
@@ -75,6 +76,7 @@ class _Renewal(NamedTuple):
 
 def _renew(site: ScoredCohort, settings: PolicySettings, evidence: Evidence, notices: Notices) -> _Renewal:
     cases, gate = site.cases, site.site_gate(settings, notices)
+    notices.add(*size_notice(site.measured.size_mm, settings.rule_in.min_size_mm))
     sources = label_sources(site.labelled.cohort.extra)
     study = SiteStudy.of(site.triaged(site.before_any_site_map(gate)), settings, evidence, site.card.seed, sources)
     cross_fitted = study.cross_fitted()

@@ -15,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from demur.arguments import command, names, values_of
 from demur.data.checked import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.cohort import counts_in_words
-from demur.data.labels import class_key, class_names, listed, positive_classes
+from demur.data.labels import class_key, class_names, is_missing, listed, positive_classes
 from demur.data.policy import GATE_REASONS, Evidence, PolicySettings
 from demur.data.recipe import Recipe, Wording
 from demur.data.settings import validated
@@ -25,6 +25,7 @@ from demur.io.reading import CohortSource, set_aside_in_words
 from demur.io.rows import ReadOptions
 from demur.io.sites import Naming, in_a_row, sites_in_words
 from demur.io.tables.scores import ScoreTable, join_sites, read_scores
+from demur.io.tables.table import key
 from demur.options import AssessOptions, Reading, TableReading
 from demur.report.findings.breakdown import breakdown
 from demur.report.findings.performance import Triaged, headline, performance
@@ -33,7 +34,7 @@ from demur.report.findings.targets import SiteStudy, Trial, site_thresholds, why
 from demur.report.text import LABELLED_ALIKE, Terms
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import Floats, Words, logit
-from demur.stats.policy import assign, fit_site
+from demur.stats.policy import assign, fit_site, size_notice
 from demur.stats.uncertainty import Ensemble, binary_entropy
 from demur.studies.assess.report import Assessment, assessment_report
 from demur.studies.output import Result, started
@@ -61,6 +62,20 @@ def as_given(scores: ScoreTable, positive: list[str]) -> Triaged:
         unblinded=unblinded(scores.extra),
         unknown=(cases.label == "").to_numpy(),
     )
+
+
+def _sizes(extra: pd.DataFrame) -> Floats:
+    """The column size_mm, with NaN for an empty cell."""
+    header = next((own for own in extra if key(own) == key("size_mm")), None)
+    if header is None:
+        raise InputError("policy.rule_in.min_size_mm needs each lesion's size, in a column named size_mm.")
+    cells = extra[header]
+    sizes = np.asarray(pd.to_numeric(cells, errors="coerce"), dtype=float)
+    if wrong := [cell for cell in cells[~(sizes > 0)] if not is_missing(cell)]:
+        raise InputError(
+            f"size_mm is {wrong[0]!r} in some row. Give millimetres above 0, with a decimal point, or leave it empty."
+        )
+    return sizes
 
 
 def evidence_of(scores: ScoreTable, independent: bool) -> Evidence:
@@ -108,6 +123,8 @@ def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.Data
         reason=given.reason,
         recalibrated_probability=recalibrated.probability,
     )
+    if np.isfinite(given.size_mm).any():
+        table["size_mm"] = given.size_mm
     if scores.cases.site.any():
         table["site"] = scores.cases.site
     return table.iloc[np.argsort(scores.row)]
@@ -135,8 +152,10 @@ def assess(options: AssessOptions) -> Result:
     reading = ReadOptions.of(Reading(**values_of(options, TableReading)))
     with started("assess", options, tables) as run:
         keep, notices = [*asked.by, *asked.compare, BLIND, "label_source"], run.notices
+        if least := settings.rule_in.min_size_mm:
+            keep.append("size_mm")
         read, cohort, said = _read(tables, naming, reading, options.logits, keep, seed)
-        patients, place = [key.patient and (key.source, key.patient) for key in read.keys], read.cases.site.to_numpy()
+        patients, place = [own.patient and (own.source, own.patient) for own in read.keys], read.cases.site.to_numpy()
         counts = counts_in_words(read.cases.label.tolist(), patients, None, names(options.positive))
         notices.tell(f"Read {cohort} as a table of scores: {counts}.")
         if place.any():
@@ -149,6 +168,9 @@ def assess(options: AssessOptions) -> Result:
         classes = class_names(read.cases.label)
         positives = positive_classes(classes, names(options.positive))
         given = as_given(read, positives)
+        if least:
+            given = replace(given, size_mm=_sizes(read.extra))
+            notices.add(*size_notice(given.size_mm, least))
         if settings.kind == "paper" and not np.nan_to_num(given.variance).any():
             raise InputError(
                 "The paper's policy gates on disagreement, so it needs the columns member_1, member_2 and so on."

@@ -95,7 +95,7 @@ class Classifier:
         """Neither a missing box nor a missing certificate stops a case: how a method copes is what is measured."""
         scored, decider = self.score(cohort), self.fitted.decider
         measured = self.fitted.measure(scored)
-        measured = Measured.of(measured.logits, measured.unfamiliarity)
+        measured = replace(Measured.of(measured.logits, measured.unfamiliarity), region=measured.region)
         decisions, embeddings = decider.decide(measured), np.concatenate([case.embeddings for case in scored])
         ood_scores = {"entropy": decisions.entropy, "msp": msp_uncertainty(decisions.probability)}
         if measured.logits.shape[1] > 1:

@@ -26,6 +26,7 @@ from demur.report.findings.study import sources_of
 from demur.report.findings.targets import capacity
 from demur.stats.arrays import Floats
 from demur.stats.calibration import positive_share
+from demur.stats.policy import size_notice
 from demur.studies.develop.finder import FOUND_FILES, FindBoxes, box_search, ready_to_find, with_found_cases
 from demur.studies.develop.report import Development, Panel, both_policies, classification_by_fold, training_report
 from demur.studies.develop.scopes import Validated, left_out_sites
@@ -145,6 +146,7 @@ def _study(
 
     say("Calibrated. Writing the model and the report.")
     study, tested, cases, _ = given[0]
+    run.notices.add(*size_notice(cases.size_mm, recipe.policy.rule_in.min_size_mm))
     certificates = [own.certificate for own in (*given, *(finding.validated if finding else ()))]
     network, sources = finding.network if finding else None, sources_of(trainer.cases.cohort)
     card = freeze(trainer, study.final, certificates, network, request.about, sources, run.output.staging / "model")

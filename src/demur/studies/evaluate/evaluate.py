@@ -21,6 +21,7 @@ from demur.progress import Notices
 from demur.report.findings.performance import Triaged, frozen_test
 from demur.report.findings.sequential import Arrivals, sequential_test, with_sequential_verdicts
 from demur.stats.arrays import Words
+from demur.stats.policy import size_notice
 from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results
 from demur.studies.output import Result, kept_columns, with_cohort_columns
@@ -108,6 +109,7 @@ def evaluate(options: EvaluateOptions) -> Result:
         notices.add(*scored.predictor.scope_notices(scored.scores))
 
         card, everyone, decisions = scored.card, scored.cases, scored.decisions
+        notices.add(*size_notice(decisions.size_mm, card.certificate.policy.min_size_mm))
         checked = replace(scored.labelled, left_out=[*unboxed, *scored.labelled.left_out])
         triaged, site = scored.triaged(decisions), everyone.cohort.cases.site.to_numpy()
         cases, sites = triaged.labelled, at_each_site(triaged, site, card.certificate.policy, card.certificate.settings)

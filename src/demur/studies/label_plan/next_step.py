@@ -99,7 +99,7 @@ def from_chosen_labels(
     patients: int = _USUAL_POOL,
 ) -> NextStep | None:
     """The least budget that would probably open a closed tier, for so many `patients` with scores like these."""
-    if stopped.all():
+    if stopped.all() or settings.rule_in.min_size_mm:
         return None
     pool = np.random.default_rng(0).choice(score[~stopped], patients)
     planner, certified = Planner.of(pool, 0, site_map), settings.model_copy(update={"kind": "certified"})

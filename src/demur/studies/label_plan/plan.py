@@ -139,6 +139,14 @@ def refuse_to_lose_labels(path: Path) -> None:
         )
 
 
+def _refuse_a_least_size(*settings: PolicySettings) -> None:
+    if any(own.rule_in.min_size_mm for own in settings):
+        raise InputError(
+            "A plan keeps no sizes, so neither it nor its model can have policy.rule_in.min_size_mm. To use that, "
+            "label a random sample and run demur adapt with no plan."
+        )
+
+
 def _pool_sample(checked: CheckedCohort, decisions: Decisions) -> PoolSample:
     """The key order is a seeded shuffle, so its first patients are a random part."""
     kept = decisions[np.flatnonzero(checked.patients.drawn & np.isfinite(decisions.probability))[:_POOL_KEPT]]
@@ -164,6 +172,7 @@ def plan(options: PlanOptions) -> Result:
         pool = pool.new_to_the_model(predictor.card.adaptation_images, "adapted", notices)
         card, checked = pool.card, pool.cases
         settings = changed_policy(inherited_settings(pool.certificate), options.overrides)
+        _refuse_a_least_size(settings, pool.certificate.settings)
         if settings.kind != "certified":
             raise InputError(
                 f"A plan is for a certified policy. For policy.kind={settings.kind}, label a random sample."
@@ -328,6 +337,7 @@ def places_in_plan(cases: CheckedCohort, plan: Plan) -> Ints:
 def planned_settings(plan: Plan, overrides: Overrides, notices: Notices) -> PolicySettings:
     planned = plan.settings
     settings = changed_policy(planned, overrides)
+    _refuse_a_least_size(settings)
     if settings.model_copy(update={"rule_out": planned.rule_out, "rule_in": planned.rule_in}) != planned:
         raise InputError(
             f"With a plan, {option('overrides')} can change only the targets. The plan fixed all the rest."
