@@ -9,6 +9,7 @@ import socket
 import struct
 import subprocess
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -18,6 +19,9 @@ from helpers import save_dicom
 from PIL import Image
 from pydicom import uid
 from servers import Server, free_port, wait_until
+
+from demur.apps.dicom_node.intake import Live
+from demur.apps.dicom_node.outbox import Gatherer, Outbox
 
 ORTHANC = shutil.which("Orthanc") or shutil.which("Orthanc", path="/usr/sbin")
 _NO_DELAY = {"TCP_NODELAY": "1"}
@@ -47,10 +51,25 @@ def ultrasound(path, images, patient="P1", **elements):
     return save_dicom(path, frames if len(frames) > 1 else frames[0], **header | elements)
 
 
+def answered(workspace):
+    """What waits in the outbox once every study counts as quiet."""
+    gatherer = Gatherer(workspace, 0, Live())
+    while gatherer.step():
+        pass
+    return Outbox(workspace).ready()
+
+
+def with_exam_certificate(predictor):
+    """The images' thresholds stand in for ones that exams have earned."""
+    scope = predictor.certificate_for("exam", "found").scope
+    own = predictor.certificate_for("image", "found").model_copy(update={"scope": scope})
+    return replace(predictor, card=predictor.card.led_by(own))
+
+
 class Node(Server):
     def __init__(self, model, folder, *options):
         self.dicom_port = free_port()
-        super().__init__(model, "--workspace", folder, "--dicom-port", self.dicom_port, *options)
+        super().__init__(model, "--workspace", folder, "--dicom-port", self.dicom_port, "--quiet-seconds", 3, *options)
 
     def call(self, program, *arguments):
         """dcmtk's own: pynetdicom installs programs of the same names."""

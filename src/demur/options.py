@@ -164,6 +164,9 @@ class DicomOptions(Options, kw_only=True):
     send_to: Annotated[
         Text | None, Help("Send results to this archive, as TITLE@HOST:PORT. Default: send nothing.", "ARCHIVE")
     ] = None
+    quiet_seconds: Annotated[
+        AboveZero | None, Help("Answer a study once no image has come for this long. Default: 600.", "SECONDS")
+    ] = None
     dicom_cert: Annotated[Location | None, Help("The node's certificate. It turns TLS on.", "PEM")] = None
     dicom_key: Annotated[Location | None, Help("That certificate's private key.", "PEM")] = None
     dicom_ca: Annotated[Location | None, Help("Trust only callers and an archive that this signed.", "PEM")] = None

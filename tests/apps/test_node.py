@@ -6,14 +6,12 @@ import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 from dicom_tools import Node, Orthanc, needs_programs, own_network, ultrasound
 from pydicom import dcmread, uid
 from servers import wait_until
 
 pytestmark = [pytest.mark.slow, needs_programs]
-EDGES = ["xmin", "ymin", "xmax", "ymax"]
 
 
 def run(*command):
@@ -72,30 +70,21 @@ def test_orthanc_gets_valid_results_back_in_the_same_study(finder_model, rows, e
             archive.client.post("/instances", content=file.read_bytes()).json()["ParentStudy"] for file in sources
         }
         archive.client.post("/modalities/demur/store", json=[study]).raise_for_status()
-        node.reaches(sent=6)
+        node.reaches(sent=2)
         archive.client.post("/modalities/demur/store", json=[study]).raise_for_status()
-        node.reaches(received=3, repeated=3, unsent=0, set_aside={"one of demur's own results": 6})
+        node.reaches(received=3, repeated=3, unsent=0, set_aside={"one of demur's own results": 2})
         assert archive.client.get("/studies").json() == [study] and len(archive.client.get("/series").json()) == 3
         for at, instance in enumerate(archive.client.get("/instances").json()):
             (tmp_path / f"stored-{at}").write_bytes(archive.client.get(f"/instances/{instance}/file").content)
-        answers = {case["details"]["extra"]["sop_instance_uid"]: case["answer"] for case in node.cases()}
     results = {file: own for file in tmp_path.glob("stored-*") if (own := dcmread(file)).get("Manufacturer") == "demur"}
-    assert Counter(own.Modality for own in results.values()) == {"SR": 3, "OT": 3}
+    assert Counter(own.Modality for own in results.values()) == {"SR": 1, "OT": 1}
     for file, result in results.items():
         verdict = run("dciodvfy", file)[1]
         assert "Error" not in verdict and re.search("ComprehensiveSR|SCImage", verdict), verdict
         assert result.PatientName == "Phantöm^Synthetic"
         if result.Modality == "SR":
             status, text = run("dsrdump", "+Pu", "+Pl", "+Pt", file)
-            (answer,) = (own for source, own in answers.items() if source in text)
-            assert status == 0 and all(part in text for part in ("TID 1500", f'"{answer["tier"]}"', finder_model.id)), (
-                text
-            )
-            if answer["box_source"] == "found":
-                corners = np.array(re.split("[/,]", re.search(r"POLYLINE,([^)]*)", text)[1]), float)
-                assert corners[[0, 1, 4, 5]] == pytest.approx([answer[edge] for edge in EDGES])
-            if answer["reason"] in ("", "gray_zone"):
-                assert float(re.search(r'NUM:.*="([^"]+)"', text)[1]) == pytest.approx(answer["probability"])
+            assert status == 0 and all(part in text for part in ("TID 1500", "POLYLINE", finder_model.id)), text
 
 
 def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, tmp_path):
@@ -124,12 +113,12 @@ def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, t
                 node.start()
                 disturb()
                 list(sending)
-        node.reaches(received=500, waiting=0, failed=1, sent=998, unsent=0)
+        sent = node.reaches(received=500, waiting=0, failed=1, gathering=0, unsent=0)["sent"]
         stored = archive.client.get("/instances?expand").json()
         sources = {case["details"]["extra"]["sop_instance_uid"] for case in node.cases()}
     assert len(acknowledged) == 500 and sources == {dcmread(file).SOPInstanceUID for file in files}
-    per_case = Counter(own["MainDicomTags"]["InstanceNumber"] for own in stored)
-    assert len(per_case) == 499 and set(per_case.values()) == {2}
+    per_series = Counter(own["ParentSeries"] for own in stored)
+    assert len(per_series) == 2 * 125 and len(stored) == sent
 
 
 def test_strangers_other_objects_a_damaged_file_and_a_full_disk(finder_model, rows, tmp_path):

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from dicom_tools import ultrasound
+from dicom_tools import answered, ultrasound
 from pydicom import dcmread, uid
 from servers import wait_until
 
 import demur
-from demur.apps.dicom_node.intake import BLOCK, DriftWatch, Live, node_state, take_in
+from demur.apps.dicom_node.drift import BLOCK, DriftWatch
+from demur.apps.dicom_node.intake import Live, node_state, take_in
 from demur.apps.dicom_node.node import Node
 from demur.apps.dicom_node.outbox import Outbox
 from demur.apps.dicom_node.settings import Archive, Caller, NodeSettings
@@ -33,6 +34,7 @@ def receive(workspace, file, instance=None):
 
 
 def triaged(workspace):
+    answered(workspace)
     return workspace.triage.results([(case.number, case.state) for case in workspace.cases.where("1")])
 
 
@@ -79,7 +81,7 @@ def test_each_patient_gets_results_of_their_own_with_the_id_as_it_was_sent(works
             tmp_path / "one.dcm", rows.image[:1], SOPInstanceUID="1.2.3", StudyInstanceUID="1.2", **elements
         )
         take_in(workspace, uid.SecondaryCaptureImageStorage, "1.2.3", file.read_bytes(), True)
-        return [dcmread(io.BytesIO(own.content)) for own in Outbox(workspace).parcels(len(workspace.cases.where("1")))]
+        return [dcmread(io.BytesIO(own.content)) for own in answered(workspace)[-2:]]
 
     assert not send(patient="A", Modality="CT") and not workspace.cases.where("1")
     assert not send(patient="A", SeriesInstanceUID="")
@@ -107,28 +109,14 @@ def test_a_new_answer_key_sends_nothing_again_and_lets_no_other_image_take_a_cas
 
     send(rows.image[0])
     outbox, case = Outbox(workspace), workspace.cases[1]
-    for parcel in outbox.parcels(1):
+    for parcel in answered(workspace):
         outbox.sent(parcel)
+    triaged(workspace)
     workspace.database.write("UPDATE results SET model = ?", workspace.predictor.id)
     workspace.expire_pixels(0)
     send(rows.image[1])
     assert triaged(workspace)[0].absent and workspace.cases[1] == case
     assert not outbox.ready() and workspace.database.column("SELECT state FROM outbox") == ["sent", "sent"]
-
-
-def test_a_result_packed_under_an_earlier_answer_key_is_made_again(workspace, rows, tmp_path):
-    file = ultrasound(tmp_path / "one.dcm", rows.image[:1])
-    take_in(workspace, uid.UltrasoundImageStorage, "1.2.3", file.read_bytes(), True)
-    outbox = Outbox(workspace)
-    first, second = outbox.parcels(1)
-    outbox.sent(first)
-    workspace.database.write("UPDATE outbox SET content = ? WHERE state = 'packed'", b"old")
-    assert [own.content for own in Outbox(workspace).parcels(1)] == [b"old"]
-    workspace.database.write("UPDATE outbox SET model = NULL")
-    workspace.database.write("UPDATE results SET model = 'earlier'")
-    workspace.expire_pixels(0)
-    (again,) = Outbox(workspace).parcels(1)
-    assert again.kind == second.kind and dcmread(io.BytesIO(again.content)).Manufacturer == "demur"
 
 
 def test_drift_is_not_watched_without_a_certificate_in_force(workspace):
@@ -163,7 +151,7 @@ def test_the_alarm_waits_for_a_block_of_patients_and_rings_for_other_images(
     workspace, like_phantoms, empty_frames, tmp_path
 ):
     watch, statuses, alike = DriftWatch(workspace), [], sorted(like_phantoms.parent.glob("images/*"))
-    for images in (alike[:49], alike[49:50], sorted(empty_frames.iterdir())[:50]):
+    for images in (alike[:99], alike[99:100], sorted(empty_frames.iterdir())[:50]):
         for image in images:
             receive(workspace, ultrasound(tmp_path / "one.dcm", [image], image.stem))
         triaged(workspace)

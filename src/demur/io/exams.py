@@ -20,6 +20,16 @@ _SIDES = dict.fromkeys(("l", "lt", "left"), "left") | dict.fromkeys(("r", "rt", 
 _DIGEST_BYTES = 6
 
 
+def side_named(text: str) -> str:
+    """`left`, `right` or empty text."""
+    return _SIDES.get(key(text).rstrip("."), "")
+
+
+def sides_apart(sides: Iterable[str]) -> bool:
+    """Whether an exam is two cases: it has both sides, and all its images say which."""
+    return set(sides) == {"left", "right"}
+
+
 def _cells(rows: Sequence[Row], role: str, columns: Mapping[str, str]) -> list[str]:
     headers = list(dict.fromkeys(header for row in rows for header in row.extra))
     header = other_column(headers, role, columns, _HEADERS[role])
@@ -94,7 +104,7 @@ def find_exams(listing: Listing, columns: Mapping[str, str], per: Per) -> None:
         for row, exam, side in zip(
             rows, exam_ids(_cells(rows, "exam", columns)), _cells(rows, "side", columns), strict=True
         ):
-            row.exam, row.side = exam, _SIDES.get(key(side or row.side).rstrip("."), "")
+            row.exam, row.side = exam, side_named(side or row.side)
     if has_column := any(row.exam for row in rows):
         _refuse_gaps([row for row in rows if not row.exam], "exam")
     for row in rows:
@@ -141,7 +151,7 @@ def _by_side(exams: Mapping[str, list[Row]], notices: Notices) -> dict[str, list
         # A plan drew its exam as one case, whatever the files' headers say.
         sides = set() if plan_of(name, {}) else {row.side for row in rows}
         partly += "" in sides and len(sides) > 1
-        if sides == {"left", "right"}:
+        if sides_apart(sides):
             cases += [(f"{name} {own[0].side}", own) for own in _grouped(rows, lambda row: row.side)]
             both += 1
         else:

@@ -15,8 +15,9 @@ from pynetdicom.service_class import StorageServiceClass, VerificationServiceCla
 from pynetdicom.sop_class import register_uid, uid_to_service_class
 from pynetdicom.transport import RequestHandler, ThreadedAssociationServer
 
-from demur.apps.dicom_node.intake import RETIRED_ULTRASOUND, TRIAGED_CLASSES, DriftWatch, Live, node_state, take_in
-from demur.apps.dicom_node.outbox import Sender
+from demur.apps.dicom_node.drift import DriftWatch
+from demur.apps.dicom_node.intake import RETIRED_ULTRASOUND, TRIAGED_CLASSES, Live, node_state, take_in
+from demur.apps.dicom_node.outbox import Gatherer, Sender
 from demur.apps.dicom_node.settings import NodeSettings
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError, StorageError, option
@@ -90,6 +91,8 @@ class Node:
         self._handshakes = threading.Semaphore(2 * ASSOCIATIONS)
         self.port: int = self._server.server_address[1]
         threading.Thread(target=self._server.serve_forever, name="demur-dicom", daemon=True).start()
+        self._gatherer = Gatherer(workspace, settings.quiet_seconds, self._live)
+        self._gatherer.start()
         self._sender = Sender(workspace, settings, settings.archive, self._live) if settings.archive else None
 
     @property
@@ -97,8 +100,9 @@ class Node:
         settings, sending = self._settings, "It is silent: nothing is sent anywhere."
         if archive := settings.archive:
             sending = f"Results go to {archive.title} at {archive.host} port {archive.port}."
+        quiet = f"A study is answered once no image has come for {settings.quiet_seconds:g} seconds."
         secure = ", with TLS" if settings.tls else ""
-        return f"DICOM node {settings.title} listens on {settings.host} port {self.port}{secure}. {sending}"
+        return f"DICOM node {settings.title} listens on {settings.host} port {self.port}{secure}. {sending} {quiet}"
 
     def state(self) -> dict[str, Any]:
         return node_state(self._workspace, self._live, self.summary, self._sender is not None, self._drift.verdicts())
@@ -167,3 +171,4 @@ class Node:
         self._entity.shutdown()
         if self._sender:
             self._sender.stop()
+        self._gatherer.stop()

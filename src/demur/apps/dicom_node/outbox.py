@@ -1,59 +1,27 @@
-"""Results for the archive: a Structured Report (TID 1500) and a Secondary Capture, in the source's study.
+"""Studies that have gone quiet are answered, and their results wait in the outbox until the archive has them.
 
-An entry is `due`, then `packed`, then `sent`; or `refused`, and tried again later. It is `none` if the image has no
-result, and `unfit` if no object can be made for it. An object is stored before it is first sent, so one that is sent
-again after a crash is the same in every byte. One that is still unsent when the answer key changes is `due` again.
+An instance's stage is `to_score` or `to_send` until its study is answered, then `done`, or `unfit` if no report can be
+made. An object is `packed`, then `sent`; or `refused`, and tried again later. It is stored before it is first sent, so
+one that is sent again after a crash is the same in every byte. If the answer key changes first, it is `withdrawn`.
 """
 
-import hashlib
 import io
+import json
 import socket
-import textwrap
 import threading
 import time
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from highdicom import sc, sr
-from PIL import Image, ImageDraw, ImageFont
-from pydicom import Dataset, config, dcmread, uid
-from pydicom.datadict import dictionary_VR
-from pydicom.dataelem import DataElement
-from pydicom.sr.coding import Code
+from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 
-from demur import __version__
-from demur.apps.dicom_node.intake import KINDS, MAKER, Live, text_of
+from demur.apps.dicom_node.drift import first_without_result
+from demur.apps.dicom_node.intake import Live
+from demur.apps.dicom_node.results import AnsweredExam, referable_headers, secondary_capture, structured_report
 from demur.apps.dicom_node.settings import Archive, NodeSettings
+from demur.apps.workbench.exams import Exam, exam_views, exams_of, score_exam, stored_result
 from demur.apps.workbench.workspace import Workspace
-from demur.data.case import View
-from demur.data.policy import GATE_REASONS
 from demur.errors import StorageError
-from demur.io.dicom.header import read_elements
-from demur.io.images.crops import outlined
-from demur.io.images.pixels import Decoded
-from demur.io.loading import picture
-from demur.model.card import RESEARCH_NOTICE, ModelCard
-from demur.model.table import Answer, as_answered
-from demur.report.text import REASONS, Terms, share
-
-RESEARCH_ONLY = "RESEARCH USE ONLY"
-UTF_8 = "ISO_IR 192"
-OF_THE_STUDY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
-    *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
-)
-_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
-_SERIES_NUMBERS = {"report": 9901, "picture": 9902}
-
-_SCHEME = "99DEMUR"
-_DEVICE, _COMMENT = Code("121007", "DCM", "Device"), Code("121106", "DCM", "Comment")
-_IMAGING, _NO_UNITS = Code("363679005", "SCT", "Imaging procedure"), Code("1", "UCUM", "no units")
-
-_SIDES = 512, 1280
-_LEAST_WIDTH = 480
-_LINE, _MARGIN, _LETTER = 22, 8, 9
 
 _AT_ONCE = 16
 
@@ -62,168 +30,96 @@ _IDLE_SECONDS, _LONGEST_PAUSE = 0.5, 30
 _RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 2, 60
 _DUPLICATE, _WARNINGS, _OUT_OF_RESOURCES = 0x0111, range(0xB000, 0xC000), range(0xA700, 0xA800)
 
-
-def derived_uid(*parts: object) -> str:
-    """The same for the same parts, so that an archive knows an object that is sent again."""
-    return f"2.25.{int.from_bytes(hashlib.sha256(repr((MAKER, *parts)).encode()).digest()[:16])}"
-
-
-@dataclass(frozen=True)
-class AnsweredImage:
-    """One image's answer. `view` has the box and the frame that the answer is for."""
-
-    number: int
-    source: Any
-    view: View
-    decoded: Decoded
-    answer: Answer
-    card: ModelCard
-
-    @property
-    def probability(self) -> float | None:
-        """None where a gate stopped the case, as the number would then mean nothing."""
-        return None if self.answer["reason"] in GATE_REASONS else self.answer["probability"]
-
-    @property
-    def tier_words(self) -> str:
-        return str(getattr(self.card.wording, self.answer["tier"]))
-
-    @property
-    def _study(self) -> tuple[str, ...]:
-        """With the patient, as a study that is filed under another one keeps its UIDs."""
-        return str(self.answer["model"]), self.source.StudyInstanceUID, text_of(self.source, "PatientID")
-
-    def uid(self, role: str) -> str:
-        return derived_uid(role, *self._study, self.source.SOPInstanceUID)
-
-    def identity(self, kind: str) -> dict[str, Any]:
-        """Keywords for highdicom. A study gets one series of each kind from each model."""
-        return {
-            "series_instance_uid": derived_uid(kind, *self._study),
-            "series_number": _SERIES_NUMBERS[kind],
-            "series_description": f"{MAKER} triage {kind}, {RESEARCH_ONLY.lower()}",
-            "sop_instance_uid": self.uid(kind),
-            "instance_number": self.number,
-            "manufacturer": MAKER,
-            "manufacturer_model_name": self.answer["model"],
-            "software_versions": __version__,
-            "specific_character_set": UTF_8,
-        }
-
-
-def filed_with_source(result: Dataset, image: AnsweredImage) -> bytes:
-    """Patient and study are copied unchecked: an archive must find them as it has them, valid or not."""
-    for name in (*OF_THE_STUDY, *(own for own in _IF_PRESENT if own in image.source)):
-        result[name] = DataElement(
-            name, dictionary_VR(name), text_of(image.source, name), validation_mode=config.IGNORE
-        )
-    result.save_as(file := io.BytesIO(), enforce_file_format=True)
-    return file.getvalue()
-
-
-def _own_code(value: str, meaning: str) -> Code:
-    return Code(value.upper(), _SCHEME, meaning[:64].replace("\\", "/"))
-
-
-def _contents(image: AnsweredImage) -> dict[str, Any]:
-    answer, card = image.answer, image.card
-    evaluations = [
-        sr.QualitativeEvaluation(_own_code(name, meaning), _own_code(value, REASONS.get(value) or value))
-        for name, meaning in (("tier", "Triage tier"), ("reason", "Reason for review"))
-        if (value := answer[name])
-    ]
-    name = _own_code("probability", f"Probability of {Terms.of(card).positive_class}")
-    measured = [] if image.probability is None else [sr.Measurement(name, image.probability, _NO_UNITS)]
-    return {
-        "tracking_identifier": sr.TrackingIdentifier(image.uid("lesion"), f"{MAKER} case {image.number}"),
-        "algorithm_id": sr.AlgorithmIdentification(card.name, answer["model"]),
-        "measurements": measured or None,
-        "qualitative_evaluations": evaluations,
-    }
-
-
-def _group(image: AnsweredImage) -> Any:
-    frames = [image.decoded.frame + 1] if image.decoded.frames > 1 else None
-    reference = image.source.SOPClassUID, image.source.SOPInstanceUID, frames
-    if (box := image.view.box) is None:
-        return sr.MeasurementsAndQualitativeEvaluations(
-            source_images=[sr.SourceImageForMeasurementGroup(*reference)], **_contents(image)
-        )
-    left, top, right, bottom = box
-    corners = np.array([(left, top), (right, top), (right, bottom), (left, bottom), (left, top)], float)
-    region = sr.ImageRegion("POLYLINE", corners, sr.SourceImageForRegion(*reference))
-    return sr.PlanarROIMeasurementsAndQualitativeEvaluations(referenced_region=region, **_contents(image))
-
-
-def _evidence(source: Any) -> Dataset:
-    evidence = Dataset()
-    evidence.update(dict.fromkeys(OF_THE_STUDY, ""))
-    evidence.update(
-        {name: source.get(name) for name in ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")}
-    )
-    return evidence
-
-
-def structured_report(image: AnsweredImage) -> bytes:
-    device = sr.DeviceObserverIdentifyingAttributes(derived_uid(image.answer["model"]), f"{MAKER} {__version__}")
-    context = sr.ObservationContext(observer_device_context=sr.ObserverContext(_DEVICE, device))
-    group = _group(image)
-    for comment in (f"{RESEARCH_ONLY}. {image.tier_words}. {RESEARCH_NOTICE}", *image.answer["notices"]):
-        group[0].ContentSequence.append(sr.TextContentItem(_COMMENT, comment, "CONTAINS"))
-    content = sr.MeasurementReport(context, _IMAGING, [group])
-    report = sr.ComprehensiveSR([_evidence(image.source)], content[0], is_complete=True, **image.identity("report"))
-    report.CodingSchemeIdentificationSequence = [scheme := Dataset()]
-    scheme.CodingSchemeDesignator, scheme.CodingSchemeName = _SCHEME, "demur triage"
-    return filed_with_source(report, image)
-
-
-def _sentences(image: AnsweredImage) -> list[str]:
-    answer, decoded = image.answer, image.decoded
-    reason = f" ({REASONS[answer['reason']]})" if answer["reason"] else ""
-    sentences = [f"{RESEARCH_ONLY}. Not for diagnosis.", image.tier_words + reason]
-    if image.probability is not None:
-        sentences.append(f"Probability of {Terms.of(image.card).positive_class}: {share(image.probability)}")
-    frame = f", frame {decoded.frame + 1} of {decoded.frames}" if decoded.frames > 1 else ""
-    return [*sentences, f"demur model {answer['model']}{frame}"]
-
-
-def _annotated(image: AnsweredImage) -> Image.Image:
-    whole, box = image.decoded.image, image.view.box
-    frame = outlined(whole, [box] if box else [], None, int(np.clip(max(whole.size), *_SIDES)))
-    frame = frame.resize((max(round(frame.width * image.decoded.pixel_aspect), 1), frame.height))
-    width = max(frame.width, _LEAST_WIDTH)
-    lines = [line for own in _sentences(image) for line in textwrap.wrap(own, (width - 2 * _MARGIN) // _LETTER)]
-    page = Image.new("RGB", (width, frame.height + _LINE * len(lines) + 2 * _MARGIN))
-    page.paste(frame, ((width - frame.width) // 2, 0))
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(16)
-    for row, line in enumerate(lines):
-        pen.text((_MARGIN, frame.height + _MARGIN + row * _LINE), line, "white" if row else "#ffd54a", font)
-    return page
-
-
-def secondary_capture(image: AnsweredImage) -> bytes:
-    source = image.source
-    capture = sc.SCImage(
-        np.asarray(_annotated(image)),
-        "RGB",
-        8,
-        "PATIENT",
-        source.StudyInstanceUID,
-        patient_orientation=("L", "F"),
-        **image.identity("picture"),
-    )
-    capture.PatientOrientation = ""  # highdicom wants one, and an ultrasound frame's is not known.
-    capture.Laterality = side if (side := source.get("Laterality")) in ("L", "R") else ""
-    capture.BurnedInAnnotation, capture.ImageComments = "YES", RESEARCH_ONLY
-    capture.SourceImageSequence = [reference := Dataset()]
-    reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID = source.SOPClassUID, source.SOPInstanceUID
-    return filed_with_source(capture, image)
-
-
-_READY = f"""
-    SELECT DISTINCT number FROM outbox WHERE state IN ('due', 'packed', 'refused') AND due <= ?
-    AND EXISTS (SELECT 1 FROM results WHERE results.number = outbox.number) LIMIT {_AT_ONCE}
+_UNSENT = "state IN ('packed', 'refused')"
+_QUIET = """
+    SELECT study, max(arrived), max(stage = 'to_send') FROM instances
+    WHERE study IN (SELECT study FROM instances WHERE stage IN ('to_score', 'to_send'))
+    GROUP BY study HAVING max(arrived) <= ? ORDER BY min(number) LIMIT 1
 """
+_PACK = """
+    INSERT INTO outbox (state, kind, content, series, uid, model, study, images, inputs)
+    VALUES ('packed', ?, ?, ?, ?, ?, ?, ?, ?)
+"""
+
+
+class Gatherer:
+    """Answers each study once it is quiet. The wait starts again with the node, as an archive may have more to send."""
+
+    def __init__(self, workspace: Workspace, quiet_seconds: float, live: Live) -> None:
+        self._workspace, self._database, self._live = workspace, workspace.database, live
+        self._quiet_seconds, self._started = quiet_seconds, time.time()
+        self._key, self._scored_to = workspace.predictor.answer_key, 0
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="demur-gather", daemon=True)
+        stale, write = f"FROM outbox WHERE {_UNSENT} AND model != ?", self._database.write
+        with self._database.transaction():
+            write(f"UPDATE instances SET stage = 'to_send' WHERE study IN (SELECT study {stale})", self._key)
+            write(f"UPDATE outbox SET inputs = NULL WHERE inputs IN (SELECT inputs {stale})", self._key)
+            write(f"UPDATE outbox SET state = 'withdrawn', content = NULL WHERE {_UNSENT} AND model != ?", self._key)
+
+    def _objects(self, study: str, exam: Exam) -> list[tuple[object, ...]] | None:
+        """Rows for the outbox: none if the exam is as it was last reported. None if no report can be made."""
+        query = "SELECT series, uid, images, inputs FROM outbox WHERE study = ? AND kind = 'report' ORDER BY number"
+        reports, numbers = self._database.rows(query, study), [image.case.number for image in exam.images]
+        earlier = [own for own in reports if not set(numbers).isdisjoint(json.loads(own[2]))]
+        if earlier and earlier[-1][3] == exam.inputs:
+            return []
+        _, case = score_exam(self._workspace, exam)
+        views, replaced = exam_views(self._workspace, exam), [(own[0], own[1]) for own in earlier]
+        try:
+            if case is None or not (headers := referable_headers(views)):
+                return None
+            predictor = self._workspace.predictor
+            answered = AnsweredExam(predictor, case, views, headers, exam.side, exam.inputs, numbers[-1], replaced)
+            objects = {"report": structured_report(answered), "picture": secondary_capture(answered)}
+        except Exception:  # noqa: BLE001 (one odd header must not hold up every later result)
+            return None
+        about = self._key, study, json.dumps(numbers), exam.inputs
+        return [(kind, own, answered.series(kind), answered.uid(kind), *about) for kind, own in objects.items() if own]
+
+    def _answer(self, study: str, arrived: float, sends: bool) -> None:
+        """Nothing is packed if another image comes meanwhile: the study is then not quiet after all."""
+        rows, stages = [], {}
+        for exam in exams_of(self._workspace, study):
+            objects = self._objects(study, exam) if sends else []
+            if stored_result(self._workspace, exam) is None:
+                score_exam(self._workspace, exam)
+            rows += objects or []
+            stages |= {image.case.number: "unfit" if objects is None else "done" for image in exam.images}
+        with self._database.transaction():
+            if self._database.value("SELECT max(arrived) FROM instances WHERE study = ?", study) == arrived:
+                for row in rows:
+                    self._database.write(_PACK, *row)
+                for number, stage in stages.items():
+                    self._database.write("UPDATE instances SET stage = ? WHERE number = ?", stage, number)
+
+    def step(self) -> bool:
+        """Answers one quiet study, or else scores one that an earlier model answered. False if there is neither."""
+        since = time.time() - self._quiet_seconds
+        if self._started <= since and (quiet := self._database.rows(_QUIET, since)):
+            self._answer(*quiet[0])
+        elif earlier := first_without_result(self._workspace, self._scored_to):
+            score_exam(self._workspace, exams_of(self._workspace, earlier[1])[0])
+            self._scored_to = earlier[0]
+        else:
+            return False
+        return True
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._stopping.wait(pause):
+            try:
+                pause, trouble = 0 if self.step() else _RETRY_SECONDS, ""
+            except StorageError as error:
+                pause, trouble = _RETRY_SECONDS, f"Studies wait for their answer. {error}"
+            self._live.report("answering", trouble)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
 
 
 class Parcel(NamedTuple):
@@ -234,43 +130,15 @@ class Parcel(NamedTuple):
 
 class Outbox:
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._database = workspace, workspace.database
-        self._key, unsent = workspace.predictor.answer_key, "state IN ('packed', 'refused')"
-        self._database.write(f"UPDATE outbox SET due = 0 WHERE {unsent}")
-        stale = f"{unsent} AND model IS NOT ?"
-        self._database.write(f"UPDATE outbox SET state = 'due', content = NULL WHERE {stale}", self._key)
+        self._database = workspace.database
+        self._database.write(f"UPDATE outbox SET due = 0 WHERE {_UNSENT}")
 
-    def ready(self) -> list[int]:
-        return self._database.column(_READY, time.time())
-
-    def _objects(self, number: int) -> tuple[str, dict[str, bytes]]:
-        workspace = self._workspace
-        state = workspace.cases[number].state
-        (result,) = workspace.triage.results([(number, state)])
-        if result.error or result.answer is None:
-            return "none", {}
-        try:
-            view = as_answered(workspace.images.view(state.pictures[0]), result.answer)
-            source = read_elements(io.BytesIO(view.content or b""), "")
-            image = AnsweredImage(number, source, view, picture(view), result.answer, workspace.predictor.card)
-            if not all(source.get(name) for name in ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")):
-                return "unfit", {}
-            return "packed", {"report": structured_report(image), "picture": secondary_capture(image)}
-        except Exception:  # noqa: BLE001 (one odd header must not hold up every later result)
-            return "unfit", {}
-
-    def parcels(self, number: int) -> list[Parcel]:
-        if self._database.value("SELECT 1 FROM outbox WHERE number = ? AND state = 'due'", number):
-            state, objects = self._objects(number)
-            pack = "UPDATE outbox SET state = ?, content = ?, model = ? WHERE number = ? AND kind = ? AND state = 'due'"
-            with self._database.transaction():
-                for kind in KINDS:
-                    self._database.write(pack, state, objects.get(kind), self._key, number, kind)
-        query = "SELECT number, kind, content FROM outbox WHERE number = ? AND content IS NOT NULL"
-        return list(map(Parcel._make, self._database.rows(query, number)))
+    def ready(self) -> list[Parcel]:
+        query = f"SELECT number, kind, content FROM outbox WHERE {_UNSENT} AND due <= ? ORDER BY 1 LIMIT {_AT_ONCE}"
+        return list(map(Parcel._make, self._database.rows(query, time.time())))
 
     def _update(self, parcel: Parcel, changes: str, *values: object) -> None:
-        self._database.write(f"UPDATE outbox SET {changes} WHERE number = ? AND kind = ?", *values, *parcel[:2])
+        self._database.write(f"UPDATE outbox SET {changes} WHERE number = ?", *values, parcel.number)
 
     def sent(self, parcel: Parcel) -> None:
         self._update(parcel, "state = 'sent', content = NULL")
@@ -327,8 +195,8 @@ class Sender:
             )
         self._live.report("sending", "")
         try:
-            while numbers := self._outbox.ready():
-                for parcel in (parcel for number in numbers for parcel in self._outbox.parcels(number)):
+            while parcels := self._outbox.ready():
+                for parcel in parcels:
                     if self._stopping.is_set():
                         return ""
                     self._send(association, parcel)

@@ -15,6 +15,9 @@ from demur.files import PathLike
 from demur.options import DicomOptions, ServeOptions
 from demur.progress import say
 
+QUIET_SECONDS = 600.0
+"""Longer than a pause within an exam, for scanners that send each image as it is taken."""
+
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 _TITLE = re.compile(r"[ -\[\]-~]{1,16}")
 _ARCHIVE = re.compile(r"(?P<title>.+)@\[?(?P<host>[^@\[\]\s]+?)\]?:(?P<port>[0-9]{1,5})")
@@ -104,6 +107,7 @@ class NodeSettings:
     callers: Sequence[Caller] = ()
     archive: Archive | None = None
     tls: Tls | None = None
+    quiet_seconds: float = QUIET_SECONDS
 
     def admits(self, address: str, title: str | None = None) -> bool:
         """Before the caller has given its `title`, by its address alone."""
@@ -139,4 +143,5 @@ def node_settings(options: ServeOptions) -> NodeSettings | None:
     title = checked_title(options.dicom_title, "dicom_title")
     archive = None if options.send_to is None else Archive.parse(options.send_to)
     tls = None if options.dicom_cert is None else Tls.load(options.dicom_cert, options.dicom_key, options.dicom_ca)
-    return NodeSettings(options.dicom_host, options.dicom_port, title, _callers(options), archive, tls)
+    quiet = options.quiet_seconds or QUIET_SECONDS
+    return NodeSettings(options.dicom_host, options.dicom_port, title, _callers(options), archive, tls, quiet)

@@ -67,7 +67,36 @@ MIGRATIONS = (
     );
     CREATE INDEX outbox_by_state ON outbox (state, due);
     """,
-    "ALTER TABLE outbox ADD COLUMN model TEXT",  # The answer key under which `content` was made.
+    """
+    ALTER TABLE instances ADD COLUMN study TEXT;
+    ALTER TABLE instances ADD COLUMN study_uid TEXT NOT NULL DEFAULT '';
+    ALTER TABLE instances ADD COLUMN side TEXT NOT NULL DEFAULT '';
+    ALTER TABLE instances ADD COLUMN arrived REAL NOT NULL DEFAULT 0;
+    ALTER TABLE instances ADD COLUMN stage TEXT NOT NULL DEFAULT 'done';
+    CREATE INDEX instances_by_study ON instances (study);
+    CREATE INDEX instances_by_stage ON instances (stage);
+    UPDATE instances SET study = (
+        SELECT CASE cases.study WHEN '' THEN key ELSE patient || char(10) || cases.study END
+        FROM cases WHERE cases.number = instances.number
+    );
+    UPDATE instances SET stage = 'unfit' WHERE number IN (SELECT number FROM outbox WHERE state = 'unfit');
+    UPDATE instances SET stage = 'to_send'
+    WHERE number IN (SELECT number FROM outbox WHERE state IN ('due', 'packed', 'refused'));
+    ALTER TABLE outbox RENAME TO image_outbox;
+    CREATE TABLE outbox (
+        number INTEGER PRIMARY KEY, kind TEXT NOT NULL, state TEXT NOT NULL, content BLOB,
+        tries INTEGER NOT NULL DEFAULT 0, due REAL NOT NULL DEFAULT 0,
+        model TEXT, study TEXT, images TEXT, inputs TEXT, series TEXT, uid TEXT
+    );
+    INSERT INTO outbox (kind, state) SELECT kind, state FROM image_outbox WHERE state = 'sent';
+    DROP TABLE image_outbox;
+    CREATE INDEX outbox_by_state ON outbox (state, due);
+    CREATE INDEX outbox_by_study ON outbox (study);
+    CREATE TABLE exam_results (
+        model TEXT NOT NULL, number INTEGER NOT NULL, inputs TEXT NOT NULL, whole INTEGER NOT NULL,
+        result TEXT NOT NULL, PRIMARY KEY (model, number, inputs)
+    );
+    """,
 )
 """The schema's version is the number of these steps that it has had. Steps are added, never edited."""
 

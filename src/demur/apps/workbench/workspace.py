@@ -294,11 +294,13 @@ class Workspace:
                 self.database.write(f"DELETE FROM {table}")
 
     def expire_pixels(self, days: float) -> None:
-        """An image that has no result yet, or whose result has still to reach the archive, is kept."""
+        """An image that has no result yet, or whose study's is yet to be made or to reach the archive, is kept."""
         expired = """
             SELECT digest FROM images WHERE modified IS NULL AND added < ? AND digest NOT IN (
                 SELECT digest FROM views WHERE number NOT IN (SELECT number FROM results)
-                OR number IN (SELECT number FROM outbox WHERE state IN ('due', 'packed', 'refused')))
+                OR number IN (SELECT number FROM instances WHERE study IN (
+                    SELECT study FROM instances WHERE stage IN ('to_score', 'to_send')
+                    UNION SELECT study FROM outbox WHERE state IN ('packed', 'refused'))))
         """
         self.images.discard(self.database.column(expired, time.time() - days * _DAY))
 

@@ -27,6 +27,8 @@ export async function showNode() {
       verdicts(node.troubles.map((text) => ["fails", text])),
       heading("Images"),
       tiles({ received: "Received", waiting: "Waiting", failed: "Failed", repeated: "Sent to us again" }),
+      heading("Studies"),
+      tiles({ gathering: "Not yet answered" }),
       node.sends && [
         heading("Result objects"),
         tiles({ sent: "Sent", unsent: "In the outbox", refused: "Refused by the archive" }),

@@ -1,0 +1,190 @@
+"""One report for each exam: when it is made, what it says, and what replaces it."""
+
+import io
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from dicom_tools import answered, ultrasound, with_exam_certificate
+from highdicom import sr
+from PIL import Image
+from pydicom import dcmread, uid
+
+from demur.apps.dicom_node.intake import Live, node_state, take_in
+from demur.apps.dicom_node.outbox import Gatherer, Outbox
+from demur.apps.workbench.cases import MIGRATIONS
+from demur.apps.workbench.workspace import DATABASE, Workspace
+from demur.model.loaded import predictor_of
+
+
+@pytest.fixture
+def workspace(finder_model, tmp_path):
+    with closing(Workspace(predictor_of(finder_model), tmp_path / "work")) as own:
+        yield own
+
+
+@pytest.fixture
+def send(workspace, tmp_path):
+    def send(image, **elements):
+        file = ultrasound(tmp_path / "one.dcm", image if isinstance(image, list) else [image], **elements)
+        take_in(
+            workspace, uid.UltrasoundImageStorage, instance := dcmread(file).SOPInstanceUID, file.read_bytes(), True
+        )
+        return instance
+
+    return send
+
+
+def delivered(workspace):
+    """The reports and the captures that the archive would get now."""
+    parcels = answered(workspace)
+    for parcel in parcels:
+        Outbox(workspace).sent(parcel)
+    objects = [dcmread(io.BytesIO(own.content)) for own in parcels]
+    return [own for own in objects if own.Modality == "SR"], [own for own in objects if own.Modality != "SR"]
+
+
+def items(report, meaning):
+    found = sr.utils.find_content_items(report, recursive=True)
+    return [own for own in found if meaning in own.ConceptNameCodeSequence[0].CodeMeaning]
+
+
+def codes(report, meaning):
+    return [own.ConceptCodeSequence[0].CodeValue for own in items(report, meaning)]
+
+
+def numbers(report, meaning):
+    return [float(own.MeasuredValueSequence[0].NumericValue) for own in items(report, meaning)]
+
+
+def images_of(report):
+    (study,) = report.get("CurrentRequestedProcedureEvidenceSequence") or report.PertinentOtherEvidenceSequence
+    return {own.ReferencedSOPInstanceUID for own in study.ReferencedSeriesSequence[0].ReferencedSOPSequence}
+
+
+def replaced(report):
+    series = report.PredecessorDocumentsSequence[0].ReferencedSeriesSequence
+    return {own.ReferencedSOPInstanceUID for own in series[0].ReferencedSOPSequence}
+
+
+def test_a_study_waits_until_it_is_quiet_and_keeps_its_images_until_it_is_sent(workspace, send, rows, monkeypatch):
+    def on_disk():
+        workspace.triage.results([(case.number, case.state) for case in workspace.cases.where("1")])
+        workspace.expire_pixels(0)
+        return len(list((workspace.folder / "images").iterdir()))
+
+    def at(seconds):
+        monkeypatch.setattr("time.time", lambda: seconds)
+
+    at(1000)
+    gatherer = Gatherer(workspace, 60, Live())
+    send(rows.image[0])
+    at(1050)
+    send(rows.image[1])
+    at(1100)
+    assert not gatherer.step() and on_disk() == 2
+    restarted = Gatherer(workspace, 60, Live())
+    at(1150)
+    assert not restarted.step()
+    at(1161)
+    assert restarted.step() and on_disk() == 2
+    assert [len(own) for own in delivered(workspace)] == [1, 1] and on_disk() == 0
+
+
+def test_without_an_exam_certificate_it_sends_sizes_and_no_tier_and_names_what_is_left_out(workspace, send, rows):
+    send(rows.image[0], PixelSpacing=[0.2, 0.2])
+    send(rows.image[1], ImageType=["ORIGINAL", "PRIMARY", "", "0011"])
+    send(rows.image[2], BodyPartExamined="KIDNEY")
+    send(rows.image[3], Rows=999)
+    (report,), (_,) = delivered(workspace)
+    assert codes(report, "Reason") == ["NO_CERTIFICATE"] and not items(report, "tier") + items(report, "Probability")
+    assert codes(report, "Not in the score") == ["DOPPLER", "WRONG_EXAM", "UNREADABLE"]
+    left, top, _, _, right, bottom, *_ = items(report, "Image Region")[0].GraphicData
+    assert numbers(report, "Longest side")[0] == pytest.approx(0.2 * max(right - left, bottom - top), abs=0.1)
+
+
+def test_a_certified_exam_has_a_tier_and_a_probability_only_if_a_lesion_is_found(workspace, send, rows, empty_frames):
+    workspace.predictor = with_exam_certificate(workspace.predictor)
+    send(list(rows.image[:3]), patient="A")
+    send(empty_frames / "empty-0.png", patient="B")
+    (found, empty), captures = delivered(workspace)
+    assert len(codes(found, "tier")) == len(codes(empty, "tier")) == 1 and len(captures) == 2
+    assert 0 < numbers(found, "Probability")[0] < 1 and not items(empty, "Probability") + items(empty, "Image Region")
+
+
+def test_a_frame_with_two_lesions_has_both_in_the_report_and_the_capture(workspace, send, rows, tmp_path):
+    for first, second in zip(rows.image[:20:2], rows.image[1:20:2], strict=True):
+        pair = np.hstack([np.asarray(Image.open(own).convert("L")) for own in (first, second)])
+        Image.fromarray(pair).save(tmp_path / "pair.png")
+        send(tmp_path / "pair.png", patient=first[-12:])
+        (report,), (capture,) = delivered(workspace)
+        if len(regions := items(report, "Image Region")) > 1:
+            break
+    assert len(regions) > 1
+    coloured = np.ptp(capture.pixel_array, axis=2) > 40
+    for region in regions:
+        left, top = np.round(np.array(region.GraphicData[:2]) * capture.Columns / pair.shape[1]).astype(int)
+        assert coloured[max(top - 1, 0) : top + 3, max(left - 1, 0) : left + 3].any()
+
+
+def test_sides_are_apart_and_a_late_image_replaces_only_the_reports_that_it_changes(workspace, send, rows):
+    send(rows.image[0], ImageLaterality="L")
+    send(rows.image[1], ImageLaterality="R")
+    (left, right), _ = delivered(workspace)
+    assert [codes(own, "Side") for own in (left, right)] == [["LEFT"], ["RIGHT"]]
+    assert "PredecessorDocumentsSequence" not in left
+    send(rows.image[2], Laterality="L")
+    (again,), _ = delivered(workspace)
+    assert replaced(again) == {left.SOPInstanceUID} != {again.SOPInstanceUID}
+    send(rows.image[3])
+    (whole,), _ = delivered(workspace)
+    assert replaced(whole) == {own.SOPInstanceUID for own in (left, right, again)} and not codes(whole, "Side")
+
+
+def test_a_late_image_gets_no_tier_from_a_study_whose_other_images_are_deleted(workspace, send, rows):
+    workspace.predictor = with_exam_certificate(workspace.predictor)
+    send(rows.image[0])
+    delivered(workspace)
+    workspace.triage.results([(1, workspace.cases[1].state)])
+    workspace.expire_pixels(0)
+    send(rows.image[1])
+    (report,), _ = delivered(workspace)
+    assert codes(report, "tier") == ["REVIEW"] and codes(report, "Not in the score") == ["UNREADABLE"]
+
+
+def test_studies_with_one_accession_number_stay_apart(workspace, send, rows):
+    sent = [send(rows.image[at], StudyInstanceUID=f"1.{at}", AccessionNumber="ANON") for at in range(2)]
+    assert [images_of(own) for own in delivered(workspace)[0]] == [{own} for own in sent]
+
+
+def test_a_result_packed_under_an_earlier_answer_key_is_made_again(workspace, send, rows):
+    send(rows.image[0])
+    first = answered(workspace)
+    assert answered(workspace) == first
+    workspace.predictor = replace(workspace.predictor, id="another")
+    (report,), (capture,) = delivered(workspace)
+    assert report.ManufacturerModelName == capture.ManufacturerModelName == "another"
+
+
+def test_images_that_the_last_release_had_not_sent_are_reported_with_their_study(workspace, send, rows, tmp_path):
+    for at, patient in enumerate("AAB"):
+        send(rows.image[at], patient=patient)
+    folder = tmp_path / "old"
+    folder.mkdir()
+    (workspace.folder / "images").rename(folder / "images")
+    with closing(sqlite3.connect(folder / DATABASE)) as old:
+        old.executescript(f"{MIGRATIONS[0]} {MIGRATIONS[1]} PRAGMA user_version = 2")
+        old.execute("ATTACH ? AS new", [str(workspace.folder / DATABASE)])
+        for table in ("images", "cases", "views", "changes"):
+            old.execute(f"INSERT INTO main.{table} SELECT * FROM new.{table}")
+        old.executescript(
+            "INSERT INTO main.instances SELECT key, number, digest, set_aside, times FROM new.instances;"
+            "INSERT INTO main.outbox (number, kind, state) VALUES (1, 'report', 'sent'), (2, 'report', 'packed'), "
+            "(3, 'report', 'sent')"
+        )
+    with closing(Workspace(workspace.predictor, folder)) as upgraded:
+        (report,), _ = delivered(upgraded)
+        assert report.PatientID == "A" and items(report, "Comment")[1].TextValue.startswith("2 images")
+        assert node_state(upgraded, Live(), "", True, [])["sent"] == 4
