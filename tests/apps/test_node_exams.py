@@ -95,7 +95,7 @@ def test_a_study_waits_until_it_is_quiet_and_keeps_its_images_until_it_is_sent(w
 
 def test_without_an_exam_certificate_it_sends_sizes_and_no_tier_and_names_what_is_left_out(workspace, send, rows):
     send(rows.image[0], PixelSpacing=[0.2, 0.2])
-    send(rows.image[1], ImageType=["ORIGINAL", "PRIMARY", "", "0011"])
+    send(rows.image[1], ImageType=["ORIGINAL", "PRIMARY", "SMALL PARTS", "0011"])
     send(rows.image[2], BodyPartExamined="KIDNEY")
     send(rows.image[3], Rows=999)
     (report,), (_,) = delivered(workspace)

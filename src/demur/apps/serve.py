@@ -1,9 +1,10 @@
 """`demur serve`: the HTTP API under /v1, with the workbench and the DICOM node beside it."""
 
+import io
 import socket
 import threading
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -15,30 +16,34 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from demur import __version__
 from demur.apps.dicom_node.settings import NodeSettings, node_settings
-from demur.apps.web import Admission, Guard, explanation, is_loopback, on_a_worker, read_form
+from demur.apps.web import Admission, Guard, explanation, is_loopback, on_a_worker, read_form, shown_answer
 from demur.apps.workbench import routes
 from demur.apps.workbench.drops import QuestionError
 from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import Workspace
 from demur.arguments import command
 from demur.data.boxes import Box
-from demur.data.case import UNUSABLE, View
+from demur.data.case import UNUSABLE, Part, View
 from demur.data.performance import Metrics
 from demur.data.policy import Gate, Policy
 from demur.data.recipe import Wording
 from demur.errors import ConflictError, DemurError, InputError, LimitError, StorageError, option
+from demur.io.dicom.header import read_elements, reading_elements
+from demur.io.exams import side_named, sides_apart
 from demur.io.reading import CohortSource, Purpose, as_sources, paths_among, read_cohort
 from demur.io.rows import ReadOptions
 from demur.model.card import RESEARCH_NOTICE, Certificate, Scope
+from demur.model.exams import set_aside_notices
 from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
-from demur.model.table import answer_for
+from demur.model.scoring import ScoredCase
 from demur.options import Reading, ServeOptions
 from demur.progress import Notices, say
 from demur.report.model_card import card_rows
 from demur.report.text import REASONS, evidence_in_words
 
 QUEUE = 32
+EXAM_FILES = 256
 _STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
 
 _REASONS = "; ".join(f"`{name}` ({words})" for name, words in REASONS.items())
@@ -89,6 +94,20 @@ class Prediction(BaseModel):
     explanation: ExplanationImages | None
 
 
+class ExamPrediction(BaseModel):
+    """An exam's answer. It has the other answer fields of a `Prediction` too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    probability: float | None = Field(description="Null if no lesion was found: the exam then has the lowest rank.")
+    tier: Literal["rule_out", "rule_in", "review"]
+    reason: str
+    deciding_image: str
+    images: list[Prediction] = Field(description="What each file gets by itself. Their tiers are not the exam's.")
+    model: str
+    notices: list[str]
+
+
 class CertificateInfo(BaseModel):
     scope: Scope
     in_force: bool = Field(description="If not, such cases go to review as `no_certificate`.")
@@ -127,8 +146,14 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     422: {"model": Refusal, "description": "Bad input. The detail names the cause."},
     503: {"model": Refusal, "description": "The queue is full. See Retry-After."},
 }
-_FORM = {"type": "object", "required": ["image"], "properties": _FIELDS, "additionalProperties": False}
-PREDICT_REQUEST = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+_EXAM_FIELDS = {name: _FIELDS[name] for name in (*Box._fields, "frame")} | {
+    "image": {"type": "string", "format": "binary", "description": "Repeat it, and any fields, for each of its files."}
+}
+
+
+def _form_request(fields: Mapping[str, object]) -> dict[str, Any]:
+    form = {"type": "object", "required": ["image"], "properties": fields, "additionalProperties": False}
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}}}
 
 
 def _summary(own: Certificate) -> CertificateInfo:
@@ -157,17 +182,46 @@ def describe(predictor: Predictor) -> ModelInfo:
     )
 
 
+def _row(predictor: Predictor, views: Sequence[View], score: ScoredCase, cropped_option: str) -> dict[str, Any]:
+    case = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
+    if len(predictor.card.classes) > 2:
+        case["class"] = ""
+    return case | shown_answer(predictor, views, score, cropped_option) | {"explanation": None}
+
+
 def predict_case(predictor: Predictor, views: Sequence[View], with_explanation: bool) -> dict[str, Any]:
     """A blank image gets a tier, as in `demur predict`. One that can't be used at all is the sender's to fix."""
     (score,) = predictor.score([views], on_workers=False)
     for kind, detail in score.check.problems:
         if kind in UNUSABLE and kind != "blank":
             raise LimitError(detail) if kind == "too_large" else InputError(detail)
-    answer = answer_for(predictor, views, score, "cropped=true")
-    case = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
-    if len(predictor.card.classes) > 2:
-        case["class"] = ""
-    return case | answer | {"explanation": explanation(predictor, views[0], answer) if with_explanation else None}
+    row = _row(predictor, views, score, "cropped=true")
+    return row | {"explanation": explanation(predictor, views[0], row) if with_explanation else None}
+
+
+def _refuse_several_exams(views: Sequence[View]) -> None:
+    studies, sides = set(), [""] * len(views)
+    for place, view in enumerate(views):
+        with suppress(InputError), reading_elements(""):
+            header = read_elements(io.BytesIO(view.content or b""), "")
+            sides[place] = side_named(str(header.get("ImageLaterality") or header.get("Laterality") or ""))
+            if study := header.get("StudyInstanceUID"):
+                studies.add((str(study), str(header.get("PatientID") or "")))
+    if len(studies) > 1:
+        raise InputError(f"These files are of {len(studies)} DICOM studies. Send each in a request of its own.")
+    if sides_apart(sides):
+        raise InputError("Left and right are separate exams. Send each side's files in a request of its own.")
+
+
+def predict_exam(predictor: Predictor, files: Sequence[View]) -> dict[str, Any]:
+    """A file that can't be read sends the exam to review, and its own row says why."""
+    _refuse_several_exams(files)
+    views = [replace(view, part=Part("exam", str(place), view.path.name, "")) for place, view in enumerate(files)]
+    (exam,) = predictor.score([views], on_workers=False)
+    answer = shown_answer(predictor, views, exam, "")
+    answer["notices"] += set_aside_notices([exam])
+    images = [_row(predictor, [view], part, "") for view, part in zip(files, exam.parts, strict=True)]
+    return answer | {"deciding_image": predictor.decide([exam]).region[0].image, "images": images}
 
 
 def create_app(
@@ -228,12 +282,18 @@ def create_app(
         """What the model was trained on, its targets and their evidence."""
         return info
 
-    @app.post("/v1/predict", response_model=Prediction, responses=REFUSALS, openapi_extra=PREDICT_REQUEST)
+    @app.post("/v1/predict", response_model=Prediction, responses=REFUSALS, openapi_extra=_form_request(_FIELDS))
     async def predict(request: Request) -> JSONResponse:
         """Triage one case. The upload is neither kept nor logged."""
         form = await read_form(request, "image", *Box._fields, "frame", "cropped", "explain")
         own = replace(predictor, cropped=form.flag("cropped"))
         return JSONResponse(await on_a_worker(predict_case, own, form.views(), form.flag("explain")))
+
+    @app.post("/v1/exam", response_model=ExamPrediction, responses=REFUSALS, openapi_extra=_form_request(_EXAM_FIELDS))
+    async def exam(request: Request) -> JSONResponse:
+        """Triage one exam, from all its files. The uploads are neither kept nor logged."""
+        form = await read_form(request, "image", *Box._fields, "frame", most=EXAM_FILES)
+        return JSONResponse(await on_a_worker(predict_exam, predictor, form.views()))
 
     return app
 

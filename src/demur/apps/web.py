@@ -5,7 +5,7 @@ import base64
 import io
 import ipaddress
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -27,7 +27,8 @@ from demur.io import limits
 from demur.io.loading import picture
 from demur.io.tables.cells import Upload
 from demur.model.predictor import Predictor
-from demur.model.table import Answer, as_answered
+from demur.model.scoring import ScoredCase
+from demur.model.table import Answer, answer_for, as_answered
 from demur.workers import workers
 
 UPLOAD_BYTES = 128 * 2**20
@@ -40,6 +41,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
 }
+
+_ESTIMATES = ("probability", "member_", "mutual_information", "variance", "entropy")
 
 IDLE_SECONDS = 20.0
 _BYTES_IN_HAND = 2**30
@@ -87,13 +90,13 @@ class Form:
         return views
 
 
-async def read_form(request: Request, file_field: str, *fields: str) -> Form:
+async def read_form(request: Request, file_field: str, *fields: str, most: int = _MAX_VIEWS) -> Form:
     """Any field not named is refused, so nobody can think that they have set a threshold."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise InputError(f"Send multipart/form-data with a file called {file_field}.")
     limits.check(int(request.headers.get("content-length", 0)), UPLOAD_BYTES, "bytes", "The upload")
     try:
-        parsed = await _InMemory(request.headers, request.stream(), max_files=_MAX_VIEWS, max_fields=200).parse()
+        parsed = await _InMemory(request.headers, request.stream(), max_files=most, max_fields=12 * most).parse()
     except (MultiPartException, ValueError, ClientDisconnect) as error:
         raise InputError(f"The form could not be read: {error}") from None
     form = Form([], {})
@@ -118,6 +121,19 @@ async def read_form(request: Request, file_field: str, *fields: str) -> Form:
 async def on_a_worker(function: Callable[..., Any], *arguments: Any) -> Any:
     """What `function` returns. It runs on an inference worker, so the event loop stays free."""
     return await asyncio.wrap_future(workers().submit(function, *arguments))
+
+
+def shown_answer(predictor: Predictor, views: Sequence[View], case: ScoredCase, cropped_option: str) -> Answer:
+    """An exam or a cine in which nothing was found has a lowest rank, which must not pass for a probability."""
+    answer = answer_for(predictor, views, case, cropped_option)
+    if not (case.parts and case.no_lesion == "no_lesion_found"):
+        return answer
+    notices = [*answer["notices"], "No lesion was found, so there is no probability."]
+    return (
+        answer
+        | {name: None for name in answer if name.startswith(_ESTIMATES)}
+        | {"predicted_class": "", "notices": notices}
+    )
 
 
 def _png_uri(image: Image.Image) -> str:

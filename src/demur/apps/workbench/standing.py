@@ -1,17 +1,18 @@
 """What the model promises, and how the labels so far stand against that, where the sample allows a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
-from demur.apps.workbench.cases import Case, State, StoredResult
+from demur.apps.workbench.cases import Case, StoredResult
+from demur.apps.workbench.exams import as_tested, exams_of, score_exam, stored_result, tested_certificate
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount, class_names, listed, outcomes
 from demur.data.patients import CaseKey, Patients, patient_groups
 from demur.data.policy import GATE_REASONS, TierName
-from demur.model.card import Boxes, Certificate, ModelCard
+from demur.model.card import Boxes, Certificate, ModelCard, Unit
 from demur.model.predictor import Predictor
 from demur.report.findings.sequential import Arrivals, sequential_test, sequential_verdicts
 from demur.report.findings.targets import stored_reason
@@ -36,6 +37,18 @@ _CHOSEN = (
     "A plan chose these cases for their scores, so they are no fair sample and give no verdict here. Export them for "
     "demur adapt --plan."
 )
+_PROVISIONAL = (
+    "This model has no certificate for exams. These are its thresholds for single images, tried on each exam's score. "
+    "It promises nothing of them, and no tier is sent. Export the labels for demur adapt --per exam, which earns one."
+)
+_EXAM_LABELS = (
+    "Each patient's first exam counts. It is positive if any image's label is, and negative once every image has a "
+    "negative label."
+)
+_FIRST_GATHERING = """
+    SELECT min(number) FROM instances
+    WHERE study IN (SELECT study FROM instances WHERE stage IN ('to_score', 'to_send'))
+"""
 _HEADINGS = {
     "none": "Against the model's targets",
     "given": "Cases that came with a box",
@@ -63,34 +76,61 @@ class Standing(BaseModel):
 
 
 class _Trial(NamedTuple):
-    case: Case
-    tested: State
+    """One upload, or the images of an exam."""
+
+    cases: Sequence[Case]
+    unit: Unit
+    is_boxed: bool
     result: StoredResult
 
 
-def _as_tested(workspace: Workspace, case: Case) -> State:
-    """With the boxes that it came with, or its first if the model needs one. A later box may have chased an answer."""
-    needs_box = workspace.predictor.needs_box
-    files = [picture.digest for picture in case.state.pictures]
-    history = workspace.cases.history(case.number)
-    states = [change.state for change in history if [own.digest for own in change.state.pictures] == files]
-    usable = (state for state in states if all(not own.fault and (own.box or not needs_box) for own in state.pictures))
-    return next(usable, case.state)
+def _uploads(workspace: Workspace, cases: Sequence[Case]) -> list[_Trial] | None:
+    """None if too many are still being triaged."""
+    if sum(workspace.triage.stored(case.number, case.state) is None for case in cases) > _MOST_TO_WAIT_FOR:
+        return None
+    tested = [(case.number, as_tested(workspace, case)) for case in cases]
+    return [
+        _Trial([case], "image", all(picture.box for picture in state.pictures), result)
+        for case, (_, state), result in zip(cases, tested, workspace.triage.results(tested), strict=True)
+    ]
+
+
+def _exams(workspace: Workspace, studies: Iterable[str]) -> list[_Trial] | None:
+    """None if too many are still to be scored. Each call scores some."""
+    trials, scored = [], 0
+    for exam in (exam for study in studies for exam in exams_of(workspace, study)):
+        if (result := stored_result(workspace, exam)) is None:
+            if scored > _MOST_TO_WAIT_FOR:
+                return None
+            (result, _), scored = score_exam(workspace, exam), scored + len(exam.images)
+        is_boxed = any(image.tested.pictures[0].box for image in exam.images)
+        trials.append(_Trial([image.case for image in exam.images], "exam", is_boxed, result))
+    return trials
+
+
+def _is_positive(workspace: Workspace, trial: _Trial) -> bool | None:
+    """True if any image is. Only a label on every image makes it False, as the cancer may be on the next one."""
+    card, cases = workspace.predictor.card, trial.cases
+    outcome = outcomes(class_names(case.state.label for case in cases), card.classes, card.positive)
+    known = {
+        outcome.get(case.state.label) if case.state.blind and not case.state.removed else None
+        for case in cases
+        if case.state.opinions or not (case.state.removed or workspace.triage.is_unreadable(case))
+    }
+    return True if True in known else False if known == {False} else None
 
 
 def _first_of_each_patient(trials: Sequence[_Trial]) -> list[_Trial]:
-    keys = [CaseKey("", trial.case.state.details.patient.casefold(), "") for trial in trials]
+    keys = [CaseKey("", trial.cases[0].state.details.patient.casefold(), "") for trial in trials]
     unnamed = np.array([not key.patient for key in keys])
     group = patient_groups(keys, (trial.result.fingerprints for trial in trials))
     patients = Patients.of(group, None if unnamed.all() else unnamed)
     return [trials[place] for place in np.flatnonzero(patients.independent).tolist()]
 
 
-def _verdicts(trials: Sequence[_Trial], card: ModelCard, certificate: Certificate) -> list[Verdict]:
+def _verdicts(workspace: Workspace, trials: Sequence[_Trial], certificate: Certificate) -> list[Verdict]:
     """A label that is not blind, or whose case was removed, counts as awaited: it may turn out either way."""
-    states = [trial.case.state for trial in trials]
-    outcome = outcomes(class_names(state.label for state in states), card.classes, card.positive)
-    known = [outcome.get(state.label) if state.blind and not state.removed else None for state in states]
+    known = [_is_positive(workspace, trial) for trial in trials]
     tiers = [trial.result.answer["tier"] if trial.result.answer else "review" for trial in trials]
     cases = Arrivals(
         np.array([own is True for own in known]),
@@ -126,9 +166,24 @@ def _why_no_verdict(trials: Sequence[_Trial], card: ModelCard) -> str:
     used = {*card.provenance.images, *card.adaptation_images}
     if seen := sum(not used.isdisjoint(trial.result.fingerprints) for trial in trials):
         return f"There is no verdict, as the model was trained or adapted on {seen:,} of these cases."
-    if not any(trial.case.state.label and trial.case.state.blind for trial in trials):
+    if not any(case.state.label and case.state.blind for trial in trials for case in trial.cases):
         return "There is no verdict yet. It takes labels that were given blind."
     return ""
+
+
+def _section(workspace: Workspace, unit: Unit, boxes: Boxes, trials: Sequence[_Trial]) -> VerdictGroup:
+    predictor = workspace.predictor
+    certificate = predictor.certificate_for(unit, boxes)
+    if unit == "image":
+        heading = _HEADINGS[boxes if predictor.finds else "none"]
+        return VerdictGroup(heading=heading, verdicts=_verdicts(workspace, trials, certificate))
+    tested = tested_certificate(predictor, boxes)
+    verdicts = [*_verdicts(workspace, trials, tested), Verdict("info", _EXAM_LABELS)]
+    if certificate.in_force or not tested.in_force:
+        return VerdictGroup(heading=certificate.scope.cases.capitalize(), verdicts=verdicts)
+    marked = [own if own.status == "info" else own._replace(text=f"Provisional. {own.text}") for own in verdicts]
+    heading = f"Provisional thresholds for {certificate.scope.cases}"
+    return VerdictGroup(heading=heading, verdicts=[Verdict("closed", _PROVISIONAL), *marked])
 
 
 def standing(workspace: Workspace) -> Standing:
@@ -139,29 +194,28 @@ def standing(workspace: Workspace) -> Standing:
     cases = workspace.cases.where(f"{fair} AND number <= (SELECT max(number) FROM cases WHERE label != '' AND {fair})")
     if not cases:
         return Standing(notes=notes or ["No case has a label yet."])
-    tested = [(case.number, _as_tested(workspace, case)) for case in cases]
-    if sum(workspace.triage.stored(case.number, case.state) is None for case in cases) > _MOST_TO_WAIT_FOR:
+    if (gathering := workspace.database.value(_FIRST_GATHERING)) and gathering <= cases[-1].number:
+        cases = [case for case in cases if case.number < gathering]
+        notes.append("The node has yet to answer a study, which may get more images. It and later cases wait for that.")
+    if not cases:
+        return Standing(notes=notes)
+    study_of = dict(workspace.database.rows("SELECT number, study FROM instances WHERE number IS NOT NULL"))
+    uploads = _uploads(workspace, [case for case in cases if case.number not in study_of])
+    exams = _exams(workspace, {study_of[case.number] for case in cases if case.number in study_of})
+    if uploads is None or exams is None:
         return Standing(notes=["Cases are still being triaged. Look again when that is done."])
-    trials = [
-        _Trial(case, own[1], result)
-        for case, own, result in zip(cases, tested, workspace.triage.results(tested), strict=True)
-    ]
+    in_time = (trial for trial in (*uploads, *exams) if trial.cases[0].number <= cases[-1].number)
+    trials = sorted(in_time, key=lambda trial: trial.cases[0].number)
     notes += _caveats(cases, card)
     if why := _why_no_verdict(trials, card):
         return Standing(notes=[why, *notes])
-    kinds: dict[Boxes, list[_Trial]] = {}
+    kinds: dict[tuple[Unit, Boxes], list[_Trial]] = {}
+    as_given: Boxes = "given" if card.inputs.trained_on_boxes else "none"
     for trial in _first_of_each_patient(trials):
-        is_searched = predictor.finds and not all(picture.box for picture in trial.tested.pictures)
-        as_given: Boxes = "given" if card.inputs.trained_on_boxes else "none"
-        kinds.setdefault("found" if is_searched else as_given, []).append(trial)
-    sections = [
-        VerdictGroup(
-            heading=_HEADINGS[boxes if predictor.finds else "none"],
-            verdicts=_verdicts(own, card, predictor.certificate_for("image", boxes)),
+        kinds.setdefault((trial.unit, "found" if predictor.finds and not trial.is_boxed else as_given), []).append(
+            trial
         )
-        for boxes, own in kinds.items()
-    ]
-    return Standing(sections=sections, notes=notes)
+    return Standing(sections=[_section(workspace, *kind, own) for kind, own in kinds.items()], notes=notes)
 
 
 def _promise(name: TierName, certificate: Certificate, terms: Terms) -> Verdict:

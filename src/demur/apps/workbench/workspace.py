@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 import platformdirs
 from filelock import FileLock, Timeout
 
+from demur.apps.web import shown_answer
 from demur.apps.workbench.cases import Case, Cases, Database, Picture, State, StoredResult, storing
 from demur.data.case import UNUSABLE, View
 from demur.data.labels import class_key
@@ -18,7 +19,6 @@ from demur.errors import InputError, LimitError, StorageError, option
 from demur.files import content_key, file_digest, write_atomic
 from demur.io.formats import known_suffix
 from demur.model.predictor import Predictor
-from demur.model.table import answer_for
 from demur.workers import parallel_map
 
 DATABASE = "workspace.sqlite"
@@ -183,7 +183,7 @@ class TriageQueue:
             return StoredResult(error=str(error), absent=True)
         try:
             (score,) = self._predictor.score([views], fingerprint=True, on_workers=False)
-            answer = answer_for(self._predictor, views, score, "")
+            answer = shown_answer(self._predictor, views, score, "")
         except Exception as error:  # noqa: BLE001 (one case must not end the triage of all the others)
             return StoredResult(error=f"This case could not be triaged ({type(error).__name__}).")
         faults = (detail for kind, detail in score.check.problems if kind in UNUSABLE and kind != "blank")

@@ -7,7 +7,7 @@ export async function showStanding() {
   fill(byId("page-standing"), card("How the labels stand", muted("Working…")));
   const { sections, notes } = await api.get("standing");
   const about =
-    "Blind labels are set against the model's targets, one case for each patient, in the order in which cases arrived.";
+    "Blind labels are set against the model's targets, one case or exam for each patient, in order of arrival.";
   fill(
     byId("page-standing"),
     card("How the labels stand", muted(about), notes.map(note)),

@@ -4,7 +4,11 @@ import { EDGES } from "./api.js";
 import { button, download, element, figures, fill, heading, muted, note, percent } from "./dom.js";
 
 const SIGNS = { rule_out: "▼", review: "◆", rule_in: "▲" };
-const ADVICE = { no_lesion_found: " That does not rule one out: draw a box if you see one." };
+const ADVICE = {
+  no_lesion_found: " That does not rule one out: draw a box if you see one.",
+  doppler: " The model can't judge colour flow, so use a B-mode image of the lesion.",
+  wrong_exam: " By its header, this is not the kind of exam that the model is for.",
+};
 const BEFORE_ADAPTATION =
   "The members are shown before this site's recalibration, so the probability is not their mean.";
 const DECIDED = {
@@ -131,6 +135,7 @@ export function resultDetails(model, result, explain) {
   const frame = result.box_frame ?? result.frame ?? null;
   return [
     result.notices.map(note),
+    result.size_mm > 0 && figures([["Longest side of the box", `${result.size_mm.toFixed(1)} mm`]]),
     result.probability !== null && scores(underItsCertificate(model, result), result),
     muted(`Answered by ${model.name} (${result.model.slice(0, 8)})${frame === null ? "" : `, for frame ${frame}`}.`),
     element(
