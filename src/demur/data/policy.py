@@ -159,6 +159,8 @@ class Reference(Strict):
     patients: int
     counts: dict[str, int]
     prevalence: float
+    images: list[float] = Field(default_factory=list)
+    """How many each exam has. It is empty for other units, and where that was not recorded."""
 
 
 class Strata(Strict):

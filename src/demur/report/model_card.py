@@ -10,7 +10,7 @@ from demur.errors import option
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.study import Characteristics, CohortDescription, Study
 from demur.report.page import Block, Bullets, Section, Table
-from demur.report.text import Terms, goal_in_words, label_scope, percent, share, supported, threshold
+from demur.report.text import WHOLE, Terms, goal_in_words, label_scope, percent, share, supported, threshold
 
 _MAX_LISTED = 500
 _COVERED = (
@@ -81,10 +81,11 @@ def _trained_on(card: ModelCard, terms: Terms) -> str:
     made = card.provenance
     classes = ", ".join(f"{terms.shown(name)}: {count}" for name, count in made.class_counts.items())
     assumed = ", some assumed to differ for want of ids" if any(own.without_patient for own in made.trained_on) else ""
+    unit = "images" if card.certificate.scope.unit in WHOLE else "cases"
     sources = (
-        f" {own.name}: {own.cases} cases.{f' {own.description}' if own.description else ''}" for own in made.trained_on
+        f" {own.name}: {own.cases} {unit}.{f' {own.description}' if own.description else ''}" for own in made.trained_on
     )
-    return f"{made.cases} cases ({classes}) of {made.patients} patients{assumed}.{''.join(sources)}"
+    return f"{made.cases} {unit} ({classes}) of {made.patients} patients{assumed}.{''.join(sources)}"
 
 
 def _crop_in_words(crop: Crop) -> str:
@@ -140,6 +141,8 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
         )
     limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
     limits += f" {label_scope(certificate.policy)}"
+    if (unit := certificate.scope.unit) in WHOLE:
+        limits += f" Each {unit} gets one answer from all of the images, and no one image or lesion is certified."
     if card.members[0].head.kind == "tokens":
         limits += " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
     made = f"{certificate.created[:10]}, with {card.provenance.libraries}."

@@ -85,6 +85,8 @@ class Report:
     sections: Sequence[Section]
     descriptions: Sequence[str] = ()
     summary: Summary | None = None
+    words: Callable[[str], str] = str
+    """Rewords the summary for the unit that gets a decision."""
 
 
 def _data_uri(content: bytes, kind: str) -> str:
@@ -139,10 +141,15 @@ def _write_tables(sections: Sequence[Section], folder: Path) -> None:
     write_csv(pd.DataFrame(captions, columns=["file", "section", "caption"], dtype=object), folder / "captions.csv")
 
 
-def _summary_page(template: Template, summary: Summary) -> str:
+def _summary_page(template: Template, summary: Summary, words: Callable[[str], str]) -> str:
     """The more there is to say, the smaller its print, so that it keeps to one page."""
     render = partial(
-        template.render, summary=summary, icon_array=icon_array, notice=RESEARCH_NOTICE, version=__version__
+        template.render,
+        summary=summary,
+        words=words,
+        icon_array=icon_array,
+        notice=RESEARCH_NOTICE,
+        version=__version__,
     )
     characters = len(Markup(render(points=_LARGEST_PRINT).partition("<body>")[2]).striptags())
     return render(points=_LARGEST_PRINT * min(math.sqrt(_CHARACTERS_AT_LARGEST / characters), 1))
@@ -169,5 +176,5 @@ def write_report(report: Report, notices: Sequence[str], folder: Path, images: b
     (folder / "report.html").write_text(html, "utf-8", errors="backslashreplace")
     _write_tables(sections, folder / "tables")
     if report.summary:
-        html = _summary_page(environment.get_template("summary.html.jinja"), report.summary)
+        html = _summary_page(environment.get_template("summary.html.jinja"), report.summary, report.words)
         (folder / "summary.html").write_text(html, "utf-8", errors="backslashreplace")

@@ -10,11 +10,11 @@ import numpy as np
 from demur.data.performance import Performance, Record
 from demur.data.policy import TierName
 from demur.io.sites import in_a_row
-from demur.model.card import ModelCard, Named, Source
+from demur.model.card import ModelCard, Named, Source, Unit
 from demur.report.findings.performance import FrozenTest
 from demur.report.findings.sites import Sites, badness
 from demur.report.findings.study import Study
-from demur.report.text import Terms, Verdict, claim, label_scope, percent, ppv_caveat, share, worst_first
+from demur.report.text import WHOLE, Terms, Verdict, claim, label_scope, percent, ppv_caveat, share, worst_first
 from demur.report.verdicts import (
     added_in_words,
     against_the_reader,
@@ -118,13 +118,21 @@ class Summary:
         return Terms.of(self.card)
 
     @property
+    def unit(self) -> Unit:
+        return self.card.certificate.scope.unit
+
+    @property
     def purpose(self) -> str:
         card, terms = self.card, self.terms
         seen = "a lesion that a person has boxed" if card.inputs.trained_on_boxes else "an image"
         if card.finds_lesions:
             seen = "a lesion, which it finds unless a person has boxed it,"
+        question = f"of {seen} whether it is {terms.positive_class}"
+        if self.unit in WHOLE:
+            shown = "a boxed lesion" if card.inputs.trained_on_boxes and not card.finds_lesions else "anything"
+            question = f"of each {self.unit} whether {shown} in the images is {terms.positive_class}"
         sorting = (
-            f"It asks of {seen} whether it is {terms.positive_class}, and then rules that out "
+            f"It asks {question}, and then rules that out "
             f"(“{terms.tier('rule_out')}”), rules it in (“{terms.tier('rule_in')}”) or leaves it to a person "
             f"(“{terms.tier('review')}”)."
         )
@@ -136,12 +144,14 @@ class Summary:
         made = card.provenance
         positives = sum(made.class_counts.get(name, 0) for name in card.positive)
         text = f"{made.cases:,} cases, {positives:,} of them {terms.positives}"
+        if of_exams := self.unit in WHOLE:
+            text = f"{made.cases:,} images of {made.patients:,} patients"
         if made.trained_on:
             text += f", from {sources_in_words(made.trained_on)}"
         if adapted := card.certificate.adaptation:
             site = f" of {adapted.site.name}" if adapted.site else ""
             text += f". Its thresholds were then set on {adapted.patients:,} patients{site}"
-        return f"{text}. It sees the image alone."
+        return f"{text}. It sees the {'images' if of_exams else 'image'} alone."
 
 
 @dataclass(frozen=True)
@@ -269,6 +279,8 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
         promised.append("This holds only for patients and images like those that set its thresholds.")
         promised.append(label_scope(card.certificate.policy))
     not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")
+    if card.certificate.scope.unit in WHOLE:
+        not_promised.append("That it is right about any one image or lesion, or where many more images are taken.")
     if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.certificate.policy.tiers.values()):
         not_promised.append("That its answers are right as often where the disease is rarer or commoner.")
     if unknown := card.certificate.policy.unknown:

@@ -14,6 +14,8 @@ from demur.model.card import ModelCard
 from demur.stats.policy import ppv_condition
 
 NONE = "–"
+WHOLE = ("exam", "patient")
+"""The units that reports name in place of "case"."""
 METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
 TIER_NAMES = {"rule_out": "Rule-out", "rule_in": "Rule-in"}
 SCORE_NAMES = {
@@ -26,6 +28,7 @@ SCORE_NAMES = {
 DRIFT_NAMES = {
     "unfamiliarity": "unfamiliarity",
     "probability": "probability",
+    "images": "number of images",
     "rule_out": "share ruled out",
     "rule_in": "share ruled in",
     "stopped": "share stopped by a gate",

@@ -1,6 +1,7 @@
 """Has the input moved away from the reference? Two-sample tests that need no labels."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,8 +51,13 @@ class Batch(PerCase):
         return tiers | {"stopped": int(self.stopped.sum())}
 
 
-def summarise(batch: Batch, prevalence: float, probabilities: Floats | None = None) -> Reference:
-    """What a model keeps: sorted values and counts, tied to no one. More `probabilities` may replace the batch's."""
+def summarise(
+    batch: Batch, prevalence: float, probabilities: Floats | None = None, images: Sequence[int] = ()
+) -> Reference:
+    """What a model keeps: sorted values and counts, tied to no one. More `probabilities` may replace the batch's.
+
+    `images` has the number in each patient's exam, and is 0 for a case that is no exam.
+    """
 
     def kept(values: Floats) -> list[float]:
         ranks = np.linspace(0, len(values) - 1, min(len(values), _MAX_REFERENCE_VALUES)).round().astype(int)
@@ -63,11 +69,14 @@ def summarise(batch: Batch, prevalence: float, probabilities: Floats | None = No
         patients=len(batch),
         counts=batch.counts,
         prevalence=prevalence,
+        images=kept(np.array(images, dtype=float)) if any(images) else [],
     )
 
 
-def drift_tests(reference: Reference, batch: Batch, rate: float = FALSE_ALARM_RATE) -> list[DriftTest]:
-    """Compare a batch with the reference.
+def drift_tests(
+    reference: Reference, batch: Batch, rate: float = FALSE_ALARM_RATE, images: Sequence[int] = ()
+) -> list[DriftTest]:
+    """Compare a batch with the reference. An exam's score grows with its number of `images`, so that is tested too.
 
     The tests share the false-alarm `rate` equally (Bonferroni), so it covers all of them together.
     """
@@ -75,6 +84,8 @@ def drift_tests(reference: Reference, batch: Batch, rate: float = FALSE_ALARM_RA
         "unfamiliarity": (reference.unfamiliarity, batch.unfamiliarity),
         "probability": (reference.probability, batch.probability),
     }
+    if reference.images and any(images):
+        distributions["images"] = reference.images, np.array(images, dtype=float)
     counts = batch.counts
     level = rate / (len(distributions) + len(counts))
     tests = []

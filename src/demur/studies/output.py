@@ -91,6 +91,7 @@ class Run:
         They are of the first certificate of `card`, if a saved model was applied.
         """
         from demur.report.page import write_report
+        from demur.report.units import UnitWords
         from demur.report.verdicts import scope_verdicts
 
         output, scope = self.output, card.certificate.scope if card else None
@@ -102,6 +103,9 @@ class Run:
                 *report.verdicts[place:],
             ]
             report = replace(report, verdicts=verdicts)
+        if model := card or (report.summary and report.summary.card):
+            named = [model.about, *model.provenance.trained_on, *getattr(findings, "sources", ())]
+            report = UnitWords(model.certificate.scope.unit, [own.name for own in named]).report(report)
         if predictions is not None:
             self.write(predictions, "predictions.csv")
         write_report(report, self.notices, output.staging, self.images)

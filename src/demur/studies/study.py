@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ import pandas as pd
 from demur.arguments import Cohorts, command, names
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
+from demur.data.exams import Per
 from demur.data.policy import Policy, PolicySettings
 from demur.data.recipe import Recipe
 from demur.data.settings import Overrides, as_tables, merged, validated
@@ -126,7 +127,8 @@ def read_for_recipe(
     naming: Naming | None = None,
 ) -> Cohort:
     """The cohort as the recipe would train on it. The run's results may replace none of its files."""
-    purpose = reading.Purpose(names(options.positive), mask_components=recipe.mask_cases == "components", naming=naming)
+    per, by_component = options.per if isinstance(options, TrainOptions) else "image", recipe.mask_cases == "components"
+    purpose = reading.Purpose(names(options.positive), (), by_component, naming=naming, per=cast(Per, per))
     cohort = reading.read_cohort(sources, ReadOptions.of(options), run.notices, purpose)
     run.output.spare(cohort.files)
     return cohort

@@ -8,13 +8,16 @@ import numpy as np
 import scipy
 from scipy.special import log_softmax
 
+from demur.data.case import image_cases
 from demur.data.checked import CheckedCohort
 from demur.data.patients import assign_parts
 from demur.data.policy import Evidence, Policy, Reference, Scaling
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
-from demur.model.card import Scope, arithmetic_of
+from demur.model.aggregators import FOR_EXAMS
+from demur.model.card import JOINED, Scope, arithmetic_of
 from demur.model.decide import Calibration, Decider, Decisions, Measured, lesion_distances, with_doubt
+from demur.model.exams import joined_case
 from demur.model.runtime import Runtime
 from demur.model.scoring import ScoredCase, commonest_kind
 from demur.progress import say
@@ -100,7 +103,9 @@ class CrossValidation:
         more = (
             final.basis.probability[drawn & np.isfinite(final.basis.probability)] if protocol == "cross-fit" else None
         )
-        return drift.summarise(watched.batch[np.isfinite(watched.probability)], float(self.cases.label.mean()), more)
+        images = [len(scored.parts) for case, scored in final.scores.items() if drawn[case]]
+        batch = watched.batch[np.isfinite(watched.probability)]
+        return drift.summarise(batch, float(self.cases.label.mean()), more, images)
 
 
 def fit_distance(cases: CheckedCohort, recipe: Recipe, part: Partition, embeddings: Floats) -> FittedDistance:
@@ -141,7 +146,8 @@ def fit_fallback(scored: Sequence[ScoredCase], classes: Ints) -> list[float]:
 
 def scope_of(scored: Sequence[ScoredCase], recipe: Recipe, runtime: Runtime) -> Scope:
     unit, boxes = commonest_kind(scored)
-    return Scope(unit=unit, aggregator=recipe.aggregator, boxes=boxes, arithmetic=arithmetic_of(runtime))
+    aggregator = FOR_EXAMS if unit in JOINED else recipe.aggregator
+    return Scope(unit=unit, aggregator=aggregator, boxes=boxes, arithmetic=arithmetic_of(runtime))
 
 
 def uncalibrated(cases: CheckedCohort, scope: Scope) -> Calibration:
@@ -149,16 +155,33 @@ def uncalibrated(cases: CheckedCohort, scope: Scope) -> Calibration:
     return Calibration(scope, cases.positive_indices, [Scaling(scale=[1.0] * classes, bias=[0.0] * classes)], None)
 
 
-def _fit_calibration(cases: CheckedCohort, recipe: Recipe, scope: Scope, scores: Scores, rows: Ints) -> Calibration:
-    rows = rows[[not scores[row].check.status and scores[row].no_lesion != "no_lesion_found" for row in rows]]
+def _has_an_estimate(case: ScoredCase) -> bool:
+    is_scored = bool(np.isfinite(case.instances[0].logits).all())
+    return is_scored and not case.check.status and case.no_lesion != "no_lesion_found"
+
+
+def _images_of_lesions(
+    exams: CheckedCohort, scores: Scores, rows: Ints, taught: Mapping[str, int]
+) -> tuple[list[ScoredCase], Ints]:
+    """Those images of these exams that came with a box and got one, and their classes."""
+    images = (own for row in rows for own in zip(image_cases(exams.cohort.views[row]), scores[row].parts, strict=True))
+    kept = [(image, taught[part.id]) for part, image in images if part.id in taught and _has_an_estimate(image)]
+    return [image for image, _ in kept], np.array([own for _, own in kept], dtype=int)
+
+
+def _fit_calibration(
+    cases: CheckedCohort, recipe: Recipe, scope: Scope, scores: Scores, rows: Ints, taught: Mapping[str, int] | None
+) -> Calibration:
+    rows = rows[[_has_an_estimate(scores[row]) for row in rows]]
     scored, classes, calibration = [scores[row] for row in rows], cases.class_index[rows], uncalibrated(cases, scope)
     if scope.boxes == "found":
-        if len(np.unique(cases.label[rows])) < 2:
+        lesions = _images_of_lesions(cases, scores, rows, taught) if taught else (scored, classes)
+        if len(np.unique(cases.label[rows])) < 2 or not lesions[0]:
             raise InputError(
                 "Too few boxes are found with confidence to set thresholds on. Give more boxed cases, or lower "
                 f"the recipe's min_confidence with {option('overrides')}."
             )
-        calibration = replace(calibration, fallback=fit_fallback(scored, classes))
+        calibration = replace(calibration, fallback=fit_fallback(*lesions))
     logits = calibration.logits(scored)
     return replace(calibration, scalings=fit_members(logits, classes, recipe.calibration, recipe.passes))
 
@@ -189,15 +212,33 @@ class HeldOut(NamedTuple):
     scores: Scores
 
 
-def cross_validate(cases: CheckedCohort, recipe: Recipe, runtime: Runtime, parts: Sequence[HeldOut]) -> CrossValidation:
+def _seen_by(own: HeldOut, out_of_fold: Scores) -> Scores:
+    """How an exam is joined depends on the distance, so those that set this gate are joined again by its own."""
+    borrowed = {case: out_of_fold[case] for case in own.distance.held_out.tolist() if case not in own.scores}
+    exams = {
+        case: joined_case(scored.parts, scored.unit, own.distance.familiarity)
+        for case, scored in borrowed.items()
+        if scored.parts
+    }
+    return {**out_of_fold, **exams, **own.scores}
+
+
+def cross_validate(
+    cases: CheckedCohort,
+    recipe: Recipe,
+    runtime: Runtime,
+    parts: Sequence[HeldOut],
+    taught: Mapping[str, int] | None = None,
+) -> CrossValidation:
     """Calibrate each partition, and set its gate and thresholds. The last of `parts` is the final model's.
 
     Under `holdout` each has its own calibration and threshold cases. Under `cross-fit` each takes
     both from the out-of-fold scores of all the other folds, so the final model takes them from all.
+    Where the cases are exams, `taught` has the class of each image that the networks learn from, by its id.
     """
     scope = scope_of([case for own in parts for case in own.scores.values()], recipe, runtime)
     out_of_fold = {case: own.scores[case] for own in parts for case in own.part.test.tolist()}
-    seen = [out_of_fold | dict(own.scores) for own in parts]
+    seen = [_seen_by(own, out_of_fold) for own in parts]
     cutoffs = [
         _fit_cutoff(own.distance, scores, scope, recipe.policy.familiar_share)
         for own, scores in zip(parts, seen, strict=True)
@@ -215,7 +256,7 @@ def cross_validate(cases: CheckedCohort, recipe: Recipe, runtime: Runtime, parts
         if recipe.protocol == "holdout":
             scores, distances = dict(own_scores), relative_distances(number, part.stop)
             calibrating, certifying = part.calibrate if len(part.calibrate) else part.stop, part.stop
-        calibration = _fit_calibration(cases, recipe, scope, scores, calibrating)
+        calibration = _fit_calibration(cases, recipe, scope, scores, calibrating, taught)
         measured = calibration.measure([scores[row] for row in certifying], [distances[row] for row in certifying])
         policy, basis = _fit_policy(cases, recipe, calibration, measured, certifying)
         limit = cutoffs[number] if recipe.policy.familiarity_gate else None

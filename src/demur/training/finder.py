@@ -22,6 +22,7 @@ from demur.data.cohort import Cohort
 from demur.data.recipe import Finding
 from demur.model.card import Finder
 from demur.model.decide import Decisions
+from demur.model.exams import joined_case
 from demur.model.finder import LesionFinder, proposer
 from demur.model.folder import FINDER_FILES
 from demur.model.networks import Extractor
@@ -257,7 +258,7 @@ class FinderTrainer:
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
         return jobs
 
-    def _finder(self, job: FinderJob, runtime: Runtime) -> LesionFinder:
+    def finder(self, job: FinderJob, runtime: Runtime) -> LesionFinder:
         settings, extractor = self.trainer.recipe.finder, self.frames.tokens.extractor
         if runtime != extractor.runtime:
             extractor = Extractor(self.trunk.frozen(runtime), self.trunk.digest, 1, runtime, self.trainer.cache)
@@ -268,7 +269,7 @@ class FinderTrainer:
         self, job: FinderJob, members: Sequence[MemberJob], cohort: Cohort, runtime: Runtime
     ) -> list[ScoredCase]:
         """By the path that `predict` takes, from the file onward."""
-        found = self._finder(job, runtime).score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
+        found = self.finder(job, runtime).score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
         found = (case.screened(self.trainer.recipe.expects) for case in found)
         return list(track(found, f"{job.name}, searching in {runtime.precision}", len(cohort)))
 
@@ -285,13 +286,15 @@ class FinderTrainer:
         return cross_validate(cases, self.trainer.recipe, runtime, held_out)
 
     def decide_empty_frames(self, study: CrossValidation, jobs: Sequence[FinderJob]) -> Decisions | None:
-        """Out of fold, a fold at a time."""
+        """Out of fold, a fold at a time. In a study of exams, each frame is taken for a whole exam."""
         if self.empty is None:
             return None
         parts = []
         for number in np.unique(self.empty_fold):
             fold, frames = study.folds[number], self.empty.cases.cohort.take(self.empty_fold == number)
             scored = self._score(jobs[number], fold.jobs, frames, self.trainer.runtime)
+            if study.scope.unit != "image":
+                scored = [joined_case([own], study.scope.unit, fold.distance.familiarity) for own in scored]
             parts.append(fold.decider.decide(fold.measure(scored)))
         return Decisions.joined(parts)
 
@@ -304,7 +307,7 @@ class FinderTrainer:
             min_confidence=settings.min_confidence,
             also_from=settings.also_from,
             empty_frames=len(job.empty),
-            probe=self._finder(job, PLAIN).probe_box().tolist(),
+            probe=self.finder(job, PLAIN).probe_box().tolist(),
         )
         images = [*self.frames.cases.fingerprints, *(self.empty.cases.fingerprints if self.empty else ())]
         return FrozenFinder(card, dict(zip(FINDER_FILES, (trunk.file, job.head_file), strict=True)), images)

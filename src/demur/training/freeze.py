@@ -38,6 +38,13 @@ def network_of(jobs: Sequence[MemberJob]) -> StoredNetwork:
     return StoredNetwork(list(trunks.values()), [file for file, _ in trunks], members, [job.head_file for job in jobs])
 
 
+def inputs_of(trainer: Trainer) -> Inputs:
+    recipe = trainer.recipe
+    return Inputs(
+        trained_on_boxes=trainer.needs_box, mask_cases=recipe.mask_cases, slides=recipe.slides, expects=recipe.expects
+    )
+
+
 def certificate_of(
     study: CrossValidation, recipe: Recipe, performance: Performance, label_sources: list[str]
 ) -> Certificate:
@@ -75,7 +82,7 @@ def _provenance(trainer: Trainer, sources: list[Source], more_images: Sequence[s
         recipe=recipe.model_dump(mode="json") | without_paths,
         cases=len(cases),
         patients=int(cases.patients.independent.sum()),
-        class_counts=dict(zip(cases.classes, np.bincount(cases.class_index).tolist(), strict=True)),
+        class_counts={name: int(np.sum(cases.cohort.cases.label == name)) for name in cases.classes},
         trained_on=sources,
         images=sorted({*cases.fingerprints, *more_images}),
     )
@@ -89,19 +96,16 @@ def freeze(
     about: Named,
     sources: list[Source],
     folder: Path,
+    more_images: Sequence[str] = (),
 ) -> ModelCard:
+    """`more_images` are the hashes of pictures that helped to set thresholds, and trained no network."""
     cases, recipe, network = trainer.cases, trainer.recipe, network_of(final.jobs)
     card = ModelCard(
         about=about,
         classes=cases.classes,
         positive=cases.positive,
         wording=recipe.wording,
-        inputs=Inputs(
-            trained_on_boxes=trainer.needs_box,
-            mask_cases=recipe.mask_cases,
-            slides=recipe.slides,
-            expects=recipe.expects,
-        ),
+        inputs=inputs_of(trainer),
         explain=recipe.explain,
         seed=recipe.seed,
         device="cpu" if trainer.runtime.on_cpu else "auto",
@@ -110,7 +114,7 @@ def freeze(
         finder=finder.card if finder else None,
         probe=_probe(network, trainer.runtime),
         certificates=certificates,
-        provenance=_provenance(trainer, sources, finder.images if finder else ()),
+        provenance=_provenance(trainer, sources, [*more_images, *(finder.images if finder else ())]),
     )
     weights = {trunk_file(index): file for index, file in enumerate(network.trunk_files)}
     weights |= {head_file(index): file for index, file in enumerate(network.head_files)}

@@ -21,16 +21,18 @@ from demur.io.slides import is_slide
 from demur.model.cache import Cache
 from demur.model.decide import Decisions
 from demur.model.networks import Extractor
+from demur.model.runtime import Runtime
 from demur.options import TrainOptions
 from demur.progress import Notices
 from demur.report.page import Pictures
-from demur.stats.arrays import Floats
+from demur.stats.arrays import Bools, Floats
 from demur.studies.develop.found_boxes import FoundBoxes, Localisation, empty_frames, localisation, overlaps
 from demur.studies.develop.scopes import Validated, left_out_sites
 from demur.studies.output import Run
 from demur.training.crop_table import crop_cohort
-from demur.training.crossval import HeldOut, OutOfFold
-from demur.training.finder import FinderTrainer, FrameSet
+from demur.training.crossval import CrossValidation, HeldOut, OutOfFold
+from demur.training.exams import TrainingExams
+from demur.training.finder import FinderJob, FinderTrainer, FrameSet
 from demur.training.freeze import FrozenFinder
 from demur.training.members import Trainer
 from demur.training.partitions import Partition
@@ -72,8 +74,9 @@ def box_search(options: TrainOptions, recipe: Recipe, cohort: Cohort, store: Cac
 
 
 def _finder_trainer(
-    search: BoxSearch, trainer: Trainer, cases: CheckedCohort, skip_bad: bool, notices: Notices
+    search: BoxSearch, trainer: Trainer, cases: CheckedCohort, known: Sequence[str], skip_bad: bool, notices: Notices
 ) -> FinderTrainer:
+    """`known` are the hashes of all the cohort's pictures."""
     (trunk, empty), table = search, trainer.table
     extractor = Extractor(trunk.frozen(trainer.runtime), trunk.digest, 1, trainer.runtime, trainer.cache)
     if unboxed := len(cases) - len(trainer.cases):
@@ -89,7 +92,7 @@ def _finder_trainer(
         elif bad:
             notices.add(f"{len(bad)} frames without a lesion can't be used, and are left out, such as: {bad[0].detail}")
         checked = CheckedCohort.of(empty, checks, {}, trainer.recipe.seed)
-        if (both := checked.seen_in(cases.fingerprints)).any():
+        if (both := checked.seen_in(known)).any():
             raise InputError(
                 f"{option('no_lesion')}: {min(checked.cohort.cases.image[both])} is also a case of the cohort."
             )
@@ -126,13 +129,14 @@ class FoundResults:
     """One for each arithmetic."""
     findings: FoundBoxes
     network: FrozenFinder
-    tables: dict[str, tuple[OutOfFold, Floats]]
-    """By file name: the cases, and the IoU of each one's found and given box."""
+    tables: dict[str, tuple[OutOfFold, dict[str, Floats]]]
+    """By file name: the cases, and more columns. Images have the IoU of their found and given box."""
     misses: Pictures
 
 
 def _found_results(
     finders: FinderTrainer,
+    exams: TrainingExams | None,
     images: bool,
     studies: Sequence[Sequence[Partition]],
     members: Sequence[Sequence[HeldOut]],
@@ -140,37 +144,56 @@ def _found_results(
 ) -> FoundResults:
     """Train the finders and certify their boxes. The first study is of every case, and each other leaves a site out."""
     trainer, recipe = finders.trainer, finders.trainer.recipe
-    whole, *without = zip(studies, finders.train(studies), members, strict=True)
-    validated = [Validated.of(finders.with_found_boxes(*whole, runtime), recipe) for runtime in trainer.runtimes]
-    by_site = {name: finders.with_found_boxes(*own, trainer.runtime) for name, own in zip(sites, without, strict=True)}
+
+    def searched(
+        parts: Sequence[Partition], jobs: Sequence[FinderJob], trained: Sequence[HeldOut], runtime: Runtime
+    ) -> CrossValidation:
+        if exams is None:
+            return finders.with_found_boxes(parts, jobs, trained, runtime)
+        return exams.cross_validate(trainer, parts, trained, runtime, (finders.finder(job, runtime) for job in jobs))
+
+    of_images = [list(map(exams.for_networks, parts)) for parts in studies] if exams else studies
+    whole, *without = zip(studies, finders.train(of_images), members, strict=True)
+    validated = [Validated.of(searched(*whole, runtime), recipe) for runtime in trainer.runtimes]
+    by_site = {name: searched(*own, trainer.runtime) for name, own in zip(sites, without, strict=True)}
     (study, tested, *_), jobs = validated[0], whole[1]
     at_sites, left_out = left_out_sites(by_site, {}, recipe)
     empty = finders.decide_empty_frames(study, jobs)
+    placed, placed_at_sites = tested, left_out
+    if exams:
+        placed = exams.images_tested(study.folds, only_teaching=True)
+        placed_at_sites = left_out and exams.images_tested([own.final for own in by_site.values()], only_teaching=True)
     findings = FoundBoxes(
         **validated[0].findings(recipe),
-        localisation=localisation(list(tested.decisions.region), _given_boxes(tested.cases)),
+        localisation=localisation(list(placed.decisions.region), _given_boxes(placed.cases)),
         empty_frames=None if empty is None else empty_frames(empty),
         sites=at_sites,
-        localisation_by_site={name: _at_site(left_out, name) for name in sites} if left_out else {},
+        localisation_by_site={name: _at_site(placed_at_sites, name) for name in sites} if placed_at_sites else {},
     )
     written = zip(FOUND_FILES, (tested, left_out), strict=True)
     tables = {
-        name: (own, overlaps(list(own.decisions.region), _given_boxes(own.cases))) for name, own in written if own
+        name: (own, {} if exams else {"iou": overlaps(list(own.decisions.region), _given_boxes(own.cases))})
+        for name, own in written
+        if own
     }
-    return FoundResults(validated, findings, finders.frozen(jobs[-1]), tables, _misses(tested) if images else [])
+    return FoundResults(validated, findings, finders.frozen(jobs[-1]), tables, _misses(placed) if images else [])
 
 
 FindBoxes = Callable[[Sequence[Sequence[Partition]], Sequence[Sequence[HeldOut]], Sequence[str]], FoundResults]
 """From each study's partitions, its trained members, and the sites that are left out."""
 
 
-def ready_to_find(search: BoxSearch, trainer: Trainer, cases: CheckedCohort, skip_bad: bool, run: Run) -> FindBoxes:
+def ready_to_find(
+    search: BoxSearch, trainer: Trainer, cases: CheckedCohort, exams: TrainingExams | None, skip_bad: bool, run: Run
+) -> FindBoxes:
     """Check the frames before anything trains. `cases` are all that train, with a box or without."""
-    return partial(_found_results, _finder_trainer(search, trainer, cases, skip_bad, run.notices), run.images)
+    finders = _finder_trainer(
+        search, trainer, trainer.cases if exams else cases, cases.fingerprints, skip_bad, run.notices
+    )
+    return partial(_found_results, finders, exams, run.images)
 
 
-def with_found_cases(given: OutOfFold, found: OutOfFold) -> OutOfFold:
+def with_found_cases(given: OutOfFold, found: OutOfFold, has_box: Bools) -> OutOfFold:
     """Every case: with its given box if it has one, and else with the found one."""
-    has_box = found.cases.cohort.has_box
     decisions = Decisions.joined([found.decisions[~has_box], given.decisions])
     return replace(found, decisions=decisions[np.argsort(np.argsort(has_box, kind="stable"))])

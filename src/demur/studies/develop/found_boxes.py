@@ -6,6 +6,7 @@ import numpy as np
 
 from demur.data.boxes import GOOD_OVERLAP, WRONG_PLACE, Box
 from demur.data.performance import Performance, Proportion, Record
+from demur.model.card import Unit
 from demur.model.decide import Decisions, Region
 from demur.report.comparisons import sites_section
 from demur.report.findings.performance import proportion
@@ -13,7 +14,7 @@ from demur.report.findings.sites import Sites
 from demur.report.findings.targets import Thresholds
 from demur.report.page import Block, Gallery, Pictures, Section, Table
 from demur.report.sections import evidence_blocks, metrics_table, outcome_blocks
-from demur.report.text import Terms, counted
+from demur.report.text import WHOLE, Terms, counted
 from demur.stats.arrays import Floats
 
 
@@ -72,7 +73,9 @@ def _localisation_row(title: str, found: Localisation) -> list[str]:
     return [title, *map(counted, (found.boxed, found.overlapping, found.misplaced))]
 
 
-def found_sections(found: FoundBoxes | None, given: Performance, terms: Terms, misses: Pictures) -> list[Section]:
+def found_sections(
+    found: FoundBoxes | None, given: Performance, terms: Terms, misses: Pictures, unit: Unit
+) -> list[Section]:
     if found is None:
         return []
     by_site = (_localisation_row(f"{name}, left out", own) for name, own in found.localisation_by_site.items())
@@ -81,7 +84,12 @@ def found_sections(found: FoundBoxes | None, given: Performance, terms: Terms, m
         "Found boxes have their own calibration, gate and thresholds, so these bounds cover that network's errors.",
         Table(
             "Against the given boxes. IoU is the area that two boxes share, over the area that they cover.",
-            ["Cases", "Get a box", "Of those, IoU 0.5 or more", "Wrong place: IoU under 0.1"],
+            [
+                "Boxed images" if unit in WHOLE else "Cases",
+                "Get a box",
+                "Of those, IoU 0.5 or more",
+                "Wrong place: IoU under 0.1",
+            ],
             [_localisation_row("Out of fold", found.localisation), *by_site],
         ),
         metrics_table({"Found boxes": found, "Given boxes": given}),
@@ -90,7 +98,10 @@ def found_sections(found: FoundBoxes | None, given: Performance, terms: Terms, m
     ]
     if empty := found.empty_frames:
         row = ["Out of fold", *map(counted, (empty.boxed, empty.ruled_in, empty.ruled_out))]
-        blocks.append(Table("Frames without a lesion.", ["Frames", "Get a box", "Ruled in", "Ruled out"], [row]))
+        caption = "Frames without a lesion" + (
+            f", each taken for all the images of one {unit}." if unit in WHOLE else "."
+        )
+        blocks.append(Table(caption, ["Frames", "Get a box", "Ruled in", "Ruled out"], [row]))
     caption = "Misses, the surest first. The given box is dashed and blue, and the found one orange."
     blocks.append(Gallery(caption, misses))
     return [Section("Found boxes", blocks), Section("Sites, with found boxes", sites_section(found.sites).blocks)]

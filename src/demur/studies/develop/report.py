@@ -11,7 +11,7 @@ from PIL import Image
 from demur.data.performance import Headline, Number, Performance, PolicyRates, Record
 from demur.data.policy import PolicySettings
 from demur.data.recipe import Recipe
-from demur.model.card import ModelCard
+from demur.model.card import ModelCard, Unit
 from demur.report import figures
 from demur.report.comparisons import comparison_section, sites_section, subgroup_section
 from demur.report.findings.performance import FrozenTest, Triaged, confusion_at, rates
@@ -28,7 +28,7 @@ from demur.report.sections import (
     targets_section,
 )
 from demur.report.summary import Summary, Tested, faults_in_words, summary_of, tested_at_sites, worst_tested_first
-from demur.report.text import NONE, Terms, Verdict, number, percent, share, worst_first
+from demur.report.text import NONE, WHOLE, Terms, Verdict, number, percent, share, worst_first
 from demur.report.verdicts import (
     calibration_verdict,
     comparison_verdicts,
@@ -88,8 +88,9 @@ class BothPolicies(Record):
 
 def classification_by_fold(trials: Sequence[Trial]) -> ClassificationByFold:
     """The Youden threshold comes from each trial's basis, never from its test cases."""
-    tests = [trial.test for trial in trials]
-    cuts = [youden_threshold(trial.basis.label, trial.basis.probability) for trial in trials]
+    tests = [trial.test[np.isfinite(trial.test.probability)] for trial in trials]
+    bases = [trial.basis[np.isfinite(trial.basis.probability)] for trial in trials]
+    cuts = [youden_threshold(basis.label, basis.probability) for basis in bases]
     areas = [Ranking.of(test.label, test.probability).areas(np.arange(len(test))) for test in tests]
     tables = [confusion_at(test.label, test.probability, cut) for test, cut in zip(tests, cuts, strict=True)]
     return ClassificationByFold(
@@ -203,7 +204,7 @@ def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Secti
     if panel:
         whose = "the ensemble's mean" if recipe.explain == "ensemble" else "the first member's"
         caption = (
-            f"Held-out cases, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and "
+            f"Held-out images, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and "
             "validate no sign."
         )
         blocks.append(Chart("gradcam", caption, partial(figures.picture_panel, panel), patient_pixels=True))
@@ -219,7 +220,7 @@ def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
     return [Verdict("info", f"{opening} {discrimination_verdict(test).text}")]
 
 
-def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
+def _found_box_verdicts(found: FoundBoxes | None, unit: Unit) -> list[Verdict]:
     if found is None:
         return []
     placed, empty = found.localisation, found.empty_frames
@@ -229,11 +230,11 @@ def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
     )
     on_empty = Verdict("too_few", "no frame without a lesion was learned from, so normal tissue may get a box.")
     if empty:
-        on_empty = Verdict(
-            "info",
-            f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold, and "
-            f"{empty.ruled_in.count} are ruled in. The certificate covers only frames that show a lesion.",
-        )
+        boxed = f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold"
+        covered = f", and {empty.ruled_in.count} are ruled in. The certificate covers only frames that show a lesion."
+        if unit in WHOLE:
+            covered = ". The certificate counts such stray boxes, and the lesions that are missed, in these cases."
+        on_empty = Verdict("info", boxed + covered)
     overall = discrimination_verdict(found), calibration_verdict(found)
     own = [
         *site_verdicts(found.sites)[:-1],
@@ -246,7 +247,7 @@ def _found_box_verdicts(found: FoundBoxes | None) -> list[Verdict]:
     return [Verdict(status, f"With found boxes: {text[0].upper()}{text[1:]}") for status, text in own]
 
 
-def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
+def development_verdicts(found: Development, terms: Terms, unit: Unit = "image") -> list[Verdict]:
     advice = "Before use at another site, run an external test there with demur evaluate."
     inside = "This is internal validation."
     if found.sites:
@@ -262,7 +263,7 @@ def development_verdicts(found: Development, terms: Terms) -> list[Verdict]:
             *policy_verdicts(found, found.triage.by_case, "out of fold"),
             discrimination_verdict(found, subject="Out of fold, AUROC"),
             calibration_verdict(found, "the out-of-fold calibration"),
-            *_found_box_verdicts(found.found_boxes),
+            *_found_box_verdicts(found.found_boxes, unit),
             *independence_verdicts(found),
             Verdict("info", f"{inside} {advice}"),
         ]
@@ -298,7 +299,7 @@ def training_report(
     misses: Pictures,
 ) -> Report:
     """`compared` are the cases that were set beside other columns, with those columns."""
-    terms = Terms.of(card)
+    terms, unit = Terms.of(card), card.certificate.scope.unit
     opening = "Each case was scored, calibrated and triaged by members and thresholds from outside its fold."
     columns = {"Calibrated": found, "Before calibration": found.uncalibrated}
     curves = {"Before calibration": uncalibrated, "After calibration": cases.probability}
@@ -307,7 +308,7 @@ def training_report(
         sites_section(found.sites),
         outcome_section("Triage, out of fold", opening, cases, found, terms, {}),
         targets_section(found, "out of fold"),
-        *found_sections(found.found_boxes, found, terms, misses),
+        *found_sections(found.found_boxes, found, terms, misses, unit),
         comparison_section(found, *compared, terms, f"Cases are as they were scored {scored}."),
         _policies_section(found.policies, recipe.policy, terms),
         performance_section(cases, columns, curves, card.certificate.policy),
@@ -318,6 +319,6 @@ def training_report(
         _training_section(found, recipe, panel),
         *closing_sections(found, found, terms, card_rows(card), [Bullets(found.capacity)]),
     ]
-    subject, verdicts = f"{card.name}, from {found.cohort}", development_verdicts(found, terms)
+    subject, verdicts = f"{card.name}, from {found.cohort}", development_verdicts(found, terms, unit)
     summary = development_summary(found, card)
     return Report("Development report", subject, verdicts, sections, descriptions(card, found), summary)

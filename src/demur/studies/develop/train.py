@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from demur.arguments import command, names
 from demur.data.checked import CheckedCohort, check_classes_early, refuse_chosen, set_test_split_aside, training_cases
+from demur.data.recipe import Recipe
 from demur.data.settings import load_recipe
 from demur.errors import option
 from demur.files import content_key
@@ -17,16 +18,18 @@ from demur.model.cache import Cache
 from demur.model.card import Named
 from demur.model.explain import Explainer
 from demur.model.predictor import RANDOM_WEIGHTS, Predictor
-from demur.model.table import table_in_input_order
+from demur.model.runtime import Runtime
+from demur.model.table import IMAGE_TABLE, table_in_input_order
 from demur.options import TrainOptions
 from demur.progress import say
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.performance import FrozenTest, Triaged, frozen_test, headline
 from demur.report.findings.study import sources_of
 from demur.report.findings.targets import capacity
-from demur.stats.arrays import Floats
+from demur.stats.arrays import Bools, Floats
 from demur.stats.calibration import positive_share
 from demur.stats.policy import size_notice
+from demur.studies.develop.exams import check_teaching, images_table, training_exams
 from demur.studies.develop.finder import FOUND_FILES, FindBoxes, box_search, ready_to_find, with_found_cases
 from demur.studies.develop.report import Development, Panel, both_policies, classification_by_fold, training_report
 from demur.studies.develop.scopes import Validated, left_out_sites
@@ -42,7 +45,8 @@ from demur.studies.study import (
     study_of,
 )
 from demur.training.crop_table import crop_cohort
-from demur.training.crossval import Fitted, OutOfFold, train_members, with_given_boxes
+from demur.training.crossval import CrossValidation, Fitted, OutOfFold, train_members, with_given_boxes
+from demur.training.exams import TrainingExams
 from demur.training.freeze import freeze, network_of
 from demur.training.members import Trainer, check_resources, loose_crops
 from demur.training.partitions import Partition, fold_tests, partitions, plan_sites
@@ -52,10 +56,9 @@ _HIGHEST_MI = 0.05
 _TEST_PREDICTIONS, _SITE_PREDICTIONS = "test_predictions.csv", "site_predictions.csv"
 
 
-def _capacity(trainer: Trainer, final: Partition) -> list[str]:
+def _capacity(cases: CheckedCohort, no_box: Bools, recipe: Recipe, final: Partition) -> list[str]:
     """Counted as certification will count: one case per patient, of those that set the thresholds."""
-    cases, recipe = trainer.cases, trainer.recipe
-    counted = cases.patients.independent & ~trainer.no_box
+    counted = cases.patients.independent & ~no_box
     if recipe.protocol == "holdout":
         counted &= np.isin(np.arange(len(cases)), final.stop)
     return capacity(int(cases.label[counted].sum()), int(counted.sum()), recipe.policy)
@@ -83,9 +86,9 @@ def _announce(trainer: Trainer, could: list[str], run: Run) -> None:
         )
 
 
-def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
+def _gradcam_panel(trainer: Trainer, images: CheckedCohort, fold: Fitted) -> Panel:
     """The paper's Figure 5: four seeded picks from the first fold, explained by that fold's members."""
-    cases, answers = trainer.cases.take(fold.part.test), fold.decide(fold.part.test)
+    cases, answers = images.take(fold.part.test), fold.decide(fold.part.test)
     label, called, information = cases.label, answers.probability >= 0.5, answers.mutual_information
     kinds = {
         "True negative": ~label & ~called,
@@ -96,9 +99,10 @@ def _gradcam_panel(trainer: Trainer, fold: Fitted) -> Panel:
     explain, panel = Explainer(network_of(fold.jobs), trainer.runtime, fold.decider.calibration.scalings), []
     for title, chosen in kinds.items():
         case = int(np.argmax(chosen))  # The key order is a seeded shuffle.
-        view, towards = cases.cohort.views[case][0], [cases.classes.index(answers.predicted_class[case])]
-        if not chosen.any() or is_slide(view.path):
+        view = cases.cohort.views[case][0]
+        if not (chosen.any() and answers.predicted_class[case]) or is_slide(view.path):
             continue
+        towards = [cases.classes.index(answers.predicted_class[case])]
         if shown := explain(view, towards, trainer.recipe.explain == "ensemble"):
             truth = "positive" if label[case] else "negative"
             caption = f"{title}\n{truth}, p = {answers.probability[case]:.2f}, MI = {information[case]:.3f}"
@@ -128,20 +132,35 @@ class _Outputs(NamedTuple):
 
 
 def _study(
-    trainer: Trainer, find: FindBoxes | None, everyone: CheckedCohort, test: CheckedCohort | None, request: _Outputs
+    trainer: Trainer,
+    find: FindBoxes | None,
+    everyone: CheckedCohort,
+    exams: TrainingExams | None,
+    test: CheckedCohort | None,
+    request: _Outputs,
 ) -> Result:
+    """`everyone` are the cases that get a decision. If they are `exams`, the trainer has some of their images."""
     recipe, run = trainer.recipe, request.run
     by_site = plan_sites(everyone, recipe, run.notices)
     studies = [partitions(everyone, recipe, fold_tests(everyone, recipe)), *by_site.studies.values()]
-    of_members = [[part.among(everyone.cohort.has_box) for part in parts] for parts in studies] if find else studies
-    could = _capacity(trainer, of_members[0][-1])
+    as_given = everyone.cohort.has_box if find else np.full(len(everyone), True)
+    of_members = of_given = [[part.among(as_given) for part in parts] for parts in studies]
+    given_exams = exams and exams.take(as_given)
+    if given_exams:
+        of_members = [list(map(given_exams.for_networks, parts)) for parts in of_given]
+        check_teaching(trainer.cases, [part for parts in of_members for part in parts])
+    no_box = np.full(as_given.sum(), False) if exams else trainer.no_box
+    could = _capacity(everyone.take(as_given), no_box, recipe, of_given[0][-1])
     _announce(trainer, could, run)
     members = train_members(trainer, of_members)
-    given = [Validated.of(with_given_boxes(trainer, members[0], runtime), recipe) for runtime in trainer.runtimes]
-    without_site = {
-        name: with_given_boxes(trainer, parts, trainer.runtime)
-        for name, parts in zip(by_site.studies, members[1:], strict=True)
-    }
+
+    def validated(number: int, runtime: Runtime) -> CrossValidation:
+        if given_exams:
+            return given_exams.cross_validate(trainer, of_given[number], members[number], runtime)
+        return with_given_boxes(trainer, members[number], runtime)
+
+    given = [Validated.of(validated(0, runtime), recipe) for runtime in trainer.runtimes]
+    without_site = {name: validated(number, trainer.runtime) for number, name in enumerate(by_site.studies, 1)}
     finding = find(studies, members, list(by_site.studies)) if find else None
 
     say("Calibrated. Writing the model and the report.")
@@ -149,7 +168,8 @@ def _study(
     run.notices.add(*size_notice(cases.size_mm, recipe.policy.rule_in.min_size_mm))
     certificates = [own.certificate for own in (*given, *(finding.validated if finding else ()))]
     network, sources = finding.network if finding else None, sources_of(trainer.cases.cohort)
-    card = freeze(trainer, study.final, certificates, network, request.about, sources, run.output.staging / "model")
+    folder = run.output.staging / "model"
+    card = freeze(trainer, study.final, certificates, network, request.about, sources, folder, everyone.fingerprints)
 
     def table_of(own: OutOfFold, **more: Floats) -> pd.DataFrame:
         table = table_in_input_order(own.cases, own.decisions, card, own.fold)
@@ -159,8 +179,16 @@ def _study(
     sites, left_out = left_out_sites(without_site, by_site.untested, recipe)
     if left_out:
         run.write(table_of(left_out), _SITE_PREDICTIONS)
-    for name, (own, overlap) in finding.tables.items() if finding else ():
-        run.write(table_of(own, iou=overlap), name)
+    for name, (own, columns) in finding.tables.items() if finding else ():
+        run.write(table_of(own, **columns), name)
+    images, first_fold = trainer.cases, study.folds[0]
+    if exams and given_exams:
+        by_image = given_exams.images_tested(study.folds)
+        if finding:
+            searched = exams.images_tested(finding.validated[0].study.folds)
+            by_image = with_found_cases(by_image, searched, as_given[exams.exam_of])
+        run.write(images_table(by_image, exams, card), IMAGE_TABLE)
+        images, first_fold = given_exams.images, given_exams.by_image(first_fold, only_teaching=True)
 
     uncalibrated = positive_share(softmax(tested.logits, axis=2), tested.cases.positive_indices).mean(axis=1)
     external = left_out if left_out and len(left_out.cases) == len(tested.cases) else None
@@ -177,10 +205,10 @@ def _study(
         histories=[job.history for fitted in (*study.folds, study.final) for job in fitted.jobs],
         capacity=could,
     )
-    panel, misses = _gradcam_panel(trainer, study.folds[0]) if run.images else [], finding.misses if finding else []
+    panel, misses = _gradcam_panel(trainer, images, first_fold) if run.images else [], finding.misses if finding else []
     comparison = compared, other_columns(tested.cases.cohort)
     report = training_report(found, cases, uncalibrated, comparison, card, recipe, panel, misses)
-    every_case = with_found_cases(tested, finding.validated[0].tested) if finding else tested
+    every_case = with_found_cases(tested, finding.validated[0].tested, as_given) if finding else tested
     return run.publish(found, report, table_of(every_case))
 
 
@@ -191,7 +219,7 @@ def train(options: TrainOptions) -> Result:
     check_resources(plan, options.cluster)
     sources, naming = named_inputs(options.cohort, options, options.site)
     asked, about = questions(options), model_name(options)
-    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, *FOUND_FILES
+    written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, IMAGE_TABLE, *FOUND_FILES
     inputs = [*sources, options.no_lesion, *recipe_files(options.recipe, plan)]
     with started("train", options, inputs, *written) as run, store.in_use() as scratch:
         read, notices = read_for_recipe(run, sources, options, plan, naming), run.notices
@@ -204,9 +232,13 @@ def train(options: TrainOptions) -> Result:
         crops = [trunk.spec.crop for trunk in ([*trunks, search.trunk] if search else trunks)]
         crops += loose_crops(plan, trunks) if read.boxed else []
         checks, table = crop_cohort(read, crops, plan.slides, scratch)
-        checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
-        development, test = set_test_split_aside(checked, plan.test_split, notices)
-        boxed = development.take(development.cohort.has_box) if search else development
-        trainer = Trainer(boxed, table, plan, trunks, store, options.cluster, options.cropped)
-        find = ready_to_find(search, trainer, development, options.skip_bad, run) if search else None
-        return _study(trainer, find, development, test, request)
+        if options.per == "image":
+            checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
+            (development, test), exams = set_test_split_aside(checked, plan.test_split, notices), None
+            teaching = development.take(development.cohort.has_box) if search else development
+        else:
+            exams, test = training_exams(read, checks, options, plan, notices)
+            development, teaching = exams.cases, exams.images.take(exams.teaches)
+        trainer = Trainer(teaching, table, plan, trunks, store, options.cluster, options.cropped)
+        find = ready_to_find(search, trainer, development, exams, options.skip_bad, run) if search else None
+        return _study(trainer, find, development, exams, test, request)

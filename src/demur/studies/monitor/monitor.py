@@ -28,8 +28,9 @@ def monitor(options: MonitorOptions) -> Result:
             )
         notices.add(*scored.predictor.scope_notices(scored.scores))
         batch = scored.decisions[checked.patients.drawn].batch
+        images = [len(case.parts) for case, drawn in zip(scored.scores, checked.patients.drawn, strict=True) if drawn]
         found = Monitoring(
-            **drift_findings(batch, card.certificate.reference).fields(),
+            **drift_findings(batch, card.certificate.reference, images).fields(),
             cases=len(read),
             cohort=read.name,
             model=predictor.id,

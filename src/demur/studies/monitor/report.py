@@ -1,5 +1,6 @@
 """A batch of predictions against a model's reference."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -34,8 +35,8 @@ class Drift(Record):
     prevalence: PrevalenceEstimate
 
 
-def drift_findings(batch: drift.Batch, reference: Reference) -> Drift:
-    tests = drift.drift_tests(reference, batch)
+def drift_findings(batch: drift.Batch, reference: Reference, images: Sequence[int] = ()) -> Drift:
+    tests = drift.drift_tests(reference, batch, images=images)
     prevalence = PrevalenceEstimate(
         estimate=drift.em_prevalence(batch.probability[~batch.stopped], reference.prevalence),
         reference=reference.prevalence,
@@ -69,7 +70,7 @@ def _distributions(batch: Batch, card: ModelCard) -> Figure:
 
 def _test_row(test: DriftTest) -> list[str]:
     title = DRIFT_NAMES[test.name].capitalize()
-    if test.name in ("unfamiliarity", "probability"):
+    if test.name in ("unfamiliarity", "probability", "images"):
         compared = [f"{title} (median)", number(test.reference), number(test.batch)]
     else:
         compared = [title, share(test.reference), share(test.batch)]
@@ -120,7 +121,7 @@ def monitoring_report(found: Monitoring, batch: Batch, card: ModelCard) -> Repor
         f"One case per patient, against at least {card.certificate.reference.patients} reference patients. "
         "A test alarms only if "
         f"its effect is large enough and its p-value is at most {found.tests[0].level:g}. The effect is the "
-        "Kolmogorov-Smirnov distance for the two distributions, and the difference for shares."
+        "Kolmogorov-Smirnov distance for distributions, and the difference for shares."
     )
     header = ["Test", "Reference", "This batch", "Effect", "Least effect", "p-value", "Result"]
     alarms = [at for at, test in enumerate(found.tests) if test.alarm]
