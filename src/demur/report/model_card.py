@@ -11,6 +11,7 @@ from demur.model.card import Certificate, ModelCard
 from demur.report.findings.study import Characteristics, CohortDescription, Study
 from demur.report.page import Block, Bullets, Section, Table
 from demur.report.text import WHOLE, Terms, goal_in_words, label_scope, percent, share, supported, threshold
+from demur.report.units import UnitWords
 
 _MAX_LISTED = 500
 _COVERED = (
@@ -117,7 +118,7 @@ def _certificate_in_words(certificate: Certificate, terms: Terms) -> str:
 def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     """The model in plain words, for reports and for the web page."""
     certificate, recipe, terms = card.certificate, card.provenance.recipe_outline, Terms.of(card)
-    gate, site_map = certificate.gate, certificate.site_map
+    gate, site_map, words = certificate.gate, certificate.site_map, UnitWords(certificate.scope.unit).text
     crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
     classes = ", ".join(map(terms.shown, card.classes))
     source = "held-out" if recipe.protocol == "holdout" else "out-of-fold"
@@ -131,7 +132,7 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
         ("Trained on", _trained_on(card, terms)),
         ("Method", f"Recipe {recipe.name}: {method}, seed {card.seed}."),
         *(("Certificate", _certificate_in_words(own, terms)) for own in card.certificates),
-        ("Familiarity gate", gating),
+        ("Familiarity gate", words(gating)),
     ]
     if adapted := certificate.adaptation:
         line = f"slope {site_map.slope:.3g} and intercept {site_map.intercept:.3g}" if site_map else "no recalibration"
@@ -146,7 +147,7 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     if card.members[0].head.kind == "tokens":
         limits += " Heads on one trunk agree more than separate networks do, so their disagreement is a weak warning."
     made = f"{certificate.created[:10]}, with {card.provenance.libraries}."
-    return [*rows, ("Limits", limits), ("Made", made)]
+    return [*rows, ("Limits", words(limits)), ("Made", made)]
 
 
 def card_section(rows: Sequence[tuple[str, str]]) -> Section:
