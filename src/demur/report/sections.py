@@ -76,7 +76,7 @@ def performance_section(
     blocks: list[Block] = [metrics_table(columns), *found.undefined]
     if len(scored) < len(cases):
         blocks.append(
-            f"{len(cases) - len(scored)} blank or unreadable cases have no score. They count in the tiers only."
+            f"{len(cases) - len(scored)} cases, such as unreadable ones, have no score. They count in the tiers only."
         )
     defined = found.metrics.auroc.value is not None
     if defined:
