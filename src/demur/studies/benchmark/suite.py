@@ -54,7 +54,7 @@ _METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-class SuiteCohort(Strict):
+class CohortEntry(Strict):
     """A cohort. `classes` keeps only those named, and the other keys are the reading options of their names."""
 
     cohort: str
@@ -74,7 +74,7 @@ class SuiteCohort(Strict):
         return [str(name) for name in (value if isinstance(value, list) else [value])]
 
 
-class Shift(SuiteCohort):
+class Shift(CohortEntry):
     name: str
     kind: Literal["in-distribution", "out-of-distribution"]
 
@@ -87,7 +87,7 @@ class Suite(Strict):
     validation: Share = 524 / 3005
     test: Share = 159 / 3005
     methods: list[str] = Field(default=list(_METHODS), min_length=1)
-    train: SuiteCohort
+    train: CohortEntry
     shifts: list[Shift] = Field(min_length=1)
     settings: dict[str, Any] = Field(default_factory=dict)
     recipes: dict[str, dict[str, Any]] = Field(default_factory=dict)
@@ -127,7 +127,7 @@ def load_suite(path: Path, overrides: Overrides) -> tuple[Suite, dict[str, Recip
     return suite, _recipes(suite, path.parent)
 
 
-def _read(source: SuiteCohort, root: Path, notices: Notices) -> Cohort:
+def _read(source: CohortEntry, root: Path, notices: Notices) -> Cohort:
     image_dir, mask_dir = (root / folder if folder else None for folder in (source.image_dir, source.mask_dir))
     options = ReadOptions(
         source.split, source.columns, source.encoding, {}, source.mpp, image_dir, mask_dir, source.class_level
