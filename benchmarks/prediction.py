@@ -33,10 +33,11 @@ def onnx_tiers(model: api.Model, views: list[View], file: Path, precision: str) 
 
 
 def start_up(folder: Path, view: View, out: Path) -> None:
+    box = ",".join(map(str, view.box))
     ours, imports = np.median(
         in_turns(
             [
-                lambda: demur("predict", folder, view.path, "--box", *view.box, "--out", out, "--force"),
+                lambda: demur("predict", folder, view.path, "--box", box, "--out", out, "--force"),
                 lambda: subprocess.run([sys.executable, "-c", "import torch, timm"], check=True),
             ],
             3,

@@ -17,8 +17,8 @@ from harness import DATA, check, finish, private_memory, served
 
 import demur
 from demur.data.case import View
-from demur.io.rows import ReadOptions
 from demur.model.loaded import predictor_of
+from demur.options import CaseOptions
 from demur.progress import Notices
 from demur.workers import workers
 
@@ -74,7 +74,7 @@ def main(folder: Path) -> None:
     model = demur.load(folder)
     predictor, start = predictor_of(model), time.perf_counter()
     offline_rate = len(model.predict(DATA / "tn5000", split="val")) / (time.perf_counter() - start)
-    views = [own[0] for own in predictor.read([DATA / "tn5000"], ReadOptions("val"), Notices()).views]
+    views = [own[0] for own in predictor.read([DATA / "tn5000"], CaseOptions(split="val"), Notices()).views]
     own_time = workers().submit(median_seconds, lambda: list(predictor.score([views[:1]], on_workers=False))).result()
     with served(folder) as (server, (port,)):
         check("The model's own time for one image, ms", 1000 * own_time)
