@@ -131,6 +131,21 @@ def test_a_result_packed_under_an_earlier_answer_key_is_made_again(workspace, ro
     assert again.kind == second.kind and dcmread(io.BytesIO(again.content)).Manufacturer == "demur"
 
 
+def test_a_case_outside_every_certificate_is_sent_as_review(workspace, finder_model, rows, tmp_path):
+    def codes(image, frames):
+        file = ultrasound(tmp_path / "one.dcm", [image] * frames)
+        take_in(workspace, dcmread(file).SOPClassUID, dcmread(file).SOPInstanceUID, file.read_bytes(), True)
+        parcels = Outbox(workspace).parcels(len(workspace.cases.where("1")))
+        (report,) = (dcmread(io.BytesIO(own.content)) for own in parcels if own.kind == "report")
+        return {own.value for own in report.iterall() if own.keyword == "CodeValue"}
+
+    frames = rows.image[:20]
+    ruled_in = frames[finder_model.predict(list(frames)).tier == "rule_in"].iloc[0]
+    outcomes = {"RULE_OUT", "RULE_IN", "REVIEW", "NO_CERTIFICATE"}
+    assert codes(ruled_in, frames=1) & outcomes == {"RULE_IN"}
+    assert codes(ruled_in, frames=3) & outcomes == {"REVIEW", "NO_CERTIFICATE"}
+
+
 def test_drift_is_not_watched_without_a_certificate_in_force(workspace):
     closed = [own.closed() for own in workspace.predictor.card.certificates]
     workspace.predictor = replace(

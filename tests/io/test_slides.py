@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import DATA, needs_data, run, save, save_dicom, texture
+from helpers import DATA, TINY, TWO_FOLDS, needs_data, run, save, save_dicom, texture
 from pydicom import Dataset
 from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 
@@ -54,6 +54,20 @@ def test_a_slide_is_one_row_with_heat_maps_and_glass_goes_to_review(model, tmp_p
     assert {path.name for path in (tmp_path / "out_heatmaps").iterdir()} == {"tissue.png", "tissue.svg"}
 
 
+def test_a_slide_gets_no_tier_from_a_model_that_rules_out_its_tiles(tmp_path):
+    slide, rng, rows = write_slide(tmp_path / "slide.tif", 0.5), np.random.default_rng(0), []
+    for number in range(160):
+        tile = np.asarray(slides.read_tile(slide, Tile(896 + rng.integers(448), rng.integers(448), 448, 224))).copy()
+        if malignant := number % 2:
+            tile[60:160, 60:160] //= 3
+        rows.append({"image": save(tmp_path / f"{number}.png", tile), "label": malignant, "patient": number})
+    tiles = pd.DataFrame(rows)
+    model = demur.load(demur.train(tiles, tmp_path / "run", overrides=TWO_FOLDS).out / "model")
+    assert "rule_out" in set(model.predict(tiles.query("label == 0")).tier)
+    answer = model.predict(slide).iloc[0]
+    assert (answer.tier, answer.reason) == ("review", "no_certificate") and answer.probability < 0.5
+
+
 @pytest.mark.parametrize("stated", [None, 352.8])
 def test_no_plausible_resolution_is_asked_for(model, tmp_path, capsys, stated):
     command = "predict", model.path, write_slide(tmp_path / "a.tif", stated), "--out", tmp_path / "out.csv"
@@ -62,8 +76,6 @@ def test_no_plausible_resolution_is_asked_for(model, tmp_path, capsys, stated):
 
 
 def test_slides_can_be_training_cases(rows, tmp_path):
-    from helpers import TINY
-
     slide = {"image": write_slide(tmp_path / "slide.tif", 0.5), "label": "malignant", "patient": "s"}
     pd.concat([rows[:60], pd.DataFrame([slide])]).to_csv(tmp_path / "m.csv", index=False)
     table = demur.train(tmp_path / "m.csv", tmp_path / "run", overrides=TINY).predictions

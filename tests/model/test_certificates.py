@@ -1,7 +1,9 @@
 """A tier needs a certificate for exactly this kind of case."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ import pytest
 from fastapi.testclient import TestClient
 from helpers import ROOT, TINY, TWO_FOLDS, save_dicom
 from PIL import Image
+from servers import Server
 
 import demur
 from demur.apps.serve import create_app
@@ -118,28 +121,35 @@ def test_each_arithmetic_has_thresholds_of_its_own(in_int8, new, tmp_path):
         assert set(demur.load(folder, precision="bf16").predict(new[:4]).reason) == {"no_certificate"}
 
 
-_WITHOUT_TORCH = """
+_APPLY = """
 import sys
-sys.modules.update(torch=None, timm=None)
 import demur
-from fastapi.testclient import TestClient
-from demur.apps.serve import create_app
-from demur.model.loaded import predictor_of
 model, cohort, out = sys.argv[1:]
 print(demur.predict(model, cohort, out=f"{out}/predictions.csv").findings["cases"])
 for command in ("evaluate", "adapt", "monitor"):
     print(getattr(demur, command)(model, cohort, f"{out}/{command}").findings["cases"])
 print(demur.plan(model, cohort, f"{out}/plan", labels=40).findings["cases"])
-print(TestClient(create_app(predictor_of(model)), base_url="http://localhost").get("/v1/model").status_code)
+import torch
 """
 
 
 @pytest.mark.slow
-def test_every_command_that_applies_a_default_model_runs_without_torch(in_int8, like_phantoms, tmp_path):
+def test_every_command_that_applies_a_default_model_runs_without_torch(
+    in_int8, like_phantoms, new, tmp_path, monkeypatch
+):
+    for name in ("torch", "timm"):
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not installed')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     ran = subprocess.run(
-        [sys.executable, "-c", _WITHOUT_TORCH, in_int8, like_phantoms, tmp_path], capture_output=True, text=True
+        [sys.executable, "-c", _APPLY, in_int8, like_phantoms, tmp_path], capture_output=True, text=True
     )
-    assert ran.stdout.split() == ["120"] * 5 + ["200"], ran.stderr
+    assert ran.stdout.split() == ["120"] * 5 and "torch is not installed" in ran.stderr, ran.stderr
+
+    expected = demur.load(in_int8).predict(new[:1]).iloc[0]
+    with Server(in_int8) as server:
+        request = {"files": {"image": Path(new.image[0]).read_bytes()}, "data": new.loc[0, EDGES].to_dict()}
+        answer = server.client.post(f"{server.address}/v1/predict", **request).json()
+    assert (answer["tier"], answer["probability"]) == (expected.tier, pytest.approx(expected.probability))
 
 
 def test_the_finder_is_named_in_few_modules():
