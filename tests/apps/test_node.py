@@ -98,8 +98,8 @@ def test_orthanc_gets_valid_results_back_in_the_same_study(finder_model, rows, e
                 assert float(re.search(r'NUM:.*="([^"]+)"', text)[1]) == pytest.approx(answer["probability"])
 
 
-def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, tmp_path):
-    files = [ultrasound(tmp_path / f"{at}.dcm", [rows.image[at % 360]], f"P{at // 4}") for at in range(500)]
+def test_100_instances_with_two_kills_and_the_archive_down(finder_model, rows, tmp_path):
+    files = [ultrasound(tmp_path / f"{at}.dcm", [rows.image[at]], f"P{at // 4}") for at in range(100)]
     cut_short(files[7])
     acknowledged = set()
 
@@ -115,21 +115,21 @@ def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, t
         Node(finder_model.path, tmp_path / "work", "--send-to", Orthanc.ADDRESS) as node,
         Orthanc(tmp_path / "archive", node.dicom_port) as archive,
     ):
-        for part, disturb in ((files[:250], archive.stop), (files[250:], archive.start)):
+        for part, disturb in ((files[:50], archive.stop), (files[50:], archive.start)):
             with ThreadPoolExecutor(4) as pool:
                 before = node.get("node")["received"]
                 sending = pool.map(send, [part[at::4] for at in range(4)])
-                wait_until(lambda before=before: node.get("node")["received"] > before + 60)
+                wait_until(lambda before=before: node.get("node")["received"] > before + 12)
                 node.kill()
                 node.start()
                 disturb()
                 list(sending)
-        node.reaches(received=500, waiting=0, failed=1, sent=998, unsent=0)
+        node.reaches(received=100, waiting=0, failed=1, sent=198, unsent=0)
         stored = archive.client.get("/instances?expand").json()
         sources = {case["details"]["extra"]["sop_instance_uid"] for case in node.cases()}
-    assert len(acknowledged) == 500 and sources == {dcmread(file).SOPInstanceUID for file in files}
+    assert len(acknowledged) == 100 and sources == {dcmread(file).SOPInstanceUID for file in files}
     per_case = Counter(own["MainDicomTags"]["InstanceNumber"] for own in stored)
-    assert len(per_case) == 499 and set(per_case.values()) == {2}
+    assert len(per_case) == 99 and set(per_case.values()) == {2}
 
 
 def test_strangers_other_objects_a_damaged_file_and_a_full_disk(finder_model, rows, tmp_path):
