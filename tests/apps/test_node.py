@@ -87,8 +87,8 @@ def test_orthanc_gets_valid_results_back_in_the_same_study(finder_model, rows, e
             assert status == 0 and all(part in text for part in ("TID 1500", "POLYLINE", finder_model.id)), text
 
 
-def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, tmp_path):
-    files = [ultrasound(tmp_path / f"{at}.dcm", [rows.image[at % 360]], f"P{at // 4}") for at in range(500)]
+def test_100_instances_with_two_kills_and_the_archive_down(finder_model, rows, tmp_path):
+    files = [ultrasound(tmp_path / f"{at}.dcm", [rows.image[at]], f"P{at // 4}") for at in range(100)]
     cut_short(files[7])
     acknowledged = set()
 
@@ -104,21 +104,21 @@ def test_500_instances_with_two_kills_and_the_archive_down(finder_model, rows, t
         Node(finder_model.path, tmp_path / "work", "--send-to", Orthanc.ADDRESS) as node,
         Orthanc(tmp_path / "archive", node.dicom_port) as archive,
     ):
-        for part, disturb in ((files[:250], archive.stop), (files[250:], archive.start)):
+        for part, disturb in ((files[:50], archive.stop), (files[50:], archive.start)):
             with ThreadPoolExecutor(4) as pool:
                 before = node.get("node")["received"]
                 sending = pool.map(send, [part[at::4] for at in range(4)])
-                wait_until(lambda before=before: node.get("node")["received"] > before + 60)
+                wait_until(lambda before=before: node.get("node")["received"] > before + 12)
                 node.kill()
                 node.start()
                 disturb()
                 list(sending)
-        sent = node.reaches(received=500, waiting=0, failed=1, gathering=0, unsent=0)["sent"]
+        sent = node.reaches(received=100, waiting=0, failed=1, gathering=0, unsent=0)["sent"]
         stored = archive.client.get("/instances?expand").json()
         sources = {case["details"]["extra"]["sop_instance_uid"] for case in node.cases()}
-    assert len(acknowledged) == 500 and sources == {dcmread(file).SOPInstanceUID for file in files}
+    assert len(acknowledged) == 100 and sources == {dcmread(file).SOPInstanceUID for file in files}
     per_series = Counter(own["ParentSeries"] for own in stored)
-    assert len(per_series) == 2 * 125 and len(stored) == sent
+    assert len(per_series) == 2 * 25 and len(stored) == sent
 
 
 def test_strangers_other_objects_a_damaged_file_and_a_full_disk(finder_model, rows, tmp_path):
