@@ -2,12 +2,13 @@
 
 import io
 import sqlite3
+import subprocess
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from dicom_tools import answered, ultrasound, with_exam_certificate
+from dicom_tools import answered, needs_programs, ultrasound, with_exam_certificate
 from highdicom import sr
 from PIL import Image
 from pydicom import dcmread, uid
@@ -152,6 +153,19 @@ def test_a_late_image_gets_no_tier_from_a_study_whose_other_images_are_deleted(w
     send(rows.image[1])
     (report,), _ = delivered(workspace)
     assert codes(report, "tier") == ["REVIEW"] and codes(report, "Not in the score") == ["UNREADABLE"]
+
+
+@needs_programs
+def test_results_with_a_tier_a_side_sizes_and_a_predecessor_are_valid(workspace, send, rows, tmp_path):
+    workspace.predictor = with_exam_certificate(workspace.predictor)
+    for images in (rows.image[0], list(rows.image[1:3])):
+        send(images, Laterality="L", PixelSpacing=[0.2, 0.2])
+        parcels = answered(workspace)
+    assert len(parcels) == 4
+    for parcel in parcels:
+        (tmp_path / "result").write_bytes(parcel.content)
+        verdict = subprocess.run(["dciodvfy", tmp_path / "result"], capture_output=True, errors="replace", check=False)
+        assert "Error" not in verdict.stderr and ("SCImage" in verdict.stderr or "SR" in verdict.stderr), verdict.stderr
 
 
 def test_studies_with_one_accession_number_stay_apart(workspace, send, rows):

@@ -79,7 +79,8 @@ class Gatherer:
 
     def _answer(self, study: str, arrived: float, sends: bool) -> None:
         """Nothing is packed if another image comes meanwhile: the study is then not quiet after all."""
-        rows, stages = [], {}
+        rows: list[tuple[object, ...]] = []
+        stages: dict[int, str] = {}
         for exam in exams_of(self._workspace, study):
             objects = self._objects(study, exam) if sends else []
             if stored_result(self._workspace, exam) is None:

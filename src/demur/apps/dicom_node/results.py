@@ -120,8 +120,10 @@ class AnsweredExam:
     @property
     def findings(self) -> str:
         opening = f"{amount(len(self.views), 'image')}{f' of the {self.side} side' if self.side else ''}"
-        if sizes := ", ".join(f"{own.size_mm:.1f} mm" if own.size_mm > 0 else "size unknown" for own in self.lesions):
-            return f"{opening}, with {amount(len(self.lesions), 'lesion')}: {sizes}."
+        if lesions := self.lesions:
+            sizes = ", ".join(f"{own.size_mm:.1f} mm" if own.size_mm > 0 else "size unknown" for own in lesions)
+            of_size = f": {sizes}" if any(own.size_mm > 0 for own in lesions) else " of unknown size"
+            return f"{opening}, with {amount(len(lesions), 'lesion')}{of_size}."
         return f"{opening}. No lesion was found." if self.case.no_lesion == "no_lesion_found" else f"{opening}."
 
     @property
