@@ -50,6 +50,8 @@ def test_the_demo_the_tutorial_and_the_python_example(tmp_path, monkeypatch):
     assert external["calibration"]["verdict"] == external["verdicts"]["rule_in"]["verdict"] == "fails"
     assert not site["closed"] and site["metrics"]["ece"]["value"] < 0.07
     assert set(pd.read_csv("demo/train/predictions.csv").tier) == {"rule_out", "review", "rule_in"}
+    patients = pd.read_csv("demo/patients.csv")
+    assert len(patients) == 12 and patients.images.min() > 1 and {"rule_out", "rule_in"} <= set(patients.tier)
     assert "synthetic" in (tmp_path / "demo/train/report.html").read_text()
 
 

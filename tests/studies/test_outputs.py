@@ -15,6 +15,7 @@ from helpers import calibrated, contents, run
 import demur
 from demur.errors import InputError
 from demur.files import write_atomic
+from demur.io.phantoms import write_phantoms
 from demur.studies.folders import new_file, output_folder, spare_inputs
 
 NAMES = {
@@ -394,7 +395,9 @@ def demo_until_training(monkeypatch):
     def stop(*_, **__):
         raise ReachedTraining
 
-    monkeypatch.setattr(module, "_COHORTS", {name: (3, scanner) for name, (_, scanner) in module._COHORTS.items()})
+    monkeypatch.setattr(
+        module, "_COHORTS", {name: (write_phantoms, 3, own[2]) for name, own in module._COHORTS.items()}
+    )
     monkeypatch.setattr(module, "train", stop)
     return demur.demo
 
@@ -418,5 +421,5 @@ def test_an_interrupted_demo_runs_again_without_force(demo_until_training, tmp_p
     for _ in range(2):
         with pytest.raises(ReachedTraining):
             demo_until_training(tmp_path)
-        assert len(contents(tmp_path)) == 3 * (3 + 1)
+        assert len(contents(tmp_path)) == 6 * (3 + 1)
         (tmp_path / "synthetic-new-cases/cohort.csv").unlink()

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from demur.arguments import command
 from demur.data.settings import Overrides, as_tables, load_recipe, merged
-from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_phantoms
+from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_empty_frames, write_exams, write_phantoms
 from demur.model.loaded import load
 from demur.options import DemoOptions
 from demur.progress import say
@@ -21,13 +21,17 @@ from demur.studies.output import Result
 from demur.studies.predict import predict
 
 _COHORTS = {
-    "synthetic-development": (1000, FIRST_SCANNER),
-    "synthetic-new-cases": (100, FIRST_SCANNER),
-    "synthetic-second-scanner": (500, SECOND_SCANNER),
+    "synthetic-development": (write_phantoms, 1000, FIRST_SCANNER),
+    "synthetic-new-cases": (write_phantoms, 100, FIRST_SCANNER),
+    "synthetic-second-scanner": (write_phantoms, 500, SECOND_SCANNER),
+    "synthetic-no-lesion": (write_empty_frames, 100, FIRST_SCANNER),
+    "synthetic-exams": (write_exams, 200, FIRST_SCANNER),
+    "synthetic-new-exams": (write_exams, 12, FIRST_SCANNER),
 }
 _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
-_OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt")
-_FOUND, _EXPLAINED = "found.csv", "found"
+_EXAM_TARGETS = _SITE_TARGETS | {"policy.rule_out.target": 0.9}
+_OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt", "exams", "patients.csv")
+_EXPLAINED = "found"
 
 
 def _same_file(one: Path, other: Path) -> bool:
@@ -35,13 +39,13 @@ def _same_file(one: Path, other: Path) -> bool:
 
 
 def _write_cohorts(folder: Path, force: bool) -> list[Path]:
-    """Write the phantoms and return their manifests. Those that an interrupted demo left are no obstacle."""
+    """Write the phantoms and return where each cohort is. Those that an interrupted demo left are no obstacle."""
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".phantoms-", dir=folder) as temporary:
         scratch = Path(temporary)
         manifests = [
-            write_phantoms(scratch / name, count, scanner, seed).relative_to(scratch)
-            for seed, (name, (count, scanner)) in enumerate(_COHORTS.items())
+            write(scratch / name, count, scanner, seed).relative_to(scratch)
+            for seed, (name, (write, count, scanner)) in enumerate(_COHORTS.items())
         ]
         files = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
         needed = [name for name in files if not _same_file(scratch / name, folder / name)]
@@ -65,15 +69,24 @@ def _training_overrides(overrides: Overrides) -> Overrides:
 
 @command(DemoOptions)
 def demo(options: DemoOptions) -> Result:
-    """Train on one synthetic scanner and predict. Then meet a second: an alarm, a failed test, adaptation."""
+    """Train on one synthetic scanner, meet a second and adapt to it, then certify one answer for each patient."""
     folder, cache, force = as_folder(options.out), options.cache, options.force
     overrides = _training_overrides(options.overrides)
-    taken = [name for name in (*_OUTPUTS, _FOUND) if (folder / name / METRICS).exists() or (folder / name).is_file()]
+    taken = [name for name in _OUTPUTS if (folder / name / METRICS).exists() or (folder / name).is_file()]
     if taken and not force:
         raise already_holds(folder, taken)
     say("Generating synthetic ultrasound-like phantoms. They show no real anatomy.")
-    development, new, site = _write_cohorts(folder, force)
-    trained = train(development, folder / "train", recipe="demo", overrides=overrides, cache=cache, force=force)
+    development, new, site, empty, exams, new_exams = _write_cohorts(folder, force)
+    finds = load_recipe("demo", overrides).find_lesions
+    trained = train(
+        development,
+        folder / "train",
+        recipe="demo",
+        overrides=overrides,
+        no_lesion=empty if finds else None,
+        cache=cache,
+        force=force,
+    )
     model = load(folder / "train" / "model")
     say("Predicting new cases, then monitoring, testing and adapting on the second scanner.")
     steps = {"1. Train on the first scanner": trained}
@@ -85,13 +98,22 @@ def demo(options: DemoOptions) -> Result:
     steps["5. Adapt to it, with targets that 500 cases can certify"] = adapt(
         model, site, folder / "adapt", overrides=_SITE_TARGETS, cache=cache, force=force
     )
+    say("Certifying whole exams, each of several frames.")
+    steps["6. Back at the first scanner, certify one answer for each patient's frames"] = adapt(
+        model, exams, folder / "exams", per="patient", find=finds, overrides=_EXAM_TARGETS, cache=cache, force=force
+    )
+    steps["7. Answer for new patients"] = predict(
+        folder / "exams" / "model",
+        new_exams,
+        out=folder / "patients.csv",
+        per="patient",
+        find=finds,
+        explain=folder / _EXPLAINED,
+        force=force,
+    )
     summary = ["All of this is synthetic data, and says nothing about real patients."]
     for title, result in steps.items():
         places = [line for line in result.summary if line.startswith(("Report:", "Model:", "Predictions:"))]
         summary += ["", title, *(f"   {line}" for line in [result.summary[0], *places])]
-    if load_recipe("demo", overrides).find_lesions:
-        frame = min((new.parent / "images").iterdir())
-        found = predict(model, frame, out=folder / _FOUND, explain=folder / _EXPLAINED, force=force)
-        summary += ["", "6. A frame with no box: find the lesion first", *(f"   {line}" for line in found.summary)]
     findings = {name.partition(".")[0]: result.findings for name, result in zip(_OUTPUTS, steps.values(), strict=True)}
     return Result(folder, summary, findings)
