@@ -44,7 +44,7 @@ def test_the_api_gives_the_row_of_predict(client, model, rows, tmp_path, views):
         "/v1/predict", files=files, data=rows[EDGES][:views].to_dict("list") | {"explain": "true"}
     ).json()
     assert set(expected.index) <= set(found) and found["explanation"]["heat"].startswith("data:image/png")
-    answer = expected.drop(["image", "label"]).to_dict()
+    answer = expected.drop(["image", "label", "size_mm"]).to_dict() | {"size_mm": None}
     assert {name: found[name] for name in answer} == pytest.approx(answer)
 
 
@@ -139,7 +139,7 @@ def test_a_full_queue_answers_503_while_the_event_loop_stays_free(model, image, 
 
 
 def test_the_schema_is_served_and_no_page_uses_a_cdn(client, model):
-    assert set(client.get("/openapi.json").json()["paths"]) == {"/v1/predict", "/v1/model", "/healthz"}
+    assert set(client.get("/openapi.json").json()["paths"]) == {"/v1/predict", "/v1/exam", "/v1/model", "/healthz"}
     assert (
         client.get("/docs").status_code == 404
         and "default-src 'self'" in client.get("/").headers["Content-Security-Policy"]
