@@ -260,3 +260,20 @@ def test_joining_does_not_hide_that_a_plan_chose_the_images():
     exams = read(table("id,patient", "chosen-0123abcd-0001,A", "chosen-0123abcd-0002,B"), "patient")[1]
     with pytest.raises(InputError, match="no fair sample"):
         refuse_chosen(exams.cases.id, exams.extra)
+
+
+@pytest.mark.parametrize(("name", "kept"), [("IM2", 2), ("1.2.840.7", 2), ("b.heic", 2), ("report.txt", 1)])
+def test_a_scan_that_cannot_be_read_stays_in_its_exam(tmp_path, name, kept):
+    pictures(tmp_path, "E1/a.png", "E2/a.png")
+    (tmp_path / "E1" / name).touch()
+    assert sizes(read(tmp_path)[1]) == {"E1": kept, "E2": 1}
+
+
+def test_a_folder_within_an_exams_is_a_question(tmp_path):
+    with pytest.raises(InputError, match="E1/more lies within"):
+        read(pictures(tmp_path, "E1/a.png", "E1/more/a.png", "E2/a.png"))
+
+
+def test_one_label_is_not_given_to_whichever_side_comes_first():
+    exams = read(table("patient,exam,side,label", "A,1,L,malignant", "A,1,R,"))[1]
+    assert list(labels(exams).values()) == ["", ""]

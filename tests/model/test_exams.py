@@ -84,6 +84,8 @@ def test_an_exam_with_nothing_found_ranks_lowest_and_may_get_a_tier():
         ([empty(0, far=1.6), empty(1, far=1.6)], "unfamiliar"),
         ([frame(0, 1, objection="doppler"), empty(0)], "doppler"),
         ([frame(0, 1, objection="wrong_exam")], "wrong_exam"),
+        ([frame(2, 1, objection="wrong_exam"), empty(0)], "wrong_exam"),
+        ([frame(2, 1, objection="doppler"), frame(-3, 2)], "doppler"),
     ],
 )
 def test_what_may_hide_a_lesion_sends_the_exam_to_review(frames, reason):

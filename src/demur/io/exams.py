@@ -154,6 +154,9 @@ def _by_side(exams: Mapping[str, list[Row]], notices: Notices) -> dict[str, list
         if sides_apart(sides):
             cases += [(f"{name} {own[0].side}", own) for own in _grouped(rows, lambda row: row.side)]
             both += 1
+            if len(labelled := [row for row in rows if row.label]) == 1:
+                labelled[0].label = ""
+                notices.add("One label can't be both sides', so exams with just one have none. Give each side its own.")
         else:
             cases.append((name, rows))
     if both:

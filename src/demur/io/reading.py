@@ -303,7 +303,10 @@ def read_cohort(
     known = () if purpose.rests_on_labels else purpose.classes
     notices.tell(f"Read {name} as {account.layout}: {cohort.describe(purpose.positive, known)}.")
     if purpose.per != "image":
-        images, exams = len({(row.path, row.frame) for row in listing.rows}), len(exam_rows(cohort, purpose.per))
+        images, exams = (
+            len({(row.exam_name, row.path, row.frame) for row in listing.rows}),
+            len(exam_rows(cohort, purpose.per)),
+        )
         notices.tell(f"{amount(images, 'image')} make{'s' * (images == 1)} {amount(exams, purpose.per)}.")
     if cohort.sites:
         notices.tell(sites_in_words(cohort.cases.site.tolist()))

@@ -175,15 +175,24 @@ class Calibration:
             region = region._replace(lesions=list(zip(regions, lesion_means(logits, lesion), distances, strict=True)))
         return aggregate.logits, region
 
-    def _withheld(self, case: ScoredCase, is_scored: bool) -> str:
+    def _contradicted(self, exam: ScoredCase, logits: Floats) -> str:
+        """Why a frame was set aside, if it shows a lesion that leans positive while the exam leans negative."""
+        frames = (frame for part in exam.parts for frame in part.parts or [part])
+        aside = [frame for frame in frames if frame.objection and not (frame.no_lesion or frame.check.status)]
+        if not aside or self._risk(logits[None])[0] >= 0.5:
+            return ""
+        risks = (self._risk(np.stack([own.logits for own in frame.instances])).max() for frame in aside)
+        return min((frame.objection for frame, risk in zip(aside, risks, strict=True) if risk >= 0.5), default="")
+
+    def _withheld(self, case: ScoredCase, logits: Floats, unfamiliarity: float) -> str:
         if reason := case.check.status or case.objection:
             return reason
-        if case.no_lesion == "no_box" or not is_scored:
+        if case.no_lesion == "no_box" or not np.isfinite(logits.sum() + unfamiliarity):
             return case.no_lesion or "unreadable"
         if case.kind != (self.scope.unit, self.scope.boxes):
             return "no_certificate"
         # An exam's certificate counts the cancers in which nothing was found, and an image's does not.
-        return "" if case.parts else case.no_lesion
+        return self._contradicted(case, logits) if case.parts else case.no_lesion
 
     def logits(self, cases: Sequence[ScoredCase]) -> Floats:
         """`(cases, members, classes)`: each case's aggregate."""
@@ -195,7 +204,7 @@ class Calibration:
         for row, (case, own) in enumerate(zip(cases, distances, strict=True)):
             logits[row], regions[row] = self._aggregate(case, own)
         unfamiliarity = np.array([own.max() for own in distances])
-        withheld = map(self._withheld, cases, np.isfinite(logits.sum(axis=(1, 2)) + unfamiliarity))
+        withheld = map(self._withheld, cases, logits, unfamiliarity)
         return Measured(logits, unfamiliarity, np.array(list(withheld), dtype=object), regions)
 
 

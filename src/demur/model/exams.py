@@ -91,7 +91,7 @@ def _objection(frames: Sequence[ScoredCase], usable: Sequence[ScoredCase], shows
     if any(frame.unit != "image" for frame in usable):
         return "no_certificate"
     needed = [] if shows_a_lesion else [own for own in frames if own.objection and not (usable and own.no_lesion)]
-    return min((own.objection for own in needed if own.objection == "doppler" or not usable), default="")
+    return min((own.objection for own in needed), default="")
 
 
 def joined_case(parts: Sequence[ScoredCase], unit: Unit, familiarity: Familiarity) -> ScoredCase:

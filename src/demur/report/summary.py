@@ -242,7 +242,8 @@ def _on_a_tier(name: TierName, card: ModelCard, external: Mapping[str, FrozenTes
     policy, tier = card.certificate.policy, card.certificate.policy.tiers[name]
     aim, caveat = claim(tier, policy, Terms.of(card)), ppv_caveat(tier, policy)
     if not tier.is_open:
-        return False, f"That any case is {name.replace('rule_', 'ruled ')}. Its cases could not show that {aim}."
+        why = f"Its cases could not show that {aim}" if card.certificate.in_force else "It has no certificate for them"
+        return False, f"That any case is {name.replace('rule_', 'ruled ')}. {why}."
     if failed := [where.partition(",")[0] for where, test in external.items() if name in test.failed_tiers]:
         return False, f"That {aim}. This was its aim, and it failed {in_a_row(failed)}."
     if tier.lower_bound and policy.backing in _BACKING:

@@ -15,7 +15,7 @@ from demur.data.cohort import SetAside
 from demur.data.labels import amount, class_key
 from demur.errors import InputError, option
 from demur.io.dicom.header import Header, files_on_disc, read_header
-from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume, why_unread
+from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume, may_be_a_scan, why_unread
 from demur.io.layouts import tools
 from demur.io.layouts.folders import exam_folders, labels_above_exams, labels_from_folders, refuse_nested_patients
 from demur.io.layouts.manifest import ROLES, read_manifest
@@ -78,11 +78,15 @@ def _read_folders(
     """`expected` are class names that the command already knows of."""
     listing, discs, not_cases = Listing("a folder of images", []), _discs(files), []
     outside = []
-    for path in filter(is_image, files):
+    images = set(filter(is_image, files))
+    if options.per != "image":  # An exam must not be decided without one of its scans, so that stays, as unreadable.
+        with_images = {path.parent for path in images} - discs
+        images |= {path for path in files if path.parent in with_images and may_be_a_scan(path)}
+    for path in (path for path in files if path in images):
         on_disc = bool(discs) and not discs.isdisjoint(path.parents)
         if other_object := headers.get(absolute(path), Header()).other_object:
             not_cases.append(SetAside(path, other_object))
-        elif on_disc and not (path.suffix.lower() in DICOM_SUFFIXES or is_dicom(path)):
+        elif on_disc and is_image(path) and not (path.suffix.lower() in DICOM_SUFFIXES or is_dicom(path)):
             not_cases.append(SetAside(path, "a preview or a picture of the disc's viewer"))
         elif options.image_dir and not absolute(path).is_relative_to(absolute(options.image_dir)):
             not_cases.append(SetAside(path, f"an image outside {option('image_dir')}"))
@@ -108,8 +112,16 @@ def _read_folders(
         row.label, row.split = label, split_in(path)
     _add_exam_folders(listing.rows, [root.resolve().name / path for path in paths], options, class_names)
     _without_strays(listing)
+    undecided = [
+        row.folder for row in listing.rows if row.folder and absolute(row.path) not in headers and is_file(row.path)
+    ]
+    exams = set(undecided) if options.per == "exam" else set()
+    if nested := [own for own in exams if not exams.isdisjoint(map(PurePath.as_posix, PurePath(own).parents))]:
+        raise InputError(
+            f"The folder {min(nested)} lies within another that holds images. Is it part of that exam, or one of its "
+            "own? Move its images, or list them all in a manifest with an exam column."
+        )
     if options.per == "patient":
-        undecided = [row.folder for row in listing.rows if absolute(row.path) not in headers and is_file(row.path)]
         refuse_nested_patients(undecided, [*class_names, *(labels if options.class_level else ())])
     if question:
         listing.questions.append(question)

@@ -118,7 +118,7 @@ def evaluate(options: EvaluateOptions) -> Result:
             **study_of(checked, cases, asked, sites).fields(),
             model=predictor.id,
             policy=card.certificate.policy,
-            development=card.certificate.performance,
+            development=card.certificate.performance if card.certificate.in_force else None,
             robustness=disturbed_results(scored.predictor, checked, read) if options.robustness else [],
         )
         regions = decisions.region[~everyone.unlabelled]

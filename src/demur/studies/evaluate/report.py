@@ -77,7 +77,8 @@ def sequential_section(found: Sequential | None) -> Section:
 class Evaluation(Study, FrozenTest):
     model: str
     policy: Policy
-    development: Performance
+    development: Performance | None
+    """None without a certificate in force, as the model's own figures are then of another kind of case."""
     robustness: list[Disturbed]
     sequential: Sequential | None
     """If it is there, `verdicts` are its own."""
@@ -114,7 +115,8 @@ def evaluation_report(
     terms = Terms.of(card)
     adaptation = card.certificate.adaptation
     own_figures = "At adaptation" if adaptation else "In development"
-    beside = {"Its parent's own" if adaptation and adaptation.plan else own_figures: found.development}
+    title = "Its parent's own" if adaptation and adaptation.plan else own_figures
+    beside = {title: found.development} if found.development else {}
     gallery = [Gallery("The wrong answers that the model was surest of. Check their labels and boxes first.", mistakes)]
     sections = [
         sequential_section(found.sequential),
@@ -131,7 +133,7 @@ def evaluation_report(
         subgroup_section(found),
         robustness_section(found.robustness),
         Section("The most confident mistakes", gallery),
-        Section("The frozen thresholds", evidence_blocks(card.certificate.policy)),
+        Section("The frozen thresholds", evidence_blocks(card.certificate.policy) if card.certificate.in_force else []),
         *closing_sections(found, found, terms, card_rows(card)),
     ]
     subject, verdicts = f"{card.name}, on {found.cohort}", evaluation_verdicts(found, terms)
