@@ -67,6 +67,14 @@ def why_unread(path: Path) -> str:
     return ""
 
 
+def may_be_a_scan(path: Path) -> bool:
+    """Whether a file that is no readable image is named as a scan is: like DICOM, or as a picture or a video."""
+    if path.name.upper() in ("DICOMDIR", "VERSION", "LOCKFILE", "README", "LICENSE", "LICENCE"):
+        return False
+    is_dicom_name = not path.suffix or path.suffix[1:].isdigit()
+    return is_dicom_name or why_unread(path).startswith(("a picture", "a video"))
+
+
 @contextmanager
 def opened_file(path: Path, name: str) -> Iterator[IO[bytes]]:
     try:
