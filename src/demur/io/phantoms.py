@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from demur.data.boxes import Box
 from demur.io.tables.cells import write_csv
-from demur.stats.arrays import Floats
 
 _WIDTH, _HEIGHT = 224, 176
 _SEPARATION = 3.0
@@ -36,12 +36,12 @@ def _severity(rng: np.random.Generator, malignant: bool, scanner: Scanner) -> fl
     return rng.normal((malignant - 0.5) * _SEPARATION + scanner.darkening)
 
 
-def _tissue(rng: np.random.Generator) -> Floats:
+def _tissue(rng: np.random.Generator) -> NDArray[np.float64]:
     y, x = np.mgrid[:_HEIGHT, :_WIDTH]
     return np.asarray(1 + 0.15 * np.sin(y / rng.uniform(9, 20) + x / rng.uniform(40, 200) + rng.uniform(0, 7)))
 
 
-def _scanned(rng: np.random.Generator, echo: Floats, scanner: Scanner) -> Image.Image:
+def _scanned(rng: np.random.Generator, echo: NDArray[np.float64], scanner: Scanner) -> Image.Image:
     blur = scanner.grain * rng.uniform(0.9, 1.1) * np.array([0.7, 1.4])
     speckle = np.hypot(*(gaussian_filter(rng.normal(size=echo.shape), blur) for _ in range(2)))
     shown = 135 * (echo * speckle / speckle.mean()) ** 0.55 * np.exp(-np.arange(_HEIGHT)[:, None] / 900)

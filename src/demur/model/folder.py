@@ -19,7 +19,7 @@ from demur.model.card import FORMAT, ModelCard, arithmetic_of
 from demur.model.engine import dinov2
 from demur.model.engine.graph import graph_file
 from demur.model.migrations import from_format_1_or_2
-from demur.model.networks import StoredNetwork
+from demur.model.networks import StoredNetwork, torch_trunk
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import CroppedView, Scorer
 from demur.stats.arrays import Floats
@@ -133,9 +133,7 @@ def check_probe(folder: Path, card: ModelCard, scorer: Scorer) -> None:
 
 def check_in_torch(folder: Path, card: ModelCard, network: StoredNetwork) -> None:
     """Torch builds a trunk from `model.json` and timm, so a graph that passes the probe does not vouch for it."""
-    from demur.training.nets.network import TorchTrunk
-
-    check_probe(folder, card, Scorer.of(network, [""] * len(network.trunks), PLAIN, TorchTrunk.load))
+    check_probe(folder, card, Scorer.of(network, [""] * len(network.trunks), PLAIN, torch_trunk))
 
 
 def runtime_for(card: ModelCard, device: str, precision: str) -> Runtime:

@@ -57,6 +57,10 @@ def frozen_trunk(spec: TrunkSpec, file: Path, runtime: Runtime) -> FrozenTrunk:
             return EngineTrunk(spec, engine, Session(dinov2.build(spec, file, in_int8, exact=has_graph)))
         if session := exported(file):
             return EngineTrunk(spec, engine, session)
+    return torch_trunk(spec, file, runtime)
+
+
+def torch_trunk(spec: TrunkSpec, file: Path, runtime: Runtime) -> FrozenTrunk:
     from demur.training.nets.network import TorchTrunk
 
     return TorchTrunk.load(spec, file, runtime)

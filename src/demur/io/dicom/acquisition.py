@@ -6,6 +6,7 @@ from typing import Any
 
 from pydicom import Dataset
 from pydicom.errors import BytesLengthException
+from pydicom.multival import MultiValue
 
 from demur.data.boxes import Box
 from demur.io.dicom.frames import Layout, first_of, values_of
@@ -62,7 +63,8 @@ def _scale(header: Dataset, regions: list[Dataset], layout: Layout) -> tuple[tup
 
 
 def _has_doppler_mode(header: Dataset) -> bool:
-    modes = "".join(map(str, values_of(header, "ImageType")[3:4]))
+    image_type = header.get("ImageType")  # Its third value may be empty, and still has its place.
+    modes = str(image_type[3]) if isinstance(image_type, MultiValue) and len(image_type) > 3 else ""
     return bool(re.fullmatch("[0-9A-Fa-f]{4}", modes) and int(modes, 16) & _DOPPLER_MODES)
 
 
