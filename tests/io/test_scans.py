@@ -135,6 +135,7 @@ def test_flow_is_doppler_and_other_colour_is_not(tint, colour):
 def test_tags_say_doppler_unless_they_only_say_that_the_file_is_in_colour():
     assert as_dicom(SequenceOfUltrasoundRegions=[region(), region(100, 100, 300, 300, kind=2)]).doppler
     assert as_dicom(Modality="US", ImageType=["ORIGINAL", "PRIMARY", "SMALL PARTS", "0011"]).doppler
+    assert as_dicom(Modality="US", ImageType=["ORIGINAL", "PRIMARY", "", "0011"]).doppler
     assert as_dicom(UltrasoundColorDataPresent=1).doppler
     assert not as_dicom(Modality="US", ImageType=["ORIGINAL", "PRIMARY", "SMALL PARTS", "0001"]).doppler
     assert not as_dicom(np.dstack([scan()] * 3), UltrasoundColorDataPresent=1).doppler

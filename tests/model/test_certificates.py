@@ -40,7 +40,7 @@ def cine(model, new, tmp_path):
 
 def test_the_riskiest_lesion_is_the_highest_mean_of_views():
     logits = np.array([5.0, -3.0, 2.0, 2.5, -9.0]).reshape(-1, 1, 1)
-    found = riskiest_lesion(logits, np.array([0, 0, 1, 1, 2]), lambda own: own[:, 0, 0])
+    found = riskiest_lesion(logits, np.array([0, 0, 1, 1, 2]), np.ones(5), lambda own: own[:, 0, 0])
     assert (found.logits.item(), found.deciding) == (2.25, 2)
 
 
