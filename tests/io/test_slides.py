@@ -60,7 +60,7 @@ def test_a_slide_gets_no_tier_from_a_model_that_rules_out_its_tiles(tmp_path):
         tile = np.asarray(slides.read_tile(slide, Tile(896 + rng.integers(448), rng.integers(448), 448, 224))).copy()
         if malignant := number % 2:
             tile[60:160, 60:160] //= 3
-        rows.append({"image": save(tmp_path / f"{number}.png", tile), "label": malignant, "patient": number})
+        rows.append({"image": save(tmp_path / "tiles" / f"{number}.png", tile), "label": malignant, "patient": number})
     tiles = pd.DataFrame(rows)
     model = demur.load(demur.train(tiles, tmp_path / "run", overrides=TWO_FOLDS).out / "model")
     assert "rule_out" in set(model.predict(tiles.query("label == 0")).tier)

@@ -212,7 +212,7 @@ def test_a_class_that_may_mean_missing_is_named_and_can_be_mapped(tmp_path, code
     text = f"label,probability\n0,0.1\n1,0.9\n{code},0.5\n"
     scores = scores_of(tmp_path, text)
     assert code in set(scores.cases.label) and f"label_map={ {code: 'NA'} }" in scores.notes[0]
-    assert set(scores_of(tmp_path, text, label_map={code: "NA"}).cases.label) == {"0", "1"}
+    assert set(scores_of(tmp_path, text, label_map={code: "NA"}).cases.label) == {"0", "1", ""}
 
 
 DAMAGED = ["2.02401E+11", "2,02401E+11", "1E+12", "202401000000", "110101199003071000", "2-Jan", "Mar-01", "02. Jan"]

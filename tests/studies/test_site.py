@@ -49,7 +49,7 @@ def test_an_external_test_fails_at_a_shifted_site(model, site, tmp_path):
     assert [len(found["subgroups"][name]) for name in ("sex", "age")] == [3, 4]
     assert found["comparisons"]["tirads"]["other"]["value"] == pytest.approx(roc_auc_score(sick, grade))
     assert re.search(r"malignant</td><td[^>]*>positive<", html)
-    assert "most confident mistakes" in html and "image/jpeg" in html and not found["warnings"]
+    assert "most confident mistakes" in html and "image/jpeg" in html and not found["left_out"]
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ class _TierSearch:
         # to one value, and no threshold parts them again.
         usable = _boundaries(apply_site_map(site, self.side.score))
         # Rule-out's threshold is the score of the first case that it leaves out, so there must be one.
-        self.usable = usable[:-1] if rule_out else usable[self.side.score[usable - 1] > -np.inf]
+        self.usable = usable[:-1] if rule_out else usable[usable <= np.sum(score > -np.inf)]
 
     def within(self, room: int) -> _Choice:
         """The tier to deploy, if it may take no more than `room` cases."""
