@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "finding" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+    # The longest test starts first, so that no worker is left waiting for it at the end.
+    items.sort(key=lambda item: not item.name.startswith("test_the_demo_the_tutorial"))
 
 
 @pytest.fixture(scope="session", autouse=True)
