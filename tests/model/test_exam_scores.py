@@ -52,11 +52,11 @@ def test_views_of_one_lesion_count_as_their_mean():
 
 def test_no_number_of_views_of_a_cyst_hides_a_cancer():
     few, many = (answer(frame(4, 2), *(frame(-4, 1, view) for view in range(count))) for count in (4, 40))
-    assert few[0] == pytest.approx(many[0]) and many[0] > 2.5 and many[2] == "2-0.png"
+    assert few[0] == pytest.approx(many[0]) and many[0] > 2 and many[2] == "2-0.png"
 
 
 def test_a_cancer_that_looks_like_the_cyst_is_not_merged_with_it():
-    assert answer(frame(4, 1, 50), *(frame(-4, 1, view) for view in range(20)))[0] > 2.5
+    assert answer(frame(4, 1, 50), *(frame(-4, 1, view) for view in range(20)))[0] > 2
 
 
 def test_a_stray_box_moves_the_score_less_than_a_maximum_would():

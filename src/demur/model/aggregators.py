@@ -27,7 +27,7 @@ Aggregator = Callable[[Floats, Ints, Floats, Risk], Aggregate]
 """It takes `(instances, members, classes)` logits, each instance's lesion from 0, and the belief in its box."""
 
 FOR_EXAMS = "weighted_lesions"
-_SHARPNESS = 0.3
+_SHARPNESS = 0.25
 _MOST_VIEWS = 4
 
 
