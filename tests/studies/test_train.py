@@ -23,7 +23,7 @@ from demur.training.partitions import fold_tests, partition, partitions
 
 COLUMNS = (
     "id image label patient fold probability predicted_class mutual_information variance entropy unfamiliarity tier "
-    "reason member_1 member_2"
+    "reason member_1 member_2 size_mm"
 )
 
 

@@ -29,7 +29,7 @@ _COHORTS = {
     "synthetic-new-exams": (write_exams, 12, FIRST_SCANNER),
 }
 _SITE_TARGETS = {"policy.rule_out.target": 0.95, "policy.rule_in.target": 0.9}
-_EXAM_TARGETS = _SITE_TARGETS | {"policy.rule_out.target": 0.9}
+_EXAM_TARGETS = _SITE_TARGETS | {"policy.rule_out.target": 0.9, "policy.rule_out.ceiling": 0.2}
 _OUTPUTS = ("train", "predictions.csv", "monitor", "evaluate", "adapt", "exams", "patients.csv")
 _EXPLAINED = "found"
 
