@@ -126,7 +126,7 @@ def test_a_found_box_is_shown_and_counts_as_given_only_once_accepted(visit, find
 def test_the_model_page_says_what_is_promised_and_why_not(visit, server, model, rows, shifted_phantoms, tmp_path):
     page = visit(server, "#model")
     for text in (
-        "at least 90% of cancers are not ruled out",
+        "no more than 10% of cancers are ruled out",
         "Cross-validated",
         ") of 360 patients",
         "thyroid ultrasound",
