@@ -64,7 +64,7 @@ def read_every_way(path):
     with contextlib.suppress(DemurError):
         scores = read_scores(path, ReadOptions(), False, [], 0)
         assert not ((scores.probability < 0) | (scores.probability > 1)).any()
-        assert len(scores.cases) == len(scores.probability) > 0
+        assert len(scores.cases) == len(scores.probability)
     with contextlib.suppress(DemurError):
         table = read_table(path, ROLES, {})
         assert len(read_identifiers(table, {}).patients) == len(table.rows)

@@ -60,7 +60,7 @@ def test_a_closed_tier_says_how_many_are_needed_and_what_to_try(tmp_path):
     why, _, advice = demur.assess(
         scores(tmp_path, label=1 * (probability > 0.5), probability=probability), tmp_path / "out"
     ).findings["closed"]["rule_out"]
-    assert "299" in why and "120" in why and advice.endswith("overrides={'policy.rule_out.target': 0.95}")
+    assert "299" in why and "120" in why and advice.endswith("--set policy.rule_out.target=0.95")
     assert capacity(120, 400, PolicySettings())[1].endswith("overrides={'policy.rule_out.target': 0.95}")
 
 
