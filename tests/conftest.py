@@ -50,9 +50,10 @@ def _figures_only_where_marked(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def _few_resamples():
-    """A small run would spend a third of its time on intervals that its test does not read."""
+    """A small run would spend most of its time on intervals and forecasts that its test does not read."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("demur.stats.metrics.RESAMPLES", 200)
+        patch.setattr("demur.stats.policy._REPEATS", 3)
         yield
 
 

@@ -175,12 +175,12 @@ def test_manifests_that_come_late_corrected_or_again(visit, plain, rows, tmp_pat
     assert first.label.to_dict() == {"a": "1", "a2": "", "b": ""} and first.xmax["b"] == str(table.xmax[1] + 3)
 
 
-def test_a_folder_with_clutter_and_a_damaged_image_that_is_replaced(visit, model, rows, tmp_path):
+def test_a_folder_with_clutter_and_a_damaged_image_that_is_replaced(visit, model, new_rows, tmp_path):
     (folder := tmp_path / "scans").mkdir()
     (folder / "README.txt").write_text("Exported on Monday.")
     (folder / "Thumbs.db").write_bytes(b"\0")
-    (folder / "cut.png").write_bytes(Path(rows.image[0]).read_bytes()[:900])
-    shutil.copy(rows.image[1], folder / MARKUP)
+    (folder / "cut.png").write_bytes(Path(new_rows.image[0]).read_bytes()[:900])
+    shutil.copy(new_rows.image[1], folder / MARKUP)
     with Server(model.path, "--workspace", tmp_path / "work") as server:
         page = visit(server, reader="Ada")
         page.set_input_files("#list-folder", folder)
@@ -191,7 +191,7 @@ def test_a_folder_with_clutter_and_a_damaged_image_that_is_replaced(visit, model
         saved(page, "0")
         go_to(page, "cut")
         saved(page, "1")
-        page.get_by_label("Replace this image").set_input_files(rows.image[0])
+        page.get_by_label("Replace this image").set_input_files(new_rows.image[0])
         expect(page.locator("#list-tier")).to_contain_text("no box")
         exported(page, tmp_path / "labels.csv")
     assert sorted(demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out", cropped=True).predictions.label) == [

@@ -178,7 +178,8 @@ def test_the_papers_rule_matches_a_search_by_hand(seed):
     assert np.mean(p <= retention_limit(p, 0.7)) == 0.7
 
 
-def test_the_forecast_respects_the_least_count():
+def test_the_forecast_respects_the_least_count(monkeypatch):
+    monkeypatch.setattr("demur.stats.policy._REPEATS", 40)
     _, opens, _ = forecast(calibrated(300, spread=6)[1], np.zeros(300, bool), PolicySettings(), 0)
     assert FORECAST_SIZES[np.argmax(opens >= 0.8)] in (750, 1000)  # 299 positives at a prevalence of one half.
 

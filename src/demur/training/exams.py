@@ -84,7 +84,8 @@ class TrainingExams:
     ) -> CrossValidation:
         """The study of these exams as `predict` would score them. With `finders`, every box is hidden."""
         cohort, held_out = self.cases.cohort.without_boxes() if finders else self.cases.cohort, []
-        for part, own, finder in zip(parts, members, finders or [None] * len(parts), strict=True):
+        of_parts: Iterable[LesionFinder | None] = [None] * len(parts) if finders is None else finders
+        for part, own, finder in zip(parts, members, of_parts, strict=True):
             exams = part.held_out.tolist()
             scored = _predictor(trainer, own, finder, runtime).score(cohort.views[exam] for exam in exams)
             doing = f"{part.name.capitalize()}, {'searching' if finder else 'scoring'} in {runtime.precision}"

@@ -88,7 +88,7 @@ def _renew(site: ScoredCohort, settings: PolicySettings, evidence: Evidence, not
     drawn, scored = cases.patients.drawn, site.measured.scored
     watched = site.measured[drawn & scored if (drawn & scored).any() else scored]
     batch = Decider.of(site.card, certificate).decide(watched).batch
-    images = [len(site.scores[case].parts) for case in np.flatnonzero(drawn)]
+    images = [len(site.scores[case].parts) for case in np.flatnonzero(drawn).tolist()]
     reference = drift.summarise(batch, own.triage.by_patient.prevalence.value or 0, images=images)
     return _Renewal(certificate.model_copy(update={"reference": reference, "performance": own}), study, cross_fitted)
 
