@@ -47,6 +47,8 @@ def suite(phantoms, shifted_phantoms, tmp_path):
     rng = np.random.default_rng(0)
     for number in range(24):
         stripes = np.tile(np.repeat(np.uint8([0, 230]), 4 * (1 + number % 2)), (64, 8))[:, :64]
+        # Each band is shifted at random, or the pictures of a class would be near copies, and so one patient's.
+        stripes = np.concatenate([np.roll(band, rng.integers(16), axis=1) for band in np.split(stripes, 8)])
         save(
             tmp_path / f"subtypes/{'ab'[number % 2]}/{number}.png",
             stripes + rng.integers(20, size=(64, 64), dtype=np.uint8),
