@@ -8,6 +8,7 @@ import highdicom
 import nibabel
 import nrrd
 import numpy as np
+import pandas as pd
 import pydicom
 import pytest
 import SimpleITK as sitk
@@ -18,6 +19,7 @@ from pydicom.sr.codedict import codes
 from pydicom.uid import UltrasoundMultiFrameImageStorage, generate_uid
 from scipy.ndimage import binary_dilation, gaussian_filter
 
+import demur
 from demur.errors import DemurError, InputError, LimitError
 from demur.io.masks.reading import EmptyMaskError, UnreadImageError, looks_like_mask, mask_boxes, referenced_instances
 
@@ -346,3 +348,10 @@ def test_real_masks_are_told_from_real_images():
     assert all(map(looks_like_mask, (DATA / "formats/masks").iterdir()))
     images = [*sorted(DATA.glob("*/**/*.jp*g"))[::150], *(DATA / "formats/dicom").iterdir()]
     assert [path for path in images if looks_like_mask(path) and "mask" not in path.parent.name] == []
+
+
+def test_a_dataframes_images_take_no_masks_from_another_cohorts_folder(tmp_path):
+    image = save(tmp_path / "ours" / "images" / "a.png")
+    for twin in ("one", "other"):
+        save(tmp_path / f"{twin}_study_masks" / "a.png", np.pad(np.full((20, 20), 255, np.uint8), ((38, 38), (54, 54))))
+    assert demur.read_cohort(pd.DataFrame({"image": [image]})).boxed == 0

@@ -247,11 +247,11 @@ def _could_be_masks(files: Iterable[Path]) -> list[Path]:
 
 
 def _mask_folders_in(place: Path, folders: Iterable[Path], home: Path) -> list[Path]:
-    """The mask folders in `place`. Above the table's `home` lie other cohorts, so there a name must fit the images."""
+    """The mask folders in `place`. Outside the table's `home` lie other cohorts, so there names must fit the images."""
     if not (os.access(place, os.R_OK) and place.is_dir()):
         return []
     found = [Path(entry.path) for entry in os.scandir(place) if names_masks(entry.name) and entry.is_dir()]
-    if place not in home.parents:
+    if place.is_relative_to(home):
         return found
     below = (folder.relative_to(place) for folder in folders if place in folder.parents)
     known = {word for path in below for name in path.parts for word in words_of(name)}
