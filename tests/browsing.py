@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -20,7 +21,7 @@ def pages():
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
 
-        def open_page(server, fragment="", reader=None, blind=None, context=None, **window):
+        def open_page(server, fragment="", reader=None, blind=False, context=None, **window):
             page, own = (context or browser.new_context(**window)).new_page(), (server.address, "data:", "blob:")
             page.on("pageerror", faults.append)
             page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
@@ -28,15 +29,50 @@ def pages():
             page.goto(f"{server.address}/{fragment}")
             expect(page.locator("nav a[aria-current]")).to_be_visible()
             if reader:
-                page.get_by_label("Your name").fill(reader)
-                if blind is not None:
-                    page.get_by_label("Label blind").set_checked(blind)
-                press(page, "Start reading")
-                expect(page.locator("#worklist")).to_be_visible()
+                sign_in(page, reader, blind)
             return page
 
         yield open_page
     assert not faults, faults
+
+
+def sign_in(page, reader, blind=False):
+    page.get_by_label("Your name").fill(reader)
+    page.get_by_label("Label blind" if blind else "See the model's answers").check()
+    press(page, "Start reading")
+    expect(page.locator("#welcome")).to_be_hidden()
+
+
+def go_to(page, name):
+    page.get_by_role("option").filter(has=page.get_by_title(name, exact=True)).first.click()
+    expect(page.locator("#list-name")).to_contain_text(name)
+
+
+def saved(page, keys=""):
+    page.keyboard.type(keys)
+    expect(page.locator("#saved")).to_have_text("Saved")
+
+
+def noted(page, note):
+    expect(page.locator("#notes")).to_contain_text(note)
+    press(page, "Close the notes")
+
+
+def drop(page, *paths):
+    """As the operating system does it, so that the page gets real folders."""
+    expect(page.locator("#worklist")).to_be_visible()
+    session, data = page.context.new_cdp_session(page), {"items": [], "dragOperationsMask": 1}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        event = {"type": kind, "x": 500, "y": 300, "data": data | {"files": list(map(str, paths))}}
+        session.send("Input.dispatchDragEvent", event)
+
+
+def exported(page, file, choice="All cases", unblinding=False):
+    press(page, "Export")
+    if unblinding:
+        press(page, choice)
+    file.write_bytes(downloaded(page, "Go on" if unblinding else choice))
+    return pd.read_csv(file, dtype=str, keep_default_na=False).set_index("id").sort_index()
 
 
 def press(page, button):
@@ -50,6 +86,7 @@ def downloaded(page, button):
 
 
 def drag(page, box, size=(224, 176), let_go=True):
+    expect(page.locator(".picture:visible")).to_be_visible()
     area = page.locator(".picture:visible").bounding_box()
     start, end = (
         (area["x"] + x * area["width"] / size[0], area["y"] + y * area["height"] / size[1])

@@ -1,6 +1,6 @@
 import json
 import shutil
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 
 import numpy as np
 import pandas as pd
@@ -11,12 +11,14 @@ from hypothesis import settings
 from PIL import Image
 
 import demur
+from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.data.crop import Crop
 from demur.errors import WeightsError
 from demur.files import file_digest
 from demur.io.images.crops import region
 from demur.io.phantoms import SECOND_SCANNER, write_phantoms
+from demur.model.loaded import predictor_of
 from demur.stats.metrics import RESAMPLES
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -60,6 +62,12 @@ def _few_resamples():
 @pytest.fixture
 def all_resamples(monkeypatch):
     monkeypatch.setattr("demur.stats.metrics.RESAMPLES", RESAMPLES)
+
+
+@pytest.fixture
+def workspace(model, tmp_path):
+    with closing(Workspace(predictor_of(model), tmp_path / "work")) as own:
+        yield own
 
 
 @pytest.fixture

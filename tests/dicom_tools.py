@@ -19,6 +19,7 @@ from helpers import save_dicom
 from PIL import Image
 from pydicom import uid
 from servers import Server, free_port, wait_until
+from workbench import triage_all
 
 from demur.apps.dicom_node.intake import Live
 from demur.apps.dicom_node.outbox import Gatherer, Outbox
@@ -56,6 +57,7 @@ def answered(workspace):
     gatherer = Gatherer(workspace, 0, Live())
     while gatherer.step():
         pass
+    triage_all(workspace)
     return Outbox(workspace).ready()
 
 
@@ -64,6 +66,12 @@ def with_exam_certificate(predictor):
     scope = predictor.certificate_for("exam", "found").scope
     own = predictor.certificate_for("image", "found").model_copy(update={"scope": scope})
     return replace(predictor, card=predictor.card.led_by(own))
+
+
+def reopened(workspace, predictor):
+    """The same workspace, served with another model."""
+    workspace.close()
+    workspace.__init__(predictor, workspace.folder)
 
 
 class Node(Server):
@@ -82,6 +90,7 @@ class Node(Server):
         return wait_until(lambda: (state := self.get("node")).items() >= counts.items() and state, seconds)
 
     def cases(self):
+        self.client.post("reader", json={"blind": False})
         return [self.get(f"cases/{number}") for number in self.get("order")]
 
 

@@ -317,6 +317,9 @@ class ServeOptions(DeviceOptions, Reading, DicomOptions):
     token: Annotated[Text | None, Help("A secret that clients must send.", "TEXT", envvar="DEMUR_TOKEN")] = None
     workspace: Annotated[Location | None, Help("Keep cases, images, results and labels here.", "DIR")] = None
     cohort: Annotated[OneCohort | None, Help("Open this cohort in the workspace, in place.", "PATH")] = None
+    per: Annotated[
+        str | None, one_of("image", "exam"), Help("What a case of that cohort is. Default: exam, with an exam column.")
+    ] = None
     keep_days: Annotated[
         AboveZero | None, Help("Delete stored images after this many days. Labels and results stay.", "DAYS")
     ] = None

@@ -1,20 +1,13 @@
 """Exams in the HTTP API and on the page Standing."""
 
 import json
-from contextlib import closing
 from pathlib import Path
 
 import pytest
-from dicom_tools import answered, ultrasound, with_exam_certificate
+from dicom_tools import ultrasound
 from fastapi.testclient import TestClient
-from pydicom import dcmread, uid
 
-from demur.apps.dicom_node.intake import take_in
 from demur.apps.serve import create_app
-from demur.apps.workbench import standing as page
-from demur.apps.workbench.cases import Reader
-from demur.apps.workbench.reading import Desk
-from demur.apps.workbench.workspace import Workspace
 from demur.model.loaded import predictor_of
 
 
@@ -49,23 +42,3 @@ def test_two_exams_in_one_request_are_refused(post, rows, tmp_path, other, cause
     first = ultrasound(tmp_path / "a.dcm", rows.image[:1], Laterality="L")
     refusal = post(first, ultrasound(tmp_path / "b.dcm", rows.image[1:2], **other))
     assert refusal.status_code == 422 and cause in refusal.json()["detail"]
-
-
-def test_standing_judges_exams_by_any_positive_label(finder_model, like_phantoms, tmp_path, monkeypatch):
-    tested, real = [], page.sequential_test
-    monkeypatch.setattr(page, "sequential_test", lambda cases, *rest: tested.append(cases) or real(cases, *rest))
-    labels = {"A": ["benign", "malignant", ""], "B": ["benign", ""], "C": ["benign", "benign"]}
-    images = iter(sorted(like_phantoms.parent.glob("images/*")))
-    with closing(Workspace(predictor_of(finder_model), tmp_path / "work")) as workspace:
-        for number, (patient, label) in enumerate(((who, own) for who in labels for own in labels[who]), 1):
-            file = ultrasound(tmp_path / "one.dcm", [next(images)], patient)
-            take_in(workspace, uid.UltrasoundImageStorage, dcmread(file).SOPInstanceUID, file.read_bytes(), False)
-            Desk(workspace, Reader("Ada", True)).label(number, label, 0)
-        assert not page.standing(workspace).sections
-        assert not answered(workspace)
-        (provisional,) = page.standing(workspace).sections
-        workspace.predictor = with_exam_certificate(workspace.predictor)
-        (certified,) = page.standing(workspace).sections
-    assert provisional.heading.startswith("Provisional") and "rovisional" not in certified.model_dump_json()
-    positive, negative, tiers = (own.tolist() for own in vars(tested[0]).values())
-    assert (positive, negative) == ([True, False, False], [False, False, True]) and set(tiers) != {"review"}

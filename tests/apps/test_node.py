@@ -2,13 +2,16 @@
 
 import re
 import resource
+import ssl
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from browsing import expect
 from dicom_tools import Node, Orthanc, needs_programs, own_network, ultrasound
 from pydicom import dcmread, uid
+from pynetdicom import AE, AllStoragePresentationContexts, evt
 from servers import wait_until
 
 pytestmark = [pytest.mark.slow, needs_programs]
@@ -42,13 +45,21 @@ def test_stills_and_a_cine_in_each_syntax_get_the_answers_of_predict(finder_mode
         for at, (proposal, conversion) in enumerate(conversions.items()):
             for images in (rows.image[at : at + 1], rows.image[at : at + 3]):
                 files.append(file := tmp_path / f"{len(files)}.dcm")
-                assert run(*conversion, ultrasound(tmp_path / "plain", images, f"Secret{at}"), file)[0] == 0
+                assert (
+                    run(
+                        *conversion,
+                        ultrasound(tmp_path / "plain", images, f"Secret{at}", StudyInstanceUID=f"1.{len(files)}"),
+                        file,
+                    )[0]
+                    == 0
+                )
                 assert node.call("storescu", proposal, file, file).returncode == 0
-        node.reaches(received=12, waiting=0, repeated=12, failed=0, unsent=0)
+        node.reaches(received=12, exams=12, patients=6, gathering=0, waiting=0, repeated=12, failed=0, unsent=0)
         cases = node.cases()
     for case, file in zip(cases, files, strict=True):
-        expected, names = finder_model.predict(file).iloc[0], ["probability", "tier", "reason", "box_source"]
+        expected, names = finder_model.predict(file, per="exam").iloc[0], ["unfamiliarity", "box_source"]
         assert [case["answer"][name] for name in names] == pytest.approx(expected[names].tolist())
+        assert case["answer"]["probability"] in (None, pytest.approx(expected.probability))
         assert case["details"]["patient"] == dcmread(file).PatientID
     assert not re.search(r"Secret|Phant|\d+(\.\d+){5}", "".join(node.log))
     assert not any(path.stat().st_mode & 0o077 for path in [tmp_path / "work", *(tmp_path / "work").rglob("*")])
@@ -115,7 +126,8 @@ def test_100_instances_with_two_kills_and_the_archive_down(finder_model, rows, t
                 list(sending)
         sent = node.reaches(received=100, waiting=0, failed=1, gathering=0, unsent=0)["sent"]
         stored = archive.client.get("/instances?expand").json()
-        sources = {case["details"]["extra"]["sop_instance_uid"] for case in node.cases()}
+        digests = {frame["digest"] for case in node.cases() for frame in case["frames"]}
+    sources = {dcmread(tmp_path / "work" / "images" / f"{digest}.dcm").SOPInstanceUID for digest in digests}
     assert len(acknowledged) == 100 and sources == {dcmread(file).SOPInstanceUID for file in files}
     per_series = Counter(own["ParentSeries"] for own in stored)
     assert len(per_series) == 2 * 25 and len(stored) == sent
@@ -139,10 +151,40 @@ def test_strangers_other_objects_a_damaged_file_and_a_full_disk(finder_model, ro
         node.reaches(received=1, failed=0, waiting=0)
 
 
+def certificates(folder, **hosts):
+    for name, host in hosts.items():
+        files = "-keyout", folder / f"{name}.key", "-out", folder / f"{name}.pem"
+        names = "-subj", f"/CN={name}", "-addext", f"subjectAltName={host}"
+        assert run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, *files)[0] == 0
+
+
+def test_results_go_to_the_archive_over_tls_and_the_page_counts_them(visit, finder_model, rows, tmp_path):
+    certificates(tmp_path, ours="IP:127.0.0.1")
+    key, certificate, stored = tmp_path / "ours.key", tmp_path / "ours.pem", []
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=certificate)
+    context.load_cert_chain(certificate, key)
+    context.verify_mode, archive = ssl.CERT_REQUIRED, AE("ARCHIVE")
+    archive.supported_contexts = AllStoragePresentationContexts
+    keep = [(evt.EVT_C_STORE, lambda event: stored.append(event.dataset) or 0)]
+    listening = archive.start_server(("127.0.0.1", 0), block=False, ssl_context=context, evt_handlers=keep)
+    tls = "--dicom-cert", certificate, "--dicom-key", key, "--dicom-ca", certificate
+    files = [ultrasound(tmp_path / f"{at}.dcm", [rows.image[at]], AccessionNumber="A77") for at in range(3)]
+    with Node(
+        finder_model.path, tmp_path / "work", *tls, "--send-to", f"ARCHIVE@127.0.0.1:{listening.server_address[1]}"
+    ) as node:
+        assert node.call("storescu", "+tls", key, certificate, "+cf", certificate, *files).returncode == 0
+        page = visit(node, reader="Ada")
+        expect(page.locator("#rows > div")).to_contain_text("P12024-01-05 · A77")
+        expect(page.locator("#rows > div")).to_contain_text("3 images")
+        page.get_by_role("link", name="Node").click()
+        for tile in ("Patients1", "Exams1", "Received3", "Sent2"):
+            expect(page.locator("#page-node")).to_contain_text(tile)
+    archive.shutdown()
+    assert sorted(own.Modality for own in stored) == ["OT", "SR"]
+
+
 def test_tls_lets_in_only_a_signed_caller(finder_model, tmp_path):
-    for name in ("ours", "stranger"):
-        files = "-keyout", tmp_path / f"{name}.key", "-out", tmp_path / f"{name}.pem"
-        assert run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}", *files)[0] == 0
+    certificates(tmp_path, ours="IP:127.0.0.1", stranger="IP:127.0.0.1")
     key, certificate = tmp_path / "ours.key", tmp_path / "ours.pem"
     with Node(
         finder_model.path, tmp_path / "work", "--dicom-cert", certificate, "--dicom-key", key, "--dicom-ca", certificate

@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from dicom_tools import answered, needs_programs, ultrasound, with_exam_certificate
+from dicom_tools import answered, needs_programs, reopened, ultrasound, with_exam_certificate
 from highdicom import sr
 from PIL import Image
 from pydicom import dcmread, uid
+from workbench import Reader, triage_all
 
 from demur.apps.dicom_node.intake import Live, node_state, take_in
 from demur.apps.dicom_node.outbox import Gatherer, Outbox
-from demur.apps.workbench.cases import MIGRATIONS
+from demur.apps.workbench.database import MIGRATIONS
 from demur.apps.workbench.workspace import DATABASE, Workspace
 from demur.model.loaded import predictor_of
 
@@ -72,7 +73,7 @@ def replaced(report):
 
 def test_a_study_waits_until_it_is_quiet_and_keeps_its_images_until_it_is_sent(workspace, send, rows, monkeypatch):
     def on_disk():
-        workspace.triage.results([(case.number, case.state) for case in workspace.cases.where("1")])
+        triage_all(workspace)
         workspace.expire_pixels(0)
         return len(list((workspace.folder / "images").iterdir()))
 
@@ -107,7 +108,7 @@ def test_without_an_exam_certificate_it_sends_sizes_and_no_tier_and_names_what_i
 
 
 def test_a_certified_exam_has_a_tier_and_a_probability_only_if_a_lesion_is_found(workspace, send, rows, empty_frames):
-    workspace.predictor = with_exam_certificate(workspace.predictor)
+    reopened(workspace, with_exam_certificate(workspace.predictor))
     send(list(rows.image[:3]), patient="A")
     send(empty_frames / "empty-0.png", patient="B")
     (found, empty), captures = delivered(workspace)
@@ -145,10 +146,9 @@ def test_sides_are_apart_and_a_late_image_replaces_only_the_reports_that_it_chan
 
 
 def test_a_late_image_gets_no_tier_from_a_study_whose_other_images_are_deleted(workspace, send, rows):
-    workspace.predictor = with_exam_certificate(workspace.predictor)
+    reopened(workspace, with_exam_certificate(workspace.predictor))
     send(rows.image[0])
     delivered(workspace)
-    workspace.triage.results([(1, workspace.cases[1].state)])
     workspace.expire_pixels(0)
     send(rows.image[1])
     (report,), _ = delivered(workspace)
@@ -157,7 +157,7 @@ def test_a_late_image_gets_no_tier_from_a_study_whose_other_images_are_deleted(w
 
 @needs_programs
 def test_results_with_a_tier_a_side_sizes_and_a_predecessor_are_valid(workspace, send, rows, tmp_path):
-    workspace.predictor = with_exam_certificate(workspace.predictor)
+    reopened(workspace, with_exam_certificate(workspace.predictor))
     for images in (rows.image[0], list(rows.image[1:3])):
         send(images, Laterality="L", PixelSpacing=[0.2, 0.2])
         parcels = answered(workspace)
@@ -177,28 +177,89 @@ def test_a_result_packed_under_an_earlier_answer_key_is_made_again(workspace, se
     send(rows.image[0])
     first = answered(workspace)
     assert answered(workspace) == first
-    workspace.predictor = replace(workspace.predictor, id="another")
+    reopened(workspace, replace(workspace.predictor, id="another"))
     (report,), (capture,) = delivered(workspace)
     assert report.ManufacturerModelName == capture.ManufacturerModelName == "another"
 
 
-def test_images_that_the_last_release_had_not_sent_are_reported_with_their_study(workspace, send, rows, tmp_path):
-    for at, patient in enumerate("AAB"):
-        send(rows.image[at], patient=patient)
-    folder = tmp_path / "old"
+def as_the_last_release_stored_it(workspace, folder):
+    """Its images were the cases, and their details had no date, accession number or side."""
     folder.mkdir()
     (workspace.folder / "images").rename(folder / "images")
     with closing(sqlite3.connect(folder / DATABASE)) as old:
         old.executescript(f"{MIGRATIONS[0]} {MIGRATIONS[1]} PRAGMA user_version = 2")
         old.execute("ATTACH ? AS new", [str(workspace.folder / DATABASE)])
-        for table in ("images", "cases", "views", "changes"):
-            old.execute(f"INSERT INTO main.{table} SELECT * FROM new.{table}")
-        old.executescript(
-            "INSERT INTO main.instances SELECT key, number, digest, set_aside, times FROM new.instances;"
-            "INSERT INTO main.outbox (number, kind, state) VALUES (1, 'report', 'sent'), (2, 'report', 'packed'), "
-            "(3, 'report', 'sent')"
-        )
-    with closing(Workspace(workspace.predictor, folder)) as upgraded:
+        old.executescript("""
+            INSERT INTO main.images SELECT * FROM new.images;
+            INSERT INTO main.views SELECT * FROM new.views;
+            INSERT INTO main.cases SELECT number, revision, id, patient, study, plan, inputs, label, conflict, removed
+            FROM new.cases WHERE exam NOTNULL;
+            INSERT INTO main.changes SELECT revision, number, kind, author, at, undoes,
+                json_remove(state, '$.details.date', '$.details.accession', '$.opinions[0].source')
+            FROM new.changes WHERE number IN (SELECT number FROM main.cases);
+            INSERT INTO main.instances SELECT key, number, digest, set_aside, times FROM new.instances;
+            INSERT INTO main.readers VALUES ('bo', 1);
+            INSERT INTO main.outbox (number, kind, state) VALUES (1, 'report', 'sent'), (3, 'report', 'packed'),
+                (4, 'report', 'sent');
+        """)
+    return closing(Workspace(workspace.predictor, folder))
+
+
+def test_the_last_releases_images_become_exams_and_keep_their_labels_to_themselves(workspace, send, new_rows, tmp_path):
+    for at, patient in enumerate("AAB"):
+        send(new_rows.image[at], patient=patient)
+    for number, label in ((1, "benign"), (1, "malignant"), (3, "benign"), (4, "benign")):
+        Reader(workspace).label(number, label)
+    with as_the_last_release_stored_it(workspace, tmp_path / "old") as upgraded:
         (report,), _ = delivered(upgraded)
         assert report.PatientID == "A" and items(report, "Comment")[1].TextValue.startswith("2 images")
         assert node_state(upgraded, Live(), "", True, [])["sent"] == 4
+        cy = Reader(upgraded, "Cy", blind=False)
+        first, second = cy.entries().values()
+        assert (first["details"]["patient"], first["details"]["date"], first["label"]) == ("A", "2024-01-05", "")
+        assert sorted(own["label"] for own in first["frames"]) == ["benign", "malignant"]
+        assert [own["what"].partition(". ")[2] for own in first["history"] if own["author"] == "Ada"] == [
+            "Label: benign",
+            "Label: malignant",
+            "Label: benign",
+        ]
+        assert cy.groups() == {"images_only": [first["number"], second["number"]]}
+        assert set(cy.export(tmp_path / "exams.csv", "exams").label) == {""}
+        assert sorted(cy.export(tmp_path / "images.csv").label) == ["benign", "benign", "malignant"]
+        bo = Reader(upgraded, "Bo")
+        assert [bo.label(own["number"], "benign")["opinions"][0]["blind"] for own in (first, second)] == [False, True]
+        late = ultrasound(tmp_path / "late.dcm", new_rows.image[5:6], "B")
+        take_in(upgraded, uid.UltrasoundImageStorage, "1.2.3", late.read_bytes(), True)
+        assert [len(own["frames"]) for own in cy.entries().values()] == [2, 2]
+
+
+def test_a_label_is_set_aside_when_its_side_is_joined_with_the_other(workspace, send, rows):
+    send(rows.image[0], ImageLaterality="L")
+    ada = Reader(workspace, blind=False)
+    ada.label(ada.get("order")[0], "benign")
+    send(rows.image[1], ImageLaterality="R")
+    assert [(own["details"]["side"], own["label"]) for own in ada.entries().values()] == [
+        ("left", "benign"),
+        ("right", ""),
+    ]
+    send(rows.image[2])
+    (whole,) = ada.entries().values()
+    assert (len(whole["frames"]), whole["label"]) == (3, "") and "set aside" in str(whole["history"])
+
+
+def test_the_copy_under_a_wrong_patient_counts_only_until_it_is_removed(workspace, send, new_rows):
+    for patient in ("WRONG", "RIGHT"):
+        for image in new_rows.image[:3]:
+            send(image, patient=patient)
+    ada = Reader(workspace)
+    wrong, right = ada.get("order")
+    ada.label(right, "benign")
+    assert ada.groups() == {"waiting": [wrong, right]}
+    answered(workspace)
+    assert ada.groups() == {"after": [wrong], "copy": [right]}
+    ada.post(f"cases/{wrong}/removed", removed=True)
+    assert ada.groups() == {"counted": [right], "copy": [wrong]}
+    (provisional,) = ada.answering(True, "standing")["sections"]
+    reopened(workspace, with_exam_certificate(workspace.predictor))
+    assert provisional["heading"].startswith("Provisional")
+    assert "rovisional" not in str(Reader(workspace).get("standing")["sections"][0])

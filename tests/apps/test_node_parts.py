@@ -35,7 +35,7 @@ def receive(workspace, file, instance=None):
 
 def triaged(workspace):
     answered(workspace)
-    return workspace.triage.results([(case.number, case.state) for case in workspace.cases.where("1")])
+    return workspace.database.rows("SELECT number, tier, probability FROM triaged")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_callers_and_archives_as_typed():
 def test_a_repeated_uid_joins_no_two_patients_and_no_uid_becomes_a_path(workspace, rows, tmp_path):
     for at, patient in enumerate("ABB"):
         receive(workspace, ultrasound(tmp_path / "one.dcm", [rows.image[at]], patient), "../../escaped")
-    assert [case.state.details.patient for case in workspace.cases.where("1")] == ["A", "B"]
+    assert [case.state.details.patient for case in workspace.cases.where("exam")] == ["A", "B"]
     assert workspace.database.column("SELECT set_aside FROM instances WHERE number IS NULL") == [
         "another version of an image that is already a case"
     ]
@@ -99,7 +99,7 @@ def test_retention_deletes_pixels_and_keeps_results(workspace, rows, tmp_path):
         workspace.expire_pixels(days)
         kept.append(len(list((workspace.folder / "images").iterdir())))
     workspace.triage.images_arrived()
-    assert kept == [1, 1, 0] and triaged(workspace) == results and results[0].answer
+    assert kept == [1, 1, 0] and triaged(workspace) == results and results[0][1] != "absent"
 
 
 def test_a_new_answer_key_sends_nothing_again_and_lets_no_other_image_take_a_cases_place(workspace, rows, tmp_path):
@@ -112,10 +112,11 @@ def test_a_new_answer_key_sends_nothing_again_and_lets_no_other_image_take_a_cas
     for parcel in answered(workspace):
         outbox.sent(parcel)
     triaged(workspace)
-    workspace.database.write("UPDATE results SET model = ?", workspace.predictor.id)
+    for table in ("results", "triaged"):
+        workspace.database.write(f"UPDATE {table} SET model = ?", workspace.predictor.id)
     workspace.expire_pixels(0)
     send(rows.image[1])
-    assert triaged(workspace)[0].absent and workspace.cases[1] == case
+    assert triaged(workspace)[-1][1] == "absent" and workspace.cases[1] == case
     assert not outbox.ready() and workspace.database.column("SELECT state FROM outbox") == ["sent", "sent"]
 
 
@@ -157,6 +158,8 @@ def test_the_alarm_waits_for_a_block_of_patients_and_rings_for_other_images(
         triaged(workspace)
         statuses.append(watch.verdicts()[0].status)
     assert statuses == ["too_few", "holds", "fails"]
+    words = watch.verdicts()[0].text
+    assert "Most of their frames showed no lesion" in words and "Ask whether" in words and "unfamiliarity" not in words
 
 
 @pytest.mark.slow

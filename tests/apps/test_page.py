@@ -1,6 +1,7 @@
 """The pages for one case and for the model, served by the real command, in headless Chromium."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,7 @@ def test_a_dropped_or_pasted_image_is_triaged(visit, server, model, rows, way):
     )
     press(page, "No box")
     found = json.loads(downloaded(page, "Download JSON"))
-    assert found["probability"] == pytest.approx(model.predict(rows.image[0]).probability[0])
+    assert found["unfamiliarity"] == pytest.approx(model.predict(rows.image[0]).unfamiliarity[0])
 
 
 def test_a_cine_by_keyboard_and_then_an_error(visit, server, tmp_path):
@@ -83,10 +84,14 @@ def test_a_cine_by_keyboard_and_then_an_error(visit, server, tmp_path):
         page.keyboard.type(edge)
         page.keyboard.press(key)
     expect(page.locator("#case-result")).to_contain_text("for frame 1")
-    page.locator(".frame:visible").press("ArrowLeft")
-    expect(page.locator("#case-tier")).to_contain_text("Reason for review: blank.")
+    answer = page.locator("#case-tier").inner_text()
+    for key, boxes in (("ArrowLeft", 0), ("ArrowRight", 1)):
+        page.locator(".frame:visible").press(key)
+        expect(page.locator("#page-case .box")).to_have_count(boxes)
+        expect(page.locator("#case-result")).to_contain_text("for frame 1")
+        assert page.locator("#case-tier").inner_text() == answer
     page.set_input_files("#case-file", {"name": MARKUP, "mimeType": "image/png", "buffer": b"no picture"})
-    expect(page.get_by_role("alert")).to_contain_text(f"{MARKUP} is not a PNG")
+    expect(page.locator("#case-result")).to_contain_text(f"{MARKUP} is not a PNG")
     expect(page.locator("#case-tier")).to_contain_text("No answer")
 
 
@@ -110,6 +115,8 @@ def test_an_unfamiliar_image_gets_no_probability(visit, server, tmp_path):
     drag(page, [20, 20, 200, 160])
     expect(page.locator("#case-tier")).to_contain_text("unlike the training images")
     assert "%" not in page.locator("#page-case").inner_text()
+    found = json.loads(downloaded(page, "Download JSON"))
+    assert (found["predicted_class"], found["probability"], found["member_1"]) == (None, None, None)
 
 
 def test_a_found_box_is_shown_and_counts_as_given_only_once_accepted(visit, finder_model, rows):
@@ -136,4 +143,4 @@ def test_the_model_page_says_what_is_promised_and_why_not(visit, server, model, 
     with Server(demur.adapt(model, shifted_phantoms, tmp_path / "site", overrides=strict).out / "model") as adapted:
         text = visit(adapted, "#model").locator("#page-model").inner_text()
     assert "promises nothing" in text and "Rule-out is closed: there are too few patients" in text
-    assert "ertified" not in text
+    assert "ertified" not in text and re.search(r"On 240 patients of shifted\d*/cohort.csv, as images", text)

@@ -1,6 +1,7 @@
 """The worklist, served by the real command, in headless Chromium."""
 
 import json
+import re
 import resource
 import shutil
 import socket
@@ -8,13 +9,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from browsing import EDGES, IN_A_BROWSER, MARKUP, downloaded, drag, expect, press
+from browsing import EDGES, IN_A_BROWSER, MARKUP, drag, expect, exported, go_to, noted, press, saved, sign_in
 from helpers import ROOT, TINY, without_figures
 from servers import Server, wait_until
 
 import demur
 
 pytestmark = IN_A_BROWSER
+SAME = "Yes, the same"
 
 
 @pytest.fixture(scope="module")
@@ -46,26 +48,12 @@ def plain(model, tmp_path):
         yield server
 
 
-def go_to(page, name):
-    page.get_by_role("option").filter(has=page.get_by_title(name, exact=True)).click()
-    expect(page.locator("#list-name")).to_have_text(name)
-
-
-def saved(page, keys=""):
-    page.keyboard.type(keys)
-    expect(page.locator("#saved")).to_have_text("Saved")
-
-
-def add(page, files, note):
+def add(page, files, note, answer=None):
+    expect(page.locator("#worklist")).to_be_visible()
     page.set_input_files("#list-files", files)
-    expect(page.locator("#notes")).to_contain_text(note)
-    press(page, "Close the notes")
-
-
-def exported(page, file):
-    press(page, "Export")
-    file.write_bytes(downloaded(page, "All cases"))
-    return pd.read_csv(file, dtype=str, keep_default_na=False).set_index("id").sort_index()
+    if answer:
+        press(page, answer)
+    noted(page, note)
 
 
 def manifest(folder, rows):
@@ -95,7 +83,7 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
     site.start()
     ada.reload()
     expect(ada.locator("#list-name")).to_have_text("c3")
-    table = exported(ada, tmp_path / "labels.csv")
+    table = exported(ada, tmp_path / "labels.csv", unblinding=True)
     assert table.loc[table.label != "", ["label", "labelled_by", "labelled_blind", "ward"]].values.tolist() == [
         ["1", "Ada", "no", "'=A1"],  # She settled it after she had seen the answer.
         ["0", "Bo", "yes", "'=A1"],
@@ -127,8 +115,8 @@ def test_keys_do_what_they_say(visit, site, tmp_path):
 
 
 def test_two_patients_files_of_one_name_and_two_tabs(visit, plain, rows, tmp_path):
-    one = visit(plain, "#worklist")
-    other = visit(plain, "#worklist", context=one.context)
+    one = visit(plain, "#worklist", "Ada")
+    other = visit(plain, "#worklist", "Bo", context=one.context)
     for at, (page, patient) in enumerate([(one, "A"), (other, "B")]):
         table = manifest(
             tmp_path / patient, rows[EDGES][at : at + 1].assign(image="IM0001.png", id=patient, patient=patient)
@@ -141,7 +129,11 @@ def test_two_patients_files_of_one_name_and_two_tabs(visit, plain, rows, tmp_pat
     one.reload()
     table = exported(one, tmp_path / "all.csv")
     assert table.label.to_dict() == {"A": "0", "B": "1"} and table.image_sha256.nunique() == 2
-    assert all(b"PNG" not in file.read_bytes() for file in (tmp_path / "data").rglob("*.*"))
+    expect(one.locator("#reading .picture")).to_be_visible()
+    press(one, "Clear")
+    press(one, "Clear it")
+    expect(one.locator("#list-status")).to_contain_text("0 of 0")
+    assert not list((tmp_path / "data").rglob("*.png"))
 
 
 def test_labels_outlive_the_model_and_an_open_page_follows_it(visit, site, model, shifted_phantoms, tmp_path):
@@ -159,7 +151,7 @@ def test_labels_outlive_the_model_and_an_open_page_follows_it(visit, site, model
 
 def test_manifests_that_come_late_corrected_or_again(visit, plain, rows, tmp_path):
     page, table = (
-        visit(plain, "#worklist"),
+        visit(plain, "#worklist", "Ada"),
         rows[:2].assign(image=[Path(own).name for own in rows.image[:2]], id=["a", "b"], label=["0", ""]),
     )
     add(page, list(rows.image[:2]), "2 cases added")
@@ -167,8 +159,8 @@ def test_manifests_that_come_late_corrected_or_again(visit, plain, rows, tmp_pat
     press(page, "Yes, the same")
     expect(page.locator("#notes")).to_contain_text("0 cases added, and 2 already")
     second_nodule = table[:1].assign(id="a2", label="", xmin=1, ymin=1, xmax=20, ymax=20)
-    add(page, manifest(tmp_path, pd.concat([table, second_nodule])), "1 case added")
-    add(page, manifest(tmp_path, table.assign(label=["1", ""], xmax=table.xmax + 3)), "A new label for 1 case")
+    add(page, manifest(tmp_path, pd.concat([table, second_nodule])), "1 case added", SAME)
+    add(page, manifest(tmp_path, table.assign(label=["1", ""], xmax=table.xmax + 3)), "A new label for 1 case", SAME)
     first = exported(page, tmp_path / "export.csv")
     add(page, tmp_path / "export.csv", "0 cases added, and 3 already")
     assert exported(page, tmp_path / "again.csv").equals(first)
@@ -183,6 +175,7 @@ def test_a_folder_with_clutter_and_a_damaged_image_that_is_replaced(visit, model
     shutil.copy(new_rows.image[1], folder / MARKUP)
     with Server(model.path, "--workspace", tmp_path / "work") as server:
         page = visit(server, reader="Ada")
+        expect(page.locator("#worklist")).to_be_visible()
         page.set_input_files("#list-folder", folder)
         expect(page.locator("#notes")).to_contain_text("2 cases added")
         assert "README" in page.locator("#notes").inner_text() and "--" not in page.locator("#notes").inner_text()
@@ -219,6 +212,7 @@ def test_every_label_that_was_shown_as_saved_survives_a_kill(visit, site):
     site.kill()
     expect(page.locator("#trouble")).to_be_visible()
     site.start()
+    site.client.headers["Demur-Reader"] = "Ada"
     assert {site.get(url.removesuffix("/label"))["label"] for url in answered} == {"1"}
 
 
@@ -233,8 +227,15 @@ def test_a_full_disk_is_reported_and_loses_nothing(visit, site):
     expect(page.get_by_role("alert")).to_contain_text("disk is full")
     expect(page.locator("#saved")).to_have_text("Not saved")
     expect(page.locator("#labels [aria-pressed=true]")).to_contain_text("benign")
+    go_to(page, "c1")
+    page.keyboard.type("1")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("c0: .*c1: "))
+    press(page, "Close the error")
     resource.prlimit(site.process.pid, resource.RLIMIT_FSIZE, (-1, -1))
+    go_to(page, "c0")
+    expect(page.locator("#list-result")).to_contain_text("Not saved: the workspace's disk is full")
     saved(page, "1")
+    expect(page.locator("#rows .conflict")).to_have_text(["Not saved"])
 
 
 def test_stalled_uploads_block_neither_the_page_nor_a_stop(visit, plain, rows):
@@ -258,6 +259,7 @@ def test_a_worklist_that_the_release_stored_is_brought_over_whole(visit, plain, 
     page = visit(plain, "#model")
     page.evaluate("stored => Object.assign(localStorage, stored)", stored)
     page.get_by_role("link", name="Worklist").click()
+    sign_in(page, "Ada")
     expect(page.locator("#notes")).to_contain_text(f"{len(cases)} cases brought over")
     page.reload()
     add(page, sorted(folder.glob("images/*.png")), "0 cases added")
@@ -272,3 +274,33 @@ def test_a_worklist_that_the_release_stored_is_brought_over_whole(visit, plain, 
     assert len(table) == len(cases) and all(table.image_sha256)
     go_to(page, cases[0]["id"])
     expect(page.locator("#list-result")).to_contain_text(f"{cases[0]['result']['probability']:.1%}")
+
+
+def test_an_old_browser_list_can_be_brought_over_after_enter_has_put_it_off(visit, site):
+    page = visit(site, "#model")
+    page.evaluate(
+        "stored => Object.assign(localStorage, stored)",
+        json.loads((ROOT / "tests/formats/1/worklist.json").read_text()),
+    )
+    page.get_by_role("link", name="Worklist").click()
+    sign_in(page, "Ada")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    page.keyboard.press("Enter")
+    page.reload()
+    press(page, "Bring over the old list")
+    noted(page, "cases brought over")
+    expect(page.locator("#old-list")).to_be_hidden()
+
+
+def test_labels_in_words_do_not_conflict_with_a_model_whose_classes_are_numbers(visit, model, new_rows, tmp_path):
+    stored = ROOT / "tests/formats/2/model"
+    new_rows[:1].assign(label="malignant").to_csv(tmp_path / "m.csv", index=False)
+    with Server(stored, "--workspace", tmp_path / "work", "--cohort", tmp_path / "m.csv") as server:
+        server.kill()
+        server.model = model.path
+        server.start()
+        page = visit(server, reader="Ada")
+        expect(page.locator("#place")).to_have_text("1 of 1")
+        saved(page, "1")
+        expect(page.locator("#rows .label")).to_have_text("malignant (1)")
+        assert exported(page, tmp_path / "all.csv").label.tolist() == ["1"]

@@ -8,12 +8,11 @@ from contextlib import closing
 import numpy as np
 import pandas as pd
 import pytest
-from fastapi.testclient import TestClient
 from helpers import ROOT
 from threadpoolctl import threadpool_limits
+from workbench import Reader
 
 import demur
-from demur.apps.serve import create_app
 from demur.apps.workbench.workspace import DATABASE, Workspace
 from demur.files import file_digest
 from demur.io.phantoms import write_phantoms
@@ -74,9 +73,7 @@ def test_a_stored_workspace_opens_with_every_label_box_and_change(tmp_path):
         database.executescript((FORMATS / "2" / "workspace.sql").read_text())
 
     with closing(Workspace(predictor_of(FORMATS / "2" / "model"), tmp_path)) as workspace:
-        app = create_app(workspace.predictor, workspace=workspace)
-        page = TestClient(app, base_url="http://localhost/page", headers={"Demur-Reader": "C", "Demur-Blind": "no"})
-        cases = [page.get(f"cases/{number}").json() for number in range(1, 5)]
+        cases = list(Reader(workspace, "C", blind=False).entries().values())
     cases.sort(key=lambda case: case["details"]["id"])
     assert [(case["label"], case["conflict"]) for case in cases] == [
         ("", True),
@@ -86,5 +83,5 @@ def test_a_stored_workspace_opens_with_every_label_box_and_change(tmp_path):
     ]
     assert [own["label"] for own in cases[0]["opinions"]] == ["malignant", "benign"]
     assert [len(case["history"]) for case in cases] == [3, 1, 1, 3]
-    assert cases[3]["pictures"][0]["box"] == [90, 50, 170, 120]
+    assert cases[3]["frames"][0]["box"] == [90, 50, 170, 120]
     assert cases[0]["answer"]["probability"] == pytest.approx(0.046627, abs=1e-3)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import uvicorn
 from fastapi import FastAPI, Request
@@ -16,14 +16,24 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from demur import __version__
 from demur.apps.dicom_node.settings import NodeSettings, node_settings
-from demur.apps.web import Admission, Guard, explanation, is_loopback, on_a_worker, read_form, shown_answer
+from demur.apps.web import (
+    Admission,
+    Guard,
+    explanation,
+    is_loopback,
+    on_a_worker,
+    read_form,
+    scored_upload,
+    shown_answer,
+)
 from demur.apps.workbench import routes
-from demur.apps.workbench.drops import QuestionError
 from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import Workspace
 from demur.arguments import command
 from demur.data.boxes import Box
-from demur.data.case import UNUSABLE, Part, View
+from demur.data.case import Part, View
+from demur.data.cohort import Cohort
+from demur.data.exams import Per
 from demur.data.performance import Metrics
 from demur.data.policy import Gate, Policy
 from demur.data.recipe import Wording
@@ -37,14 +47,14 @@ from demur.model.exams import set_aside_notices
 from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
-from demur.options import Reading, ServeOptions
+from demur.options import ServeOptions
 from demur.progress import Notices, say
 from demur.report.model_card import card_rows
 from demur.report.text import REASONS, evidence_in_words
 
 QUEUE = 32
 EXAM_FILES = 256
-_STATUSES = {LimitError: 413, ConflictError: 409, QuestionError: 409, StorageError: 507}
+_STATUSES = {LimitError: 413, ConflictError: 409, StorageError: 507}
 
 _REASONS = "; ".join(f"`{name}` ({words})" for name, words in REASONS.items())
 _FIELDS = {
@@ -190,12 +200,7 @@ def _row(predictor: Predictor, views: Sequence[View], score: ScoredCase, cropped
 
 
 def predict_case(predictor: Predictor, views: Sequence[View], with_explanation: bool) -> dict[str, Any]:
-    """A blank image gets a tier, as in `demur predict`. One that can't be used at all is the sender's to fix."""
-    (score,) = predictor.score([views], on_workers=False)
-    for kind, detail in score.check.problems:
-        if kind in UNUSABLE and kind != "blank":
-            raise LimitError(detail) if kind == "too_large" else InputError(detail)
-    row = _row(predictor, views, score, "cropped=true")
+    row = _row(predictor, views, scored_upload(predictor, views), "cropped=true")
     return row | {"explanation": explanation(predictor, views[0], row) if with_explanation else None}
 
 
@@ -230,9 +235,9 @@ def create_app(
     any_host: bool = False,
     queue: int = QUEUE,
     workspace: Workspace | None = None,
-    node: Callable[[], object] | None = None,
+    node: Callable[[], dict[str, Any]] | None = None,
 ) -> FastAPI:
-    """`node` gives the DICOM node's state. Whoever passes a `workspace` starts its triage, and closes it."""
+    """`node` gives the DICOM node's state. Whoever passes a `workspace` starts it, and closes it."""
     usual: Workspace | None = None
     opening = threading.Lock()
 
@@ -242,7 +247,7 @@ def create_app(
         with opening:
             if usual is None:
                 usual = Workspace(predictor, None)
-                usual.triage.start()
+                usual.start()
             return usual
 
     @asynccontextmanager
@@ -265,7 +270,7 @@ def create_app(
     )
     app.add_middleware(Admission, queue=queue)
     app.add_middleware(Guard, token=token, any_host=any_host)
-    routes.mount(app, predictor, (lambda: workspace) if workspace else usual_workspace, node)
+    routes.mount(app, predictor, (lambda: workspace) if workspace else usual_workspace, workspace is not None, node)
     info = describe(predictor)
 
     @app.exception_handler(InputError)
@@ -309,15 +314,19 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _open_cohort(workspace: Workspace, cohort: CohortSource, reading: Reading) -> None:
+def _open_cohort(workspace: Workspace, cohort: CohortSource, options: ServeOptions) -> None:
     """Its labels may become a reference standard, so a doubt about them or about its patients stops it."""
-    card = workspace.predictor.card
-    purpose = Purpose(card.positive, card.classes, card.inputs.mask_cases == "components")
-    read = read_cohort(as_sources([cohort]), ReadOptions.of(reading), Notices(), purpose)
-    say(" ".join(open_cohort(workspace, read, next(iter(paths_among([cohort])), None))))
+    card, notices = workspace.predictor.card, Notices()
+
+    def read(per: Per) -> Cohort:
+        purpose = Purpose(card.positive, card.classes, card.inputs.mask_cases == "components", per=per)
+        return read_cohort(as_sources([cohort]), ReadOptions.of(options), notices, purpose)
+
+    asked = cast(Per | None, options.per) or ("exam" if "exam" in (options.columns or {}) else None)
+    say(" ".join(open_cohort(workspace, read, next(iter(paths_among([cohort])), None), asked)))
 
 
-def _start_node(workspace: Workspace, settings: NodeSettings, stack: ExitStack) -> Callable[[], object]:
+def _start_node(workspace: Workspace, settings: NodeSettings, stack: ExitStack) -> Callable[[], dict[str, Any]]:
     from demur.apps.dicom_node.node import Node
 
     node = Node(workspace, settings)
@@ -350,10 +359,10 @@ def serve(options: ServeOptions) -> None:
             stack.callback(opened.close)
             if options.cohort is not None:
                 _open_cohort(opened, options.cohort, options)
-            opened.triage.start()
+            node = _start_node(opened, settings, stack) if settings else None
+            opened.start()
             if options.keep_days is not None:
                 opened.keep_pixels_for(options.keep_days)
-            node = _start_node(opened, settings, stack) if settings else None
         app = create_app(predictor, options.token, not is_loopback(host), workspace=opened, node=node)
         say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]} until Ctrl-C.")
         # With no logging settings, uvicorn leaves the host program's loggers as they are.

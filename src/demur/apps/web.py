@@ -21,8 +21,8 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from demur.data.boxes import Box, checked_box
-from demur.data.case import View
-from demur.errors import InputError
+from demur.data.case import UNUSABLE, View
+from demur.errors import InputError, LimitError
 from demur.io import limits
 from demur.io.loading import picture
 from demur.io.tables.cells import Upload
@@ -123,6 +123,15 @@ async def on_a_worker(function: Callable[..., Any], *arguments: Any) -> Any:
     return await asyncio.wrap_future(workers().submit(function, *arguments))
 
 
+def scored_upload(predictor: Predictor, views: Sequence[View]) -> ScoredCase:
+    """A blank image gets a tier, as in `demur predict`. One that can't be used at all is the sender's to fix."""
+    (case,) = predictor.score([views], on_workers=False)
+    for kind, detail in case.check.problems:
+        if kind in UNUSABLE and kind != "blank":
+            raise LimitError(detail) if kind == "too_large" else InputError(detail)
+    return case
+
+
 def shown_answer(predictor: Predictor, views: Sequence[View], case: ScoredCase, cropped_option: str) -> Answer:
     """An exam or a cine in which nothing was found has a lowest rank, which must not pass for a probability."""
     answer = answer_for(predictor, views, case, cropped_option)
@@ -152,12 +161,12 @@ def explanation(predictor: Predictor, view: View, answer: Answer) -> dict[str, s
     return {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
 
 
-def preview(view: View) -> dict[str, Any]:
+def preview(view: View, side: int = _PREVIEW_SIDE) -> dict[str, Any]:
     """The picture as the model decodes it, so that a box drawn on it lands on the same pixels."""
     decoded = picture(view)
     image = decoded.image
     width, height = image.size
-    image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    image.thumbnail((side, side))
     shape = {"width": width, "height": height, "pixel_aspect": decoded.pixel_aspect}
     return {"picture": _png_uri(image), **shape, "frame": decoded.frame, "frames": decoded.frames}
 

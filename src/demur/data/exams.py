@@ -47,7 +47,7 @@ def _worst_label(labels: Iterable[str], positive: Collection[str], known: Collec
     return min(named, key=lambda own: (class_key(own) not in positive, class_key(own) in known, own), default="")
 
 
-def _lacks_a_lesions_label(labels: Sequence[str], boxed: Sequence[bool]) -> bool:
+def lacks_a_lesions_label(labels: Sequence[str], boxed: Sequence[bool]) -> bool:
     """Whether labels are given image by image, and a box has none. One label on an unboxed row is the exam's."""
     of_boxes = [label for label, has_box in zip(labels, boxed, strict=True) if has_box]
     return not all(of_boxes) and (any(of_boxes) or sum(map(bool, labels)) > 1)
@@ -89,7 +89,7 @@ def joined(cohort: Cohort, per: Per, positive: Collection[str] = (), known: Coll
         label = _worst_label(labels, positive_keys, known_keys)
         # A plan's list asks for one label for the whole exam.
         may_be_partial = class_key(label) not in positive_keys and not plan_of(key.exam, cells)
-        if may_be_partial and _lacks_a_lesions_label(labels, has_box[rows].tolist()):
+        if may_be_partial and lacks_a_lesions_label(labels, has_box[rows].tolist()):
             label = ""
         place = {name: agreed((image[name] for image in own), name, f"{per} {key.exam}") for name in ("split", "site")}
         cases.append(own[0] | {"id": key.exam, "label": label} | place)

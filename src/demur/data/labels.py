@@ -44,6 +44,11 @@ def class_key(label: str) -> str:
     return _SAME.get(folded, folded)
 
 
+def spelt_as(classes: Iterable[str], label: str) -> str:
+    """The label as one of these classes spells it, if it is one of them."""
+    return next((name for name in classes if class_key(name) == class_key(label)), label)
+
+
 def is_spreadsheet_error(cell: str) -> bool:
     return _SPREADSHEET_ERROR.fullmatch(cell) is not None
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from demur.data.base import NonNegative, Share, Strict
+from demur.data.labels import is_missing
 
 PolicyKind = Literal["certified", "expected", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
@@ -22,6 +23,16 @@ CHOSEN_BY_SCORE = "one seeded case per patient, chosen by score"
 
 _Confidence = Annotated[float, Field(ge=0.5, lt=1)]
 _Retention = Annotated[float, Field(gt=0, le=1)]
+
+
+def label_source(cell: str) -> str:
+    """One of `LABEL_SOURCES` in any spelling, or else the user's own word. Empty if the cell is missing."""
+
+    def letters(text: str) -> str:
+        return "".join(filter(str.isalnum, text.casefold()))
+
+    usual = (name for name in LABEL_SOURCES if letters(name) == letters(cell))
+    return "" if is_missing(cell) else next(usual, cell.strip())
 
 
 class RuleOut(Strict):

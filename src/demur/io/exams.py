@@ -30,6 +30,10 @@ def sides_apart(sides: Iterable[str]) -> bool:
     return set(sides) == {"left", "right"}
 
 
+def has_exam_column(headers: Sequence[str]) -> bool:
+    return bool(other_column(headers, "exam", {}, _HEADERS["exam"]))
+
+
 def _cells(rows: Sequence[Row], role: str, columns: Mapping[str, str]) -> list[str]:
     headers = list(dict.fromkeys(header for row in rows for header in row.extra))
     header = other_column(headers, role, columns, _HEADERS[role])

@@ -5,32 +5,27 @@ from itertools import takewhile
 
 import numpy as np
 
-from demur.apps.workbench.cases import StoredResult
-from demur.apps.workbench.exams import tested_certificate
+from demur.apps.workbench.answers import StoredResult, tested_certificate
 from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount
 from demur.data.policy import GATE_REASONS, Reference
 from demur.model.card import Boxes
-from demur.report.text import DRIFT_NAMES, Verdict, percent
+from demur.report.text import Verdict, percent, share
 from demur.stats.drift import FALSE_ALARM_RATE, Batch, DriftTest, drift_tests, rate_at_look, summarise
 
 BLOCK = 50
-_FIRST_IMAGES = """
-    SELECT min(number) AS number, instances.study FROM instances JOIN cases USING (number)
-    GROUP BY coalesce(nullif(patient, ''), number)
-"""
-_FIRST_RESULTS = f"""
-    SELECT exam_results.rowid, whole FROM ({_FIRST_IMAGES}) AS firsts LEFT JOIN exam_results ON exam_results.rowid = (
-        SELECT rowid FROM exam_results WHERE model = ? AND exam_results.number = firsts.number
-        ORDER BY NOT whole, rowid LIMIT 1
-    ) ORDER BY firsts.number
+_FIRST_RESULTS = """
+    SELECT results.rowid, tier NOT IN ('failed', 'absent') FROM (
+        SELECT min(exam) AS exam FROM instances JOIN cases USING (number) WHERE exam NOTNULL GROUP BY patient
+    ) LEFT JOIN results ON results.rowid = (
+        SELECT rowid FROM results WHERE model = ? AND number = exam ORDER BY tier IN ('failed', 'absent'), rowid LIMIT 1
+    ) ORDER BY exam
 """
 """Each patient's first exam, as it was first answered, so that no late image has a block tested twice."""
-_WITHOUT_RESULT = f"""
-    SELECT number, study FROM ({_FIRST_IMAGES}) AS firsts WHERE number > ?
-    AND NOT EXISTS (SELECT 1 FROM exam_results WHERE model = ? AND exam_results.number = firsts.number)
-    AND study NOT IN (SELECT study FROM instances WHERE stage IN ('to_score', 'to_send')) ORDER BY number LIMIT 1
-"""
+_WHAT_TO_DO = (
+    "Ask whether the scanner, its settings or the referrals have changed, and look at some of these exams. Until "
+    "labelled exams show that the model still holds, do not rely on its answers."
+)
 _NO_CERTIFICATE = "This model has no certificate in force for such exams or images, so drift is not watched."
 _NEEDS_BOX = "This model needs a box and finds none itself, so every exam goes to review and drift is not watched."
 _PROVISIONAL = (
@@ -39,37 +34,45 @@ _PROVISIONAL = (
 )
 
 
-def first_without_result(workspace: Workspace, after: int) -> tuple[int, str] | None:
-    """The case and study of the next patient whose first exam only another model has answered."""
-    rows = workspace.database.rows(_WITHOUT_RESULT, after, workspace.predictor.answer_key)
-    return (rows[0][0], rows[0][1]) if rows else None
-
-
 def _moved(test: DriftTest) -> str:
-    if test.name == "probability":  # Its median may be that of an exam with no lesion, which is only a rank.
-        return "the exams' scores"
-    return f"{DRIFT_NAMES[test.name]} from {test.reference:.2f} to {test.batch:.2f}"
+    rose = test.batch > test.reference
+    now, before = share(test.batch, 0), share(test.reference, 0)
+    return {
+        "unfamiliarity": f"Their images look {'less' if rose else 'more'} like those that the model learned from.",
+        "probability": f"The model finds their exams {'more' if rose else 'less'} suspicious.",
+        "images": f"Their exams have {'more' if rose else 'fewer'} images.",
+        "rule_out": f"{now} of them were ruled out, against {before} before.",
+        "rule_in": f"{now} of them were ruled in, against {before} before.",
+        "stopped": f"The model could not judge {now} of them, against {before} before.",
+    }[test.name]
 
 
-def _latest(alarms: Sequence[DriftTest]) -> Verdict:
-    if moved := "; ".join(map(_moved, alarms)):
-        return Verdict("fails", f"Drift alarm. The latest {BLOCK} patients differ from the reference: {moved}.")
-    return Verdict("holds", f"No alarm in the latest {BLOCK} patients. That does not show that the answers are right.")
+def _latest(alarms: Sequence[DriftTest], results: Sequence[StoredResult]) -> Verdict:
+    if not alarms:
+        return Verdict(
+            "holds", f"No alarm in the latest {BLOCK} patients. That does not show that the answers are right."
+        )
+    sentences = [f"Drift alarm: the latest {BLOCK} patients differ from the reference.", *map(_moved, alarms)]
+    empty = sum(reason == "no_lesion_found" for own in results for reason in own.unused.values())
+    if 2 * empty > sum(own.views for own in results):
+        sentences.append("Most of their frames showed no lesion.")
+    return Verdict("fails", " ".join([*sentences, _WHAT_TO_DO]))
 
 
 class DriftWatch:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace, predictor = workspace, workspace.predictor
         boxes: Boxes = "found" if predictor.finds else "none"
-        self._certificate = tested_certificate(predictor, boxes)
+        self._certificate = tested_certificate(predictor, "exam", boxes)
         self._provisional = not predictor.certificate_for("exam", boxes).in_force
         self._alarms: dict[tuple[tuple[int, ...], ...], list[DriftTest]] = {}
 
+    def _results(self, rows: Sequence[int]) -> list[StoredResult]:
+        stored = (self._workspace.database.value("SELECT result FROM results WHERE rowid = ?", row) for row in rows)
+        return list(map(StoredResult.model_validate_json, stored))
+
     def _batch(self, rows: Sequence[int]) -> Batch:
-        stored = (
-            self._workspace.database.value("SELECT result FROM exam_results WHERE rowid = ?", row) for row in rows
-        )
-        answers = [answer for text in stored if text and (answer := StoredResult.model_validate_json(text).answer)]
+        answers = [own.answer for own in self._results(rows) if own.answer]
         unfamiliarity = np.array([own["unfamiliarity"] for own in answers], dtype=float)
         probability = np.array([own["probability"] for own in answers], dtype=float)
         tiers = np.array([own["tier"] for own in answers], dtype=object)
@@ -85,7 +88,8 @@ class DriftWatch:
 
     def _look(self, look: int, first: tuple[int, ...], rows: tuple[int, ...]) -> list[DriftTest]:
         if (first, rows) not in self._alarms:
-            tests = drift_tests(self._reference(first), self._batch(rows), rate_at_look(look))
+            images = [own.views for own in self._results(rows)]
+            tests = drift_tests(self._reference(first), self._batch(rows), rate_at_look(look), images)
             self._alarms[first, rows] = [test for test in tests if test.alarm]
         return self._alarms[first, rows]
 
@@ -104,9 +108,9 @@ class DriftWatch:
             f"{len(rows) % BLOCK}. If nothing has changed, the chance of any false alarm, ever, is at most "
             f"{percent(FALSE_ALARM_RATE)}."
         )
-        verdicts = [
-            _latest(looks[-1]) if looks else Verdict("too_few", "There are too few patients to look for drift yet.")
-        ]
+        verdicts = [Verdict("too_few", "There are too few patients to look for drift yet.")]
+        if looks:
+            verdicts = [_latest(looks[-1], self._results(tested[-1]))]
         if past := sum(map(bool, looks[:-1])):
             verdicts.append(Verdict("fails", f"Of {amount(len(looks) - 1, 'earlier block')}, {past} raised the alarm."))
         if self._provisional:

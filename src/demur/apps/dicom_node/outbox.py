@@ -10,16 +10,16 @@ import json
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 
-from demur.apps.dicom_node.drift import first_without_result
 from demur.apps.dicom_node.intake import Live
 from demur.apps.dicom_node.results import AnsweredExam, referable_headers, secondary_capture, structured_report
 from demur.apps.dicom_node.settings import Archive, NodeSettings
-from demur.apps.workbench.exams import Exam, exam_views, exams_of, score_exam, stored_result
+from demur.apps.workbench.cases import Case, joint_inputs
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import StorageError
 
@@ -31,9 +31,10 @@ _RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 2, 60
 _DUPLICATE, _WARNINGS, _OUT_OF_RESOURCES = 0x0111, range(0xB000, 0xC000), range(0xA700, 0xA800)
 
 _UNSENT = "state IN ('packed', 'refused')"
-_QUIET = """
-    SELECT study, max(arrived), max(stage = 'to_send') FROM instances
-    WHERE study IN (SELECT study FROM instances WHERE stage IN ('to_score', 'to_send'))
+_UNANSWERED = "(SELECT study FROM instances WHERE stage IN ('to_score', 'to_send'))"
+_EXAMS = "SELECT exam FROM cases WHERE study_key IN"
+_QUIET = f"""
+    SELECT study, max(arrived), max(stage = 'to_send') FROM instances WHERE study IN {_UNANSWERED}
     GROUP BY study HAVING max(arrived) <= ? ORDER BY min(number) LIMIT 1
 """
 _PACK = """
@@ -48,7 +49,7 @@ class Gatherer:
     def __init__(self, workspace: Workspace, quiet_seconds: float, live: Live) -> None:
         self._workspace, self._database, self._live = workspace, workspace.database, live
         self._quiet_seconds, self._started = quiet_seconds, time.time()
-        self._key, self._scored_to = workspace.predictor.answer_key, 0
+        self._key = workspace.predictor.answer_key
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="demur-gather", daemon=True)
         stale, write = f"FROM outbox WHERE {_UNSENT} AND model != ?", self._database.write
@@ -56,55 +57,64 @@ class Gatherer:
             write(f"UPDATE instances SET stage = 'to_send' WHERE study IN (SELECT study {stale})", self._key)
             write(f"UPDATE outbox SET inputs = NULL WHERE inputs IN (SELECT inputs {stale})", self._key)
             write(f"UPDATE outbox SET state = 'withdrawn', content = NULL WHERE {_UNSENT} AND model != ?", self._key)
+            write(f"UPDATE cases SET receiving = 1 WHERE number IN ({_EXAMS} {_UNANSWERED})")
 
-    def _objects(self, study: str, exam: Exam) -> list[tuple[object, ...]] | None:
+    def _objects(self, study: str, exam: Case, images: Sequence[Case]) -> list[tuple[object, ...]] | None:
         """Rows for the outbox: none if the exam is as it was last reported. None if no report can be made."""
         query = "SELECT series, uid, images, inputs FROM outbox WHERE study = ? AND kind = 'report' ORDER BY number"
-        reports, numbers = self._database.rows(query, study), [image.case.number for image in exam.images]
+        reports, numbers, inputs = (
+            self._database.rows(query, study),
+            [own.number for own in images],
+            joint_inputs(images),
+        )
         earlier = [own for own in reports if not set(numbers).isdisjoint(json.loads(own[2]))]
-        if earlier and earlier[-1][3] == exam.inputs:
+        if earlier and earlier[-1][3] == inputs:
             return []
-        _, case = score_exam(self._workspace, exam)
-        views, replaced = exam_views(self._workspace, exam), [(own[0], own[1]) for own in earlier]
+        triage, side = self._workspace.triage, exam.state.details.side
+        _, case = triage.score_exam(exam, images)
+        views, replaced = triage.exam_views(images), [(own[0], own[1]) for own in earlier]
         try:
             if case is None or not (headers := referable_headers(views)):
                 return None
-            predictor = self._workspace.predictor
-            answered = AnsweredExam(predictor, case, views, headers, exam.side, exam.inputs, numbers[-1], replaced)
+            answered = AnsweredExam(
+                self._workspace.predictor, case, views, headers, side, inputs, max(numbers), replaced
+            )
             objects = {"report": structured_report(answered), "picture": secondary_capture(answered)}
         except Exception:  # noqa: BLE001 (one odd header must not hold up every later result)
             return None
-        about = self._key, study, json.dumps(numbers), exam.inputs
+        about = self._key, study, json.dumps(numbers), inputs
         return [(kind, own, answered.series(kind), answered.uid(kind), *about) for kind, own in objects.items() if own]
 
     def _answer(self, study: str, arrived: float, sends: bool) -> None:
         """Nothing is packed if another image comes meanwhile: the study is then not quiet after all."""
-        rows: list[tuple[object, ...]] = []
-        stages: dict[int, str] = {}
-        for exam in exams_of(self._workspace, study):
-            objects = self._objects(study, exam) if sends else []
-            if stored_result(self._workspace, exam) is None:
-                score_exam(self._workspace, exam)
+        cases, triage = self._workspace.cases, self._workspace.triage
+        exams, rows, stages = (
+            cases.where(f"number IN ({_EXAMS} (?))", study),
+            list[tuple[object, ...]](),
+            dict[int, str](),
+        )
+        for exam in exams:
+            images = list(map(triage.as_tested, cases.images_of(exam)))
+            objects = self._objects(study, exam, images) if sends else []
             rows += objects or []
-            stages |= {image.case.number: "unfit" if objects is None else "done" for image in exam.images}
+            stages |= {image.number: "unfit" if objects is None else "done" for image in images}
         with self._database.transaction():
             if self._database.value("SELECT max(arrived) FROM instances WHERE study = ?", study) == arrived:
                 for row in rows:
                     self._database.write(_PACK, *row)
                 for number, stage in stages.items():
                     self._database.write("UPDATE instances SET stage = ? WHERE number = ?", stage, number)
+                for exam in exams:
+                    cases.update(exam.number, receiving=False)
+        triage.look_again()
 
     def step(self) -> bool:
-        """Answers one quiet study, or else scores one that an earlier model answered. False if there is neither."""
+        """Answers one quiet study. False if there is none."""
         since = time.time() - self._quiet_seconds
-        if self._started <= since and (quiet := self._database.rows(_QUIET, since)):
-            self._answer(*quiet[0])
-        elif earlier := first_without_result(self._workspace, self._scored_to):
-            score_exam(self._workspace, exams_of(self._workspace, earlier[1])[0])
-            self._scored_to = earlier[0]
-        else:
-            return False
-        return True
+        quiet = self._database.rows(_QUIET, since) if self._started <= since else []
+        for study in quiet:
+            self._answer(*study)
+        return bool(quiet)
 
     def _run(self) -> None:
         pause = 0.0

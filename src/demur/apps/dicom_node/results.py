@@ -18,7 +18,8 @@ from pydicom.dataelem import DataElement
 from pydicom.sr.coding import Code
 
 from demur import __version__
-from demur.apps.dicom_node.intake import MAKER, text_of
+from demur.apps.dicom_node.intake import MAKER
+from demur.apps.workbench.exams import text_of
 from demur.data.case import View
 from demur.data.labels import amount
 from demur.data.policy import GATE_REASONS

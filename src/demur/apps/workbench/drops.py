@@ -1,60 +1,52 @@
-"""Files dropped on the page, and the worklists that release 0.1.0 kept in the browser.
+"""Files dropped on the page.
 
-A name pairs a row with an image only within one drop, or once a person agrees.
+A row joins a file by its checksum, by its path within one drop, or by a person's answer. A row whose image did not
+come is kept as a case that awaits it.
 """
 
+import hashlib
 import io
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from demur.apps.workbench.cases import (
-    Case,
-    Cases,
-    Details,
-    FrozenRecord,
-    Opinion,
-    Picture,
-    State,
-    StoredResult,
-    base_name,
-    now,
-    plain_path,
-)
-from demur.apps.workbench.merging import Tally, add_cases, dicom_patient, listed_cases, merge, swap_image
+from demur.apps.workbench.browser_lists import restore_awaited
+from demur.apps.workbench.cases import Case, Details, FrozenRecord, Listed, Picture, State, base_name
+from demur.apps.workbench.desk import QuestionError
+from demur.apps.workbench.exams import Study, exam_details, gather, gather_study, header_texts, same_patient
+from demur.apps.workbench.merging import Tally, are_exams, listed_cases, merge, merge_exams, shuffled
+from demur.apps.workbench.pairing import beside, exact_matches, likely_matches
 from demur.apps.workbench.workspace import Workspace
-from demur.data.boxes import Box
-from demur.data.cohort import Account, SetAside
+from demur.data.cohort import Account, Cohort, SetAside
 from demur.data.labels import amount
 from demur.data.labels import listed as in_quotes
 from demur.errors import InputError
 from demur.files import content_key
-from demur.io.dicom.header import other_object, read_elements
+from demur.io.dicom.header import other_object
+from demur.io.exams import find_exams, name_exams
 from demur.io.formats import IMAGE_SUFFIXES, container_of, stem_of, why_unread
 from demur.io.layouts.manifest import CHECKSUM, read_manifest
 from demur.io.locating import is_clutter, names_masks, words_of
 from demur.io.reading import set_aside_in_words
-from demur.io.rows import ReadOptions, Row, assemble
+from demur.io.rows import Listing, ReadOptions, Row, assemble
 from demur.io.tables.cells import Upload
-from demur.io.tables.patient_ids import is_placeholder
+from demur.io.tables.table import has_column
 from demur.progress import Notices
 
-_TABLES = (".csv", ".tsv", ".txt", ".xlsx")
 _OPTION = r" (?:--[a-z]|[a-z_]+=)"
+_WITH_AN_OPTION = re.compile(rf"(?:^|(?<=[.?] ))(?:(?![.?] ).)*{_OPTION}.*?(?:[.?] |$)")
 _PAGE_ADVICE = (
-    "The page takes a UTF-8 or Excel table, with columns called image, id, label, patient, lesion, frame, xmin, "
-    "ymin, xmax and ymax."
+    "A manifest has columns called image, id, label, patient, exam, lesion, frame, xmin, ymin, xmax and ymax. For a "
+    "table of results by accession number or patient, use “Join labels”."
 )
 _MASKS = "The page takes boxes, not masks. Draw the box, or ask for this cohort to be opened on the server."
-
-_AUTHOR = "the browser's list"
-_FNV_START, _FNV_PRIME = 0x811C9DC5, 0x01000193
-_WITH_AN_OPTION = re.compile(rf"(?:^|(?<=[.?] ))(?:(?![.?] ).)*{_OPTION}.*?(?:[.?] |$)")
+_SAME, _OTHERS = "Yes, the same", "No, they are others"
 
 
 class DroppedImage(FrozenRecord):
@@ -62,20 +54,13 @@ class DroppedImage(FrozenRecord):
 
     path: str
     digest: str = Field("", pattern="^([0-9a-f]{64})?$")
-    patient: str = ""
+    study: Study = Study()
     set_aside: str = ""
 
 
-class QuestionError(InputError):
-    """Nothing was changed. The same drop, once the user has answered, goes through."""
-
-
-def _for_the_page(text: str) -> str:
+def without_options(text: str) -> str:
     """A message without its sentences about options, which a reader of the page does not have."""
-    shortened = _WITH_AN_OPTION.sub("", text).strip()
-    if shortened == text:
-        return text
-    return f"{shortened or re.split(_OPTION, text)[0].rpartition(',')[0] + '.'} {_PAGE_ADVICE}"
+    return _WITH_AN_OPTION.sub("", text).strip() or f"{re.split(_OPTION, text)[0].rpartition(',')[0]}."
 
 
 def _why_no_image(path: PurePosixPath, content: bytes) -> str:
@@ -88,275 +73,272 @@ def _why_no_image(path: PurePosixPath, content: bytes) -> str:
     return ""
 
 
-def _print(content: bytes) -> str:
-    value = _FNV_START
-    for byte in content:
-        value = (value ^ byte) * _FNV_PRIME & 0xFFFFFFFF
-    return f"print:{len(content)}-{value}"
-
-
-def restore_awaited(workspace: Workspace, content: bytes, digest: str) -> None:
-    """If this is the file of a case that was brought over, give it to that case."""
-    of_this_size = f"print:{len(content)}-", f"print:{len(content)}."
-    if workspace.database.value("SELECT 1 FROM views WHERE digest BETWEEN ? AND ?", *of_this_size):
-        awaited = _print(content)
-        with workspace.database.transaction():
-            for case in workspace.cases.showing(awaited):
-                swap_image(workspace.cases, case, awaited, digest, _AUTHOR)
-
-
 def upload_image(workspace: Workspace, path: str, content: bytes) -> DroppedImage:
-    if reason := _why_no_image(PurePosixPath(path), content):
+    reason, study = _why_no_image(PurePosixPath(path), content), Study()
+    if not reason and container_of(io.BytesIO(content)) == "dicom":
+        header = header_texts(content)
+        reason, study = other_object(header["SOPClassUID"]), Study.of(header)
+    if reason:
         return DroppedImage(path=path, set_aside=reason)
-    patient = ""
-    if container_of(io.BytesIO(content)) == "dicom":
-        try:
-            header = read_elements(io.BytesIO(content), path)
-        except InputError:  # Triage says what is wrong with it.
-            header = {}
-        if reason := other_object(str(header.get("SOPClassUID", ""))):
-            return DroppedImage(path=path, set_aside=reason)
-        own = str(header.get("PatientID") or "").strip()
-        identity = str(header.get("StudyInstanceUID") or "") if not own or is_placeholder(own) else own
-        patient = identity and dicom_patient(identity)
     digest = workspace.images.put(content, path)
     restore_awaited(workspace, content, digest)
-    return DroppedImage(path=path, digest=digest, patient=patient)
+    return DroppedImage(path=path, digest=digest, study=study)
 
 
-def _shared_ending(one: str, other: str) -> int:
-    pairs = zip(reversed(plain_path(one).split("/")[:-1]), reversed(plain_path(other).split("/")[:-1]), strict=False)
-    return next((count for count, (ours, theirs) in enumerate([*pairs, ("", "/")]) if ours != theirs))
+@dataclass
+class _Table:
+    """`digests` has the file of each image that the rows name, as far as that is settled."""
 
+    upload: Upload
+    listing: Listing
+    digests: dict[str, str] = field(default_factory=dict)
 
-def _pictures_called(name: str, cases: Sequence[Case]) -> list[Picture]:
-    return [own for case in cases for own in case.state.pictures if base_name(own.name) == base_name(name)]
+    @property
+    def name(self) -> str:
+        return self.upload.name
 
+    @property
+    def unpaired(self) -> list[Row]:
+        """A row with a checksum is paired by nothing else."""
+        return [row for row in self.listing.rows if row.image not in self.digests and not row.extra.get(CHECKSUM)]
 
-def _as_written(picture: Picture) -> Picture:
-    return picture.replace(name=picture.name.partition("/")[2])
+    @cached_property
+    def _checksum(self) -> str:
+        return hashlib.sha256(self.upload.content).hexdigest()
+
+    def stand_in(self, image: str) -> str:
+        """The same only for the same row of the same table, at the same place in a drop."""
+        return f"missing:{content_key(self.name, self._checksum, image)}"
 
 
 @dataclass
 class _Drop:
-    """`agreed` is the user's answer to the drop's questions, or None while they have not been asked."""
-
     workspace: Workspace
     images: Sequence[DroppedImage]
     author: str
-    agreed: bool | None
+    answers: Mapping[str, bool]
     tally: Tally = field(default_factory=Tally)
     notes: list[str] = field(default_factory=list)
-    waiting: list[str] = field(default_factory=list)
-    """Tables with rows whose images are still to come."""
-    by_name_alone: list[str] = field(default_factory=list)
-    replacing: list[str] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
+    """The files that a table has taken."""
+    filled: set[str] = field(default_factory=set)
+    """The files that went to cases that lacked them."""
 
-    def _in_this_drop(self, row: Row, by_name: Mapping[str, list[DroppedImage]]) -> DroppedImage | None:
-        named = by_name.get(base_name(row.image), [])
-        best = max((_shared_ending(row.image, own.path) for own in named), default=0)
-        fitting = {own.digest: own for own in named if _shared_ending(row.image, own.path) == best}
-        if len(fitting) > 1:
-            raise InputError(
-                f"{row.image} could be any of {in_quotes([own.path for own in fitting.values()])}. Nothing was added."
-            )
-        return next(iter(fitting.values()), None)
+    def __post_init__(self) -> None:
+        self.cases, self.by_digest = self.workspace.cases, {own.digest: own for own in self.images}
+        self.new = {digest for digest in self.by_digest if not self.cases.showing(digest)}
 
-    def _dropped_earlier(self, row: Row) -> str:
-        def may_be_theirs(case: Case) -> bool:
-            patient = case.state.details.patient.casefold()
-            return not (patient and row.patient) or patient.startswith("dicom-") or patient == row.patient.casefold()
+    def ask(self, key: str, question: str, yes: str = _SAME, no: str = _OTHERS) -> bool:
+        if key not in self.answers:
+            raise QuestionError(key, question, yes, no)
+        return self.answers[key]
 
-        earlier = list(filter(may_be_theirs, self.workspace.cases.with_file_called(row.image)))
-        sure = [
-            case for case in earlier if row.patient and case.state.details.patient.casefold() == row.patient.casefold()
-        ]
-        pictures = _pictures_called(row.image, sure or earlier)
-        best = max((_shared_ending(row.image, own.name) for own in pictures), default=0)
-        pictures = [own for own in pictures if _shared_ending(row.image, own.name) == best]
-        if len({own.digest for own in pictures}) != 1:
-            return ""
-        if not sure:
-            self.by_name_alone.append(row.image)
-        return pictures[0].digest if sure or self.agreed is not False else ""
+    def pair_surely(self, table: _Table) -> None:
+        rows, by_path = table.listing.rows, {own.path: own.digest for own in self.images}
+        for row in rows:
+            if (stated := row.extra.get(CHECKSUM, "").casefold()) in self.by_digest or self.cases.showing(stated):
+                table.digests[row.image] = stated
+        wanted = {row.image: beside(table.name, row.image) for row in table.unpaired}
+        found = exact_matches(wanted.values(), by_path)
+        table.digests |= {image: by_path[found[path]] for image, path in wanted.items() if path in found}
+        self.used.update(table.digests.values())
+        for image, digest in table.digests.items():
+            if digest in self.new:
+                for case in self.cases.showing(table.stand_in(image)):
+                    self.cases.swap_image(case, table.stand_in(image), digest, self.author)
 
-    def _digest(self, row: Row, by_name: Mapping[str, list[DroppedImage]]) -> str:
-        if stated := row.extra.pop(CHECKSUM, "").casefold():
-            known = self.workspace.cases.showing(stated) or any(own.digest == stated for own in self.images)
-            return stated if known else ""
-        if image := self._in_this_drop(row, by_name):
-            row.patient = row.patient or image.patient
-            return image.digest
-        return self._dropped_earlier(row)
-
-    def _refuse_shared_images(self, rows: Sequence[tuple[Row, str]]) -> None:
-        names = defaultdict(set)
-        for row, digest in rows:
-            names[digest, base_name(row.image)].add(plain_path(row.image))
-        dropped = defaultdict(set)
-        for image in self.images:
-            dropped[image.digest].add(image.path)
-        for (digest, _), own in names.items():
-            if digest and len(own) > max(len(dropped[digest]), 1):
-                raise InputError(
-                    f"The table names {in_quotes(sorted(own))}, and only one such file is here. Drop their folder."
-                )
-
-    def add_table(self, table: Upload) -> None:
-        listing, notices, by_name = read_manifest(table, ReadOptions()), Notices(quiet=True), defaultdict(list)
-        if listing.questions:
-            raise InputError(f"{table.name}: {' '.join(listing.questions)}")
-        for image in self.images:
-            for name in {base_name(image.path), stem_of(PurePosixPath(base_name(image.path)))}:
-                by_name[name].append(image)
-        found = [(row, self._digest(row, by_name)) for row in listing.rows]
-        self._refuse_shared_images(found)
-        rows = [
-            replace(
-                row,
-                path=Path(digest, row.image.lstrip("/")) if digest else Path(),
-                fault=_MASKS if row.mask and not row.box else row.fault,
-            )
-            for row, digest in found
-        ]
-        cohort = assemble(table.name, rows, notices, Account())
-        whole = [all(view.path.parts for view in views) for views in cohort.views]
-        incoming = listed_cases(
-            cohort.take(whole), self.workspace.predictor.card.classes, lambda view: view.path.parts[0]
+    def pair_within_the_drop(self, table: _Table) -> None:
+        """For a table that found none of its images where it says. One that found some has shown where they lie."""
+        files = {(own.path, ""): own.digest for own in self.images if own.digest not in self.used}
+        if table.digests or not (found := likely_matches((row.image for row in table.unpaired), files)):
+            return
+        first = min(found)
+        question = (
+            f"{table.name} names {amount(len(found), 'image')} by another path than these files have, such as {first} "
+            f"for {self.by_digest[found[first]].path}. Are they the same images?"
         )
-        named = [new.replace(pictures=tuple(map(_as_written, new.pictures))) for new in incoming]
-        merge(self.workspace.cases, named, table.name, self.author, self.tally)
-        self.used |= {own.digest for new in named for own in new.pictures}
-        self.notes += map(_for_the_page, [*listing.notes, *notices, *set_aside_in_words(listing.set_aside)])
-        if absent := [row.image for row, digest in found if not digest]:
-            self.waiting.append(table.name)
+        if self.ask(f"paths of {table.name}", question):
+            table.digests |= found
+            self.used.update(found.values())
+
+    def _earlier_files(self, row: Row) -> dict[tuple[str, str], str]:
+        def may_be_theirs(case: Case) -> bool:
+            patient = case.state.details.patient
+            return not (patient and row.patient and not case.state.details.study) or same_patient(patient, row.patient)
+
+        cases = filter(may_be_theirs, self.cases.with_file_called(row.image))
+        return {(own.name, own.digest): own.digest for case in cases for own in case.state.pictures}
+
+    def pair_with_earlier_drops(self, table: _Table) -> None:
+        """Not if one of the table's own images has a namesake there, which shows that those are another folder's."""
+        for row in (own for own in table.listing.rows if table.digests.get(own.image) in self.new):
+            namesakes = (own for case in self.cases.with_file_called(row.image) for own in case.state.pictures)
+            if any(own.digest not in self.new and not own.awaited for own in namesakes):
+                return
+        rows = [row for row in table.unpaired if not self.cases.showing(table.stand_in(row.image))]
+        wanted = {row.image: beside(table.name, row.image) if table.digests else row.image for row in rows}
+        earlier = {row.image: self._earlier_files(row) for row in rows}
+        likely = likely_matches(
+            wanted.values(), {file: own for files in earlier.values() for file, own in files.items()}
+        )
+        found = {image: likely[path] for image, path in wanted.items() if likely.get(path) in earlier[image].values()}
+        question = (
+            f"{table.name} names {amount(len(found), 'image')} that did not come with it: {in_quotes(sorted(found))}. "
+            "An earlier drop has files of those names. Are they the same patients' images?"
+        )
+        if found and self.ask(f"earlier than {table.name}", question):
+            table.digests |= found
+
+    def fill_gaps(self) -> None:
+        """Offers the new files to the cases that await an image of that path, or that have a damaged one."""
+        fresh = {(own.path, ""): own.digest for own in self.images if not self.cases.showing(own.digest)}
+        gaps = defaultdict(set)
+        for name in {own for path, _ in fresh for own in (path, stem_of(PurePosixPath(path)))}:
+            for case in self.cases.with_file_called(name):
+                for picture in case.state.pictures:
+                    if picture.awaited or self.workspace.triage.is_unreadable(case):
+                        gaps[picture.name].add(picture.digest)
+        found = {name: new for name, new in likely_matches(gaps, fresh).items() if len(gaps[name]) == 1}
+        if not found:
+            return
+        first = min(found)
+        question = (
+            f"The list lacks {amount(len(found), 'image')} with these files' names, as missing or damaged. Is "
+            f"{self.by_digest[found[first]].path} the image that was listed as {first}"
+            f"{', and so on' * (len(found) > 1)}? The cases would keep their labels and boxes."
+        )
+        if self.ask("gaps", question):
+            for name, new in found.items():
+                (old,) = gaps[name]
+                for case in self.cases.showing(old):
+                    self.cases.swap_image(case, old, new, self.author)
+            self.filled.update(found.values())
+            self.notes.append(f"The list got {amount(len(found), 'image')} that it lacked.")
+
+    def _listed(self, table: _Table, rows: Sequence[Row], notices: Notices) -> tuple[Cohort, list[Listed]]:
+        """A row's path is its digest, then its path in the drop."""
+        cohort, classes = assemble(table.name, rows, notices, Account()), self.workspace.predictor.card.classes
+        found = listed_cases(cohort, classes, lambda view: view.path.parts[0], lambda view: self._study(view.path))
+        return cohort, [
+            own.replace(pictures=tuple(view.replace(name=view.name.partition("/")[2]) for view in own.pictures))
+            for own in found
+        ]
+
+    def _study(self, path: Path) -> Study:
+        return image.study if (image := self.by_digest.get(path.parts[0])) else Study()
+
+    def _placed(self, table: _Table, row: Row) -> Row:
+        digest = table.digests.get(row.image) or table.stand_in(row.image)
+        path = Path(digest, beside(table.name, row.image).lstrip("/"))
+        study, extra = self._study(path), {name: cell for name, cell in row.extra.items() if name != CHECKSUM}
+        fault = _MASKS if row.mask and not row.box else row.fault
+        patient = row.patient or study.patient
+        return replace(row, path=path, fault=fault, extra=extra, patient=patient, study=study.key, side=study.side)
+
+    def add_table(self, table: _Table) -> None:
+        listing = replace(table.listing, rows=[self._placed(table, row) for row in table.listing.rows])
+        cohort, incoming = self._listed(table, listing.rows, notices := Notices(quiet=True))
+        if (as_exams := are_exams(self.cases, cohort, incoming, table.name)) is None:
+            question = (
+                f"In {table.name}, some patients have several images. Do they make exams? Then each exam gets one "
+                "answer, and a label that its rows agree on is the exam's."
+            )
+            as_exams = self.ask(f"exams in {table.name}", question, "Yes, exams", "No, each image is a case")
+        if as_exams:
+            find_exams(listing, {}, "exam")
+            name_exams(listing.rows, "exam", notices := Notices(quiet=True))
+            merge_exams(self.cases, *self._listed(table, listing.rows, notices), table.name, self.author, self.tally)
+        else:
+            merge(self.cases, incoming, table.name, self.author, self.tally)
+        self.notes += map(without_options, [*listing.notes, *notices, *set_aside_in_words(listing.set_aside)])
+        if absent := sorted({row.image for row in listing.rows} - table.digests.keys()):
             self.notes.append(
                 f"{table.name} names {amount(len(absent), 'image')} that did not come with it: {in_quotes(absent)}. "
-                "Drop them next, or drop the table and its images together."
+                "Their cases wait in the list, as “Image missing”, until you drop those files."
             )
 
-    def replace_damaged(self, image: DroppedImage) -> None:
-        cases = self.workspace.cases
-        damaged = [case for case in cases.with_file_called(image.path) if self.workspace.triage.is_unreadable(case)]
-        olds = {own.digest for own in _pictures_called(image.path, damaged)}
-        if len(olds) == 1 and not cases.showing(image.digest):
-            self.replacing.append(image.path)
-            for case in damaged if self.agreed is not False else ():
-                swap_image(cases, case, min(olds), image.digest, self.author)
+    def _gather_studies(self, added: Sequence[tuple[Case, DroppedImage]]) -> None:
+        """A study of one image is an exam too, if the list has others."""
+        keys = list(dict.fromkeys(image.study.key for _, image in added if image.study.key))
+        for case, image in added:
+            self.cases.update(case.number, study_key=image.study.key)
+        has_exams = self.workspace.database.value("SELECT 1 FROM cases WHERE exam NOTNULL")
+        if has_exams or any(len(self.cases.where("study_key = ?", key)) > 1 for key in keys):
+            for place in shuffled(len(keys)):
+                self.tally.counts["exams"] += len(gather_study(self.cases, keys[place], self.author))
+
+    def _gather_folders(self, added: Sequence[tuple[Case, DroppedImage]]) -> None:
+        folders = defaultdict(list)
+        for case, image in added:
+            if not image.study.key:
+                folders[posixpath.dirname(image.path)].append(case)
+        names = list(folders)
+        if len(names) < 2 or "" in names or all(len(own) == 1 for own in folders.values()):
+            return
+        question = f"These images lie in {len(names):,} folders, such as {min(names)}. Is each folder one exam?"
+        if not self.ask("folders", question, "Yes, exams", "No, each image is a case"):
+            self.notes.append("Folder names are not taken for labels or patients. A manifest can give them.")
+            return
+        for name in (names[place] for place in shuffled(len(names))):
+            details = exam_details([case.state.details for case in folders[name]], name.partition("/")[2] or name)
+            gather(self.cases, folders[name], details, self.author)
+        self.tally.counts["exams"] += len(names)
 
     def add_unlisted(self) -> None:
-        fresh: dict[str, State] = {}
-        namesakes = Counter(base_name(own.path) for own in self.images)
-        for image in (own for own in self.images if own.digest not in self.used):
-            if image.digest in fresh or self.workspace.cases.showing(image.digest):
-                self.tally.counts["known"] += 1
-            else:
-                path = PurePosixPath(image.path)
-                folder = path.parent if namesakes[base_name(image.path)] > 1 else PurePosixPath()
-                details = Details(id=str(folder / stem_of(path)), patient=image.patient)
-                fresh[image.digest] = State(details=details, pictures=(Picture(digest=image.digest, name=image.path),))
-        add_cases(self.workspace.cases, list(fresh.values()), self.author, self.tally)
-
-    def ask_if_in_doubt(self) -> None:
-        doubts = []
-        if self.by_name_alone:
-            doubts.append(
-                f"The table names images from an earlier drop: {in_quotes(self.by_name_alone)}. Only the names match."
-            )
-        if self.replacing:
-            doubts.append(f"The list has a damaged file with the name of {in_quotes(self.replacing)}.")
-        if doubts and self.agreed is None:
-            raise QuestionError(f"{' '.join(doubts)} Are these the same patients' images?")
+        unlisted = [own for own in self.images if own.digest not in self.used and own.digest not in self.filled]
+        fresh = list({own.digest: own for own in unlisted if not self.cases.showing(own.digest)}.values())
+        self.tally.counts.update(new=len(fresh), known=len(unlisted) - len(fresh))
+        namesakes, added = Counter(base_name(own.path) for own in self.images), []
+        for image in (fresh[place] for place in shuffled(len(fresh))):
+            path = PurePosixPath(image.path)
+            folder = path.parent if namesakes[base_name(image.path)] > 1 else PurePosixPath()
+            details = image.study.added_to(Details(id=str(folder / stem_of(path))))
+            state = State(details=details, pictures=(Picture(digest=image.digest, name=image.path),))
+            added.append((self.cases.add(state, self.author), image))
+        self._gather_studies(added)
+        self._gather_folders(added)
 
 
 def _is_manifest(table: Upload) -> bool:
     """A README is no reason to refuse a folder. A table that is meant as a manifest is."""
-    header = table.content.partition(b"\n")[0].lower()
-    return not table.name.casefold().endswith(".txt") or b"image" in header.replace(b"images", b"")
+    return table.suffix.casefold() != ".txt" or has_column(table, "image")
+
+
+def _read(upload: Upload) -> _Table:
+    listing = read_manifest(upload, ReadOptions())
+    if listing.questions:
+        raise InputError(f"{upload.name}: {' '.join(listing.questions)}")
+    return _Table(upload, listing)
 
 
 def take_drop(
-    workspace: Workspace, images: Sequence[DroppedImage], tables: Sequence[Upload], author: str, agreed: bool | None
-) -> dict[str, list[str]]:
-    """All of it or none: without their manifest, images would lose their boxes and patients."""
+    workspace: Workspace,
+    images: Sequence[DroppedImage],
+    uploads: Sequence[Upload],
+    author: str,
+    answers: Mapping[str, bool],
+) -> list[str]:
+    """All of it or none: without their manifest, images would lose their boxes and patients. Gives notes."""
     aside = [SetAside(own.path, own.set_aside) for own in images if own.set_aside]
-    aside += [SetAside(table.name, "a text that is no manifest") for table in tables if not _is_manifest(table)]
-    drop = _Drop(workspace, [own for own in images if not own.set_aside], author, agreed)
+    aside += [SetAside(own.name, "a text that is no manifest") for own in uploads if not _is_manifest(own)]
+    usable = [own for own in images if not own.set_aside]
     try:
+        tables = [_read(own) for own in uploads if _is_manifest(own)]
         with workspace.database.transaction():
-            for image in drop.images:
-                drop.replace_damaged(image)
-            for table in filter(_is_manifest, tables):
+            drop = _Drop(workspace, usable, author, answers)
+            for table in tables:
+                drop.pair_surely(table)
+            drop.fill_gaps()
+            for table in tables:
+                drop.pair_within_the_drop(table)
+                drop.pair_with_earlier_drops(table)
+            for table in tables:
                 drop.add_table(table)
             drop.add_unlisted()
-            drop.ask_if_in_doubt()
     except QuestionError:
         raise
     except InputError as error:
-        workspace.images.discard_unused(own.digest for own in drop.images)
-        raise InputError(_for_the_page(str(error))) from None
+        workspace.images.discard_unused(own.digest for own in usable)
+        raise InputError(f"Nothing was added. {without_options(str(error))} {_PAGE_ADVICE}") from None
     workspace.triage.images_arrived()
-    if not tables and any(len(PurePosixPath(own.path).parts) > 2 for own in drop.images):
-        drop.notes.append("Folder names are not taken for labels or patients. A manifest can give them.")
-    return {"notes": [*drop.tally.in_words(), *drop.notes, *set_aside_in_words(aside)], "waiting": drop.waiting}
-
-
-class OldView(BaseModel):
-    """A browser's list has no pixels. `print` is the file's size and FNV-1a hash."""
-
-    image: str
-    box: Box | None = None
-    frame: int | None = None
-    print: str = ""
-
-
-class OldCase(BaseModel):
-    id: str
-    label: str = ""
-    patient: str = ""
-    error: str = ""
-    result: dict[str, Any] | None = None
-    views: list[OldView]
-
-
-def _state(old: OldCase) -> State:
-    pictures = tuple(
-        Picture(
-            digest=f"print:{own.print}" if own.print else f"missing:{content_key(old.patient, own.image)}",
-            name=own.image,
-            frame=own.frame,
-            box=own.box,
-        )
-        for own in old.views
-    )
-    # That page showed the answer beside every label.
-    opinions = (Opinion(label=old.label, author=_AUTHOR, at=now(), blind=False),) if old.label else ()
-    return State(details=Details(id=old.id, patient=old.patient), pictures=pictures, opinions=opinions)
-
-
-def _brought_before(cases: Cases, state: State) -> Case | None:
-    for case in cases.where("id = ?", state.details.id):
-        first = cases.history(case.number)[0].state
-        if (first.details, first.pictures) == (state.details, state.pictures):
-            return case
-    return None
-
-
-def bring_over(workspace: Workspace, model: str, old_cases: Sequence[OldCase]) -> str:
-    """Every case, label and result. Bringing a list over again adds only what is new."""
-    cases, added = workspace.cases, 0
-    with workspace.database.transaction():
-        for old in old_cases:
-            state = _state(old)
-            known = _brought_before(cases, state)
-            case = known or cases.add(state, _AUTHOR)
-            added += not known
-            held = {own.label for change in cases.history(case.number) for own in change.state.opinions}
-            if old.label and old.label not in held:
-                labelled = case.state.replace(opinions=case.state.opinions + state.opinions)
-                cases.change(case.number, "file", labelled, _AUTHOR)
-            if old.result and not known:
-                workspace.triage.store(model, case.number, state, StoredResult(answer=old.result | {"model": model}))
-    workspace.triage.images_arrived()
-    return f"{amount(added, 'case')} brought over from this browser's list. Drop their images again to see them."
+    return [*drop.tally.in_words(), *drop.notes, *set_aside_in_words(aside)]

@@ -1,117 +1,142 @@
-"""The exams among a workspace's cases: the images of a DICOM study, scored together."""
+"""Which images make an exam: a DICOM study or one side of it, or the rows that a manifest groups."""
 
+import io
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from demur.apps.workbench.cases import Case, State, StoredResult
-from demur.apps.workbench.workspace import Workspace
-from demur.data.case import Part, View
+from demur.apps.workbench.cases import Case, Cases, Details, FrozenRecord, State
+from demur.errors import InputError
 from demur.files import content_key
-from demur.io.exams import sides_apart
-from demur.model.card import Boxes, Certificate
-from demur.model.decide import Decider
-from demur.model.predictor import Predictor
-from demur.model.scoring import ScoredCase
-from demur.model.table import answer_for
+from demur.io.dicom.header import dicom_header, read_elements, reading_elements
+from demur.io.exams import side_named, sides_apart
+from demur.io.tables.patient_ids import is_placeholder
+
+_READ = (
+    *("SOPClassUID", "Modality", "Manufacturer", "SeriesDescription", "PatientID", "IssuerOfPatientID"),
+    *("StudyInstanceUID", "StudyDate", "AccessionNumber", "InstanceNumber", "ImageLaterality", "Laterality"),
+)
 
 
-class Arrival(NamedTuple):
-    """An image that the node received, in the state in which it is tested."""
-
-    case: Case
-    tested: State
-    study_uid: str
-    side: str
+def text_of(header: Any, name: str) -> str:
+    """As it was sent. pydicom splits a text at each backslash."""
+    value = header.get(name) or ""
+    return "\\".join(map(str, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
 
 
-class Exam(NamedTuple):
-    """A study's images, or those of one side of it, in order of arrival."""
-
-    images: Sequence[Arrival]
-
-    @property
-    def number(self) -> int:
-        return self.images[0].case.number
-
-    @property
-    def side(self) -> str:
-        sides = {image.side for image in self.images}
-        return sides.pop() if len(sides) == 1 else ""
-
-    @property
-    def inputs(self) -> str:
-        return content_key([(image.case.number, image.tested.inputs) for image in self.images])
+def header_texts(file: bytes | Path) -> dict[str, str]:
+    """Empty texts for a damaged header. Triage says what is wrong with it."""
+    with suppress(InputError), reading_elements(""):
+        header = dicom_header(file) if isinstance(file, Path) else read_elements(io.BytesIO(file), "")
+        return {name: text_of(header, name).strip() for name in _READ}
+    return dict.fromkeys(_READ, "")
 
 
-def as_tested(workspace: Workspace, case: Case) -> State:
-    """With the boxes that it came with, or its first if the model needs one. A later box may have chased an answer."""
-    needs_box = workspace.predictor.needs_box
-    files = [picture.digest for picture in case.state.pictures]
-    history = workspace.cases.history(case.number)
-    states = [change.state for change in history if [own.digest for own in change.state.pictures] == files]
-    usable = (state for state in states if all(not own.fault and (own.box or not needs_box) for own in state.pictures))
-    return next(usable, case.state)
+def dicom_patient(identity: str) -> str:
+    """The name of a patient who is known only by a study. Release 0.2.0 also named dropped files' patients so."""
+    return f"dicom-{content_key(identity.casefold())[:10]}"
 
 
-def _split(images: Iterable[Arrival], field: str) -> list[list[Arrival]]:
-    groups = defaultdict(list)
-    for image in images:
-        groups[getattr(image, field)].append(image)
-    return list(groups.values())
+def without_issuer(patient: str) -> str:
+    return re.sub(r" \(.*\)$", "", patient)
 
 
-def exams_of(workspace: Workspace, study: str) -> list[Exam]:
-    """In order of arrival. Studies with one patient, date and accession number are told apart by their UIDs."""
-    rows = workspace.database.rows("SELECT number, study_uid, side FROM instances WHERE study = ? ORDER BY 1", study)
-    images = [Arrival(case := workspace.cases[row[0]], as_tested(workspace, case), *row[1:]) for row in rows]
-    exams = []
-    for own in _split(images, "study_uid") if all(image.study_uid for image in images) else [images]:
-        exams += _split(own, "side") if sides_apart(image.side for image in own) else [own]
-    return sorted(map(Exam, exams), key=lambda exam: exam.number)
+def same_patient(one: str, other: str) -> bool:
+    def names(patient: str) -> set[str]:
+        return {patient.casefold(), dicom_patient(without_issuer(patient))}
+
+    return one.casefold() in names(other) or other.casefold() in names(one)
 
 
-def tested_certificate(predictor: Predictor, boxes: Boxes) -> Certificate:
-    """The exams' own. Failing that, provisional thresholds: the images', applied to the exam's score."""
-    own, of_images = predictor.certificate_for("exam", boxes), predictor.certificate_for("image", boxes)
-    return own if own.in_force else of_images.model_copy(update={"scope": own.scope})
+def _iso_date(dicom_date: str) -> str:
+    return "-".join(found.groups()) if (found := re.match(r"(\d{4})(\d\d)(\d\d)\b", dicom_date)) else ""
 
 
-def exam_views(workspace: Workspace, exam: Exam) -> list[View]:
-    """One for each image, read from the disk when it is needed. An image that is gone is unreadable."""
-    views = []
-    for image in exam.images:
-        picture, name = image.tested.pictures[0], image.case.state.details.id
-        path, part = workspace.images.path(picture.digest), Part("exam", str(image.case.number), name, "")
-        views.append(View(path or Path(name), picture.frame, picture.box, content=None if path else b"", part=part))
-    return views
+class Study(FrozenRecord):
+    """What a DICOM header says of an image's exam. `key` is empty if it names no study."""
 
+    key: str = ""
+    patient: str = ""
+    name: str = ""
+    date: str = ""
+    accession: str = ""
+    side: str = ""
 
-def score_exam(workspace: Workspace, exam: Exam) -> tuple[StoredResult, ScoredCase | None]:
-    """Stores the result, whose tier may be provisional, and so is never sent. There is no case if the model failed."""
-    predictor, views = workspace.predictor, exam_views(workspace, exam)
-    case: ScoredCase | None
-    try:
-        (case,) = predictor.score([views], fingerprint=True)
-        certificate = tested_certificate(predictor, case.boxes)
-        tested = Decider.of(predictor.card, certificate).decide(predictor.measure([case], certificate))
-        result = StoredResult(
-            answer=answer_for(predictor, views, case, "") | {"tier": tested.tier[0], "reason": tested.reason[0]},
-            absent=not all(view.on_disk for view in views),
-            fingerprints=tuple(sorted(case.check.fingerprints)),
+    @classmethod
+    def of(cls, header: dict[str, str]) -> "Study":
+        own_id, uid, accession = header["PatientID"], header["StudyInstanceUID"], header["AccessionNumber"]
+        if own_id and not is_placeholder(own_id):
+            patient = f"{own_id} ({header['IssuerOfPatientID']})" if header["IssuerOfPatientID"] else own_id
+        else:
+            patient = uid and dicom_patient(uid)
+        return cls(
+            key=uid and content_key(patient, uid),
+            patient=patient,
+            name=uid and f"{header['StudyDate']} {accession or content_key(uid)[:6]}".strip(),
+            date=_iso_date(header["StudyDate"]),
+            accession=accession,
+            side=side_named(header["ImageLaterality"] or header["Laterality"]),
         )
-    except Exception as error:  # noqa: BLE001 (one exam must not end the triage of all the others)
-        case, result = None, StoredResult(error=f"This exam could not be triaged ({type(error).__name__}).")
-    row = predictor.answer_key, exam.number, exam.inputs, not (result.absent or result.error), result.model_dump_json()
-    workspace.database.write("REPLACE INTO exam_results VALUES (?, ?, ?, ?, ?)", *row)
-    return result, case
+
+    def added_to(self, details: Details) -> Details:
+        """A patient that a table names stays."""
+        own = self.model_dump(include={"date", "accession", "side"})
+        return details.replace(patient=details.patient or self.patient, study=self.name, **own)
 
 
-def stored_result(workspace: Workspace, exam: Exam) -> StoredResult | None:
-    """None too if images were missing then, and are all back."""
-    query = "SELECT result FROM exam_results WHERE model = ? AND number = ? AND inputs = ?"
-    if not (text := workspace.database.value(query, workspace.predictor.answer_key, exam.number, exam.inputs)):
-        return None
-    result = StoredResult.model_validate_json(text)
-    return None if result.absent and all(view.on_disk for view in exam_views(workspace, exam)) else result
+def exam_details(images: Sequence[Details], name: str = "") -> Details:
+    """What an exam's images have in common. With no `name`, it is called by its study."""
+
+    def common(values: Collection[str]) -> str:
+        return min(values) if len(set(values)) == 1 else ""
+
+    study, side = common([own.study for own in images]), common([own.side for own in images])
+    accession = common([own.accession or own.extra.get("accession", "") for own in images])
+    return Details(
+        id=name or " ".join(filter(None, [accession or f"study {study.rpartition(' ')[2]}", side])),
+        patient=images[0].patient,
+        split=images[0].split,
+        study=study,
+        date=common([own.date for own in images]) or _iso_date(study),
+        accession=accession,
+        side=side,
+        extra={"plan": plan} if (plan := images[0].plan) else {},
+    )
+
+
+def gather(cases: Cases, images: Sequence[Case], details: Details, author: str, taken: Collection[int] = ()) -> Case:
+    """The exam of these images: one that some of them are in and that is not `taken`, or else a new one.
+
+    An exam's label is for the images that it had, so it is set aside if images move between exams.
+    """
+    before = [image.exam for image in images if image.exam]
+    if free := [number for number in before if number not in taken]:
+        number = max(sorted(set(free)), key=free.count)
+    else:
+        removed = all(image.state.removed for image in images)
+        number = cases.add(State(details=details, pictures=(), removed=removed), author).number
+    if moving := [image for image in images if image.exam != number]:
+        cases.put_in_exam(number, moving)
+    for exam in map(cases.__getitem__, set(before) if set(before) - {number} else ()):
+        if readers := [own for own in exam.state.opinions if not own.by_file or own.joined]:
+            kept = tuple(own for own in exam.state.opinions if own not in readers)
+            cases.change(exam.number, "regrouped", exam.state.replace(opinions=kept), author)
+    return cases[number]
+
+
+def gather_study(cases: Cases, key: str, author: str) -> list[Case]:
+    """The exams of a DICOM study, brought up to date. Left and right are two if every image says which it shows."""
+    images, groups, exams = cases.where("study_key = ?", key), defaultdict(list), []
+    apart = sides_apart(image.state.details.side for image in images)
+    for image in images:
+        groups[apart and image.state.details.side].append(image)
+    for own in groups.values():
+        details = exam_details([image.state.details for image in own])
+        exam = gather(cases, own, details, author)
+        if exam.state.details.side != details.side:
+            exam = cases.change(exam.number, "file", exam.state.replace(details=details), author)
+        exams.append(exam)
+    return exams

@@ -1,34 +1,31 @@
-"""Cases to and from manifests. A file's case is matched to a known one by content, or added."""
+"""Cases from manifests. A file's case is matched to a known one by content, or added."""
 
-import io
 import random
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-import pandas as pd
-
 from demur.apps.workbench.cases import Case, Cases, Details, Listed, Opinion, Picture, State, now
-from demur.apps.workbench.workspace import Images, Workspace
-from demur.data.boxes import Box
+from demur.apps.workbench.exams import Study, exam_details, gather, header_texts, same_patient
+from demur.apps.workbench.workspace import Workspace
 from demur.data.case import View
 from demur.data.cohort import Cohort
-from demur.data.labels import amount, class_key
+from demur.data.exams import Per, exam_rows, lacks_a_lesions_label
+from demur.data.labels import amount, class_key, spelt_as
 from demur.data.labels import listed as in_quotes
-from demur.errors import InputError
+from demur.data.policy import label_source
+from demur.errors import option
 from demur.files import content_key
-from demur.io.formats import stem_of
-from demur.io.layouts.manifest import BLIND, CHECKSUM, READER, TIME
-from demur.io.tables.cells import number_text, write_csv
+from demur.io.exams import has_exam_column
+from demur.io.formats import is_dicom, stem_of
+from demur.io.layouts.manifest import BLIND, READER, SOURCE, TIME
+from demur.io.tables.table import key
 
 _SAME_LESION = 0.1
 """The least overlap at which two boxes on one image are taken for one lesion."""
-_READERS_COLUMNS = READER, TIME, BLIND
-_WITHHELD = "label_withheld"
-"""The export's column that says why a case's label is left empty."""
-
-_ALWAYS = ["image", "id", "label"]
+WITHHELD, IMAGE_LABEL, OF_EXAM = "label_withheld", "image_label", "of_exam"
+_WRITTEN_BY_EXPORT = READER, TIME, BLIND, WITHHELD, IMAGE_LABEL, OF_EXAM, "box_source"
 
 
 def _places(pictures: Sequence[Picture]) -> list[str]:
@@ -36,8 +33,9 @@ def _places(pictures: Sequence[Picture]) -> list[str]:
 
 
 def _may_be_one(new: Details, old: Details) -> bool:
-    pairs = (new.patient, old.patient), (new.lesion, old.lesion), (new.plan, old.plan)
-    return all(not (ours and theirs) or ours.casefold() == theirs.casefold() for ours, theirs in pairs)
+    pairs = (new.lesion, old.lesion), (new.plan, old.plan)
+    agree = all(not (ours and theirs) or ours.casefold() == theirs.casefold() for ours, theirs in pairs)
+    return agree and (not (new.patient and old.patient) or same_patient(new.patient, old.patient))
 
 
 def _has_own_id(new: Listed) -> bool:
@@ -89,18 +87,26 @@ def _matches(cases: Cases, incoming: Sequence[Listed], source: str) -> dict[int,
     return found
 
 
+def source_in(extra: Mapping[str, str]) -> str:
+    return next((label_source(cell) for name, cell in extra.items() if key(name) == key(SOURCE)), "")
+
+
 def _opinion(new: Listed, source: str) -> Opinion:
     """An exported manifest says who gave each label."""
-    author, at, blind = (new.details.extra.get(name, "") for name in _READERS_COLUMNS)
-    is_blind = {"yes": True, "no": False}.get(blind)
+    extra = new.details.extra
     return Opinion(
-        label=new.label, author=author or PurePosixPath(source).name, at=at or now(), blind=is_blind, by_file=True
+        label=new.label,
+        author=extra.get(READER) or PurePosixPath(source).name,
+        at=extra.get(TIME) or now(),
+        blind={"yes": True, "no": False}.get(extra.get(BLIND, "")),
+        source=source_in(extra),
+        by_file=True,
     )
 
 
 def _details(new: Details, old: Details | None) -> Details:
     """What the file leaves empty stays as it was."""
-    extra = {name: cell for name, cell in new.extra.items() if name not in (*_READERS_COLUMNS, _WITHHELD, "box_source")}
+    extra = {name: cell for name, cell in new.extra.items() if name not in _WRITTEN_BY_EXPORT}
     if old is None:
         return new.replace(extra=extra)
     given = {name: value for name, value in new if value}
@@ -118,11 +124,11 @@ def _merged(old: State, new: Listed, source: str) -> State:
     erases_boxes = not any(own.box or own.fault for own in new.pictures) and any(own.box for own in pictures)
     moved = _places(new.pictures) != _places(before.pictures if before else pictures)
     other_faults = before and [own.fault for own in before.pictures] != [own.fault for own in new.pictures]
-    hides_fault = new.details.extra.get(_WITHHELD)  # An export has no cell for the fault itself.
+    hides_fault = new.details.extra.get(WITHHELD)  # An export has no cell for the fault itself.
     if ((moved and not erases_boxes) or (other_faults and not hides_fault)) and not _drawn_on(old, new):
         pictures = new.pictures
-    if new.label not in ("", old.label, before and before.label):
-        opinions = (*(own for own in opinions if not own.by_file), _opinion(new, source))
+    if new.label and class_key(new.label) not in map(class_key, (old.label, before.label if before else "")):
+        opinions = (*(own for own in opinions if own.joined or not own.by_file), _opinion(new, source))
     details = old.details if before and before.details == new.details else _details(new.details, old.details)
     return old.replace(details=details, pictures=pictures, opinions=opinions, listed=old.listed | {source: new})
 
@@ -146,82 +152,115 @@ class Tally:
             "The file no longer gives a label, and the earlier one stays, for": before
             and before.label
             and not row.label,
-            "Another patient for": old.details.patient not in ("", new.details.patient),
+            "Another patient for": old.details.patient and not same_patient(old.details.patient, new.details.patient),
             "Still removed from the list:": new.removed,
         }
-        self.counts["known"] += 1
         for what in filter(moved.get, moved):
             self.changed.setdefault(what, []).append(new.details.id)
 
     def in_words(self) -> list[str]:
-        known = f", and {self.counts['known']:,} already in the list" if self.counts["known"] else ""
+        counts, noun = self.counts, "image" if self.counts["exams"] else "case"
+        known = f", and {counts['known']:,} already in the list" if counts["known"] else ""
+        exams = f" They are in {amount(counts['exams'], 'exam')}." if counts["exams"] else ""
         changes = (f"{what} {amount(len(ids), 'case')}: {in_quotes(ids)}." for what, ids in self.changed.items())
-        return [f"{amount(self.counts['new'], 'case')} added{known}.", *changes]
+        return [f"{amount(counts['new'], noun)} added{known}.{exams}", *changes]
 
 
-def add_cases(cases: Cases, states: Sequence[State], author: str, tally: Tally) -> None:
-    """In random order, so that the order of blind reading owes nothing to how the file was sorted."""
-    for state in random.sample(states, len(states)):
-        cases.add(state, author)
-    tally.counts["new"] += len(states)
+def shuffled(count: int) -> list[int]:
+    """Cases are added in random order, so that the order of blind reading owes nothing to how a file was sorted."""
+    return random.sample(range(count), count)
 
 
-def merge(cases: Cases, incoming: Sequence[Listed], source: str, author: str, tally: Tally) -> None:
-    """Call it inside a transaction. No case is ever deleted."""
-    found, fresh = _matches(cases, incoming, source), []
-    for place, new in enumerate(incoming):
-        if case := found.get(place):
-            if (state := _merged(case.state, new, source)) != case.state:
-                cases.change(case.number, "file", state, author)
-            tally.compare(case.state, state, new, source)
-        else:
-            details = _details(new.details, None)
-            opinions = (_opinion(new, source),) if new.label else ()
-            fresh.append(State(details=details, pictures=new.pictures, opinions=opinions, listed={source: new}))
-    add_cases(cases, fresh, author, tally)
+def _update(cases: Cases, case: Case, new: Listed, source: str, author: str, tally: Tally) -> Case:
+    state = _merged(case.state, new, source)
+    tally.compare(case.state, state, new, source)
+    return case if state == case.state else cases.change(case.number, "file", state, author)
 
 
-def swap_image(cases: Cases, case: Case, old: str, new: str, author: str) -> None:
-    """Give a case the file with the digest `new`, wherever it had `old`."""
-
-    def swapped(pictures: Sequence[Picture]) -> tuple[Picture, ...]:
-        return tuple(own.replace(digest=new) if own.digest == old else own for own in pictures)
-
-    listed = {name: own.replace(pictures=swapped(own.pictures)) for name, own in case.state.listed.items()}
-    cases.change(case.number, "image", case.state.replace(pictures=swapped(case.state.pictures), listed=listed), author)
-
-
-def dicom_patient(identity: str) -> str:
-    """The same name for the same header in every drop and every cohort, without showing the id."""
-    return f"dicom-{content_key(identity.casefold())[:10]}"
+def merge(cases: Cases, incoming: Sequence[Listed], source: str, author: str, tally: Tally) -> list[Case]:
+    """Each listed case as it now stands. Call it inside a transaction. No case is ever deleted."""
+    found = _matches(cases, incoming, source)
+    tally.counts.update(known=len(found), new=len(incoming) - len(found))
+    merged = {place: _update(cases, found[place], incoming[place], source, author, tally) for place in sorted(found)}
+    for place in (own for own in shuffled(len(incoming)) if own not in found):
+        new = incoming[place]
+        opinions = (_opinion(new, source),) if new.label else ()
+        state = State(details=_details(new.details, None), pictures=new.pictures, opinions=opinions)
+        merged[place] = cases.add(state.replace(listed={source: new}), author)
+    return [merged[place] for place in range(len(incoming))]
 
 
-def listed_cases(cohort: Cohort, classes: Sequence[str], digest_of: Callable[[View], str]) -> list[Listed]:
+def _exam_as_listed(name: str, images: Sequence[Listed]) -> Listed:
+    """Its rows' label is the exam's only if they agree on it, and no box lacks one."""
+    details, labelled = exam_details([own.details for own in images], name), [own for own in images if own.label]
+    boxed = [any(picture.box for picture in own.pictures) for own in images]
+    is_partial = not details.plan and lacks_a_lesions_label([own.label for own in images], boxed)
+    if len({own.label for own in labelled}) != 1 or is_partial:
+        return Listed(details=details, pictures=())
+    extra = min((own.details.extra for own in labelled), key=lambda cells: cells.get(BLIND) != "no")
+    about = {name: cell for name, cell in extra.items() if name in (READER, TIME, BLIND) or key(name) == key(SOURCE)}
+    return Listed(details=details.replace(extra=details.extra | about), pictures=(), label=labelled[0].label)
+
+
+def merge_exams(
+    cases: Cases, cohort: Cohort, incoming: Sequence[Listed], source: str, author: str, tally: Tally
+) -> None:
+    """For a cohort that was read by exam, and its `incoming` cases. Rows whose labels differ keep them as images'."""
+    groups, listed = exam_rows(cohort, "exam"), list(incoming)
+    exams = []
+    for rows in groups:
+        images = [incoming[row] for row in rows]
+        is_a_study = cohort.keys[rows[0]].exam.startswith("study-") and all(own.details.study for own in images)
+        exams.append(exam := _exam_as_listed("" if is_a_study else cohort.keys[rows[0]].exam, images))
+        if exam.label:
+            for row in rows:
+                listed[row] = listed[row].replace(label="")
+        elif any(own.label for own in images):
+            tally.changed.setdefault("The labels are the images', and the exam has none, for", []).append(
+                exam.details.id
+            )
+    merged, taken = merge(cases, listed, source, author, tally), set[int]()
+    for place in shuffled(len(groups)):
+        new = exams[place]
+        found = gather(cases, [merged[row] for row in groups[place]], _details(new.details, None), author, taken)
+        _update(cases, found, new, source, author, tally if found.state.listed or found.state.opinions else Tally())
+        taken.add(found.number)
+    tally.counts["exams"] += len(groups)
+
+
+def are_exams(cases: Cases, cohort: Cohort, incoming: Sequence[Listed], source: str) -> bool | None:
+    """For a cohort that was read image by image. None if only the user can tell whose its labels are."""
+    known = list(_matches(cases, incoming, source).values())
+    if any(source in cases[exam].state.listed for exam in {case.exam for case in known if case.exam}):
+        return True
+    if has_exam_column(list(cohort.extra)):
+        return None if any(not case.exam and case.state.opinions for case in known) else True
+    files = defaultdict(set)
+    for new in incoming:
+        if new.details.patient and not any(picture.box for picture in new.pictures):
+            files[new.details.patient.casefold()].add(new.pictures[0].digest)
+    return None if any(len(own) > 1 for own in files.values()) else False
+
+
+def listed_cases(
+    cohort: Cohort, classes: Sequence[str], digest_of: Callable[[View], str], study_of: Callable[[View], Study]
+) -> list[Listed]:
     """Labels take the model's spelling."""
-    spelling, found = {class_key(name): name for name in classes}, []
-    extras = cohort.extra.to_dict("index")
-    for row, (case, key, views) in enumerate(zip(cohort.cases.itertuples(), cohort.keys, cohort.views, strict=True)):
-        from_header = case.patient and key.patient != case.patient.casefold()
-        details = Details(
-            id=case.id,
-            patient=dicom_patient(key.patient) if from_header else case.patient,
-            lesion=key.lesion,
-            split=case.split,
-            extra=extras[row],
-        )
+    extras, found = cohort.extra.to_dict("index"), []
+    for row, (case, known, views) in enumerate(zip(cohort.cases.itertuples(), cohort.keys, cohort.views, strict=True)):
+        from_header = known.patient != case.patient.casefold()
+        patient = "" if from_header else case.patient
+        details = Details(id=case.id, patient=patient, lesion=known.lesion, split=case.split, extra=extras[row])
         pictures = tuple(
             Picture(
                 digest=digest_of(view),
                 name=view.path.as_posix(),
-                frame=view.frame,
-                box=view.box,
-                stated_size=view.stated_size,
-                mpp=view.mpp,
-                fault=view.fault,
+                **{name: getattr(view, name) for name in ("frame", "box", "stated_size", "mpp", "spacing", "fault")},
             )
             for view in views
         )
-        found.append(Listed(details=details, pictures=pictures, label=spelling.get(class_key(case.label), case.label)))
+        details = study_of(views[0]).added_to(details)
+        found.append(Listed(details=details, pictures=pictures, label=spelt_as(classes, case.label)))
     return found
 
 
@@ -235,12 +274,12 @@ def _mend_images(workspace: Workspace, incoming: Sequence[Listed], source: str) 
                 same_row = source in case.state.listed and case.state.details.id == new.details.id
                 for old in case.state.pictures if same_row else ():
                     if old.name == picture.name and (old.awaited or workspace.triage.is_unreadable(case)):
-                        swap_image(workspace.cases, case, old.digest, picture.digest, Path(source).name)
+                        workspace.cases.swap_image(case, old.digest, picture.digest, Path(source).name)
 
 
 def _no_longer_listed(workspace: Workspace, incoming: Sequence[Listed], source: str) -> list[str]:
     digests = {picture.digest for new in incoming for picture in new.pictures}
-    states = (case.state for case in workspace.cases.where("NOT removed") if source in case.state.listed)
+    states = (own.state for own in workspace.cases.where("images ISNULL AND NOT removed") if source in own.state.listed)
     gone = [own.details.id for own in states if not any(picture.digest in digests for picture in own.pictures)]
     if not gone:
         return []
@@ -250,95 +289,33 @@ def _no_longer_listed(workspace: Workspace, incoming: Sequence[Listed], source: 
     ]
 
 
-def open_cohort(workspace: Workspace, cohort: Cohort, source: Path | None) -> list[str]:
-    """Its files stay where they are. Gives what changed, in words."""
+def open_cohort(workspace: Workspace, read: Callable[[Per], Cohort], source: Path | None, per: Per | None) -> list[str]:
+    """Its files stay where they are. Without `per`, an `exam` column makes exams. Gives what changed, in words."""
+    cases, classes, cohort = workspace.cases, workspace.predictor.card.classes, read(per or "image")
     name, tally = source.resolve().as_posix() if source else cohort.name, Tally()
 
     def digest_of(view: View) -> str:
         if digest := workspace.images.link(view.path):
             return digest
-        earlier = (own for case in workspace.cases.with_file_called(view.path.name) for own in case.state.pictures)
+        earlier = (own for case in cases.with_file_called(view.path.name) for own in case.state.pictures)
         return next(
             (own.digest for own in earlier if own.name == view.path.as_posix()),
             f"missing:{content_key(str(view.path))}",
         )
 
+    def study_of(view: View) -> Study:
+        return Study.of(header_texts(view.path)) if is_dicom(view.path) else Study()
+
     with workspace.database.transaction():
-        incoming = listed_cases(cohort, workspace.predictor.card.classes, digest_of)
+        incoming = listed_cases(cohort, classes, digest_of, study_of)
         _mend_images(workspace, incoming, name)
-        merge(workspace.cases, incoming, name, Path(name).name, tally)
+        as_exams = per == "exam" if per else are_exams(cases, cohort, incoming, name)
+        if as_exams and not per:
+            incoming = listed_cases(cohort := read("exam"), classes, digest_of, study_of)
+        if as_exams:
+            merge_exams(cases, cohort, incoming, name, Path(name).name, tally)
+        else:
+            merge(cases, incoming, name, Path(name).name, tally)
     workspace.triage.images_arrived()
-    return [*tally.in_words(), *_no_longer_listed(workspace, incoming, name)]
-
-
-def _why_withheld(state: State) -> str:
-    """Why a case's label can't be used, or nothing. Without its box, a faulty case would pass for a whole frame."""
-    if state.removed:
-        return "removed"
-    return "faulty annotation" if any(picture.fault for picture in state.pictures) else ""
-
-
-def _who_labelled(state: State) -> dict[str, str]:
-    if why := _why_withheld(state):
-        return {_WITHHELD: why}
-    opinions = state.opinions if state.label else ()
-    known = [own.blind for own in state.deciding if opinions and own.blind is not None]
-    blind = "yes" if any(known) else "no" if known and not state.blind else ""
-    return {
-        READER: " and ".join(own.author for own in opinions),
-        TIME: max((own.at for own in opinions), default=""),
-        BLIND: blind,
-    }
-
-
-def _view_cells(picture: Picture, images: Images) -> dict[str, str]:
-    numbers = dict(
-        zip(("frame", *Box._fields, "mpp"), (picture.frame, *(picture.box or [None] * 4), picture.mpp), strict=True)
-    )
-    cells = {name: "" if value is None else number_text(value) for name, value in numbers.items()}
-    own = images.last_place(picture.digest) or picture.name
-    return {"image": str(own), **cells, CHECKSUM: "" if picture.awaited else picture.digest}
-
-
-def _rows(states: list[State], images: Images) -> Iterator[dict[str, str]]:
-    """Names are made to differ, as rows that share one would be read as one case or one patient."""
-    ids, lesions = Counter[str](), Counter[tuple[str, str]]()
-    for state in states:
-        details = state.details
-        ids[details.id] += 1
-        name = details.id if ids[details.id] == 1 else f"{details.id} ({ids[details.id]})"
-        lesion = details.lesion or (name if len(state.pictures) > 1 else "")
-        lesions[details.patient.casefold(), lesion] += 1
-        if lesion and (count := lesions[details.patient.casefold(), lesion]) > 1:
-            lesion = f"{lesion} ({count})"
-        label = "" if _why_withheld(state) else state.label
-        front = {"id": name, "label": label, "patient": details.patient, "lesion": lesion, "split": details.split}
-        for picture in state.pictures:
-            cells = _view_cells(picture, images)
-            study = {"study": details.study} if details.study else {}
-            yield {"image": cells["image"]} | front | cells | study | details.extra | _who_labelled(state)
-
-
-def _states(workspace: Workspace, plan: str) -> Iterator[State]:
-    """A plan's cases, or all that arrived outside a plan. One that a plan drew later is among both."""
-    for case in workspace.cases.where("plan = ? OR ? = ''", plan, plan):
-        if case.state.details.plan == plan:
-            yield case.state
-        elif before := [own.state for own in workspace.cases.history(case.number) if not own.state.details.plan]:
-            yield case.state.replace(details=before[-1].details)
-
-
-def manifest(workspace: Workspace, plan: str) -> tuple[bytes, list[str]]:
-    """The CSV file, in order of arrival, and notes on the cases whose label is withheld.
-
-    Every case gets a row, as `evaluate` and `adapt` can allow for missing labels only if they see those cases.
-    """
-    if not (states := list(_states(workspace, plan))):
-        raise InputError("There is no such case to export.")
-    withheld = [f"{state.details.id} ({why})" for state in states if (why := _why_withheld(state))]
-    notes = [f"Exported without a label, until put back or boxed again: {', '.join(withheld)}."] if withheld else []
-    table = pd.DataFrame(list(_rows(states, workspace.images)), dtype=object).fillna("")
-    own = {name for state in states for name in state.details.extra}
-    text = io.StringIO()
-    write_csv(table.loc[:, (table != "").any() | table.columns.isin([*_ALWAYS, *own])], text)
-    return text.getvalue().encode("utf-8-sig", "backslashreplace"), notes
+    hint = f"Each image is a case. If they make exams, and the labels are the exams', add {option('per', 'exam')}."
+    return [*tally.in_words(), *_no_longer_listed(workspace, incoming, name), *[hint] * (as_exams is None)]

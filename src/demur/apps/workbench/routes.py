@@ -1,10 +1,14 @@
-"""The page and its routes, which are private and may change. No request names a file."""
+"""The page and its routes, which are private and may change. No request names a file.
+
+Every route that tells anything of the workspace, or gives an answer, takes the reader's `Desk`.
+"""
 
 import pathlib
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Body, Depends, FastAPI, Header, HTTPException, Path, Query, Request
@@ -13,48 +17,68 @@ from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import Base64Bytes, BaseModel
 
-from demur.apps.web import explanation, on_a_worker, preview, read_form
-from demur.apps.workbench import drops, merging, reading
-from demur.apps.workbench.cases import Reader
-from demur.apps.workbench.reading import Desk, ShownCase, show_case
-from demur.apps.workbench.standing import Standing, about, standing
+from demur.apps.web import explanation, on_a_worker, preview, read_form, scored_upload
+from demur.apps.workbench import browser_lists, drops, export, joining, showing
+from demur.apps.workbench.about import about
+from demur.apps.workbench.answers import result_of, shown_result
+from demur.apps.workbench.desk import Desk, QuestionError
+from demur.apps.workbench.showing import Shown, show_entry
+from demur.apps.workbench.standing import Standing, standing
 from demur.apps.workbench.workspace import Workspace
-from demur.data.boxes import checked_box, fit_to_image
+from demur.data.boxes import Box, checked_box, fit_to_image
 from demur.data.case import View
-from demur.errors import InputError
+from demur.data.labels import class_key
+from demur.data.policy import LABEL_SOURCES
+from demur.errors import InputError, StorageError
 from demur.io.loading import picture
 from demur.io.tables.cells import Upload
 from demur.model.predictor import Predictor
 
 _STATIC = pathlib.Path(__file__).with_name("static")
+_THUMBNAIL_SIDE = 160
 router = APIRouter()
 
 
-def _desk(
-    request: Request,
-    demur_reader: Annotated[str, Header(max_length=600)] = "",
-    demur_blind: Annotated[Literal["yes", "no", "auto"], Header()] = "auto",
-    demur_stamp: Annotated[str, Header()] = "",
-) -> Desk:
+def _name(demur_reader: Annotated[str, Header(max_length=600)] = "") -> str:
+    return " ".join(unquote(demur_reader).split())
+
+
+Name = Annotated[str, Depends(_name)]
+
+
+def _desk(request: Request, name: Name, demur_stamp: Annotated[str, Header()] = "") -> Desk:
     """A page that was opened on another model or workspace is turned away: its case 5 may be another patient."""
-    workspace = request.app.state.workspace()
-    blind = bool(reading.plans(workspace)) if demur_blind == "auto" else demur_blind == "yes"
-    desk = Desk(workspace, Reader(" ".join(unquote(demur_reader).split()) or "unnamed reader", blind))
+    desk = Desk.of(request.app.state.workspace(), name or "unnamed reader")
     if demur_stamp not in ("", desk.stamp):
         raise HTTPException(412, "The server now has another model or workspace.")
     return desk
 
 
-AtDesk = Annotated[Desk, Depends(_desk)]
+def _reading(desk: Annotated[Desk, Depends(_desk)]) -> Iterator[Desk]:
+    """A case may arrive while the request is answered, so what was shown is noted after it too."""
+    desk.note_answers_shown()
+    yield desk
+    with suppress(StorageError):
+        desk.note_answers_shown()
+
+
+AtDesk = Annotated[Desk, Depends(_reading)]
 Number = Annotated[int, Path(ge=0, lt=2**63)]
 Revision = Annotated[int, Body()]
 Text = Annotated[str, Body()]
 Switch = Annotated[bool, Body(embed=True)]
+Answers = Annotated[dict[str, bool], Body(embed=True, default_factory=dict)]
+"""The user's answers to the questions that this request has raised so far."""
 
 
 class DroppedTable(BaseModel):
     name: str
     content: Base64Bytes
+
+
+@router.post("/reader")
+def set_blind(desk: Annotated[Desk, Depends(_desk)], blind: Switch) -> None:
+    desk.set_blind(blind)
 
 
 @router.get("/state")
@@ -65,10 +89,10 @@ def state(desk: AtDesk, request: Request) -> dict[str, Any]:
         "workspace": workspace.id,
         "has_folder": workspace.folder is not None,
         "has_node": request.app.state.node is not None,
-        "blind": desk.reader.blind,
-        "plans": reading.plans(workspace),
-        "counts": reading.counts(workspace, desk.reader),
-        "revision": workspace.database.value("SELECT max(revision) FROM changes") or 0,
+        "blind": desk.blind,
+        "plans": showing.plans(desk),
+        "counts": showing.counts(desk),
+        "touched": workspace.database.value("SELECT max(touched) FROM cases") or 0,
         "trouble": workspace.triage.trouble,
     }
 
@@ -76,18 +100,16 @@ def state(desk: AtDesk, request: Request) -> dict[str, Any]:
 @router.get("/order")
 def order(
     desk: AtDesk,
-    show: reading.Show = "all",
-    sort: reading.Sort = "added",
+    show: showing.Show = "all",
+    sort: showing.Sort = "added",
     search: Annotated[str, Query(max_length=200)] = "",
 ) -> list[int]:
-    desk.note_answers_shown()
-    return reading.order(desk.workspace, desk.reader, show, sort, search)
+    return showing.order(desk, show, sort, search)
 
 
 @router.get("/rows")
-def rows(desk: AtDesk, number: Annotated[list[int], Query(max_length=500)]) -> list[reading.ListRow]:
-    desk.note_answers_shown()
-    return reading.rows(desk.workspace, desk.reader, number)
+def rows(desk: AtDesk, number: Annotated[list[int], Query(max_length=500)]) -> list[showing.ListRow]:
+    return showing.rows(desk, number)
 
 
 @router.post("/files")
@@ -98,19 +120,26 @@ async def upload(desk: AtDesk, request: Request) -> drops.DroppedImage:
 
 
 @router.post("/drop")
-def drop(
-    desk: AtDesk,
-    images: list[drops.DroppedImage],
-    tables: list[DroppedTable],
-    agreed: Annotated[bool | None, Body()] = None,
-) -> dict[str, list[str]]:
+def drop(desk: AtDesk, images: list[drops.DroppedImage], tables: list[DroppedTable], answers: Answers) -> list[str]:
     uploads = [Upload(table.name, table.content) for table in tables]
-    return drops.take_drop(desk.workspace, images, uploads, desk.reader.name, agreed)
+    return drops.take_drop(desk.workspace, images, uploads, desk.name, answers)
+
+
+@router.post("/drop/cancel")
+def cancel_drop(desk: AtDesk, images: Annotated[list[drops.DroppedImage], Body(embed=True)]) -> None:
+    desk.workspace.images.discard_unused(own.digest for own in images)
+
+
+@router.post("/join")
+def join(
+    desk: AtDesk, table: DroppedTable, settings: joining.Settings, answers: Answers, apply: Switch = False
+) -> joining.Preview:
+    return joining.join(desk, Upload(table.name, table.content), settings, apply, answers.get("unblind", False))
 
 
 @router.post("/browser-list")
-def browser_list(desk: AtDesk, model: Text, cases: list[drops.OldCase]) -> str:
-    return drops.bring_over(desk.workspace, model, cases)
+def browser_list(desk: AtDesk, model: Text, cases: list[browser_lists.OldCase]) -> str:
+    return browser_lists.bring_over(desk.workspace, model, cases)
 
 
 @router.post("/clear")
@@ -118,21 +147,34 @@ def clear(desk: AtDesk) -> None:
     desk.workspace.clear()
 
 
-@router.get("/export")
-def manifest(desk: AtDesk, plan: str = "") -> dict[str, object]:
-    content, notes = merging.manifest(desk.workspace, plan)
+@router.get("/exports")
+def export_choices(desk: AtDesk) -> list[dict[str, str]]:
+    return [choice._asdict() for choice in export.choices(desk.workspace)]
+
+
+@router.post("/export")
+def manifest(
+    desk: AtDesk, unit: Annotated[export.Unit, Body()], answers: Answers, plan: Text = ""
+) -> dict[str, object]:
+    content, notes = export.manifest(desk, unit, plan, answers.get("unblind", False))
     return {"content": b64encode(content).decode(), "notes": notes}
 
 
 @router.get("/standing")
 def verdicts(desk: AtDesk) -> Standing:
-    desk.note_standing_shown()
-    return standing(desk.workspace)
+    return standing(desk)
+
+
+@router.post("/standing")
+def unblinding_verdicts(desk: AtDesk, answers: Answers) -> Standing:
+    return standing(desk, answers.get("unblind", False))
 
 
 @router.get("/node")
-def node(request: Request, _: AtDesk) -> object:
-    return request.app.state.node and request.app.state.node()
+def node(request: Request, desk: AtDesk) -> dict[str, Any] | None:
+    """The drift alarm rests on the model's answers."""
+    found: dict[str, Any] | None = request.app.state.node and request.app.state.node()
+    return found and found | ({"drift": None} if desk.blind else {})
 
 
 @router.get("/about")
@@ -146,6 +188,25 @@ async def preview_upload(request: Request) -> JSONResponse:
     return JSONResponse(await on_a_worker(preview, form.views()[0]))
 
 
+def _not_blind(request: Request, name: Name) -> None:
+    """Only a server with no workspace of its own answers someone who has not said who they are."""
+    if (name or request.app.state.has_workspace) and _desk(request, name).blind:
+        raise InputError("Blind labelling is on, so no answer is shown. Turn it off in the worklist.")
+
+
+def _one_case(predictor: Predictor, views: list[View], explain: bool) -> object:
+    shown = shown_result(result_of(predictor, views, scored_upload(predictor, views)))
+    return explanation(predictor, views[0], shown["answer"]) if explain else shown
+
+
+@router.post("/answer", dependencies=[Depends(_not_blind)])
+async def answer(request: Request) -> Any:
+    """For an image that is not kept."""
+    form = await read_form(request, "image", *Box._fields, "frame", "cropped", "explain")
+    predictor = replace(request.app.state.predictor, cropped=form.flag("cropped"))
+    return await on_a_worker(_one_case, predictor, form.views(), form.flag("explain"))
+
+
 def _view(desk: Desk, number: int, view: int) -> View:
     pictures = desk.workspace.cases[number].state.pictures
     if view >= len(pictures):
@@ -154,28 +215,42 @@ def _view(desk: Desk, number: int, view: int) -> View:
 
 
 @router.get("/cases/{number}")
-def show(desk: AtDesk, number: Number) -> ShownCase:
-    return show_case(desk, desk.workspace.cases[number])
+def show(desk: AtDesk, number: Number) -> Shown:
+    return show_entry(desk, desk.workspace.cases[number])
 
 
 @router.get("/cases/{number}/views/{view}")
-def view_picture(desk: AtDesk, number: Number, view: Number, frame: int | None = None) -> dict[str, Any]:
+def view_picture(
+    desk: AtDesk, number: Number, view: Number, frame: int | None = None, small: bool = False
+) -> dict[str, Any]:
     own = _view(desk, number, view)
-    return preview(own if frame is None else replace(own, frame=frame))
+    own = own if frame is None else replace(own, frame=frame)
+    return preview(own, _THUMBNAIL_SIDE) if small else preview(own)
 
 
 @router.get("/cases/{number}/explanation")
 def grad_cam(desk: AtDesk, number: Number) -> dict[str, str] | None:
-    answer = show(desk, number)["answer"]
-    return explanation(desk.workspace.predictor, _view(desk, number, 0), answer) if answer else None
+    """Of the riskiest lesion's key frame, or else of the first view."""
+    shown = show(desk, number)
+    if not shown["answer"]:
+        return None
+    view = _view(desk, shown["frames"][0]["number"], shown["frames"][0]["view"])
+    if shown["lesions"]:
+        key = shown["lesions"][0].sightings[0]
+        view = replace(view, box=key.box, frame=key.frame)
+    return explanation(desk.workspace.predictor, view, shown["answer"] | {"box_source": ""})
 
 
 @router.post("/cases/{number}/label")
-def set_label(desk: AtDesk, number: Number, label: Text, seen: Revision, settles: Switch = False) -> ShownCase:
-    given = [own.label for own in desk.workspace.cases[number].state.opinions]
-    if label not in ("", *desk.workspace.predictor.card.classes, *given):
+def set_label(
+    desk: AtDesk, number: Number, label: Text, seen: Revision, source: Text = "reading", settles: Switch = False
+) -> Shown:
+    given = [own.label for own in desk.workspace.cases[number].state.opinions if settles]
+    if class_key(label) not in map(class_key, ("", *desk.workspace.predictor.card.classes, *given)):
         raise InputError(f"The model has no class {label!r}.")
-    return show_case(desk, desk.label(number, label, seen, settles))
+    if source not in LABEL_SOURCES:
+        raise InputError(f"A label's source is one of {', '.join(LABEL_SOURCES)}.")
+    return show_entry(desk, desk.label(number, label, seen, source, settles))
 
 
 @router.post("/cases/{number}/views/{view}/box")
@@ -186,45 +261,55 @@ def set_box(
     seen: Revision,
     box: Annotated[tuple[float, float, float, float] | None, Body()] = None,
     frame: Annotated[int | None, Body(ge=0)] = None,
-) -> ShownCase:
+) -> Shown:
     decoded = picture(replace(_view(desk, number, view), frame=frame))
     fitted = fit_to_image(checked_box("The box", *box), decoded.image.size) if box else None
-    return show_case(desk, desk.set_box(number, view, fitted, frame if decoded.frames > 1 else None, seen))
+    return show_entry(desk, desk.set_box(number, view, fitted, frame if decoded.frames > 1 else None, seen))
 
 
 @router.post("/cases/{number}/views/{view}/image")
-async def replace_image(desk: AtDesk, number: Number, view: Number, seen: int, request: Request) -> ShownCase:
+async def replace_image(desk: AtDesk, number: Number, view: Number, seen: int, request: Request) -> Shown:
     (file, *_) = (await read_form(request, "image")).files
 
-    def replaced() -> ShownCase:
+    def replaced() -> Shown:
         digest = desk.workspace.images.put(file.content, file.name)
         case = desk.replace_image(number, view, digest, file.name, seen)
         desk.workspace.triage.images_arrived()
-        return show_case(desk, case)
+        return show_entry(desk, case)
 
     return await run_in_threadpool(replaced)
 
 
 @router.post("/cases/{number}/removed")
-def set_removed(desk: AtDesk, number: Number, removed: Switch) -> ShownCase:
-    return show_case(desk, desk.set_removed(number, removed))
+def set_removed(desk: AtDesk, number: Number, removed: Switch) -> Shown:
+    return show_entry(desk, desk.set_removed(number, removed))
 
 
 @router.post("/cases/{number}/undo")
-def undo(desk: AtDesk, number: Number) -> ShownCase:
-    return show_case(desk, desk.undo(number))
+def undo(desk: AtDesk, number: Number) -> Shown:
+    return show_entry(desk, desk.undo(number))
 
 
 @router.post("/cases/{number}/reveal")
-def reveal(desk: AtDesk, number: Number) -> ShownCase:
-    return show_case(desk, desk.reveal(number))
+def reveal(desk: AtDesk, number: Number) -> Shown:
+    return show_entry(desk, desk.reveal(number))
+
+
+async def _ask(_: Request, error: Any) -> JSONResponse:
+    return JSONResponse({"detail": str(error), "key": error.key, "yes": error.yes, "no": error.no}, 409)
 
 
 def mount(
-    app: FastAPI, predictor: Predictor, workspace: Callable[[], Workspace], node: Callable[[], object] | None
+    app: FastAPI,
+    predictor: Predictor,
+    workspace: Callable[[], Workspace],
+    has_workspace: bool,
+    node: Callable[[], dict[str, Any]] | None,
 ) -> None:
     """Add the page and its routes to `app`. `node` returns the DICOM node's state."""
-    app.state.predictor, app.state.workspace, app.state.node = predictor, workspace, node
+    app.state.predictor, app.state.node = predictor, node
+    app.state.workspace, app.state.has_workspace = workspace, has_workspace
     app.include_router(router, prefix="/page", include_in_schema=False)
+    app.add_exception_handler(QuestionError, _ask)
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_route("/", lambda _: FileResponse(_STATIC / "index.html"), include_in_schema=False)

@@ -16,6 +16,7 @@ from demur.io.tables.patient_ids import Identifiers, read_identifiers
 from demur.io.tables.table import OTHER_ROLES, TableSource, TextTable, column_option, key, other_column, read_table
 
 CHECKSUM, READER, TIME, BLIND = "image_sha256", "labelled_by", "labelled_at", "labelled_blind"
+SOURCE = "label_source"
 
 _EDGES = Box._fields
 _TEXT = ("id", "label", "patient", "lesion", "split")

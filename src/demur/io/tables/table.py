@@ -193,6 +193,17 @@ def _locate(path: TableSource, role_of: _RoleOf, encoding: str) -> _Located:
     return _Located(text_rows(path, best, encoding), -scores[best][2], best)
 
 
+def has_column(path: Path | Upload, role: str) -> bool:
+    """Whether a text's first rows hold that header, even if the rest of it can't be read."""
+    try:
+        rows = (
+            row for mark in DELIMITERS for _, row in islice(text_rows(path, mark, "latin-1", False), _HEADER_WITHIN)
+        )
+        return any(key(cell) == role for row in rows for cell in row)
+    except InputError:
+        return False
+
+
 def _add_columns(
     table: TextTable, headers: Sequence[str], role_of: _RoleOf, keep: Sequence[str] | None
 ) -> dict[int, list[str]]:

@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from demur.data.labels import amount
 from demur.data.performance import Record, Standing
 from demur.data.policy import Metric, Policy, Tier, TierName
 from demur.report.findings.performance import USUAL_CONFIDENCE, FrozenTest
-from demur.report.text import TIER_NAMES, Verdict, goal_in_words, roughly, share
-from demur.stats.arrays import Bools, Floats, PerCase, Words
+from demur.report.text import TIER_NAMES, Terms, Verdict, goal_in_words, roughly, share
+from demur.stats.arrays import Bools, Floats, Ints, PerCase, Words
 from demur.stats.binomial import log_evidence, log_evidence_against, wait_for_verdict
 
 _PATH_POINTS = 400
@@ -42,9 +43,9 @@ class Trials(NamedTuple):
             return cls(inside & belongs, inside & strays, inside & awaited, inside & awaited)
         return cls(~inside & strays, inside & strays, ~inside & awaited, inside & awaited)
 
-    def evidence(self, target: float) -> tuple[Floats, Floats]:
-        """Log e-values for and against, after each patient. Each takes awaited labels to turn out worst for it."""
-        right, wrong, may_be_right, may_be_wrong = (np.cumsum(own) for own in self)
+    def evidence(self, target: float, after: Ints) -> tuple[Floats, Floats]:
+        """Log e-values for and against, `after` these patients. Each takes awaited labels to turn out worst for it."""
+        right, wrong, may_be_right, may_be_wrong = (np.cumsum(own)[after] for own in self)
         return log_evidence(right, wrong + may_be_wrong, target), log_evidence_against(
             right + may_be_right, wrong, target
         )
@@ -91,8 +92,9 @@ def _e_values(logs: Floats) -> Floats:
 def _target(cases: Arrivals, name: TierName, tier: Tier, ceiling: float) -> SequentialTarget:
     """Only the latest e-values count, so the verdict does not depend on the order of the patients."""
     trials, level = Trials.of(cases, tier.metric), 1 - (tier.confidence or USUAL_CONFIDENCE)
-    supporting, opposing = map(_e_values, trials.evidence(tier.target))
-    too_risky = _e_values(Trials.of(cases, "npv").evidence(1 - ceiling)[1])[-1]
+    shown = np.unique(np.linspace(0, len(cases) - 1, _PATH_POINTS).round().astype(int))
+    supporting, opposing = map(_e_values, trials.evidence(tier.target, shown))
+    too_risky = _e_values(Trials.of(cases, "npv").evidence(1 - ceiling, shown[-1:])[1])[-1]
     above_ceiling = tier.metric == "sensitivity" and too_risky >= 1 / level
     verdict: Standing | Literal["closed"] = "too_few"
     if not tier.is_open:
@@ -108,7 +110,6 @@ def _target(cases: Arrivals, name: TierName, tier: Tier, ceiling: float) -> Sequ
         wait = wait_for_verdict(right, wrong, tier.target, level)
         patients_per_trial = np.sum(cases.positive | cases.negative) / (right + wrong)
         more_patients, chance_to_hold = wait.trials and round(wait.trials * patients_per_trial), wait.chance_to_hold
-    shown = np.unique(np.linspace(0, len(cases) - 1, _PATH_POINTS).round().astype(int))
     return SequentialTarget(
         verdict=verdict,
         metric=tier.metric,
@@ -125,9 +126,7 @@ def _target(cases: Arrivals, name: TierName, tier: Tier, ceiling: float) -> Sequ
         and labelled_alone >= -np.log(level),
         more_patients=more_patients,
         chance_to_hold=chance_to_hold,
-        path=EvidencePath(
-            patients=(shown + 1).tolist(), supporting=supporting[shown].tolist(), opposing=opposing[shown].tolist()
-        ),
+        path=EvidencePath(patients=(shown + 1).tolist(), supporting=supporting.tolist(), opposing=opposing.tolist()),
     )
 
 
@@ -163,7 +162,21 @@ def _wait_in_words(found: SequentialTarget) -> str:
     )
 
 
-def _verdict(name: TierName, found: SequentialTarget) -> Verdict:
+def _so_far(found: SequentialTarget, terms: Terms) -> str:
+    """Such as "All 11 cancers were kept, not ruled out"."""
+    total = found.right + found.wrong
+    who, what = {
+        "sensitivity": (terms.positives, "were kept, not ruled out"),
+        "specificity": (terms.negatives, "were not ruled in"),
+        "npv": ("patients who were ruled out", f"were {terms.negatives}"),
+        "ppv": ("patients who were ruled in", f"were {terms.positives}"),
+    }[found.metric]
+    if found.wrong or total == 1:
+        return f"Of the {who}, {found.right:,} of {total:,} {what} ({share(found.right / total)})."
+    return f"All {total:,} {who} {what}."
+
+
+def _verdict(name: TierName, found: SequentialTarget, terms: Terms) -> Verdict:
     tier, goal = TIER_NAMES[name], goal_in_words(found)
     if found.verdict == "closed":
         return Verdict("closed", f"{tier} is closed in this model, so there is no target to test.")
@@ -174,15 +187,18 @@ def _verdict(name: TierName, found: SequentialTarget) -> Verdict:
     }[found.verdict]
     if found.above_ceiling:
         text = f"{tier} fails, as its risk is above its ceiling. Its target is {goal}"
-    if trials := found.right + found.wrong:
-        text += f": so far it is {share(found.right / trials)}, {found.right} of {trials} patients"
+    sentences = [f"{text}."]
+    if found.right + found.wrong:
+        sentences.append(_so_far(found, terms))
     if found.awaited_in_tier:
-        text += f", and {found.awaited_in_tier} in the tier await a label"
-    return Verdict(found.verdict, f"{text}. {_wait_in_words(found)}" if found.verdict == "too_few" else f"{text}.")
+        sentences.append(f"Labels are still awaited for {amount(found.awaited_in_tier, 'patient')} in this tier.")
+    if found.verdict == "too_few":
+        sentences.append(_wait_in_words(found))
+    return Verdict(found.verdict, " ".join(sentences))
 
 
-def sequential_verdicts(found: Sequential) -> list[Verdict]:
-    verdicts = [_verdict(name, own) for name, own in found.targets.items()]
+def sequential_verdicts(found: Sequential, terms: Terms) -> list[Verdict]:
+    verdicts = [_verdict(name, own, terms) for name, own in found.targets.items()]
     if found.awaited:
         text = (
             f"{found.awaited} of {found.patients} patients await a label. A target's verdict is given only if it "

@@ -9,10 +9,10 @@ from pydantic import Field
 
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort, Problem
-from demur.data.labels import is_missing, unify
+from demur.data.labels import unify
 from demur.data.patients import Patients
 from demur.data.performance import Record
-from demur.data.policy import LABEL_SOURCES, NOT_RECORDED
+from demur.data.policy import NOT_RECORDED, label_source
 from demur.io.tables.table import key
 from demur.model.card import Source
 from demur.report.findings.breakdown import Breakdown, as_numbers, column
@@ -78,9 +78,8 @@ def label_sources(extra: pd.DataFrame) -> list[str]:
 
     `extra` has a cohort's other columns, for the cases whose labels set the thresholds.
     """
-    usual = {key(name): name for name in LABEL_SOURCES}
-    cells = {str(cell).strip() for header in extra if key(header) == key("label_source") for cell in extra[header]}
-    found = {NOT_RECORDED if is_missing(cell) else usual.get(key(cell), cell) for cell in cells}
+    cells = {str(cell) for header in extra if key(header) == key("label_source") for cell in extra[header]}
+    found = {label_source(cell) or NOT_RECORDED for cell in cells}
     return [] if found == {NOT_RECORDED} else sorted(found)
 
 

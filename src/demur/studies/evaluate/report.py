@@ -87,7 +87,7 @@ class Evaluation(Study, FrozenTest):
 def evaluation_verdicts(found: Evaluation, terms: Terms) -> list[Verdict]:
     own = [*frozen_verdicts(found, found.development), *site_verdicts(found.sites)]
     if found.sequential:
-        own = [*sequential_verdicts(found.sequential), discrimination_verdict(found, found.development)]
+        own = [*sequential_verdicts(found.sequential, terms), discrimination_verdict(found, found.development)]
         if not found.sequential.awaited:
             own.append(calibration_verdict(found, "the frozen calibration"))
     verdicts = worst_first([*comparison_verdicts(found, terms), *own])

@@ -1,17 +1,18 @@
 // Calls to the server.
 
-export const EDGES = ["xmin", "ymin", "xmax", "ymax"];
+import { ask } from "./dom.js";
+
+const EDGES = ["xmin", "ymin", "xmax", "ymax"];
 const BUSY_TRIES = 30;
 const NO_ANSWER = "The server did not answer, so nothing was saved. Is it still running?";
 
 // Sent with every call. The stamp names the model and the workspace that this page was opened on.
-export const caller = { name: "", blind: "auto", stamp: "" };
+export const caller = { name: "", stamp: "" };
 
 function headers(body) {
   const token = sessionStorage.getItem("demur-token");
   return {
     "Demur-Reader": encodeURIComponent(caller.name),
-    "Demur-Blind": caller.blind,
     "Demur-Stamp": caller.stamp,
     ...(token ? { Authorization: `Bearer ${token}` } : {}),
     ...(typeof body === "string" ? { "Content-Type": "application/json" } : {}),
@@ -32,9 +33,9 @@ async function call(path, body) {
     if (response.ok) return response.json();
     if (response.status === 412) return startAgain();
     if (response.status !== 503 || tries === BUSY_TRIES) {
-      const { detail } = await response.json().catch(() => ({}));
+      const { detail, ...question } = await response.json().catch(() => ({}));
       const message = typeof detail === "string" ? detail : `The server refused this (${response.status}).`;
-      throw Object.assign(new Error(message), { status: response.status });
+      throw Object.assign(new Error(message), { status: response.status }, question);
     }
     await new Promise((resume) => setTimeout(resume, 1000 * response.headers.get("Retry-After")));
   }
@@ -53,10 +54,21 @@ export const post = (path, body = {}) => call(`page/${path}`, JSON.stringify(bod
 export const upload = (path, fields) => call(`page/${path}`, form(Object.entries(fields)));
 export const model = () => call("v1/model");
 
+// Puts each of the server's questions to the user, and sends the request again. Null if they cancel.
+export async function postAsking(path, body = {}, answers = {}) {
+  try {
+    return await post(path, { ...body, answers });
+  } catch (error) {
+    if (!error.key) throw error;
+    const answer = await ask(error.message, { "": "Cancel", ...(error.no && { no: error.no }), yes: error.yes });
+    return answer ? postAsking(path, body, { ...answers, [error.key]: answer === "yes" }) : null;
+  }
+}
+
 export function predict({ file, box, frame, cropped }, explain) {
   const edges = EDGES.map((edge, at) => [edge, box?.[at]]);
   return call(
-    "v1/predict",
+    "page/answer",
     form([["image", file], ["frame", frame], ...edges, ["explain", explain], ["cropped", cropped]]),
   );
 }

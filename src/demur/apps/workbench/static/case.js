@@ -1,74 +1,92 @@
 // The page for one case that is not kept: a picture, a box on it, and the answer.
 
 import * as api from "./api.js";
-import { byId, fill, showError } from "./dom.js";
-import { foundBox, resultDetails, showHeadline, showTier } from "./result.js";
+import { byId, failure, fill } from "./dom.js";
+import { foundBoxes, lesionList, resultDetails, showHeadline, showTier } from "./result.js";
 import { Viewer } from "./viewer.js";
 
-export function casePage(model, isBlind) {
-  const viewer = new Viewer({
-    box: (box, frame) => triage({ box, frame }),
-    frame: (frame) =>
-      asked.box || answersWholeFrames ? triage({ frame }) : forget("Now draw a box round the lesion."),
-    editing: () => forget("The answer comes when you let go, or press Enter."),
-  });
+const INVITATION = "Drop or paste an image or a DICOM file. It goes to this server only, and is not kept.";
+const BLIND = "Blind labelling is on, so no answer is shown. Turn it off in the worklist.";
+
+export function casePage(model) {
+  const viewer = new Viewer(
+    {
+      box: (box, frame) => triage({ box, frame }),
+      editing: () => forget("The answer comes when you let go, or press Enter."),
+    },
+    model.found_boxes,
+  );
   const answersWholeFrames = model.found_boxes || !model.trained_on_boxes;
   let asked = {};
   let turn = 0;
+  let isBlind = false;
 
   // Only the newest request may draw, or a slow answer could stand beside another image or box.
-  function forget(message) {
+  function forget(message, ...more) {
     showHeadline(byId("case-tier"), "waiting", "No answer yet", message);
-    fill(byId("case-result"));
+    fill(byId("case-result"), more);
     return ++turn;
   }
 
-  function fail(error) {
-    showError(error.message);
-    forget("See the message below.");
+  const fail = (message) => forget("The cause is given below.", failure(message));
+
+  function close(message) {
+    asked = {};
+    viewer.close(message);
+    forget(message === BLIND ? BLIND : "Open an image.");
   }
 
+  // The answer is for the box on its own frame, or for the whole cine, so it stays while other frames are shown.
   async function triage(changes) {
     const view = { ...asked, ...changes, cropped: byId("cropped").checked };
     const mine = forget("Working…");
     asked = view;
-    showError("");
     viewer.mark(view);
     try {
-      const result = await api.predict(view, false);
-      if (result.model !== model.id) await api.startAgain();
+      const shown = await api.predict(view, false);
+      if (shown.answer.model !== model.id) await api.startAgain();
       if (mine !== turn) return;
-      const found = foundBox(result);
-      viewer.mark(found ?? view);
-      if (found && found.frame !== null) viewer.goTo(found.frame);
-      const explain = async () => (await api.predict(view, true)).explanation;
-      showTier(byId("case-tier"), model, result);
-      fill(byId("case-result"), resultDetails(model, { ...result, box: view.box, frame: view.frame }, explain));
+      const [found, goTo] = [foundBoxes(shown, 0), ({ frame }) => frame === null || viewer.goTo(frame)];
+      viewer.mark(view, found);
+      if (found.length) goTo(found[0]);
+      const about = { id: view.file.name.replace(/\.[^.]*$/, ""), box: view.box, frame: view.frame };
+      showTier(byId("case-tier"), model, shown.answer);
+      fill(
+        byId("case-result"),
+        lesionList(shown.lesions, goTo),
+        resultDetails(model, { ...shown.answer, ...about }, () => api.predict(view, true)),
+      );
     } catch (error) {
-      if (mine === turn) fail(error);
+      if (mine === turn) fail(error.message);
     }
   }
 
-  byId("case-viewer").append(viewer.node);
-  byId("cropped-row").hidden = !model.trained_on_boxes;
-  byId("cropped").onchange = () => asked.file && !asked.box && triage({});
-  viewer.close("Drop or paste an image or a DICOM file. It goes to this server only, and is not kept.");
-  forget("Open an image.");
-
-  return async function open([{ file }, ...others]) {
-    if (isBlind()) return showError("Blind labelling is on, so no answer is shown. Turn it off in the worklist.");
-    if (others.length) return showError("This page takes one file. The worklist takes many.");
+  async function open([{ file }, ...others]) {
+    if (isBlind) return;
+    close("");
+    if (others.length) return fail("This page takes one file. The worklist takes many.");
     asked = { file, box: null, frame: null };
     byId("cropped").checked = false;
     byId("case-name").textContent = file.name;
-    showError("");
     forget("Reading…");
     try {
       if (!(await viewer.open((frame) => api.upload("preview", { image: file, frame })))) return;
     } catch (error) {
       asked = {};
-      return fail(error);
+      return fail(error.message);
     }
     return answersWholeFrames ? triage({}) : forget("Now draw a box round the lesion.");
-  };
+  }
+
+  function keepUp(state) {
+    const blind = state.blind && Boolean(api.caller.name || state.has_folder);
+    if (blind !== isBlind) close(blind ? BLIND : INVITATION);
+    isBlind = blind;
+  }
+
+  byId("case-viewer").append(viewer.node);
+  byId("cropped-row").hidden = !model.trained_on_boxes;
+  byId("cropped").onchange = () => asked.file && !asked.box && triage({});
+  close(INVITATION);
+  return { open, keepUp };
 }

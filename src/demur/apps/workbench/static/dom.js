@@ -15,6 +15,8 @@ export const button = (text, onclick, more = {}) => element("button", { type: "b
 export const muted = (...text) => element("p", { className: "muted" }, text);
 export const note = (text) => element("p", { className: "note" }, text);
 export const heading = (text) => element("h2", {}, text);
+export const failure = (text) => element("p", { className: "verdict fails" }, text);
+export const folded = (title, content) => element("details", {}, element("summary", {}, title), content);
 export const card = (title, ...content) => element("div", { className: "card" }, element("h1", {}, title), content);
 export const verdicts = (list) => list.map(([status, text]) => element("p", { className: `verdict ${status}` }, text));
 
@@ -37,7 +39,15 @@ function float(id, lines) {
   byId(id).hidden = !lines.length;
 }
 
-export const showError = (message) => float("error", message ? [message] : []);
+// Errors stay, one under another, until they are closed.
+const errors = new Set();
+
+export function showError(message) {
+  if (message) errors.add(message);
+  else errors.clear();
+  float("error", [...errors]);
+}
+
 export const showNotes = (lines) => float("notes", lines);
 export const report = (error) => showError(error.message);
 
@@ -73,6 +83,7 @@ export function percent(share) {
 }
 
 export const count = (number) => number.toLocaleString("en");
+export const amount = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const when = (time) =>
   Number.isNaN(Date.parse(time))
     ? time

@@ -5,22 +5,20 @@ import { ask, count, download, showNotes } from "./dom.js";
 
 const EVERY_CASE = "Every case is exported, so that an analysis can see which labels are missing.";
 
-export async function exportList({ counts, plans }) {
-  const choices = { "": "Cancel", all: "All cases" };
-  for (const plan of plans) choices[plan] = `Cases of plan ${plan}`;
-  const conflicts = counts.conflicts ? ` In conflict, and so with no label: ${count(counts.conflicts)}.` : "";
-  const apart = plans.length ? " A plan's cases have an export of their own." : "";
-  const choice = await ask(
-    `${count(counts.labelled)} of ${count(counts.cases)} cases have a label.${conflicts} ${EVERY_CASE}${apart}`,
-    choices,
-  );
-  if (!choice) return;
-  const plan = plans.includes(choice) ? choice : "";
-  const { content, notes } = await api.get("export", { plan });
+export async function exportList({ counts, blind }) {
+  const choices = await api.get("exports");
+  if (!choices.length) return showNotes(["There is nothing to export yet."]);
+  const labelled = `${count(counts.labelled)} of ${count(counts.entries)} have ${blind ? "your" : "a"} label.`;
+  const conflicts = counts.conflicts ? ` In conflict, and marked so with no label: ${count(counts.conflicts)}.` : "";
+  const buttons = Object.fromEntries([["", "Cancel"], ...choices.map(({ title }) => [title, title])]);
+  const title = await ask(`${labelled}${conflicts} ${EVERY_CASE}`, buttons);
+  const { unit, plan } = choices.find((own) => own.title === title) ?? {};
+  const file = unit && (await api.postAsking("export", { unit, plan }));
+  if (!file) return;
   download(
-    plan ? "labelled.csv" : "manifest.csv",
-    Uint8Array.from(atob(content), (char) => char.charCodeAt(0)),
+    plan ? "labelled.csv" : unit === "exams" ? "exams.csv" : "manifest.csv",
+    Uint8Array.from(atob(file.content), (char) => char.charCodeAt(0)),
     "text/csv",
   );
-  showNotes(notes);
+  showNotes(file.notes);
 }

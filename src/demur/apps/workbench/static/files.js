@@ -39,3 +39,12 @@ export function takeFiles(receiver) {
         if (event.type === "drop") dropped(event.dataTransfer).then(receive).catch(report);
       };
 }
+
+export function asTable({ file, path }) {
+  return new Promise((done, fail) => {
+    const reader = new FileReader();
+    reader.onload = () => done({ name: path, content: reader.result.split("base64,")[1] ?? "" });
+    reader.onerror = () => fail(new Error(`${path} could not be read.`));
+    reader.readAsDataURL(file);
+  });
+}

@@ -1,16 +1,23 @@
 // The list of cases. It holds only their numbers, and fetches the rows that are in sight.
 
 import * as api from "./api.js";
-import { byId, element, fill, percent, report } from "./dom.js";
-import { className, hasProbability, tierName } from "./result.js";
+import { amount, byId, element, fill, percent, report } from "./dom.js";
+import { className, tierName } from "./result.js";
 
 const ROW_HEIGHT = 52;
 const SPARE_ROWS = 8;
 const STATES = { failed: "✕ Not triaged", absent: "✕ Image missing", hidden: "" };
 
+// The patient and the date come first for an exam or a DICOM image.
+export function namesOf({ id, patient, date }, patientFirst) {
+  return [...new Set(patientFirst ? [patient, date, id] : [id, patient])].filter(Boolean);
+}
+
 export class List {
   order = [];
   current = null;
+  // For each case whose last change was not saved, why.
+  unsaved = new Map();
   #rows = new Map();
   #turn = 0;
 
@@ -34,18 +41,25 @@ export class List {
   }
 
   #tier(row) {
-    if (row.tier === null) return "Waiting…";
-    return STATES[row.tier] ?? tierName(this.model, row.tier);
+    if (row.tier === null) return row.receiving ? "Receiving…" : "Waiting…";
+    return STATES[row.tier] ?? tierName(this.model, row.tier, row.provisional);
   }
 
   #cells(row) {
-    const label = row.removed ? "Removed" : row.conflict ? "Conflict" : className(this.model, row.label);
-    const whose = [row.patient !== row.id && row.patient, row.study].filter(Boolean).join(" · ");
+    const trouble = this.unsaved.has(row.number) ? "Not saved" : row.conflict && !row.removed && "Conflict";
+    const label = trouble || (row.removed ? "Removed" : className(this.model, row.label));
+    const [first, ...rest] = namesOf(row, row.images !== null || row.date);
+    const size = row.images !== null && amount(row.images, "image");
     return [
-      element("span", {}, element("b", { className: "name", title: row.id }, row.id), element("small", {}, whose)),
-      element("span", { className: `label ${row.conflict ? "conflict" : ""}` }, label),
+      element(
+        "span",
+        { title: [first, ...rest].join(" · ") },
+        element("b", { className: "name", title: first }, first),
+        element("small", {}, rest.join(" · ")),
+      ),
+      element("span", { className: `label ${trouble ? "conflict" : ""}` }, label),
       element("span", { className: `chip ${row.tier}` }, this.#tier(row)),
-      element("small", {}, hasProbability(this.model, row) && percent(row.probability)),
+      element("small", {}, [size, row.probability !== null && percent(row.probability)].filter(Boolean).join(" · ")),
     ];
   }
 
@@ -84,6 +98,10 @@ export class List {
       : [];
     if (turn !== this.#turn) return;
     this.#rows = new Map(rows.map((row) => [row.number, row]));
+    this.#draw();
+  }
+
+  redraw() {
     this.#draw();
   }
 

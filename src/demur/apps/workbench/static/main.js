@@ -5,7 +5,7 @@ import { casePage } from "./case.js";
 import { byId, report, showError, showNotes } from "./dom.js";
 import { takeFiles } from "./files.js";
 import { modelPage } from "./model.js";
-import { restoreReader } from "./reader.js";
+import { readerKnown, restoreReader } from "./reader.js";
 import { showNode, showStanding } from "./reports.js";
 import { Worklist } from "./worklist.js";
 
@@ -26,15 +26,16 @@ function showTrouble(text) {
   byId("trouble").hidden = !text;
 }
 
-async function pulse(worklist, currentPage) {
+async function pulse(worklist, oneCase, currentPage) {
   try {
     const state = await api.get("state");
     showTrouble(state.trouble);
-    await (currentPage() === "node" ? showNode() : worklist.keepUp(state));
+    oneCase.keepUp(state);
+    if (byId("welcome").hidden) await (currentPage() === "node" ? showNode() : worklist.keepUp(state));
   } catch (error) {
     showTrouble(error.status ? error.message : "The server is not answering. Nothing can be saved until it is back.");
   }
-  setTimeout(pulse, PULSE_MS, worklist, currentPage);
+  setTimeout(pulse, PULSE_MS, worklist, oneCase, currentPage);
 }
 
 function sayIfChanged(model) {
@@ -60,32 +61,39 @@ async function start() {
   byId("model-name").textContent = `${model.name} (${model.id.slice(0, 8)})`;
   byId("notice").textContent = model.notice;
   const worklist = await openWorklist(model, stateCall).catch((error) => showTrouble(error.message));
+  const oneCase = casePage(model);
+  const openCase = (number) => {
+    worklist.wanted = number;
+    location.hash = "#worklist";
+  };
   const pages = {
     case: null,
     model: null,
-    ...(worklist && { worklist: () => worklist.start(), standing: showStanding }),
+    ...(worklist && { worklist: () => worklist.start(), standing: () => showStanding(openCase) }),
     ...(worklist?.state.has_node && { node: showNode }),
   };
   const home = worklist?.state.has_folder ? "worklist" : "case";
   const currentPage = () => Object.keys(pages).find((name) => location.hash === `#${name}`) ?? home;
-  const receivers = {
-    case: casePage(model, () => worklist?.state.blind),
-    worklist: (files) => worklist.add(files).catch(report),
-  };
-  window.onhashchange = () => {
+  const needsReader = (name) => name !== "model" && (name !== "case" || home !== "case");
+  const receivers = { case: oneCase.open, worklist: (files) => worklist.add(files).catch(report) };
+  window.onhashchange = async () => {
+    const shown = currentPage();
     for (const link of document.querySelectorAll("nav a")) {
       const name = link.hash.slice(1);
       link.hidden = !(name in pages);
-      link.ariaCurrent = name === currentPage() ? "page" : null;
-      byId(`page-${name}`).hidden = name !== currentPage();
+      link.ariaCurrent = name === shown ? "page" : null;
+      byId(`page-${name}`).hidden = name !== shown;
     }
-    pages[currentPage()]?.().catch(report);
+    byId("welcome").hidden = true;
+    if (needsReader(shown)) await readerKnown(worklist.state);
+    if (shown === currentPage()) await pages[shown]?.().catch(report);
   };
+  if (worklist) worklist.onBlind = oneCase.keepUp;
   modelPage(model);
-  takeFiles((files) => receivers[currentPage()]?.(files));
+  takeFiles((files) => byId("welcome").hidden && receivers[currentPage()]?.(files));
   window.onhashchange();
   sayIfChanged(model);
-  if (worklist) setTimeout(pulse, PULSE_MS, worklist, currentPage);
+  if (worklist) setTimeout(pulse, PULSE_MS, worklist, oneCase, currentPage);
 }
 
 byId("error").lastElementChild.onclick = () => showError("");

@@ -16,7 +16,10 @@ function estimate({ value, low, high }) {
 }
 
 export function modelPage(model) {
-  const metrics = Object.entries(METRICS).map(([name, title]) => [title, estimate(model.metrics[name])]);
+  const ranking = model.ranking.map(({ whose, metrics }) => [
+    muted(`${whose}, with 95% intervals.`),
+    figures(Object.entries(METRICS).map(([name, title]) => [title, estimate(metrics[name])])),
+  ]);
   fill(
     byId("page-model"),
     card(
@@ -25,13 +28,7 @@ export function modelPage(model) {
       muted(`Its id is ${model.id}.`),
     ),
     model.promises.map((section) => card(section.heading, verdicts(section.verdicts))),
-    card(
-      "How well it ranks cases",
-      muted(
-        `On its own held-out cases${model.found_boxes ? " with given boxes" : ""}, with 95% intervals. Another site's may differ.`,
-      ),
-      figures(metrics),
-    ),
+    card("How well it ranks cases", ranking, muted("Another site's figures may differ.")),
     card("Model card", facts(model.facts)),
   );
 }

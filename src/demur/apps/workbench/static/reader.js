@@ -1,23 +1,18 @@
-// Who is reading, and what this browser remembers for them: their choices and their place.
+// Who is reading, and what this browser remembers for them. Whether they are blind is kept by the server.
 
-import { caller } from "./api.js";
-import { byId } from "./dom.js";
+import * as api from "./api.js";
+import { byId, report } from "./dom.js";
 
 let workspace = "";
-const key = () => `demur-sitting-${workspace}-${caller.name.toLowerCase()}`;
+const key = () => `demur-sitting-${workspace}-${api.caller.name.toLowerCase()}`;
 
 export const recalled = () => JSON.parse(localStorage.getItem(key()) ?? "{}");
 export const remember = (choices) => localStorage.setItem(key(), JSON.stringify({ ...recalled(), ...choices }));
 
-export function setBlind(blind) {
-  caller.blind = blind ? "yes" : "no";
-  remember({ blind: caller.blind });
-}
-
 function takeName(name) {
-  caller.name = name.trim();
-  caller.blind = recalled().blind ?? "auto";
-  byId("reader").textContent = caller.name || "Your name";
+  api.caller.name = name.trim();
+  byId("reader").textContent = api.caller.name;
+  sessionStorage.setItem(`demur-reader-${workspace}`, api.caller.name);
 }
 
 // Each tab has its own reader, so that two people at one computer are not taken for one.
@@ -26,28 +21,25 @@ export function restoreReader(state) {
   takeName(sessionStorage.getItem(`demur-reader-${workspace}`) ?? "");
 }
 
+// Neither way of reading is chosen beforehand, unless a plan's cases call for blindness.
 export function askForReader(state) {
-  const [name, blind] = [byId("reader-name"), byId("reader-blind")];
-  name.oninput = () => {
-    const chosen = JSON.parse(
-      localStorage.getItem(`demur-sitting-${workspace}-${name.value.trim().toLowerCase()}`) ?? "{}",
-    ).blind;
-    if (chosen) blind.checked = chosen === "yes";
-  };
-  name.value = caller.name;
-  blind.checked = state.blind;
-  byId("welcome").hidden = false;
-  byId("worklist").hidden = true;
+  const [form, name, blind] = ["welcome", "reader-name", "reader-blind"].map(byId);
+  form.reset();
+  name.value = api.caller.name;
+  blind.checked = state.plans.length > 0;
+  takeName("");
+  form.hidden = false;
   name.focus();
   return new Promise((done) => {
-    byId("welcome").onsubmit = (event) => {
+    form.onsubmit = (event) => {
       event.preventDefault();
       takeName(name.value);
-      sessionStorage.setItem(`demur-reader-${workspace}`, caller.name);
-      // One who has not asked for blindness still gets it if a plan's cases arrive.
-      if (blind.checked || state.plans.length || caller.blind === "yes") setBlind(blind.checked);
-      byId("welcome").hidden = true;
-      done();
+      api.post("reader", { blind: blind.checked }).then(() => {
+        form.hidden = true;
+        done();
+      }, report);
     };
   });
 }
+
+export const readerKnown = (state) => api.caller.name || askForReader(state);

@@ -1,28 +1,40 @@
 // The case that is open in the worklist, and what the reader does to it.
 
 import * as api from "./api.js";
-import { button, byId, fill, report, showError } from "./dom.js";
+import { byId, element, fill, report, showError } from "./dom.js";
+import { namesOf } from "./list.js";
 import { headline, labelButtons, record } from "./record.js";
-import { foundBox, showHeadline } from "./result.js";
+import { foundBoxes, showHeadline } from "./result.js";
+import { Strip } from "./strip.js";
 import { Viewer } from "./viewer.js";
 
+const frameOf = (open) => open.shown.frames.find((own) => own.place === open.place) ?? open.shown.frames[0];
+
 export class Reading {
-  // The open case: { number, view, shown, ready }. `shown` is what the server last said of it.
+  // The open case: { number, place, shown, ready }. `shown` is what the server last said of it.
   #open = null;
   #changes = Promise.resolve();
   #unsaved = 0;
 
-  constructor(model, changed) {
-    this.model = model;
-    this.changed = changed;
-    this.viewer = new Viewer({ box: (box, frame) => this.#change(`views/${this.#open.view}/box`, { box, frame }) });
+  // `failures` has, for each case whose last change was not saved, the reason.
+  constructor(model, failures, changed) {
+    Object.assign(this, { model, failures, changed });
+    this.viewer = new Viewer({ box: (box, frame) => this.#changeImage("box", { box, frame }) }, model.found_boxes);
+    this.strip = new Strip(model, byId("strip"), (place) => this.#goTo(place));
     byId("list-viewer").append(this.viewer.node);
+    const sources = model.label_sources.map((name) => element("option", { selected: name === "reading" }, name));
+    fill(byId("source"), sources);
+    byId("source").onchange = () => byId("list").focus();
+    const labelling = (label, settles = false) => ({ label, settles, source: byId("source").value });
     this.act = {
-      label: (label, settles = false) => this.#change("label", { label, settles }),
+      label: (...given) => this.#change("label", labelling(...given)),
+      labelImage: (...given) => this.#change("label", labelling(...given), frameOf(this.#open).number),
       undo: () => this.#change("undo"),
       remove: (removed) => this.#change("removed", { removed }),
+      putImageBack: () => this.#change("removed", { removed: false }, frameOf(this.#open).number),
       reveal: () => this.#change("reveal"),
-      replace: (image) => this.#change(`views/${this.#open.view}/image`, { image }),
+      replace: (image) => this.#changeImage("image", { image }),
+      show: ({ view, frame }) => this.#goTo(view, frame),
       explain: () => api.get(`cases/${this.#open.number}/explanation`),
     };
     window.addEventListener("beforeunload", (event) => this.#unsaved && event.preventDefault());
@@ -34,121 +46,124 @@ export class Reading {
 
   close(message) {
     this.#open = null;
-    this.viewer.close(message);
-    this.#blank("No case");
+    this.#blank("No case", message);
+    byId("strip").hidden = true;
   }
 
-  #blank(name) {
+  #blank(name, message) {
+    this.viewer.close(message);
+    this.strip.clear();
     byId("list-name").textContent = name;
     byId("reading").dataset.number = byId("saved").textContent = "";
     showHeadline(byId("list-tier"), "waiting", "", "");
-    for (const id of ["views", "list-result"]) fill(byId(id));
+    fill(byId("list-result"));
     for (const own of byId("labels").children) Object.assign(own, { ariaPressed: "false", disabled: !this.#open });
   }
 
   open(number) {
-    const open = { number, view: 0, shown: null };
+    const open = { number, place: null, shown: null };
     this.#open = open;
-    this.#blank("…");
-    const fetched = api.get(`cases/${number}`).then((shown) => {
+    this.#blank("…", "");
+    open.ready = api.get(`cases/${number}`).then((shown) => {
       open.shown = shown;
+      return this.#showImage(open, shown.frames[0].place);
     });
-    open.ready = Promise.all([fetched, this.#loadPicture(open)]).then(() => this.#draw(open, true));
     return open.ready.catch(report);
   }
 
-  async #loadPicture(open) {
-    const load = (frame) => api.get(`cases/${open.number}/views/${open.view}`, { frame });
-    await this.viewer.open(load).catch((error) => this.viewer.close(error.message));
+  // A cine opens on the frame that has the box.
+  async #showImage(open, place, frame) {
+    if (open !== this.#open) return;
+    open.place = place;
+    const image = frameOf(open);
+    const load = (frame) => api.get(`cases/${image.number}/views/${image.view}`, { frame });
+    const first = frame ?? (image.box ? null : foundBoxes(open.shown, place)[0]?.frame) ?? null;
+    await this.viewer.open(load, first).catch((error) => this.viewer.close(error.message));
+    this.#draw(open);
   }
 
-  async #showView(open, view) {
-    open.view = view;
-    await this.#loadPicture(open);
-    this.#draw(open, true);
+  #goTo(place, frame) {
+    this.#open.turned = true;
+    return this.#showImage(this.#open, place, frame);
   }
 
-  #drawBox(open, toItsFrame) {
-    const { pictures, answer, plan } = open.shown;
-    const { box, frame } = pictures[open.view];
+  turn(by) {
+    const frames = this.#open?.shown?.frames ?? [];
+    const next = frames[frames.findIndex((own) => own.place === this.#open.place) + by];
+    if (next) this.#goTo(next.place);
+  }
+
+  #drawBoxes(open) {
+    const { box, frame, place } = frameOf(open);
     const middle = this.viewer.frame === null ? null : Math.floor(this.viewer.stage.shape.frames / 2);
-    const marked = (open.view === 0 && !box && foundBox(answer)) || {
-      box,
-      frame: this.viewer.frame === null ? null : (frame ?? middle),
-    };
-    this.viewer.mark(marked);
-    this.viewer.lock(Boolean(plan) || !this.viewer.stage.shape);
-    if (
-      toItsFrame &&
-      marked.box &&
-      ![marked.frame, this.viewer.frame].includes(null) &&
-      marked.frame !== this.viewer.frame
-    )
-      this.viewer.goTo(marked.frame);
+    this.viewer.mark({ box, frame: frame ?? middle }, foundBoxes(open.shown, place));
+    this.viewer.lock(Boolean(open.shown.plan) || !this.viewer.stage.shape);
   }
 
-  #draw(open, toItsFrame = false) {
+  #draw(open) {
     if (open !== this.#open || !open.shown) return;
     const { shown } = open;
-    const tabs = shown.pictures.map((_, at) =>
-      button(`View ${at + 1}`, () => this.#showView(open, at), { ariaPressed: String(at === open.view) }),
-    );
-    byId("list-name").textContent = shown.details.id;
-    fill(byId("views"), tabs.length > 1 && tabs);
+    byId("list-name").textContent = namesOf(shown.details, shown.is_exam || shown.details.date).join(" · ");
+    byId("label-heading").textContent = shown.is_exam ? "The exam's label" : "Reference label";
     headline(byId("list-tier"), this.model, shown);
     fill(byId("labels"), labelButtons(this.model, shown, this.act));
-    fill(byId("list-result"), record(this.model, shown, this.act));
-    if (!this.busy) this.#drawBox(open, toItsFrame);
+    fill(byId("list-result"), record(this.model, shown, frameOf(open), this.failures.get(open.number), this.act));
+    this.strip.draw(shown, open.place);
+    if (!this.busy) this.#drawBoxes(open);
     byId("reading").dataset.number = shown.number;
   }
 
+  // The image in the viewer stays, unless the exam's answer has just come and the reader has not moved.
   #take(open, shown) {
-    const files = (own) => own.pictures.map((picture) => picture.digest).join() + own.absent;
-    const otherImage = files(shown) !== files(open.shown);
+    const [before, old] = [open.shown, frameOf(open)];
     open.shown = shown;
-    return otherImage && open === this.#open ? this.#showView(open, 0) : this.#draw(open);
+    const same = shown.frames.find((own) => own.number === old.number && own.view === old.view);
+    const image = same && (open.turned || !before.waits || this.busy) ? same : shown.frames[0];
+    open.place = image.place;
+    const isOther = image !== same || image.digest !== old.digest || shown.absent !== before.absent;
+    return isOther ? this.#showImage(open, image.place) : this.#draw(open);
+  }
+
+  #changeImage(what, body) {
+    const { number, view } = frameOf(this.#open);
+    this.#open.turned = true;
+    this.#change(`views/${view}/${what}`, body, number);
   }
 
   // Changes go in the order in which they were made, each to the case that was open at the time.
-  #change(path, body = {}) {
+  #change(path, body = {}, number = this.#open?.number) {
     const open = this.#open;
     if (!open) return;
     this.#unsaved++;
     byId("saved").textContent = "Saving…";
-    this.#changes = this.#changes.then(() => this.#send(open, path, body));
+    this.#changes = this.#changes.then(() => this.#send(open, `cases/${number}/${path}`, body));
   }
 
-  async #send(open, path, body) {
-    let outcome = "Saved";
+  async #send(open, route, body) {
     try {
       await open.ready;
-      const [route, seen] = [`cases/${open.number}/${path}`, open.shown.revision];
-      await this.#take(
-        open,
-        await (body.image ? api.upload(`${route}?seen=${seen}`, body) : api.post(route, { ...body, seen })),
-      );
+      const seen = open.shown.revision;
+      const shown = await (body.image ? api.upload(`${route}?seen=${seen}`, body) : api.post(route, { ...body, seen }));
+      this.failures.delete(open.number);
+      await this.#take(open, shown);
       if (this.#open?.number === open.number && this.#open !== open) this.open(open.number);
     } catch (error) {
-      outcome = "Not saved";
-      showError(`${open.shown?.details.id ?? "This case"}: ${error.message}`);
+      this.failures.set(open.number, error.message);
+      showError(`${open.shown?.details.id ?? "A case"}: ${error.message}`);
       this.#draw(open);
     }
-    if (--this.#unsaved === 0 && open === this.#open) byId("saved").textContent = outcome;
+    if (--this.#unsaved === 0 && open === this.#open)
+      byId("saved").textContent = this.failures.has(open.number) ? "Not saved" : "Saved";
     this.changed();
   }
 
-  // For what another reader, or a dropped file, has changed. False if it must be tried again.
+  // For what another reader, a dropped file or the triage has changed. False if it must be tried again.
   async refresh() {
     const open = this.#open;
     if (!open) return true;
     if (this.#unsaved || this.busy) return false;
-    if (
-      !(await open.ready.then(
-        () => true,
-        () => false,
-      ))
-    )
-      return this.open(open.number).then(() => true);
+    await open.ready.catch(() => {});
+    if (!open.shown) return this.open(open.number).then(() => true);
     const before = open.shown;
     const shown = await api.get(`cases/${open.number}`);
     if (this.#unsaved || this.busy || open.shown !== before) return false;

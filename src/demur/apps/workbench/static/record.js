@@ -1,7 +1,20 @@
 // What stands beside a case's picture: its labels, the model's answer, its details and its history.
 
-import { button, element, facts, heading, muted, note, percent, when } from "./dom.js";
-import { className, hasProbability, resultDetails, showHeadline, showTier, tierName } from "./result.js";
+import { amount, button, element, facts, failure, folded, heading, muted, note, percent, when } from "./dom.js";
+import {
+  className,
+  hasProbability,
+  lesionList,
+  resultDetails,
+  showHeadline,
+  showTier,
+  sizeText,
+  tierName,
+} from "./result.js";
+
+const HIDDEN = "The model's answer and other labels are hidden until your label is in.";
+const WAS_SEEN = "You have seen answers that cover this case, so your label will not count as blind.";
+const WAITS = { receiving: "More images of this study may come.", triage: "The exam is being triaged." };
 
 // Where classes are called 0 and 1, those are their keys.
 export function labelKeys(classes) {
@@ -23,18 +36,21 @@ export function headline(node, model, shown) {
   if (shown.error)
     showHeadline(node, "failed", shown.absent ? "✕ Image missing" : "✕ Not triaged", "The cause is given below.");
   else if (shown.hidden)
-    showHeadline(node, "waiting", "Blind labelling", "The model's answer is hidden until your label is in.");
+    showHeadline(node, "waiting", "Blind labelling", shown.was_seen && !shown.own_label ? WAS_SEEN : HIDDEN);
+  else if (shown.waits) showHeadline(node, "waiting", "No answer yet", WAITS[shown.waits]);
   else showTier(node, model, shown.answer);
 }
 
-function opinions(model, shown, act) {
+function opinions(model, shown, settle) {
   const how = (own) => (own.blind === null ? "" : own.blind ? ", blind" : ", not blind");
   const lines = shown.opinions.map((own) => {
     const by =
       own.by_file && own.blind === null ? `from ${own.author}` : `by ${own.author}, ${when(own.at)}${how(own)}`;
-    return element("p", { className: "opinion" }, element("b", {}, className(model, own.label)), ` ${by}`);
+    const [name, source] = [element("b", {}, className(model, own.label)), own.source && ` (${own.source})`];
+    const givesWay = !shown.conflict && own.label !== shown.label && ". It gives way to the result.";
+    return element("p", { className: "opinion" }, name, source, ` ${by}`, givesWay);
   });
-  if (!shown.conflict) return lines.length ? lines : muted("No label yet.");
+  if (!shown.conflict) return lines;
   const choices = [...new Set(shown.opinions.map((own) => own.label))];
   return element(
     "div",
@@ -44,21 +60,18 @@ function opinions(model, shown, act) {
     element(
       "div",
       { className: "group wraps" },
-      choices.map((name) => button(`Settle as ${className(model, name)}`, () => act.label(name, true))),
+      choices.map((name) => button(`Settle as ${className(model, name)}`, () => settle(name))),
     ),
   );
 }
 
-function repair(shown, act) {
+function repair(text, act) {
   const input = element("input", { type: "file", className: "unseen", onchange: () => act.replace(input.files[0]) });
-  return [
-    element("p", { className: "verdict fails" }, shown.error),
-    element("label", { className: "button" }, "Replace this image", input),
-  ];
+  return [failure(text), element("label", { className: "button" }, "Replace this image", input)];
 }
 
 function earlierAnswers(model, answers) {
-  const said = (own) => tierName(model, own.tier) + (hasProbability(model, own) ? `, ${percent(own.probability)}` : "");
+  const said = (own) => tierName(model, own.tier) + (hasProbability(own) ? `, ${percent(own.probability)}` : "");
   return (
     answers.length > 0 && [
       heading("Earlier answers"),
@@ -67,37 +80,73 @@ function earlierAnswers(model, answers) {
   );
 }
 
-const folded = (title, content) => element("details", {}, element("summary", {}, title), content);
+// The image of an exam that is in the viewer.
+function ofTheImage(model, frame, act) {
+  const labels = model.classes.map((name) =>
+    button(className(model, name), () => act.labelImage(frame.own_label === name ? "" : name), {
+      ariaPressed: String(frame.own_label === name),
+      ariaLabel: `This image: ${className(model, name)}`,
+    }),
+  );
+  const drawn = frame.drawn.map((own) => [sizeText(own), own.probability !== null && percent(own.probability)]);
+  return [
+    heading("This image"),
+    muted(frame.name),
+    frame.fault ? repair(frame.fault, act) : frame.unused && note(`Not in the score: ${model.reasons[frame.unused]}.`),
+    drawn.flat().some(Boolean) && note(`The drawn box by itself: ${drawn.flat().filter(Boolean).join(", ")}.`),
+    element("div", { className: "group wraps" }, element("span", { className: "muted" }, "Its lesion's label"), labels),
+    opinions(model, frame, (name) => act.labelImage(name, true)),
+    frame.removed && button("Put this image back", act.putImageBack),
+    earlierAnswers(model, frame.earlier),
+  ];
+}
 
-export function record(model, shown, act) {
-  const { id, patient, study, lesion, split, extra } = shown.details;
+function noLabel(shown) {
+  const labelled = shown.is_exam ? shown.frames.filter((own) => own.view === 0 && own.opinions.length).length : 0;
+  return muted(
+    labelled ? `The exam has no label yet. Labels on ${amount(labelled, "image")} are not its own.` : "No label yet.",
+  );
+}
+
+// `unsaved` says why the last change to this case was not saved, if it was not.
+export function record(model, shown, frame, unsaved, act) {
+  const { id, patient, date, accession, side, lesion, split, extra } = shown.details;
+  const files = !shown.is_exam && shown.frames.map((own) => own.name).join(", ");
   const known = {
     Patient: patient,
-    Study: study,
+    Date: date,
+    Accession: accession,
+    Side: side,
     Lesion: lesion,
     Split: split,
-    File: shown.pictures.map((own) => own.name).join(", "),
+    File: files,
   };
-  const [first] = shown.pictures;
+  const asked = shown.is_exam ? { id } : { id, box: frame.box, frame: frame.frame };
   return [
-    opinions(model, shown, act),
+    unsaved && failure(`Not saved: ${unsaved.replace("Not saved: ", "")}`),
+    shown.opinions.length ? opinions(model, shown, (name) => act.label(name, true)) : noLabel(shown),
     element(
       "div",
       { className: "group wraps" },
       button("Clear my label", () => act.label(""), { disabled: !shown.own_label }),
       button("Undo", act.undo, { disabled: !shown.can_undo }),
-      button(shown.removed ? "Put back" : "Remove case", () => act.remove(!shown.removed)),
+      button(shown.removed ? "Put back" : `Remove ${shown.is_exam ? "exam" : "case"}`, () =>
+        act.remove(!shown.removed),
+      ),
     ),
     shown.removed && note("This case is removed. It is exported without its label."),
-    shown.plan && muted("A plan chose this case with this box, so the box is fixed."),
-    shown.error && repair(shown, act),
+    shown.plan && muted("A plan chose this case as it is, so its boxes are fixed."),
+    shown.error && (shown.is_exam ? shown.error !== frame.fault && failure(shown.error) : repair(shown.error, act)),
     shown.hidden && shown.own_label && !shown.error && element("p", {}, button("Show the model's answer", act.reveal)),
-    shown.answer && resultDetails(model, { ...shown.answer, id, box: first.box, frame: first.frame }, act.explain),
+    lesionList(shown.lesions, act.show),
+    shown.is_exam && ofTheImage(model, frame, act),
+    shown.answer && resultDetails(model, { ...shown.answer, ...asked }, act.explain),
     earlierAnswers(model, shown.earlier),
     folded("Details", facts([...Object.entries(known), ...Object.entries(extra)].filter(([, text]) => text))),
-    folded(
-      "History",
-      facts(shown.history.toReversed().map((event) => [when(event.at), `${event.what} (${event.author})`])),
-    ),
+    shown.history.length > 0 &&
+      folded(
+        "History",
+        facts(shown.history.toReversed().map((event) => [when(event.at), `${event.what} (${event.author})`])),
+      ),
   ];
 }

@@ -1,6 +1,5 @@
 // One answer, in plain words and figures.
 
-import { EDGES } from "./api.js";
 import { button, download, element, figures, fill, heading, muted, note, percent } from "./dom.js";
 
 const SIGNS = { rule_out: "▼", review: "◆", rule_in: "▲" };
@@ -16,25 +15,39 @@ const DECIDED = {
   rule_in: "The probability is at or above the rule-in threshold.",
 };
 
-export const tierName = (model, tier) => `${SIGNS[tier]} ${model.wording[tier]}`;
+const PROVISIONAL = "The model has no certificate for exams, so this tier promises nothing and is never sent.";
+
+export const tierName = (model, tier, provisional) =>
+  `${SIGNS[tier]} ${provisional && tier !== "review" ? "Provisional: " : ""}${model.wording[tier]}`;
 const reasonText = (model, { tier, reason }) =>
   DECIDED[tier] ?? `Reason for review: ${model.reasons[reason] ?? reason}.${ADVICE[reason] ?? ""}`;
 export const className = (model, name) => (Object.hasOwn(model.class_names, name) ? model.class_names[name] : name);
-export const hasProbability = (model, result) =>
-  result.probability !== null && !model.gate_reasons.includes(result.reason);
+export const hasProbability = (result) => result.probability !== null;
+export const sizeText = (lesion) => (lesion.size_mm ? `${lesion.size_mm.toFixed(1)} mm` : "");
 
-// A found box is only shown. Sent back unasked, it would pass for a person's, and get their thresholds.
-export function foundBox(result) {
-  return result?.box_source === "found"
-    ? { box: EDGES.map((edge) => result[edge]), frame: result.box_frame, found: true }
-    : null;
+// The boxes on one view that the model found. Sent back unasked, one would pass for a person's, and get their thresholds.
+export function foundBoxes({ answer, lesions }, view) {
+  if (answer?.boxes !== "found") return [];
+  const name = (lesion, at) => [lesions.length > 1 && at + 1, sizeText(lesion)].filter(Boolean).join(": ");
+  return lesions.flatMap((lesion, at) =>
+    lesion.sightings.filter((own) => own.view === view).map((own) => ({ ...own, text: name(lesion, at) })),
+  );
+}
+
+// `show(sighting)` brings a lesion's key frame into the viewer.
+export function lesionList(lesions, show) {
+  const line = (lesion, at) => {
+    const about = [sizeText(lesion) || "size unknown", lesion.probability !== null && percent(lesion.probability)];
+    return button(`Lesion ${at + 1}: ${about.filter(Boolean).join(", ")}`, () => show(lesion.sightings[0]));
+  };
+  return lesions.length > 0 && [heading("Lesions"), element("div", { className: "group wraps" }, lesions.map(line))];
 }
 
 const along = (share) => `${100 * share}%`;
 
-function scale(model, probability) {
+function scale({ thresholds, probability }) {
   const parts = ["rule_out", "rule_in"].flatMap((tier) => {
-    const { threshold } = model.policy[tier];
+    const threshold = thresholds[tier];
     if (threshold === null) return [];
     const [from, to] = tier === "rule_out" ? [0, threshold] : [threshold, 1];
     const words = `${tier === "rule_out" ? "Rule out below" : "Rule in from"} ${percent(threshold)}`;
@@ -80,19 +93,19 @@ function explanation({ crop, heat }) {
 }
 
 function scores(model, result) {
-  const limit = model.gate.enabled ? ` (limit ${model.gate.cutoff.toFixed(2)})` : "";
+  const limit = result.gate === null ? "" : ` (limit ${result.gate.toFixed(2)})`;
   const unfamiliarity = [`Unfamiliarity${limit}`, result.unfamiliarity?.toFixed(2)];
-  if (!hasProbability(model, result)) {
-    const why = note("No probability is shown, as the model's would mean nothing for this image.");
+  if (!hasProbability(result)) {
+    const why = note("No probability is shown, as the model's would mean nothing here.");
     return [why, result.reason === "unfamiliar" && figures([unfamiliarity])];
   }
   return [
     heading(`Probability of ${model.positive.map((name) => className(model, name)).join(" or ")}`),
     element("span", { className: "big" }, percent(result.probability)),
     element("span", { className: "muted" }, `Predicted class: ${className(model, result.predicted_class)}.`),
-    scale(model, result.probability),
+    scale(result),
     members(result),
-    model.adapted && muted(BEFORE_ADAPTATION),
+    result.adapted && muted(BEFORE_ADAPTATION),
     heading("Uncertainty"),
     figures([
       ["Mutual information", result.mutual_information.toPrecision(2)],
@@ -102,19 +115,15 @@ function scores(model, result) {
   ];
 }
 
-// A found box has thresholds, a gate and a site map of its own.
-function underItsCertificate(model, result) {
-  return model.found_boxes && (result.box_confidence ?? null) !== null ? { ...model, ...model.found_boxes } : model;
-}
-
 export function showHeadline(node, kind, title, text) {
   node.className = `tier ${kind}`;
   fill(node, element("strong", {}, title), element("p", {}, text));
 }
 
 export function showTier(node, model, result) {
-  showHeadline(node, result.tier, tierName(model, result.tier), reasonText(model, result));
-  if (hasProbability(model, result)) node.firstElementChild.append(element("span", {}, percent(result.probability)));
+  const text = result.provisional && result.tier !== "review" ? PROVISIONAL : reasonText(model, result);
+  showHeadline(node, result.tier, tierName(model, result.tier, result.provisional), text);
+  if (hasProbability(result)) node.firstElementChild.append(element("span", {}, percent(result.probability)));
 }
 
 function gradCam(explain) {
@@ -130,18 +139,18 @@ function gradCam(explain) {
 
 // `explain()` fetches the Grad-CAM maps.
 export function resultDetails(model, result, explain) {
-  const { explanation: _, ...fields } = result;
-  const save = () => download(`${result.id}.json`, JSON.stringify(fields, null, 1), "application/json");
+  const { notices, provisional } = result;
+  const save = () => download(`${result.id}.json`, JSON.stringify(result, null, 1), "application/json");
   const frame = result.box_frame ?? result.frame ?? null;
   return [
-    result.notices.map(note),
-    result.size_mm > 0 && figures([["Longest side of the box", `${result.size_mm.toFixed(1)} mm`]]),
-    result.probability !== null && scores(underItsCertificate(model, result), result),
+    notices.map(note),
+    provisional && result.tier === "review" && note("The thresholds are provisional: exams have no certificate."),
+    scores(model, result),
     muted(`Answered by ${model.name} (${result.model.slice(0, 8)})${frame === null ? "" : `, for frame ${frame}`}.`),
     element(
       "div",
       { className: "group wraps" },
-      hasProbability(model, result) && gradCam(explain),
+      hasProbability(result) && gradCam(explain),
       button("Download JSON", save),
     ),
   ];

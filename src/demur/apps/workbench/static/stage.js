@@ -3,7 +3,9 @@
 import { element } from "./dom.js";
 
 const SMALLEST_BOX = 4;
-const GRIP = 10;
+// Handles lie halfway along the edges, away from the corners where a drag round the same lesion starts.
+const HANDLES = ["left", "top", "right", "bottom"];
+const LEAST_SIDE_FOR_HANDLES = 48;
 const MOST_ZOOM = 16;
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 
@@ -12,11 +14,12 @@ export class Stage {
   constructor(on) {
     this.on = on;
     this.image = element("img", { className: "picture", alt: "The case's image", draggable: false });
-    this.outline = element("div", { className: "box", hidden: true });
-    this.canvas = element("div", { className: "canvas", hidden: true }, this.image, this.outline);
+    this.outlines = element("div");
+    this.canvas = element("div", { className: "canvas", hidden: true }, this.image, this.outlines);
     this.message = element("p", { className: "message" });
     this.node = element("div", { className: "stage" }, this.canvas, this.message);
     this.shape = null;
+    this.boxes = [];
     this.draws = true;
     this.dragging = false;
     this.fit();
@@ -43,21 +46,25 @@ export class Stage {
     this.#place();
   }
 
-  // `kind` is given, found or elsewhere: on another frame of the cine.
-  outlineBox(box, kind = "given") {
-    this.box = box;
-    this.outline.hidden = !(box && this.shape);
-    if (this.outline.hidden) return;
-    const [left, top, right, bottom] = box.map(
-      (edge, at) => (100 * edge) / (at % 2 ? this.shape.height : this.shape.width),
+  // Each is { box, kind, text }, and its kind is given or found. The first has the handles.
+  outlineBoxes(boxes) {
+    this.boxes = boxes;
+    const outlines = this.shape ? boxes.map((own, at) => this.#outline(own, at === 0)) : [];
+    this.outlines.replaceChildren(...outlines);
+  }
+
+  #outline({ box, kind, text }, isFirst) {
+    const share = (edge, at) => edge / (at % 2 ? this.shape.height : this.shape.width);
+    const [left, top, right, bottom] = box.map(share);
+    const side = Math.min((right - left) * this.canvas.clientWidth, (bottom - top) * this.canvas.clientHeight);
+    const handles = isFirst && side >= LEAST_SIDE_FOR_HANDLES ? HANDLES : [];
+    const place = Object.entries({ left, top, width: right - left, height: bottom - top });
+    return element(
+      "div",
+      { className: `box ${kind}`, style: Object.fromEntries(place.map(([name, own]) => [name, `${100 * own}%`])) },
+      text && element("span", {}, text),
+      handles.map((name) => element("i", { className: `handle ${name}` })),
     );
-    this.outline.className = `box ${kind}`;
-    Object.assign(this.outline.style, {
-      left: `${left}%`,
-      top: `${top}%`,
-      width: `${right - left}%`,
-      height: `${bottom - top}%`,
-    });
   }
 
   fit() {
@@ -93,6 +100,7 @@ export class Stage {
       width: `${size[0]}px`,
       height: `${size[1]}px`,
     });
+    this.outlineBoxes(this.boxes);
   }
 
   // From the picture's size on screen at this moment, so zoom and window size make no difference.
@@ -105,15 +113,14 @@ export class Stage {
     ];
   }
 
-  // A drag from a corner of the box moves that corner. Any other starts a new box.
-  #anchor(event) {
-    const point = this.#pixelAt(event);
-    const reach = (GRIP * this.shape.height) / this.image.getBoundingClientRect().height;
-    const opposite = point.map((own, at) => {
-      const edges = this.box ? [this.box[at], this.box[at + 2]] : [];
-      return edges[1 - edges.findIndex((edge) => Math.abs(edge - own) <= reach)];
-    });
-    return opposite.includes(undefined) ? point : opposite;
+  // Gives the box for each later place of the pointer. A handle moves its edge, and any other drag starts a new box.
+  #shaping(down) {
+    const edge = HANDLES.findIndex((name) => down.target.classList.contains(name));
+    const [start, before] = [this.#pixelAt(down), this.boxes[0]?.box];
+    return (point) => {
+      const [x, y, u, v] = edge < 0 ? [...start, ...point] : before.with(edge, point[edge % 2]);
+      return [Math.min(x, u), Math.min(y, v), Math.max(x, u), Math.max(y, v)];
+    };
   }
 
   #press(down) {
@@ -139,16 +146,16 @@ export class Stage {
   }
 
   #drawFrom(down) {
-    const [x, y] = this.#anchor(down);
+    const boxTo = this.#shaping(down);
     const picture = this.shape;
     let drawn = null;
     this.on.start();
     const move = (event) => {
-      const [u, v] = this.#pixelAt(event);
+      const box = boxTo(this.#pixelAt(event));
       const moved = Math.hypot(event.clientX - down.clientX, event.clientY - down.clientY) >= SMALLEST_BOX;
-      if (picture !== this.shape || !(drawn || moved) || Math.min(Math.abs(u - x), Math.abs(v - y)) < SMALLEST_BOX)
+      if (picture !== this.shape || !(drawn || moved) || Math.min(box[2] - box[0], box[3] - box[1]) < SMALLEST_BOX)
         return;
-      drawn = [Math.min(x, u), Math.min(y, v), Math.max(x, u), Math.max(y, v)];
+      drawn = box;
       this.on.draw(drawn);
     };
     return { move, end: () => drawn && picture === this.shape && this.on.finish(drawn) };

@@ -11,10 +11,11 @@ export class Viewer {
   #turn = 0;
   #loading = null;
   #wanted = null;
-  #marked = { box: null };
+  #given = { box: null };
+  #found = [];
 
-  // `on` has box(box, frame), and may have editing() and frame(frame), for a slider that has come to rest.
-  constructor(on) {
+  // `on` has box(box, frame), and may have editing(). `finds` is whether the model finds lesions.
+  constructor(on, finds) {
     this.on = on;
     this.stage = new Stage({
       start: () => this.#stayOnThisFrame(),
@@ -30,7 +31,7 @@ export class Viewer {
       this.stage.node,
       this.#cineRow(),
       this.#tools(),
-      this.#boxForm(),
+      this.#boxForm(finds),
     );
   }
 
@@ -75,26 +76,18 @@ export class Viewer {
   #cineRow() {
     this.slider = Object.assign(range(0, 0, 0), { className: "frame" });
     this.counter = element("output");
-    this.slider.oninput = () => {
-      this.on.editing?.();
-      this.goTo(this.slider.valueAsNumber);
-    };
-    this.slider.onchange = async () => {
-      const turn = this.#turn;
-      await this.#loading;
-      if (turn === this.#turn) this.on.frame?.(this.frame);
-    };
+    this.slider.oninput = () => this.goTo(this.slider.valueAsNumber);
     this.cine = Object.assign(slider("Frame", this.slider, this.counter), { hidden: true });
     return this.cine;
   }
 
-  #boxForm() {
+  #boxForm(finds) {
     this.edges = SIDES.map(() => element("input", { type: "number", min: 0, step: "any", required: true }));
     const typed = () =>
       this.edges.every((input) => input.value) ? this.edges.map((input) => input.valueAsNumber) : null;
-    this.accept = button("Accept the found box", () => this.on.box(this.#marked.box, this.#marked.frame), {
-      className: "primary",
-      hidden: true,
+    // It is disabled and never removed, as the picture would then grow under the pointer.
+    this.accept = button("Accept the found box", () => this.on.box(this.stage.boxes[0].box, this.frame), {
+      hidden: !finds,
     });
     const inputs = this.edges.map((input, at) => element("label", {}, SIDES[at], input));
     const buttons = [
@@ -111,8 +104,8 @@ export class Viewer {
     const form = element("form", { ariaLabel: "The box, in pixels" }, this.fields);
     form.oninput = () => {
       this.on.editing?.();
-      this.accept.hidden = true;
-      this.stage.outlineBox(typed());
+      this.accept.disabled = true;
+      this.stage.outlineBoxes(typed() ? [{ box: typed(), kind: "given" }] : []);
     };
     form.onsubmit = (event) => {
       event.preventDefault();
@@ -134,7 +127,7 @@ export class Viewer {
     this.cine.hidden = preview.frames === 1;
     this.slider.max = preview.frames - 1;
     this.counter.value = `${preview.frame} (0 to ${preview.frames - 1})`;
-    this.mark(this.#marked);
+    this.mark(this.#given, this.#found);
   }
 
   // One request at a time, and then the newest frame that was asked for.
@@ -189,12 +182,14 @@ export class Viewer {
     this.#usePan(this.pan.ariaPressed === "true");
   }
 
-  mark(marked) {
-    this.#marked = marked;
-    const { box, frame = null, found = false } = marked;
-    const elsewhere = frame !== null && frame !== this.frame;
-    this.stage.outlineBox(box, elsewhere ? "elsewhere" : found ? "found" : "given");
-    this.accept.hidden = !found;
-    for (const [at, input] of this.edges.entries()) input.value = box ? Number(box[at].toFixed(1)) : "";
+  // Each has a box and its frame, and is drawn on that frame only.
+  mark(given, found = []) {
+    [this.#given, this.#found] = [given, found];
+    const boxes = [{ ...given, kind: "given" }, ...found.map((own) => ({ ...own, kind: "found" }))].filter(
+      ({ box, frame = null }) => box && (frame === null || this.frame === null || frame === this.frame),
+    );
+    this.stage.outlineBoxes(boxes);
+    this.accept.disabled = boxes[0]?.kind !== "found";
+    for (const [at, input] of this.edges.entries()) input.value = boxes[0] ? Number(boxes[0].box[at].toFixed(1)) : "";
   }
 }

@@ -1,16 +1,18 @@
 // The worklist page: the list and its filters, the keys, and keeping up with the server.
 
-import { addFiles, bringOver } from "./adding.js";
+import { addFiles, offerOldLists } from "./adding.js";
 import * as api from "./api.js";
-import { ask, byId, count, report } from "./dom.js";
+import { amount, ask, byId, count, report } from "./dom.js";
 import { exportList } from "./exporting.js";
+import { joinLabels } from "./joining.js";
 import { List } from "./list.js";
-import { askForReader, recalled, remember, setBlind } from "./reader.js";
+import { askForReader, recalled, remember } from "./reader.js";
 import { Reading } from "./reading.js";
 import { labelKeys } from "./record.js";
 
 const EMPTY = "Drop images or a folder here, with their manifest if there is one.";
 const STEPS = { ArrowDown: 1, j: 1, ArrowUp: -1, k: -1 };
+const TURNS = { ArrowRight: 1, l: 1, ArrowLeft: -1, h: -1 };
 
 export class Worklist {
   // Once the reader has touched a case, the order changes only when they ask.
@@ -20,12 +22,15 @@ export class Worklist {
   #sorting = 0;
   #starting = null;
   started = false;
+  // The case to open when the page is next shown.
+  wanted = null;
+  onBlind = () => {};
 
   constructor(model, state) {
     this.state = state;
     this.keys = labelKeys(model.classes);
     this.list = new List(model, (number) => this.#choose(number));
-    this.reading = new Reading(model, () => this.#afterChange());
+    this.reading = new Reading(model, this.list.unsaved, () => this.#afterChange());
     const again = () => this.#sort().catch(report);
     byId("show").onchange = byId("sort").onchange = ({ target }) => {
       remember({ [target.id]: target.value });
@@ -38,54 +43,64 @@ export class Worklist {
     byId("blind").onchange = () => this.#turnBlind(byId("blind").checked).catch(report);
     byId("reader").onclick = () => this.#changeReader().catch(report);
     byId("export").onclick = () => exportList(this.state).catch(report);
+    byId("join-file").onchange = async ({ target }) => {
+      const [file] = target.files;
+      target.value = "";
+      if (file) await joinLabels(model, file).catch(report);
+      this.#afterChange();
+    };
     byId("clear").onclick = () => this.#clear().catch(report);
     byId("clear").hidden = state.has_folder;
+    byId("reading").addEventListener("pointerdown", () => {
+      this.#touched = true;
+    });
     document.addEventListener("keydown", (event) => this.#press(event));
   }
 
-  start() {
-    this.#starting ??= this.#start();
-    return this.#starting;
-  }
-
-  async #start() {
-    if (this.state.has_folder && !api.caller.name) await askForReader(this.state);
-    await bringOver(this.state).catch(report);
-    await this.#begin();
+  async start() {
+    this.#starting ??= offerOldLists(this.state)
+      .catch(report)
+      .then(() => this.#begin());
+    await this.#starting;
+    if (this.wanted !== null) this.#choose(this.wanted);
+    this.wanted = null;
   }
 
   async #begin() {
     const { show = "all", sort = this.state.has_node ? "newest" : "tier", place = null } = recalled();
     this.reading.close("");
     this.list.current = place;
+    this.#touched = place !== null;
     byId("show").value = show;
     byId("sort").value = sort;
     this.#show(await api.get("state"));
     byId("worklist").hidden = false;
     await this.#sort(true);
     this.started = true;
+    byId("list").focus();
   }
 
   async #changeReader() {
     this.started = false;
+    this.reading.close("");
     await askForReader(this.state);
     await this.#begin();
   }
 
   #show(state) {
-    const { cases, triaged, failed, labelled, conflicts, review } = state.counts;
+    const { entries, exams, triaged, failed, labelled, conflicts, review } = state.counts;
     this.state = state;
+    this.onBlind(state);
     const parts = [
-      `${count(labelled)} of ${count(cases)} labelled`,
+      `${count(labelled)} of ${amount(entries, exams && exams === entries ? "exam" : "case")} labelled`,
       conflicts && `${count(conflicts)} in conflict`,
       `${count(triaged)} triaged`,
       review !== null && `${count(review)} for review`,
       failed && `${count(failed)} not triaged`,
     ];
     byId("list-status").textContent = `${parts.filter(Boolean).join(", ")}.`;
-    Object.assign(byId("progress"), { max: cases || 1, value: labelled });
+    Object.assign(byId("progress"), { max: entries || 1, value: labelled });
     byId("blind").checked = state.blind;
-    byId("export").disabled = !cases;
     for (const option of byId("worklist").querySelectorAll("option.by-model")) {
       option.disabled = state.blind;
       if (state.blind && option.selected) option.closest("select").selectedIndex = 0;
@@ -95,7 +110,7 @@ export class Worklist {
   // What the order depends on, other than labels.
   get #progress() {
     const byModel = byId("sort").selectedOptions[0].className || byId("show").value !== "all";
-    return `${this.state.counts.cases},${byModel ? this.state.counts.triaged + this.state.counts.failed : ""}`;
+    return `${this.state.counts.entries},${byModel ? this.state.counts.triaged + this.state.counts.failed : ""}`;
   }
 
   async #sort(reopen = false) {
@@ -108,20 +123,21 @@ export class Worklist {
     });
     if (turn !== this.#sorting) return;
     byId("resort").hidden = true;
-    const kept = order.includes(this.list.current);
+    const kept = this.#touched && order.includes(this.list.current);
     const rows = this.list.setOrder(order).catch(report);
     if (!order.length) {
       this.list.select(null);
-      this.reading.close(this.state.counts.cases ? "No case fits the search and the filter." : EMPTY);
+      this.reading.close(this.state.counts.entries ? "No case fits the search and the filter." : EMPTY);
       byId("place").textContent = "";
-    } else if (reopen || !kept) await this.#open(kept ? this.list.current : order[0]);
+    } else if (reopen || !(kept || order[0] === this.list.current))
+      await this.#open(kept ? this.list.current : order[0]);
     else this.#showPlace();
     await rows;
   }
 
   #showPlace() {
-    byId("place").textContent =
-      `${count(this.list.order.indexOf(this.list.current) + 1)} of ${count(this.list.order.length)}`;
+    const place = this.list.order.indexOf(this.list.current) + 1;
+    byId("place").textContent = place ? `${count(place)} of ${count(this.list.order.length)}` : "";
   }
 
   #open(number) {
@@ -150,15 +166,18 @@ export class Worklist {
     const { act } = this.reading;
     const once = (action) => event.repeat || action();
     if (event.key in STEPS) this.#step(STEPS[event.key]);
+    else if (event.key in TURNS && event.target.type !== "range") this.reading.turn(TURNS[event.key]);
     else if (this.keys.has(event.key)) once(() => act.label(this.keys.get(event.key)));
     else if (event.key === "x") once(() => act.label(""));
     else if (event.key === "u") once(act.undo);
     else return;
+    this.#touched = true;
     event.preventDefault();
   }
 
   #afterChange() {
     this.#touched = true;
+    this.list.redraw();
     if (this.list.current !== null) remember({ place: this.list.current });
     // If this fails, the next pulse says so.
     api
@@ -184,7 +203,7 @@ export class Worklist {
     const warning = "Once you have seen the model's answers, no later label of yours on these cases counts as blind.";
     if (!blind && (await ask(warning, { "": "Stay blind", yes: "Show the answers" })) !== "yes")
       return this.#show(this.state);
-    setBlind(blind);
+    await api.post("reader", { blind });
     this.#show(await api.get("state"));
     return this.#sort(true);
   }
@@ -204,6 +223,7 @@ export class Worklist {
   async add(files) {
     await this.start();
     await addFiles(files);
+    remember({ place: null });
     this.#touched = false;
     this.#show(await api.get("state"));
     await this.#sort(true);
