@@ -45,9 +45,17 @@ def demur(*arguments: object) -> Run:
     return Run(time.perf_counter() - start, peak / GIB)
 
 
+@dataclass(frozen=True)
+class Server:
+    process: psutil.Process
+    address: str
+    port: int
+    dicom_port: int | None
+
+
 @contextlib.contextmanager
-def served(*arguments: object) -> Iterator[tuple[psutil.Process, list[int]]]:
-    """`demur serve` on loopback, and its ports: the DICOM node's if there is one, and then the page's."""
+def served(*arguments: object) -> Iterator[Server]:
+    """`demur serve` on loopback."""
     command = [sys.executable, "-m", "demur", "serve", "--port", "0", *map(str, arguments)]
     server, said = psutil.Popen(command, stderr=subprocess.PIPE, text=True), ""
     try:
@@ -55,7 +63,8 @@ def served(*arguments: object) -> Iterator[tuple[psutil.Process, list[int]]]:
             said += line
             if line.startswith("Serving"):
                 break
-        yield server, [int(port) for port in re.findall(r"127\.0\.0\.1(?::| port )(\d+)", said)]
+        *dicom, port = map(int, re.findall(r"127\.0\.0\.1(?::| port )(\d+)", said))
+        yield Server(server, re.findall(r"http://\S+", said)[-1], port, next(iter(dicom), None))
     finally:
         server.terminate()
         server.wait()

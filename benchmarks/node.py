@@ -40,17 +40,17 @@ def main(model: Path, scratch: Path) -> None:
     files = [instance(image, frames) for image in sorted((DATA / "tn5000").rglob("*.jpg"))[:INSTANCES]]
     offline = demur("predict", model, frames, "--out", scratch / "all.csv").seconds
     storescu = Path(shutil.which("dsrdump")).with_name("storescu")  # pynetdicom has a program of that name too.
-    with served(model, "--workspace", scratch / "work", "--dicom-port", 0) as (server, (dicom_port, port)):
+    with served(model, "--workspace", scratch / "work", "--dicom-port", 0, "--quiet-seconds", 1) as server:
         client, memory, start, done = httpx.Client(trust_env=False), [], time.perf_counter(), 0
-        command, environment = [storescu, "127.0.0.1", str(dicom_port)], os.environ | {"TCP_NODELAY": "1"}
+        command, environment = [storescu, "127.0.0.1", str(server.dicom_port)], os.environ | {"TCP_NODELAY": "1"}
         senders = [
             subprocess.Popen([*command, *files[at::ASSOCIATIONS]], env=environment) for at in range(ASSOCIATIONS)
         ]
         while done < INSTANCES and not any(sender.poll() for sender in senders):
             time.sleep(0.5)
-            state = client.get(f"http://127.0.0.1:{port}/page/node", timeout=60).json()
-            done = state["received"] - state["waiting"] - state["failed"]
-            memory.append(private_memory(server))
+            state = client.get(f"http://127.0.0.1:{server.port}/page/node", timeout=60).json()
+            done = state["exams"] - state["gathering"] - state["waiting"]
+            memory.append(private_memory(server.process))
         seconds = time.perf_counter() - start
     check("Received and triaged, images/s", done / seconds)
     check("  as a share of predict's", done / seconds / (INSTANCES / offline), at_least=0.7)

@@ -76,10 +76,10 @@ def main(folder: Path) -> None:
     offline_rate = len(model.predict(DATA / "tn5000", split="val")) / (time.perf_counter() - start)
     views = [own[0] for own in predictor.read([DATA / "tn5000"], CaseOptions(split="val"), Notices()).views]
     own_time = workers().submit(median_seconds, lambda: list(predictor.score([views[:1]], on_workers=False))).result()
-    with served(folder) as (server, (port,)):
+    with served(folder) as server:
         check("The model's own time for one image, ms", 1000 * own_time)
-        check("  a request / that", median_seconds(client(port, views[0])) / own_time, at_most=1.5)
-        under_load(server, port, views, offline_rate)
+        check("  a request / that", median_seconds(client(server.port, views[0])) / own_time, at_most=1.5)
+        under_load(server.process, server.port, views, offline_rate)
     finish()
 
 

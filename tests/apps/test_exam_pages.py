@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from browsing import EDGES, IN_A_BROWSER, downloaded, drag, drop, expect, exported, go_to, noted, press, saved, sign_in
 from dicom_tools import ultrasound
+from helpers import empty_phantom
 from PIL import Image
 from servers import Server
 
@@ -27,7 +28,8 @@ def serve(finder_model, tmp_path):
 
     def serve(table=None, *options, model=finder_model.path):
         if isinstance(table, pd.DataFrame):
-            table.to_csv(table := tmp_path / "cohort.csv", index=False)
+            table.to_csv(tmp_path / "cohort.csv", index=False)
+            table = tmp_path / "cohort.csv"
         cohort = [] if table is None else ["--cohort", table]
         started.append(Server(model, "--workspace", tmp_path / f"work-{len(started)}", *cohort, *options))
         return started[-1]
@@ -143,18 +145,18 @@ def test_one_case_shows_every_lesion_gives_a_cines_reason_and_goes_dark_with_bli
     assert "%" not in one_case.inner_text() and not one_case.locator(".box").count()
 
 
-def exams_of(rows, empty_frames, count):
+def exams_of(rows, folder, count):
     """Each has a frame with no lesion, and then one with."""
-    empty = rows[:count].assign(image=sorted(empty_frames.iterdir())[:count])
+    empty = rows[:count].assign(image=[folder / f"empty-{at}.png" for at in rows.index[:count]])
+    for at, file in empty.image.items():
+        empty_phantom(np.random.default_rng(1000 + at)).save(file)
     return pd.concat([empty, rows[:count]]).assign(exam=lambda own: "E-" + own.patient)[
         ["image", "patient", "exam", "label"]
     ]
 
 
-def test_exams_are_read_by_keyboard_and_their_export_is_adapted_on(
-    visit, serve, finder_model, new_rows, empty_frames, tmp_path
-):
-    table = exams_of(new_rows, empty_frames, 60).assign(spacing=0.2)
+def test_exams_are_read_by_keyboard_and_their_export_is_adapted_on(visit, serve, finder_model, new_rows, tmp_path):
+    table = exams_of(new_rows, tmp_path, 60).assign(spacing=0.2)
     truth, page = dict(zip(table.patient, table.label, strict=True)), visit(serve(table.drop(columns="label")))
     page.get_by_label("Your name").press_sequentially("Ada")
     for key in ("Tab", "Space", "Enter"):
@@ -181,7 +183,7 @@ def test_exams_are_read_by_keyboard_and_their_export_is_adapted_on(
         demur.adapt(finder_model, tmp_path / "exams.csv", tmp_path / "site", per="exam", overrides=easy).out / "model"
     )
     assert all(tier.is_open for tier in demur.load(site).card.certificate.policy.tiers.values())
-    page = visit(serve(exams_of(new_rows[60:], empty_frames, 6), model=site), reader="Bo")
+    page = visit(serve(exams_of(new_rows[60:], tmp_path, 6), model=site), reader="Bo")
     expect(page.locator("#list-status")).to_contain_text("6 triaged")
     expect(page.locator("#rows .chip:is(.rule_in, .rule_out)").first).not_to_contain_text("Provisional")
     expect(open_page(page, "Model")).to_contain_text(
@@ -205,7 +207,7 @@ def test_standing_asks_before_it_unblinds_names_its_cases_and_holds_or_fails(vis
     press(page, "Show the verdicts")
     expect(page.get_by_role("dialog")).to_contain_text("will not count as blind")
     press(page, "Go on")
-    expect(standing.locator(".verdict.holds").first).to_contain_text(re.compile("(cancers|benign cases).* were "))
+    expect(standing.locator(".verdict.holds").first).to_contain_text(re.compile("were (cancers|kept)"))
     press(page, "x · seen")
     expect(page.locator("#list-name")).to_contain_text("seen")
     server.kill()

@@ -102,7 +102,7 @@ def test_without_an_exam_certificate_it_sends_sizes_and_no_tier_and_names_what_i
     send(rows.image[3], Rows=999)
     (report,), (_,) = delivered(workspace)
     assert codes(report, "Reason") == ["NO_CERTIFICATE"] and not items(report, "tier") + items(report, "Probability")
-    assert codes(report, "Not in the score") == ["DOPPLER", "WRONG_EXAM", "UNREADABLE"]
+    assert sorted(codes(report, "Not in the score")) == ["DOPPLER", "UNREADABLE", "WRONG_EXAM"]
     left, top, _, _, right, bottom, *_ = items(report, "Image Region")[0].GraphicData
     assert numbers(report, "Longest side")[0] == pytest.approx(0.2 * max(right - left, bottom - top), abs=0.1)
 

@@ -53,6 +53,7 @@ def test_an_error_does_not_move_the_picture_under_a_drag(visit, server, rows):
     page.evaluate("import('./static/dom.js').then(dom => dom.showError('A long message. '.repeat(20)))")
     assert page.locator("#page-case .picture").bounding_box() == place
     drag(page, box)
+    press(page, "Close the error")
     assert json.loads(downloaded(page, "Download JSON"))["box"] == box
     press(page, "Show what it looked at")
     page.get_by_label("Opacity").fill("80")

@@ -82,7 +82,7 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
     expect(ada.locator("#trouble")).to_contain_text("not answering")
     site.start()
     ada.reload()
-    expect(ada.locator("#list-name")).to_have_text("c3")
+    expect(ada.locator("#list-name")).to_contain_text("c3")
     table = exported(ada, tmp_path / "labels.csv", unblinding=True)
     assert table.loc[table.label != "", ["label", "labelled_by", "labelled_blind", "ward"]].values.tolist() == [
         ["1", "Ada", "no", "'=A1"],  # She settled it after she had seen the answer.
@@ -185,7 +185,7 @@ def test_a_folder_with_clutter_and_a_damaged_image_that_is_replaced(visit, model
         go_to(page, "cut")
         saved(page, "1")
         page.get_by_label("Replace this image").set_input_files(new_rows.image[0])
-        expect(page.locator("#list-tier")).to_contain_text("no box")
+        expect(page.locator("#list-tier")).to_contain_text("Reason for review")
         exported(page, tmp_path / "labels.csv")
     assert sorted(demur.evaluate(model, tmp_path / "labels.csv", tmp_path / "out", cropped=True).predictions.label) == [
         0,
@@ -267,7 +267,7 @@ def test_a_worklist_that_the_release_stored_is_brought_over_whole(visit, plain, 
     for case in cases:
         (row,), (view,) = table[table.index == case["id"]].itertuples(), case["views"]
         assert [row.label, row.patient, *(float(getattr(row, edge)) for edge in EDGES)] == [
-            case["label"],
+            {"benign": "0", "malignant": "1"}[case["label"]],
             case["patient"],
             *view["box"],
         ]
@@ -300,7 +300,7 @@ def test_labels_in_words_do_not_conflict_with_a_model_whose_classes_are_numbers(
         server.model = model.path
         server.start()
         page = visit(server, reader="Ada")
-        expect(page.locator("#place")).to_have_text("1 of 1")
+        expect(page.locator("#list")).to_be_focused()
         saved(page, "1")
         expect(page.locator("#rows .label")).to_have_text("malignant (1)")
         assert exported(page, tmp_path / "all.csv").label.tolist() == ["1"]

@@ -99,7 +99,7 @@ class _Body:
         if 2 * sum(_UNIT.fullmatch(cell) is not None for cell in words) >= len(words):
             return True
         above = [self._plain(role) for role in self.roles if self._cell(role, 0)]
-        is_above_numbers = all(cells and all(map(_NUMBER.fullmatch, cells)) for cells in above)
+        is_above_numbers = bool(above) and all(cells and all(map(_NUMBER.fullmatch, cells)) for cells in above)
         return is_above_numbers and not self._cell("image", 0) and self._last_plain_row > 0
 
     def reason(self, index: int) -> str | None:

@@ -167,7 +167,7 @@ def _so_far(found: SequentialTarget, terms: Terms) -> str:
     total = found.right + found.wrong
     who, what = {
         "sensitivity": (terms.positives, "were kept, not ruled out"),
-        "specificity": (terms.negatives, "were not ruled in"),
+        "specificity": (terms.negatives, "were kept out of rule-in"),
         "npv": ("patients who were ruled out", f"were {terms.negatives}"),
         "ppv": ("patients who were ruled in", f"were {terms.positives}"),
     }[found.metric]
