@@ -2,7 +2,7 @@
 
 import pytest
 from dicom_tools import ultrasound
-from workbench import Reader, as_upload
+from workbench import Reader, as_upload, opened
 
 EXAMS = [("007", "A1", ""), ("8", "A2", ""), ("8", "A3", ""), ("9", "A4", "L"), ("9", "A4", "R"), ("10", "A5", "")]
 CLASSES = {"Papillary carcinoma": "malignant"}
@@ -63,3 +63,29 @@ def test_a_result_outranks_a_reading_conflicts_with_another_and_its_source_is_ex
         ["", "", "conflict"],
     ]
     assert ada.post(f"cases/{ada.entries()['A5']['number']}/undo").json()["label"] == "benign"
+
+
+def test_a_manifests_side_date_and_accession_guard_a_join_and_a_corrected_id_undoes_it(workspace, new_rows, tmp_path):
+    listed = {"exam": "EEFG", "patient": "1123", "Accession No": ["A1", "A1", "A2", "A3"], "side": "LRLL"}
+    table = new_rows[["image"]][:4].assign(**{name: list(cells) for name, cells in listed.items()}, date="2024-03-01")
+    opened(workspace, table, tmp_path / "m.csv")
+    ada = Reader(workspace, blind=False)
+    rows = "A1;;right;;malignant\nA1;;L;;benign\nA2;;R;;malignant\nA2;;beide;;malignant\n;3;;1/2/2015;benign"
+    upload = as_upload("pathology.csv", f"Accession;MRN;Side;Date;Result\n{rows}".encode())
+    ada.answering(None, "join", table=upload, settings={"source": "biopsy"}, apply=True)
+
+    def labels():
+        return {name: own["label"] for name, own in ada.entries().items() if own["label"]}
+
+    assert labels() == {"E right": "malignant", "E left": "benign"}
+    assert {own["details"]["date"] for own in ada.entries().values()} == {"2024-03-01"}
+    table.loc[1, "Accession No"] = "A7"
+    assert "set aside" in str(opened(workspace, table, tmp_path / "m.csv")) and labels() == {"E left": "benign"}
+
+
+def test_a_label_that_follows_another_readers_is_marked(ada, workspace, tmp_path):
+    number, bo = ada.entries()["A2"]["number"], Reader(workspace, "Bo")
+    ada.label(number, "benign")
+    for label in ("malignant", "benign"):
+        bo.label(number, label)
+    assert "Ada and Bo (revised)" in ada.export(tmp_path / "exams.csv", "exams").labelled_by.tolist()

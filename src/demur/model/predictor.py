@@ -121,7 +121,9 @@ class Predictor:
         if not self.finds or 2 * cohort.boxed > len(cohort):
             return self.without_search(), cohort
         if cohort.boxed:
-            notices.add(f"Most cases have no box, so the boxes of the other {cohort.boxed} are found too, not used.")
+            notices.add(
+                f"Most cases have no box, so the model searches them all, and ignores the {cohort.boxed} given."
+            )
         return self, cohort.without_boxes()
 
     def box_notices(self, has_box: Bools, cropped_option: str) -> list[str]:

@@ -80,6 +80,8 @@ class Opinion(FrozenRecord):
     joined: bool = False
     """It is from a table of outcomes, which no manifest replaces."""
     settles: bool = False
+    revised: bool = False
+    """Its reader gave it after seeing another label, so it is no independent reading."""
 
     @property
     def reader(self) -> str:

@@ -118,13 +118,15 @@ class Desk:
         history = self.workspace.cases.history(case.number)
         return next((change for change in reversed(history) if change.revision <= seen), history[0])
 
-    def _is_independent(self, case: Case, others: Sequence[Opinion]) -> bool:
+    def _opinion(self, case: Case, label: str, known: Sequence[Opinion]) -> Opinion:
         """Other labels are in sight once the reader has labelled the entry, and one of them may not be blind."""
         cases = self.workspace.cases
         entry = cases.entry_of(case)
         earlier = (own for change in cases.history(entry.number) for own in change.state.opinions)
-        could_copy = any(own.blind is False for own in others) and any(own.reader == self.key for own in earlier)
-        return not (self.has_seen_answer(entry) or could_copy)
+        in_sight = known if any(own.reader == self.key for own in earlier) else ()
+        blind = not (self.has_seen_answer(entry) or any(own.blind is False for own in in_sight))
+        revised = any(own.reader != self.key for own in in_sight)
+        return Opinion(label=label, author=self.name, at=now(), blind=blind, revised=revised)
 
     def label(self, number: int, label: str, seen: int, source: str = "reading", settles: bool = False) -> Case:
         """It replaces only labels that the reader had before them: their own, or to settle a conflict, all."""
@@ -143,10 +145,7 @@ class Desk:
                 replaced = [own for own in mine if own not in same or own.source != source]
             kept = [own for own in case.state.opinions if own not in replaced]
             if label and not any(own.reader == self.key and class_key(own.label) == class_key(label) for own in kept):
-                blind = self._is_independent(case, known)
-                kept.append(
-                    Opinion(label=label, author=self.name, at=now(), blind=blind, source=source, settles=settles)
-                )
+                kept.append(self._opinion(case, label, known).replace(source=source, settles=settles))
             return self._changed(case, "label", tuple(kept))
 
     def _editable(self, number: int, view: int, seen: int) -> Case:

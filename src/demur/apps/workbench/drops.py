@@ -167,7 +167,7 @@ class _Drop:
             return not (patient and row.patient and not case.state.details.study) or same_patient(patient, row.patient)
 
         cases = filter(may_be_theirs, self.cases.with_file_called(row.image))
-        return {(own.name, own.digest): own.digest for case in cases for own in case.state.pictures}
+        return {(own.name, own.digest): own.digest for case in cases for own in case.state.pictures if not own.awaited}
 
     def pair_with_earlier_drops(self, table: _Table) -> None:
         """Not if one of the table's own images has a namesake there, which shows that those are another folder's."""

@@ -9,16 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from demur.apps.workbench.cases import Case, Cases, Details, FrozenRecord, State
+from demur.data.labels import is_missing
 from demur.errors import InputError
 from demur.files import content_key
 from demur.io.dicom.header import dicom_header, read_elements, reading_elements
 from demur.io.exams import side_named, sides_apart
 from demur.io.tables.patient_ids import is_placeholder
+from demur.io.tables.table import key
 
 _READ = (
     *("SOPClassUID", "Modality", "Manufacturer", "SeriesDescription", "PatientID", "IssuerOfPatientID"),
     *("StudyInstanceUID", "StudyDate", "AccessionNumber", "InstanceNumber", "ImageLaterality", "Laterality"),
 )
+EXAM_HEADERS = {
+    "accession": r"acc(ession)?(no|nr|num|number|#)?\.?",
+    "side": r"side|laterality",
+    "date": r"(study|exam|scan)?date",
+}
 
 
 def text_of(header: Any, name: str) -> str:
@@ -82,9 +89,19 @@ class Study(FrozenRecord):
         )
 
     def added_to(self, details: Details) -> Details:
-        """A patient that a table names stays."""
-        own = self.model_dump(include={"date", "accession", "side"})
-        return details.replace(patient=details.patient or self.patient, study=self.name, **own)
+        """What a table says stays."""
+        own = {name: getattr(details, name) or getattr(self, name) for name in ("patient", *EXAM_HEADERS)}
+        return details.replace(study=self.name, **own)
+
+
+def with_its_columns(details: Details) -> Details:
+    """With the accession number, side and date that a manifest's further columns give."""
+    cells = {key(header): cell for header, cell in details.extra.items() if not is_missing(cell)}
+    own = {
+        name: next((cell for header, cell in cells.items() if re.fullmatch(usual, header)), "")
+        for name, usual in EXAM_HEADERS.items()
+    }
+    return details.replace(**own | {"side": side_named(own["side"]), "date": own["date"].removesuffix(" 00:00:00")})
 
 
 def exam_details(images: Sequence[Details], name: str = "") -> Details:
@@ -94,7 +111,7 @@ def exam_details(images: Sequence[Details], name: str = "") -> Details:
         return min(values) if len(set(values)) == 1 else ""
 
     study, side = common([own.study for own in images]), common([own.side for own in images])
-    accession = common([own.accession or own.extra.get("accession", "") for own in images])
+    accession = common([own.accession for own in images])
     return Details(
         id=name or " ".join(filter(None, [accession or f"study {study.rpartition(' ')[2]}", side])),
         patient=images[0].patient,
@@ -127,9 +144,9 @@ def gather(cases: Cases, images: Sequence[Case], details: Details, author: str, 
     return cases[number]
 
 
-def gather_study(cases: Cases, key: str, author: str) -> list[Case]:
+def gather_study(cases: Cases, study_key: str, author: str) -> list[Case]:
     """The exams of a DICOM study, brought up to date. Left and right are two if every image says which it shows."""
-    images, groups, exams = cases.where("study_key = ?", key), defaultdict(list), []
+    images, groups, exams = cases.where("study_key = ?", study_key), defaultdict(list), []
     apart = sides_apart(image.state.details.side for image in images)
     for image in images:
         groups[apart and image.state.details.side].append(image)

@@ -105,7 +105,7 @@ def _label_cells(state: State, withheld: str, classes: Sequence[str]) -> dict[st
     return {
         "label": spelt_as(classes, state.label),
         SOURCE: next(filter(None, sources), ""),
-        READER: " and ".join(own.author for own in state.counting),
+        READER: " and ".join(own.author + " (revised)" * (own.revised and not own.settles) for own in state.counting),
         TIME: max(own.at for own in state.counting),
         BLIND: "yes" if any(known) else "no" if known and not state.blind else "",
     }

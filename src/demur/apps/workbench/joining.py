@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from demur.apps.workbench.cases import IS_ENTRY, Case, Opinion, now
 from demur.apps.workbench.desk import Desk
 from demur.apps.workbench.drops import without_options
-from demur.apps.workbench.exams import dicom_patient, without_issuer
+from demur.apps.workbench.exams import EXAM_HEADERS, dicom_patient, without_issuer
 from demur.data.labels import class_key, is_missing, spelt_as
 from demur.data.policy import LABEL_SOURCES, label_source
 from demur.errors import InputError
@@ -19,12 +19,13 @@ from demur.io.reading import set_aside_in_words
 from demur.io.tables.cells import Upload
 from demur.io.tables.table import key, read_table
 
-Role = Literal["accession", "patient", "side", "label", "source"]
+Role = Literal["accession", "patient", "side", "date", "label", "source"]
 
 _USUAL_HEADERS: dict[Role, str] = {
-    "accession": r"acc(ession)?(no|nr|num|number|#)?\.?|exam(id)?",
+    "accession": EXAM_HEADERS["accession"] + "|exam(id)?",
     "patient": r"patient(id|no|nr|number)|mrn|pid|patient",
-    "side": r"side|laterality",
+    "side": EXAM_HEADERS["side"],
+    "date": r"(biopsy|surgery|result|report|diagnosis|pathology)?date",
     "label": r"label|(final)?(diagnosis|result|pathology|histology|outcome)",
     "source": r"(label)?source",
 }
@@ -72,12 +73,21 @@ class _Row(NamedTuple):
     accession: str
     patient: str
     side: str
+    date: str
     label: str
     source: str
 
 
 def _plain(identifier: str) -> str:
     return re.sub(r"^(\d+)[.,]0$", r"\1", "" if is_missing(identifier) else identifier.casefold())
+
+
+def _is_before(one: str, other: str) -> bool:
+    """Of two dates. In any form but year-month-day only the years are compared, as 01/02 has two meanings."""
+    for pattern in (r"\d{4}-\d\d-\d\d", r"\b\d{4}"):
+        if (first := re.search(pattern, one)) and (second := re.search(pattern, other)):
+            return first[0] < second[0]
+    return False
 
 
 class _Index:
@@ -106,8 +116,8 @@ class _Matcher:
         accessions, patients = [], []
         for case in entries:
             details = case.state.details
-            columns = (cell for name, cell in details.extra.items() if key(name).startswith("accession"))
-            accessions.append((details.accession or next(columns, details.id if case.is_exam else ""), case))
+            exam = details.id.removesuffix(f" {details.side}") if case.is_exam else ""
+            accessions.append((details.accession or exam, case))
             patients += [(details.patient, case), *[(without_issuer(details.patient), case)] * bool(details.study)]
         self._accessions, self._patients = _Index(accessions), _Index(patients)
 
@@ -126,6 +136,10 @@ class _Matcher:
             raise InputError("The list has this accession number under another patient id.")
         if side and not (found := [case for case in found if case.state.details.side in ("", side)]):
             raise InputError(f"The list has no exam of the {side} side for it.")
+        if not side and not is_missing(row.side) and any(case.state.details.side for case in found):
+            raise InputError("Its side is neither left nor right, and the exam is of one side.")
+        if not accession and not (found := [own for own in found if not _is_before(row.date, own.state.details.date)]):
+            raise InputError("It is dated before this patient's exam.")
         if len(found) > 1:
             by_side = len({case.state.details.side for case in found}) == len(found)
             raise InputError(f"It fits {len(found)} cases. Give its {'side' if by_side else 'accession number'}.")
@@ -141,7 +155,7 @@ def _usual_columns(headers: Sequence[str]) -> dict[Role, str]:
 
 
 def _line(number: int, row: _Row, matcher: _Matcher, classes: Mapping[str, str], usual_source: str) -> Line:
-    names = " ".join(filter(None, (row.accession, row.patient, row.side)))
+    names = " ".join(filter(None, (row.accession, row.patient, row.side, row.date)))
     source = own if (own := label_source(row.source)) in LABEL_SOURCES else usual_source
     line = Line(row=number, names=names, result=row.label, label=classes.get(row.label, ""), source=source)
     try:
@@ -156,7 +170,7 @@ def _line(number: int, row: _Row, matcher: _Matcher, classes: Mapping[str, str],
     if not line.label:
         line.problem = "Its result has no class." if row.label in classes else "It has no result."
     elif not line.source:
-        line.problem = "Its source is not known. Choose one."
+        line.problem = f"Its source is none of {', '.join(LABEL_SOURCES)}. Choose one for such rows."
     return line
 
 

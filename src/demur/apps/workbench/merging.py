@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from demur.apps.workbench.cases import Case, Cases, Details, Listed, Opinion, Picture, State, now
-from demur.apps.workbench.exams import Study, exam_details, gather, header_texts, same_patient
+from demur.apps.workbench.exams import Study, exam_details, gather, header_texts, same_patient, with_its_columns
 from demur.apps.workbench.workspace import Workspace
 from demur.data.case import View
 from demur.data.cohort import Cohort
@@ -119,6 +119,13 @@ def _drawn_on(old: State, new: Listed) -> bool:
     return same_images and any(own.by_reader for own in old.pictures)
 
 
+def _is_another_exam(new: Details, old: Details) -> bool:
+    """Whether a name has changed by which a table of outcomes may have found it."""
+    names = (new.id, old.id), (new.accession, old.accession), (new.side, old.side)
+    renamed = any(before and now.casefold() != before.casefold() for now, before in names)
+    return renamed or bool(old.patient and not same_patient(new.patient, old.patient))
+
+
 def _merged(old: State, new: Listed, source: str) -> State:
     before, pictures, opinions = old.listed.get(source), old.pictures, old.opinions
     erases_boxes = not any(own.box or own.fault for own in new.pictures) and any(own.box for own in pictures)
@@ -130,6 +137,8 @@ def _merged(old: State, new: Listed, source: str) -> State:
     if new.label and class_key(new.label) not in map(class_key, (old.label, before.label if before else "")):
         opinions = (*(own for own in opinions if own.joined or not own.by_file), _opinion(new, source))
     details = old.details if before and before.details == new.details else _details(new.details, old.details)
+    if _is_another_exam(details, old.details):
+        opinions = tuple(own for own in opinions if not own.joined)
     return old.replace(details=details, pictures=pictures, opinions=opinions, listed=old.listed | {source: new})
 
 
@@ -144,7 +153,7 @@ class Tally:
         before = old.listed.get(source)
         has_new_box = any(own.box for own in row.pictures) and not (before and before.pictures == row.pictures)
         moved = {
-            "A new label for": old.label != new.label and not new.conflict,
+            "A new label for": old.label != new.label and new.label,
             "The file and a reader disagree on the label of": new.conflict and not old.conflict,
             "A new box or image for": _places(old.pictures) != _places(new.pictures),
             "A reader's box stays, and the file's is not used, for": has_new_box
@@ -153,6 +162,9 @@ class Tally:
             and before.label
             and not row.label,
             "Another patient for": old.details.patient and not same_patient(old.details.patient, new.details.patient),
+            "A joined label was for other ids, and is set aside. Join its table again for": any(
+                own.joined and own not in new.opinions for own in old.opinions
+            ),
             "Still removed from the list:": new.removed,
         }
         for what in filter(moved.get, moved):
@@ -259,7 +271,7 @@ def listed_cases(
             )
             for view in views
         )
-        details = study_of(views[0]).added_to(details)
+        details = study_of(views[0]).added_to(with_its_columns(details))
         found.append(Listed(details=details, pictures=pictures, label=spelt_as(classes, case.label)))
     return found
 

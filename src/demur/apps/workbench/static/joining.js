@@ -5,7 +5,14 @@ import { amount, button, count, element, failure, fill, heading, muted, note, sh
 import { asTable } from "./files.js";
 import { className } from "./result.js";
 
-const ROLES = { accession: "Accession number", patient: "Patient id", side: "Side", label: "Result", source: "Source" };
+const ROLES = {
+  accession: "Accession number",
+  patient: "Patient id",
+  side: "Side",
+  date: "Date",
+  label: "Result",
+  source: "Source",
+};
 const LINES_SHOWN = 200;
 
 function choice(title, options, value, chosen) {
@@ -51,7 +58,7 @@ function choices(model, preview, source, change) {
   const ofResults = Object.entries(classes).map(([result, label]) =>
     choice(result, known, label, (own) => change({ classes: { ...classes, [result]: own } })),
   );
-  const ofSource = choice("Source, if a row has none", listed("(choose)", model.label_sources), source, (own) =>
+  const ofSource = choice("Source of other rows", listed("(choose)", model.label_sources), source, (own) =>
     change({ source: own }),
   );
   return [

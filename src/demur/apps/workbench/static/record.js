@@ -42,7 +42,9 @@ export function headline(node, model, shown) {
 }
 
 function opinions(model, shown, settle) {
-  const how = (own) => (own.blind === null ? "" : own.blind ? ", blind" : ", not blind");
+  const how = (own) =>
+    (own.blind === null ? "" : own.blind ? ", blind" : ", not blind") +
+    (own.revised ? ", after seeing another label" : "");
   const lines = shown.opinions.map((own) => {
     const by =
       own.by_file && own.blind === null ? `from ${own.author}` : `by ${own.author}, ${when(own.at)}${how(own)}`;
