@@ -42,21 +42,22 @@ def add_exam(workspace: Workspace, at: int, pictures: list[Picture], labelled: b
 
 def fill(folder: Path, model: Path, exams: int) -> Path:
     files = sorted((DATA / "tn5000").rglob("*.jpg"))[:200]
-    with closing(Workspace(predictor_of(model), folder)) as workspace, workspace.database.transaction():
+    with closing(Workspace(predictor_of(model), folder)) as workspace:
         triage, key = workspace.triage, workspace.predictor.answer_key
         pictures = [Picture(digest=workspace.images.link(file), name=file.name) for file in files]
         first, images = add_exam(workspace, 0, pictures, labelled=True)
         triage.step()
         result, (of_image, _) = triage.stored(first.number, joint_inputs(images)), triage.image_results(images)
         *brief, trial = workspace.database.rows("SELECT * FROM triaged")[0][3:]
-        for at in range(1, exams):
-            exam, images = add_exam(workspace, at, pictures, labelled=at < exams - UNLABELLED)
-            triage.store(key, exam.number, joint_inputs(images), result)
-            for image in images:
-                triage.store(key, image.number, image.state.inputs, of_image)
-            own = Trial.model_validate_json(trial).replace(fingerprints=(str(at),)).model_dump_json()
-            row = key, exam.number, joint_inputs(images), *brief, own
-            workspace.database.write("INSERT INTO triaged VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row)
+        with workspace.database.transaction():
+            for at in range(1, exams):
+                exam, images = add_exam(workspace, at, pictures, labelled=at < exams - UNLABELLED)
+                triage.store(key, exam.number, joint_inputs(images), result)
+                for image in images:
+                    triage.store(key, image.number, image.state.inputs, of_image)
+                own = Trial.model_validate_json(trial).replace(fingerprints=(str(at),)).model_dump_json()
+                row = key, exam.number, joint_inputs(images), *brief, own
+                workspace.database.write("INSERT INTO triaged VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *row)
     return folder
 
 
