@@ -41,7 +41,8 @@ def main(model: Path, scratch: Path) -> None:
     offline = demur("predict", model, frames, "--out", scratch / "all.csv").seconds
     storescu = Path(shutil.which("dsrdump")).with_name("storescu")  # pynetdicom has a program of that name too.
     with served(model, "--workspace", scratch / "work", "--dicom-port", 0, "--quiet-seconds", 1) as server:
-        client, memory, start, done = httpx.Client(trust_env=False), [], time.perf_counter(), 0
+        token = {"Authorization": f"Bearer {server.address.partition('token=')[2]}"}
+        client, memory, start, done = httpx.Client(headers=token, trust_env=False), [], time.perf_counter(), 0
         command, environment = [storescu, "127.0.0.1", str(server.dicom_port)], os.environ | {"TCP_NODELAY": "1"}
         senders = [
             subprocess.Popen([*command, *files[at::ASSOCIATIONS]], env=environment) for at in range(ASSOCIATIONS)

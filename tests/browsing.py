@@ -26,7 +26,7 @@ def pages():
             page.on("pageerror", faults.append)
             page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
             page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-            page.goto(f"{server.address}/{fragment}")
+            page.goto(server.printed + fragment)
             expect(page.locator("nav a[aria-current]")).to_be_visible()
             if reader:
                 sign_in(page, reader, blind)

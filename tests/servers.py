@@ -39,9 +39,10 @@ class Server:
         )
         for line in self.process.stderr:
             self.log.append(line)
-            if found := re.search(r"http://127.0.0.1:(\d+)", line):
-                self.address, self.port = found[0], int(found[1])
-                self.client = httpx.Client(base_url=f"{self.address}/page", timeout=60, trust_env=False)
+            if found := re.search(r"(https?://127.0.0.1:(\d+))(/\?token=(\w+))?", line):
+                self.printed, self.address, self.port = found[0], found[1], int(found[2])
+                token = {"Authorization": f"Bearer {found[4]}"}
+                self.client = httpx.Client(base_url=f"{self.address}/page", headers=token, timeout=60, trust_env=False)
                 return threading.Thread(target=self.log.extend, args=[self.process.stderr], daemon=True).start()
         raise AssertionError("".join(self.log))
 

@@ -5,7 +5,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
@@ -33,12 +33,24 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def make_folder(folder: Path) -> None:
+    """Make it for its owner alone, if it is not there. One that is there may be shared on purpose, and is left so."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
+def keep_to_owner(path: Path) -> None:
+    """Take every right to a file or folder from the group and from others. Some network drives have no such rights."""
+    with suppress(PermissionError):
+        path.chmod(path.stat().st_mode & 0o700)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Give a scratch path that takes the place of `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Give a scratch file, for its owner alone, that takes the place of `path` only if the block succeeds."""
+    make_folder(path.parent)
     scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
     try:
+        scratch.touch(0o600)
         yield scratch
         flush(scratch)
         scratch.replace(path)

@@ -50,7 +50,7 @@ class TableReading(Options, kw_only=True):
         Pairs | None, Help("Give a role to a column of another name. The name none takes the role away.", "ROLE=NAME")
     ] = None
     label_map: Annotated[Pairs | None, Help("Give a class a new name.", "OLD=NEW")] = None
-    encoding: Annotated[Text, Help("The encoding of text files.", "NAME")] = "utf-8"
+    encoding: Annotated[Text, Help("Of text that is neither Unicode nor Western, such as gbk.", "NAME")] = "utf-8"
 
 
 class Reading(TableReading, kw_only=True):
@@ -60,6 +60,10 @@ class Reading(TableReading, kw_only=True):
     image_dir: Annotated[Location | None, Help("Where the images lie, if more than one place fits.", "DIR")] = None
     mask_dir: Annotated[Location | None, Help("Where the masks lie, if more than one place fits.", "DIR")] = None
     class_level: Annotated[FromZero | None, Help("Which level of folders names the classes. 0 for none.", "N")] = None
+    mask_cases: Annotated[
+        str | None, one_of("whole", "components"), Help("Box a mask of several things as one case, or each as its own.")
+    ] = None
+    checked_boxes: Annotated[Switch, Help("A person has checked the boxes that carry a detector's score.")] = False
 
 
 class SkipOptions(Options, kw_only=True):
@@ -92,7 +96,7 @@ class SiteOptions(Options, kw_only=True):
 
 
 class KeepOptions(Options, kw_only=True):
-    keep: Annotated[Names, Help("Copy this column, or all, into the predictions.", "COLUMN")] = None
+    keep: Annotated[Names, Help("Copy this column, or all, into the rows that are written.", "COLUMN")] = None
 
 
 class CohortNameOptions(Options, kw_only=True):
@@ -127,7 +131,11 @@ class CacheOptions(Options, kw_only=True):
     cache: CacheFolder = None
 
 
-class ClusterOptions(CacheOptions, kw_only=True):
+class ClearTextOptions(Options, kw_only=True):
+    allow_clear_text: Annotated[Switch, Help("Talk to other machines without TLS.")] = False
+
+
+class ClusterOptions(ClearTextOptions, CacheOptions, kw_only=True):
     cluster: Annotated[Text | None, Help("A Dask scheduler to train on, or local.", "ADDRESS")] = None
 
 
@@ -147,7 +155,8 @@ class ForceOptions(Options, kw_only=True):
 
 
 class ReportOptions(ForceOptions, kw_only=True):
-    images: Annotated[Switch, Help("Show patient pixels in the report.")] = True
+    images: Annotated[Switch, Help("Show crops of lesions in the report.")] = True
+    whole_images: Annotated[Switch, Help("Show whole images too. Only if no name is burned into them.")] = False
 
 
 class BoxOptions(Options, kw_only=True):
@@ -156,9 +165,9 @@ class BoxOptions(Options, kw_only=True):
 
 class DicomOptions(Options, kw_only=True):
     dicom_port: Annotated[Port | None, Help("Start the DICOM node on this port. 0 picks a free one.", "N")] = None
-    dicom_host: Annotated[
-        Text, Help("Where the node listens. Any but loopback needs a list of callers.", "ADDRESS")
-    ] = "127.0.0.1"
+    dicom_host: Annotated[Text, Help("Where the node listens. Any but loopback needs callers and TLS.", "ADDRESS")] = (
+        "127.0.0.1"
+    )
     dicom_title: Annotated[Text, Help("The node's AE title.", "TITLE")] = "DEMUR"
     dicom_allow: Annotated[Names, Help("A caller to let in, as TITLE@ADDRESS.", "CALLER")] = None
     send_to: Annotated[
@@ -230,7 +239,7 @@ class EvaluateOptions(ReportOptions, ScoringOptions, CohortNameOptions, KeepOpti
     ] = None
 
 
-class PlanOptions(ForceOptions, ScoringOptions, CohortNameOptions, CertifyingOptions):
+class PlanOptions(ForceOptions, ScoringOptions, CohortNameOptions, KeepOptions, CertifyingOptions):
     """Choose which cases to label, and forecast what they will certify."""
 
     model: ModelArgument
@@ -307,14 +316,16 @@ class CacheCommandOptions(Options):
     clear: Annotated[Switch, Help("Remove all that demur has put there. Other files are left alone.")] = False
 
 
-class ServeOptions(DeviceOptions, Reading, DicomOptions):
+class ServeOptions(DeviceOptions, Reading, ClearTextOptions, DicomOptions):
     """Serve the web workbench, the HTTP API and the DICOM node."""
 
     model: ModelArgument
     _: KW_ONLY
     port: Annotated[Port, Help("The port to listen on. 0 picks a free one.", "N")] = 8000
-    host: Annotated[Text, Help("Where to listen. Any but loopback needs a token.", "ADDRESS")] = "127.0.0.1"
-    token: Annotated[Text | None, Help("A secret that clients must send.", "TEXT", envvar="DEMUR_TOKEN")] = None
+    host: Annotated[Text, Help("Where to listen. Any but loopback needs a token and TLS.", "ADDRESS")] = "127.0.0.1"
+    token: Annotated[Text | None, Help("A secret that all clients must send.", "TEXT", envvar="DEMUR_TOKEN")] = None
+    cert: Annotated[Location | None, Help("The web server's certificate. It turns TLS on.", "PEM")] = None
+    key: Annotated[Location | None, Help("That certificate's private key.", "PEM")] = None
     workspace: Annotated[Location | None, Help("Keep cases, images, results and labels here.", "DIR")] = None
     cohort: Annotated[OneCohort | None, Help("Open this cohort in the workspace, in place.", "PATH")] = None
     per: Annotated[
@@ -327,10 +338,6 @@ class ServeOptions(DeviceOptions, Reading, DicomOptions):
 
 class ReadCohortOptions(Reading, CohortNameOptions, SiteOptions):
     source: SitesArgument
-    _: KW_ONLY
-    mask_cases: Annotated[
-        str, one_of("whole", "components"), Help("Whether a mask is one case, or each of its parts is, as in a recipe.")
-    ] = "whole"
 
 
 class LoadOptions(DeviceOptions):

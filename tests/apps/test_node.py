@@ -194,3 +194,60 @@ def test_tls_lets_in_only_a_signed_caller(finder_model, tmp_path):
             for name in ("ours", "stranger")
         )
         assert [node.call("echoscu", *how).returncode == 0 for how in ([], stranger, signed)] == [False, False, True]
+
+
+NAMES = [
+    ("", "张^三".encode("gbk")),
+    ("GBK", "李^四".encode("gbk")),
+    ("", "Müller^Zoë".encode("latin-1")),
+    ("ISO_IR 100", "Müller^José".encode("latin-1")),
+    (["", "ISO 2022 IR 87"], "Yamada^Tarou=山田^太郎".encode("iso2022_jp")),
+]
+
+
+def test_names_in_any_character_set_come_back_into_the_same_patient_and_study(finder_model, rows, tmp_path):
+    with (
+        own_network(),
+        Node(finder_model.path, tmp_path / "work", "--send-to", Orthanc.ADDRESS) as node,
+        Orthanc(tmp_path / "archive", node.dicom_port) as archive,
+    ):
+        for at, (characters, name) in enumerate(NAMES):
+            texts = {"PatientName": name, "PatientID": name.partition(b"^")[0] + b"%d" % at}
+            file = ultrasound(tmp_path / "a.dcm", [rows.image[at]], str(at), SpecificCharacterSet=characters, **texts)
+            assert name in file.read_bytes()
+            archive.client.post("/instances", content=file.read_bytes()).raise_for_status()
+        before = [sorted(archive.client.get(level).json()) for level in ("/patients", "/studies")]
+        archive.client.post("/modalities/demur/store", json=before[1]).raise_for_status()
+        node.reaches(sent=2 * len(NAMES))
+        assert [sorted(archive.client.get(level).json()) for level in ("/patients", "/studies")] == before
+        stored = [
+            archive.client.get(f"/instances/{own}/file").content for own in archive.client.get("/instances").json()
+        ]
+    assert [sum(name in own for own in stored) for _, name in NAMES] == [3] * len(NAMES)
+
+
+def test_a_certificate_for_another_host_is_named_and_a_warning_is_a_delivery(finder_model, rows, tmp_path):
+    certificates(tmp_path, ours="DNS:localhost")
+    key, certificate = tmp_path / "ours.key", tmp_path / "ours.pem"
+    context, archive = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), AE("ARCHIVE")
+    context.load_cert_chain(certificate, key)
+    archive.supported_contexts, warn = AllStoragePresentationContexts, [(evt.EVT_C_STORE, lambda _: 0x0107)]
+    port = archive.start_server(("127.0.0.1", 0), block=False, ssl_context=context, evt_handlers=warn).server_address[1]
+    start = (
+        finder_model.path,
+        tmp_path / "work",
+        "--dicom-cert",
+        certificate,
+        "--dicom-key",
+        key,
+        "--dicom-ca",
+        certificate,
+    )
+    with Node(*start, "--send-to", f"ARCHIVE@127.0.0.1:{port}") as node:
+        node.call(
+            "storescu", "+tls", key, certificate, "+cf", certificate, ultrasound(tmp_path / "a.dcm", rows.image[:1])
+        )
+        assert "not valid for '127.0.0.1'" in wait_until(lambda: node.get("node")["troubles"])[0]
+    with Node(*start, "--send-to", f"ARCHIVE@localhost:{port}") as node:
+        node.reaches(30, sent=2, refused=0)
+    archive.shutdown()

@@ -14,10 +14,13 @@ from PIL import Image
 from pydicom import dcmread, uid
 from workbench import Reader, triage_all
 
-from demur.apps.dicom_node.intake import Live, node_state, take_in
+from demur.apps.dicom_node import results
+from demur.apps.dicom_node.intake import RETIRED_ULTRASOUND, Live, node_state, take_in
 from demur.apps.dicom_node.outbox import Gatherer, Outbox
 from demur.apps.workbench.database import MIGRATIONS
 from demur.apps.workbench.workspace import DATABASE, Workspace
+from demur.data.policy import TIERS
+from demur.data.recipe import Wording
 from demur.model.loaded import predictor_of
 
 
@@ -263,3 +266,28 @@ def test_the_copy_under_a_wrong_patient_counts_only_until_it_is_removed(workspac
     reopened(workspace, with_exam_certificate(workspace.predictor))
     assert provisional["heading"].startswith("Provisional")
     assert "rovisional" not in str(Reader(workspace).get("standing")["sections"][0])
+
+
+@pytest.mark.parametrize("sop_class", RETIRED_ULTRASOUND)
+def test_a_retired_class_gets_results_that_keep_its_frame_side_and_lossy_flag(workspace, send, rows, sop_class):
+    send(list(rows.image[:3]), SOPClassUID=sop_class, LossyImageCompression="01", Laterality="R")
+    (report,), (capture,) = delivered(workspace)
+    classes = {own.value for own in (*report.iterall(), *capture.iterall()) if own.keyword == "ReferencedSOPClassUID"}
+    assert classes == {sop_class} and capture.SourceImageSequence[0].ReferencedFrameNumber in (1, 2, 3)
+    assert (capture.LossyImageCompression, capture.ImageLaterality) == ("01", "R")
+
+
+@pytest.mark.parametrize("words", ["Überprüfung, résultat", "请医生复核"])
+def test_wording_in_any_script_is_kept_in_the_report_and_is_no_row_of_boxes(workspace, send, rows, words):
+    def worded(text):
+        model, wording = with_exam_certificate(workspace.predictor), dict.fromkeys(TIERS, text)
+        reopened(workspace, replace(model, card=model.card.model_copy(update={"wording": Wording(**wording)})))
+        send(rows.image[0], patient=f"P{len(workspace.cases.where('1'))}", SpecificCharacterSet="")
+        (report,), (capture,) = delivered(workspace)
+        return report, capture.pixel_array[512 * 176 // 224 :][:52]
+
+    report, lines = worded(words)
+    assert words in items(report, "Comment")[0].TextValue
+    font = results._font_for(words)
+    assert font or not words.startswith("Ü")
+    assert np.array_equal(lines, worded("\U0010fffd")[1]) == (font is None)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from dicom_tools import answered, ultrasound
 from pydicom import dcmread, uid
+from pynetdicom import AE
 from servers import wait_until
 
 import demur
@@ -49,6 +50,11 @@ def triaged(workspace):
         ({"dicom_port": 0, "dicom_allow": "10.0.0.5"}, "PACS@10.0.0.5"),
         ({"dicom_port": 0, "dicom_allow": "PACS@10.0.0.5:104"}, "no port"),
         ({"dicom_port": 0, "dicom_cert": "absent.pem"}, "PEM"),
+        ({"dicom_port": 0, "dicom_host": "192.0.2.1", "dicom_allow": "PACS"}, "anyone can claim a title"),
+        ({"dicom_port": 0, "dicom_host": "192.0.2.1", "dicom_allow": "PACS@192.0.2.2"}, "unencrypted"),
+        ({"dicom_port": 0, "send_to": "A@192.0.2.1:104"}, "allow_clear_text"),
+        ({"host": "192.0.2.1", "token": "secret"}, "unencrypted"),
+        ({"cert": "absent.pem"}, "PEM"),
         ({"keep_days": 0}, "above 0"),
     ],
 )
@@ -178,3 +184,24 @@ def test_repeated_looks_keep_the_false_alarm_rate():
         corrected.append(any(test.alarm for look in looks for test in look))
         plain.append(any(test.p_value <= 0.01 and test.effect >= test.min_effect for look in looks for test in look))
     assert np.mean(corrected) <= 0.05 < 0.15 < np.mean(plain)
+
+
+def test_an_image_that_comes_again_after_its_pixels_were_deleted_is_stored(workspace, rows, tmp_path):
+    receive(workspace, file := ultrasound(tmp_path / "a.dcm", [rows.image[0]]))
+    triaged(workspace)
+    workspace.expire_pixels(0)
+    assert not list((workspace.folder / "images").iterdir())
+    receive(workspace, file)
+    assert [own.read_bytes() for own in (workspace.folder / "images").iterdir()] == [file.read_bytes()]
+
+
+def test_each_context_gets_its_own_first_usable_syntax(workspace):
+    node, caller = Node(workspace, NodeSettings("127.0.0.1", 0, "DEMUR")), AE()
+    jpeg, explicit = uid.JPEGBaseline8Bit, uid.ExplicitVRLittleEndian
+    for syntaxes in ([jpeg], [explicit, jpeg], [uid.MPEG2MPML, jpeg, explicit]):
+        caller.add_requested_context(uid.UltrasoundImageStorage, syntaxes)
+    association = caller.associate("127.0.0.1", node.port)
+    accepted = [own.transfer_syntax[0] for own in association.accepted_contexts]
+    association.release()
+    node.stop()
+    assert accepted == [jpeg, explicit, jpeg]

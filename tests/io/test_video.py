@@ -159,3 +159,19 @@ def test_without_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "demur.io.images.video", raising=False)
     with pytest.raises(UnreadableError, match=r"\[video\]"):
         importlib.import_module("demur.io.images.video")
+
+
+@pytest.mark.parametrize("codec", ["mjpeg", "rawvideo"])
+def test_an_avis_held_frames_keep_their_slots(codec):
+    out, slots = io.BytesIO(), [0, 1, 4, 5, 7]
+    with av.open(out, "w", format="avi") as writer:
+        stream = writer.add_stream(codec, rate=25, options={"qmax": "4"})
+        stream.height, stream.width, stream.pix_fmt = *FRAMES.shape[1:3], "yuvj420p" if codec == "mjpeg" else "bgr24"
+        for slot in slots:
+            frame = av.VideoFrame.from_ndarray(FRAMES[slot], "rgb24")
+            frame.pts = slot
+            writer.mux(stream.encode(frame))
+        writer.mux(stream.encode())
+    for slot, shown in enumerate([0, 1, 1, 1, 4, 5, 5, 7]):
+        found = decoded(out.getvalue(), slot)
+        assert found.frames == 8 and distance(found, FRAMES[shown]) < 4

@@ -15,20 +15,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from demur import __version__
-from demur.apps.dicom_node.settings import NodeSettings, node_settings
-from demur.apps.web import (
-    Admission,
-    Guard,
-    explanation,
-    is_loopback,
-    on_a_worker,
-    read_form,
-    scored_upload,
-    shown_answer,
-)
+from demur.addresses import is_loopback, refuse_clear_text
+from demur.apps.dicom_node.settings import NodeSettings, Tls, node_settings
+from demur.apps.web import Admission, Guard, explanation, on_a_worker, read_form, scored_upload, shown_answer
 from demur.apps.workbench import routes
 from demur.apps.workbench.merging import open_cohort
-from demur.apps.workbench.workspace import Workspace
+from demur.apps.workbench.workspace import Workspace, own_token
 from demur.arguments import command
 from demur.data.boxes import Box
 from demur.data.case import Part, View
@@ -233,6 +225,7 @@ def create_app(
     predictor: Predictor,
     token: str | None = None,
     any_host: bool = False,
+    open_api: bool = False,
     queue: int = QUEUE,
     workspace: Workspace | None = None,
     node: Callable[[], dict[str, Any]] | None = None,
@@ -269,7 +262,7 @@ def create_app(
         lifespan=lifespan,
     )
     app.add_middleware(Admission, queue=queue)
-    app.add_middleware(Guard, token=token, any_host=any_host)
+    app.add_middleware(Guard, token=token, any_host=any_host, open_api=open_api)
     routes.mount(app, predictor, (lambda: workspace) if workspace else usual_workspace, workspace is not None, node)
     info = describe(predictor)
 
@@ -340,12 +333,16 @@ def _start_node(workspace: Workspace, settings: NodeSettings, stack: ExitStack) 
 
 @command(ServeOptions)
 def serve(options: ServeOptions) -> None:
-    """Serve until interrupted. Any `host` but loopback needs a `token`."""
+    """Serve until interrupted. Any `host` but loopback needs a `token` and a `cert`."""
     host = options.host
     if not is_loopback(host) and not options.token:
         raise InputError(
             f"Serving on {host} lets other machines in, so it needs a secret: set DEMUR_TOKEN or {option('token')}."
         )
+    if options.cert is None:
+        refuse_clear_text(host, options.allow_clear_text, f"Give {option('cert')} and {option('key')}")
+    else:
+        Tls.load(options.cert, options.key, None, f"{option('cert')} or {option('key')}")
     if options.workspace is None and (options.cohort is not None or options.keep_days is not None):
         raise InputError(
             f"{option('cohort')} and {option('keep_days')} need {option('workspace', 'FOLDER')}, to keep labels in."
@@ -363,10 +360,18 @@ def serve(options: ServeOptions) -> None:
             opened.start()
             if options.keep_days is not None:
                 opened.keep_pixels_for(options.keep_days)
-        app = create_app(predictor, options.token, not is_loopback(host), workspace=opened, node=node)
-        say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]} until Ctrl-C.")
-        # With no logging settings, uvicorn leaves the host program's loggers as they are.
+        token = options.token or own_token(opened.folder if opened else None)
+        app = create_app(predictor, token, not is_loopback(host), not options.token, workspace=opened, node=node)
+        place = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        query = "" if options.token else f"/?token={token}"
+        say(f"Serving on {'https' if options.cert else 'http'}://{place}{query} until Ctrl-C.")
         config = uvicorn.Config(
-            app, log_config=None, access_log=False, server_header=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
+            app,
+            log_config=None,  # So that uvicorn leaves the host program's loggers as they are.
+            access_log=False,
+            server_header=False,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+            ssl_certfile=options.cert,
+            ssl_keyfile=options.key,
         )
         uvicorn.Server(config).run([listener])

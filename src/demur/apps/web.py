@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import io
-import ipaddress
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from demur.addresses import is_loopback
 from demur.data.boxes import Box, checked_box
 from demur.data.case import UNUSABLE, View
 from demur.errors import InputError, LimitError
@@ -171,13 +171,6 @@ def preview(view: View, side: int = _PREVIEW_SIDE) -> dict[str, Any]:
     return {"picture": _png_uri(image), **shape, "frame": decoded.frame, "frames": decoded.frames}
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def _names_loopback(host_header: str) -> bool:
     try:
         return is_loopback(urlsplit(f"//{host_header}").hostname or "")
@@ -188,12 +181,13 @@ def _names_loopback(host_header: str) -> bool:
 class Guard:
     """Refuses a request before any of its body is read.
 
-    Without a token, only a loopback Host is served, which stops another site from pointing its own
-    name at this machine. With one, the token does that job. A foreign Origin is always refused.
+    Unless `any_host`, only a loopback Host is served, which stops another site from pointing its own name at this
+    machine. A foreign Origin is always refused. With `open_api`, /v1 needs no token, as it stores and recalls nothing.
     """
 
-    def __init__(self, app: ASGIApp, token: str | None, any_host: bool) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, any_host: bool, open_api: bool) -> None:
         self._app, self._token, self._any_host = app, token, any_host
+        self._public = ("/static/", "/v1/", "/openapi.json") if open_api else ("/static/",)
 
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
@@ -202,7 +196,7 @@ class Guard:
             return JSONResponse({"detail": "This server answers only to localhost and 127.0.0.1."}, 403)
         if origin not in (None, f"http://{host}", f"https://{host}"):
             return JSONResponse({"detail": "Requests from other sites are refused."}, 403)
-        public = path in ("/", "/healthz") or path.startswith("/static/")
+        public = path in ("/", "/healthz") or path.startswith(self._public)
         sent = headers.get("authorization", "").encode("latin-1")
         if self._token and not public and not secrets.compare_digest(sent, f"Bearer {self._token}".encode()):
             return JSONResponse(

@@ -1,6 +1,7 @@
 """Boxes: pixels, 0-based and half-open, on the upright image."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from demur.errors import InputError
@@ -38,6 +39,17 @@ class Box(NamedTuple):
         """Intersection over union."""
         shared = self.within(other).area
         return shared / (self.area + other.area - shared)
+
+    @classmethod
+    def round(cls, boxes: Iterable["Box"]) -> "Box":
+        """The smallest box that holds them all."""
+        xmins, ymins, xmaxes, ymaxes = zip(*boxes, strict=True)
+        return cls(min(xmins), min(ymins), max(xmaxes), max(ymaxes))
+
+    def as_seen_in(self, part: "Box", size: Size) -> "Box":
+        """In a picture of `size` that shows only `part`."""
+        moved = Box(self.xmin - part.xmin, self.ymin - part.ymin, self.xmax - part.xmin, self.ymax - part.ymin)
+        return moved.scaled(size[0] / part.width, size[1] / part.height)
 
     def scaled(self, across: float, down: float) -> "Box":
         return Box(self.xmin * across, self.ymin * down, self.xmax * across, self.ymax * down)

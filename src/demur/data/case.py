@@ -91,6 +91,7 @@ class ViewCheck:
     """Whether the tags say so, or there is colour flow in the view's box. With no box, anywhere in the scan."""
     modality: str = ""
     body_part: str = ""
+    burned_in: bool = False
     panes: tuple[Box, ...] = ()
     """The two halves of a split screen. They are looked for only in a view with no box."""
     digest: str = ""

@@ -21,6 +21,7 @@ from demur.progress import Notices
 MIDDLE_FRAME = "Some files have several frames, and the middle one was used. A frame column picks another."
 _SAME_BOX = 0.5
 _SHOWN = 8
+_FOR_DEVELOPMENT = re.compile(r"(train|val|dev|tun|cal)[a-z+_ -]*\d*|(fold|cv)?[ _-]?\d+", re.IGNORECASE)
 
 PLANNED_ID = re.compile(r"((?:chosen|random)-[0-9a-f]{8})-(\d+)")
 _PLANNED = re.compile(r"(chosen|random)-[0-9a-f]{8}(-\d+)?(#\d+)?", re.IGNORECASE)
@@ -221,6 +222,7 @@ def usable_cases(
     """The usable, labelled cases, with no outcomes yet. A bad case is an error, or with `skip_bad` is left out."""
     found = file_problems(cohort.cases.id, checks)
     bad = [problem for problem in found if problem.problem in UNUSABLE] + missing_labels(cohort)
+    bad += label_conflicts(cohort, checks)
     bad_ids = {problem.id for problem in bad}
     if len(bad_ids) == len(cohort) and cohort.cases.label.any():
         raise nothing_usable(cohort.name, bad)
@@ -231,7 +233,7 @@ def usable_cases(
     everything = CheckedCohort.of(cohort, checks, {}, seed)
     checked = replace(everything.take(~everything.cohort.cases.id.isin(bad_ids).to_numpy()), left_out=bad)
     minor = [problem for problem in found if problem.problem not in UNUSABLE]
-    notices.add(*summarise(minor + label_conflicts(checked.cohort, checked.checks)))
+    notices.add(*summarise(minor))
     if any(check.middle_frame for check in checked.checks):
         notices.add(MIDDLE_FRAME)
     return checked
@@ -274,10 +276,15 @@ def set_test_split_aside(
     """Development cases, and the user's own test split if there is one. The test split stays whole."""
     splits = checked.cohort.cases.split
     is_test = np.asarray(splits.str.casefold() == name.casefold(), dtype=bool) & bool(name)
+    names = sorted(set(splits[~is_test]) - {""})
+    if name and splits.nunique() > 1 and (odd := [own for own in names if not _FOR_DEVELOPMENT.fullmatch(own)]):
+        raise InputError(
+            f"Is the split {odd[0]!r} meant as a test? If so, add {option('overrides', {'test_split': odd[0]})}. To "
+            f"train on every split, add {option('columns', {'split': 'none'})}."
+        )
     if is_test.all() or not is_test.any():
-        if len(names := sorted(set(splits) - {""})) > 1:
-            setting = option("overrides", {"test_split": "NAME"})
-            notices.add(f"The splits {listed(names)} are all used. {setting} holds one out as a test.")
+        if len(names) > 1:
+            notices.add(f"The splits {listed(names)} are all used in cross-validation.")
         return checked, None
     leaks = checked.same_patient_as(is_test)[~is_test]
     notices.add(f"The {is_test.sum()} cases of the split {name!r} are held out, to test the final model.")

@@ -1,11 +1,12 @@
 """Class names: one spelling for each, and which of them are positive."""
 
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from demur.errors import InputError, option
+from demur.errors import InputError, on_command_line, option
 
 _SAME = {"benign": "0", "malignant": "1"}
 _CODE = re.compile(r"-?\d+|true|false")
@@ -97,6 +98,17 @@ def may_mean_missing(labels: Iterable[str]) -> list[str]:
     keys = {class_key(name) for name in classes}
     odd_one_out = keys - {"0", "1"} if keys in ({"0", "1", "-1"}, {"0", "1", "9"}) else set()
     return [name for name in classes if class_key(name) in odd_one_out or _MAY_MEAN_MISSING.fullmatch(class_key(name))]
+
+
+def doubtful_labels(labels: Iterable[str], settled: Iterable[str]) -> list[str]:
+    """A question for each label that may mean missing, unless it is among those that the user has `settled`."""
+    known = set(map(class_key, settled))
+    names = (name for name in may_mean_missing(labels) if class_key(name) not in known)
+    return [
+        f"The label {name} may mean that there is none. If so, add {option('label_map', {name: 'NA'})}; if it is a "
+        f"class, add {option('label_map', {name: name})}."
+        for name in (shlex.quote(own) if on_command_line.is_set() else own for own in names)
+    ]
 
 
 def listed(names: Sequence[str]) -> str:

@@ -16,13 +16,16 @@ from demur.errors import InputError, LimitError
 from demur.files import file_digest
 from demur.io import limits, slides
 from demur.io.formats import opened_file
-from demur.io.images.crops import cut, is_blank, log_aspect
+from demur.io.images.crops import cut, is_blank, log_aspect, region
 from demur.io.images.decoding import decode, decode_frames, pixel_digest, read_image
 from demur.io.images.pixels import Acquisition, Decoded, Pixels
 from demur.io.images.repeats import without_repeats
 from demur.io.images.screen import has_flow, split_panes
 
 _NEARLY_SQUARE = 1.01
+_TN5000_SLIP = (818, 628), Box(327, 95, 629, 214)
+"""The stated size and the box of 002589.xml, which must not stop the paper's commands."""
+_MOST_OF_A_FRAME = 0.5
 
 
 @lru_cache(maxsize=8)
@@ -93,7 +96,10 @@ def _place_box(view: View, check: ViewCheck) -> None:
         if stated[::-1] == size:
             check.problems["bad_annotation"] = f"{detail} Was it drawn before the EXIF rotation was applied?"
             return
-        check.problems["size_mismatch"] = f"{detail} The box is used as written."
+        if (stated, view.box) != _TN5000_SLIP:
+            check.problems["bad_annotation"] = f"{detail} Was it resized? Scale the box, or correct the stated size."
+            return
+        check.problems["size_mismatch"] = f"{detail} It is a known slip in TN5000, and is used as the paper used it."
     try:
         check.box = fit_to_image(view.box, size)
     except InputError as error:
@@ -106,7 +112,7 @@ def _place_box(view: View, check: ViewCheck) -> None:
 
 def _describe_scan(view: View, image: Image.Image, stated: Acquisition, check: ViewCheck) -> None:
     box = check.box if view.box else None
-    check.modality, check.body_part = stated.modality, stated.body_part
+    check.modality, check.body_part, check.burned_in = stated.modality, stated.body_part, stated.burned_in
     check.doppler = stated.doppler or has_flow(image, box)
     if box is None:
         check.panes = split_panes(image, [region.place for region in stated.regions])
@@ -153,3 +159,15 @@ def load_view(view: View, crops: Sequence[Crop], digest: bool = False) -> tuple[
         image = image.resize(check.square_size, Image.Resampling.LANCZOS)
     box = _in_square_pixels(check.box, check)
     return check, {crop: cut(image, box, crop) for crop in crops}
+
+
+def crop_to_show(view: View, crop: Crop, even_whole: bool) -> Image.Image | None:
+    """A crop for a report. A frame's edges may hold a name, so there is none of most of a frame, unless `even_whole`.
+
+    There is never one of a file that declares burned-in text.
+    """
+    check, crops = load_view(view, [crop])
+    if not crops or check.box is None or check.burned_in:
+        return None
+    is_whole = Box(*region(check.box, crop, check.size)).area > _MOST_OF_A_FRAME * Box(0, 0, *check.size).area
+    return None if is_whole and not (even_whole or view.tile) else Image.fromarray(crops[crop].squeeze())

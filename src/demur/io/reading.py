@@ -16,16 +16,18 @@ from PIL import Image
 from demur.data.boxes import Box
 from demur.data.cohort import Account, Cohort, SetAside
 from demur.data.exams import Per, exam_rows
-from demur.data.labels import amount, class_key, listed, unify
+from demur.data.labels import amount, class_key, doubtful_labels, listed, unify
 from demur.errors import ArgumentError, InputError, option
 from demur.files import PathLike
 from demur.io.exams import find_exams, name_exams
 from demur.io.images.decoding import picture_of
 from demur.io.layouts.choosing import is_single_image, list_images, list_path, list_table
 from demur.io.layouts.folders import labels_from_folders
+from demur.io.locating import is_file
 from demur.io.masks.reading import boxes_from_masks
 from demur.io.rows import Listing, ReadOptions, Row, assemble
 from demur.io.sites import Naming, ids_restart_at_sites, in_a_row, sites_in_column, sites_in_words
+from demur.io.slides import is_slide
 from demur.progress import Notices
 
 CohortSource: TypeAlias = PathLike | pd.DataFrame | Cohort
@@ -174,7 +176,11 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
     def is_image_file(numbered: tuple[int, Source]) -> bool:
         return isinstance(numbered[1], str | os.PathLike) and is_single_image(Path(numbered[1]))
 
-    def with_exams(listing: Listing) -> Listing:
+    def completed(listing: Listing) -> Listing:
+        kept = (
+            row for row in listing.rows if options.split is None or row.split.casefold() == options.split.casefold()
+        )
+        listing.questions += doubtful_labels((row.label for row in kept), [*options.label_map, *expected])
         if purpose.per != "image":
             find_exams(listing, options.columns, purpose.per)
         return listing
@@ -183,7 +189,7 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
     for are_images, run in groupby(enumerate(sources, 1), is_image_file):
         if are_images:
             paths = paths_among([source for _, source in run])
-            yield _source_name(paths[0]), with_exams(list_images(paths, own_options, expected))
+            yield _source_name(paths[0]), completed(list_images(paths, own_options, expected))
             continue
         for number, source in run:
             if isinstance(source, Cohort):
@@ -196,7 +202,7 @@ def _listings(sources: Sequence[Source], options: ReadOptions, purpose: Purpose)
                 listing = Listing("an image", [Row(name, Path(name), picture=picture_of(source, f"Image {number}"))])
             else:
                 listing = list_path(Path(source), own_options, expected)
-            yield _source_name(source), with_exams(listing)
+            yield _source_name(source), completed(listing)
 
 
 def _joined(named: Sequence[tuple[str, Listing]], purpose: Purpose) -> Listing:
@@ -271,6 +277,24 @@ def _spell_labels(rows: Sequence[Row], options: ReadOptions, notices: Notices) -
         row.label = label
 
 
+def _give_scales(rows: Sequence[Row], mpp: float | None) -> None:
+    """A scale says that a file is to be tiled, and a flat TIFF can't be."""
+    for row in rows:
+        row.mpp = row.mpp or mpp
+        if row.mpp and row.path.suffix.lower() in (".tif", ".tiff") and is_file(row.path) and not is_slide(row.path):
+            row.fault = row.fault or (
+                f"{row.image} has microns per pixel, but is a flat TIFF and no slide. Give no mpp to score it as one "
+                "picture, or make it a slide: vips tiffsave FILE out.tif --tile --pyramid"
+            )
+
+
+def _mask_cases(listing: Listing, options: ReadOptions, purpose: Purpose) -> str | None:
+    """None asks about a mask of several things. TN3K labels each mask as a whole, and is tested so."""
+    if options.mask_cases or purpose.mask_components:
+        return options.mask_cases or "components"
+    return "whole" if listing.layout == "TN3K" and purpose.rests_on_labels else None
+
+
 def read_cohort(
     sources: Sequence[Source],
     options: ReadOptions,
@@ -290,9 +314,9 @@ def read_cohort(
         listing.rows[0].box = box
     _place_rows(listing, options, purpose, notes)
     _spell_labels(listing.rows, options, notes)
-    for row in listing.rows:
-        row.mpp = row.mpp or options.mpp
-    listing.rows = boxes_from_masks(listing.rows, purpose.mask_components, notes)
+    _give_scales(listing.rows, options.mpp)
+    empty_is_plain = purpose.per != "image" or not purpose.rests_on_labels
+    listing.rows = boxes_from_masks(listing.rows, _mask_cases(listing, options, purpose), empty_is_plain, notes)
     listing.masks |= {row.mask for row in listing.rows if row.mask}
     listing.notes = list(notes)
     account = Account(listing.layout, frozenset(listing.masks), frozenset(listing.annotations), listing.set_aside)

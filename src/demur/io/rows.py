@@ -1,5 +1,6 @@
 """The rows that every layout's reader produces, and how they are joined into cases."""
 
+import codecs
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -97,6 +98,8 @@ class ReadOptions:
     image_dir: Path | None = None
     mask_dir: Path | None = None
     class_level: int | None = None
+    mask_cases: str | None = None
+    checked_boxes: bool = False
     per: Per = "image"
     """Set by `read_cohort`, from its purpose."""
 
@@ -110,6 +113,10 @@ class ReadOptions:
                 raise InputError(f"{option(keyword, str(given))}: there is no such folder.")
             return None if given is None else Path(given)
 
+        try:
+            codecs.lookup(reading.encoding)
+        except LookupError:
+            raise InputError(f"{option('encoding', reading.encoding)} is not a known text encoding.") from None
         return cls(
             split=reading.split,
             columns=as_text(reading.columns),
@@ -119,6 +126,8 @@ class ReadOptions:
             image_dir=as_folder(reading.image_dir, "image_dir"),
             mask_dir=as_folder(reading.mask_dir, "mask_dir"),
             class_level=reading.class_level,
+            mask_cases=reading.mask_cases,
+            checked_boxes=reading.checked_boxes,
         )
 
 
@@ -143,6 +152,15 @@ class Listing:
     """Where folders gave the labels: the images' relative paths, and the class names that chose the level."""
     image_classes: set[str] = field(default_factory=set)
     """The attributes by which a tool classifies a whole image: its tags, flags or choices."""
+
+    def doubt_detection(self, row: Row) -> None:
+        """For a row whose annotation has a detector's score: its box and class must not pass for a person's."""
+        row.box, row.label = None, ""
+        question = (
+            "Some annotations have a score, so their boxes and classes may be a detector's, and are not used. If a "
+            f"person has checked them, add {option('checked_boxes', True)}."
+        )
+        self.questions += [question] * (question not in self.questions)
 
     def extend(self, other: "Listing") -> None:
         self.rows += other.rows

@@ -19,7 +19,7 @@ from platformdirs import user_cache_path
 
 from demur import __version__
 from demur.errors import InputError
-from demur.files import PathLike, content_key
+from demur.files import PathLike, content_key, keep_to_owner, make_folder
 
 LIMIT_VARIABLE = "DEMUR_CACHE_GB"
 _DEFAULT_LIMIT_GB = 20
@@ -27,15 +27,9 @@ _SEAL_BYTES = 32
 _GENERATION = 2
 """Raised when entries change their meaning within one version of demur."""
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
-_PLACES = {
-    "features": "features/*/*",
-    "members": "members/*",
-    "trunks": "trunks/*",
-    "graphs": "graphs/*",
-    # Release 0.1 kept these two. They are never read, and are the first to go.
-    "crops": "crops/*",
-    "tokens": "tokens/*",
-}
+_PLACES = {"features": "features/*/*", "members": "members/*", "trunks": "trunks/*", "graphs": "graphs/*"}
+_DEAD = ("crops/*", "tokens/*")
+"""Release 0.1 kept patients' pixels there. Nothing reads them."""
 
 
 class Entry(NamedTuple):
@@ -141,6 +135,8 @@ class Cache:
     def shrink_to(self, size: int) -> None:
         """Evict the least recently used entries, but none that a running command may need."""
         with FileLock(self.root / "lock"):
+            for path in [own for pattern in _DEAD for own in self._named_by_us(pattern)]:
+                _remove(path)
             in_use_since, entries = self.running_since(), self.entries()
             total = sum(entry.size for entry in entries)
             for entry in entries:
@@ -153,7 +149,10 @@ class Cache:
     @contextmanager
     def in_use(self) -> Iterator[Path]:
         """A scratch folder for one run. While it exists, nothing that the run has used is evicted."""
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.root, *(self.root / kind for kind in (*_PLACES, "runs"))):
+            make_folder(folder)
+            if folder != self.root:
+                keep_to_owner(folder)
         scratch = self.root / "runs" / uuid.uuid4().hex[:24]
         lock = claimed(scratch)
         with FileLock(self.root / "lock"):

@@ -49,12 +49,11 @@ class Table:
 
 @dataclass(frozen=True)
 class Chart:
-    """`name` is its file name in `figures/`. One with `patient_pixels` is left out of a report without images."""
+    """`name` is its file name in `figures/`."""
 
     name: str
     caption: str
     draw: Callable[[], "Figure"]
-    patient_pixels: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,13 +113,9 @@ def save_chart(chart: Chart, folder: Path) -> str:
     return _data_uri((folder / f"{chart.name}.svg").read_bytes(), "svg+xml")
 
 
-def _is_shown(block: Block, images: bool) -> bool:
-    """An empty table or gallery is left out, and so are patients' pixels unless `images` are wanted."""
-    if isinstance(block, Gallery):
-        return images and bool(block.pictures)
-    if isinstance(block, Chart):
-        return images or not block.patient_pixels
-    return bool(block.rows if isinstance(block, Table) else block)
+def _is_shown(block: Block) -> bool:
+    """An empty table or gallery is left out."""
+    return bool(block.pictures if isinstance(block, Gallery) else block.rows if isinstance(block, Table) else block)
 
 
 def _distinct(header: Sequence[str]) -> list[str]:
@@ -136,7 +131,7 @@ def _write_tables(sections: Sequence[Section], folder: Path) -> None:
         for number, table in enumerate((block for block in section.blocks if isinstance(block, Table)), 1):
             name = f"{stem}.csv" if number == 1 else f"{stem}-{number}.csv"
             rows = [[cell if cell != NONE else "" for cell in row] for row in table.rows]
-            write_csv(pd.DataFrame(rows, columns=_distinct(table.header), dtype=object), folder / name)
+            write_csv(pd.DataFrame(rows, columns=_distinct(table.header), dtype=object), folder / name, for_excel=True)
             captions.append((name, section.title, table.caption))
     write_csv(pd.DataFrame(captions, columns=["file", "section", "caption"], dtype=object), folder / "captions.csv")
 
@@ -155,8 +150,8 @@ def _summary_page(template: Template, summary: Summary, words: Callable[[str], s
     return render(points=_LARGEST_PRINT * min(math.sqrt(_CHARACTERS_AT_LARGEST / characters), 1))
 
 
-def write_report(report: Report, notices: Sequence[str], folder: Path, images: bool = True) -> None:
-    kept = (Section(part.title, [b for b in part.blocks if _is_shown(b, images)]) for part in report.sections)
+def write_report(report: Report, notices: Sequence[str], folder: Path) -> None:
+    kept = (Section(part.title, list(filter(_is_shown, part.blocks))) for part in report.sections)
     sections = [section for section in kept if section.blocks]
     (folder / "figures").mkdir(exist_ok=True)
     charts = (block for section in sections for block in section.blocks if isinstance(block, Chart))

@@ -1,6 +1,7 @@
 """Exact evidence on a proportion, from integer counts: bounds for one look, and e-values for repeated looks."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +80,7 @@ class Wait(NamedTuple):
     chance_to_hold: float
 
 
+@lru_cache(maxsize=64)
 def wait_for_verdict(right: int, wrong: int, target: float, level: float) -> Wait:
     """By simulation, with the true rate drawn from what the counts so far allow (Jeffreys's prior)."""
     rng = np.random.default_rng(0)

@@ -18,6 +18,8 @@ def cache(options: CacheCommandOptions) -> Result:
             raise InputError(f"A run is using {store.root}. Wait for it to end, then clear the cache.")
         summary.append(f"Removed {sum(entry.size for entry in store.entries()) / 1e9:.2f} GB.")
         store.shrink_to(0)
+    elif store.root.is_dir():
+        store.shrink_to(store.limit)
     counts, sizes = Counter[str](), Counter[str]()
     for entry in store.entries():
         counts[entry.kind] += 1

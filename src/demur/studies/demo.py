@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from demur.arguments import command
 from demur.data.settings import Overrides, as_tables, load_recipe, merged
+from demur.files import make_folder
 from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_empty_frames, write_exams, write_phantoms
 from demur.model.loaded import load
 from demur.options import DemoOptions
@@ -40,7 +41,7 @@ def _same_file(one: Path, other: Path) -> bool:
 
 def _write_cohorts(folder: Path, force: bool) -> list[Path]:
     """Write the phantoms and return where each cohort is. Those that an interrupted demo left are no obstacle."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with TemporaryDirectory(prefix=".phantoms-", dir=folder) as temporary:
         scratch = Path(temporary)
         manifests = [

@@ -15,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from demur.errors import InputError, option
-from demur.files import PathLike, flush, tree_digest, write_atomic
+from demur.files import PathLike, flush, keep_to_owner, make_folder, tree_digest, write_atomic
 from demur.progress import say
 
 METRICS = "metrics.json"
@@ -161,8 +161,11 @@ class Output:
             raise ValueError(f"What was written and the command's declared outputs differ in {sorted(wrong)}.")
         self._refuse_to_overwrite()  # Again, as a long run gives people time to save files here.
         arriving = {name: tree_digest(self.staging / name) for name in self._names if name in staged}
-        for path in filter(Path.is_file, self.staging.rglob("*")):
-            flush(path)
+        for path in self.staging.rglob("*"):
+            keep_to_owner(path)
+            if path.is_file():
+                flush(path)
+        make_folder(self._swap)
         self._old.mkdir(parents=True)
         try:
             self.staging.replace(self._new)
@@ -188,7 +191,7 @@ class Output:
         for scratch in (self.staging, self._swap):
             if os.path.lexists(scratch):
                 raise _refusal(f"{scratch} is in the way and can't be deleted", "delete it")
-        self.staging.mkdir()
+        make_folder(self.staging)
 
     def _refuse_to_overwrite(self) -> None:
         """Files are replaced only by force, and a folder of the user's own, such as `figures`, not even then."""
@@ -266,7 +269,7 @@ def output_folder(
     """`names` are what the command writes besides the report and its parts, the predictions and the metrics."""
     output = Output(as_folder(out), names, force)
     output.spare(inputs)
-    output.folder.mkdir(parents=True, exist_ok=True)
+    make_folder(output.folder)
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(output.folder / ".lock", timeout=0))

@@ -13,20 +13,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
+from PIL import Image
 
 from demur import __version__
 from demur.data.boxes import Box
 from demur.data.case import View
 from demur.data.checked import CheckedCohort
+from demur.data.crop import Crop
 from demur.data.labels import listed
 from demur.data.performance import Record
 from demur.errors import InputError, option
 from demur.files import PathLike
+from demur.io.loading import crop_to_show
 from demur.io.reading import paths_among
 from demur.io.tables.cells import write_csv
 from demur.io.tables.table import key
 from demur.model.card import ModelCard
-from demur.options import ReportOptions
 from demur.progress import Notices
 from demur.studies.folders import METRICS, Output, output_folder
 
@@ -79,9 +81,14 @@ class Run:
     output: Output
     notices: Notices
     images: bool
+    whole_images: bool
 
-    def write(self, table: pd.DataFrame, name: str) -> None:
-        write_csv(table, self.output.staging / name)
+    def write(self, table: pd.DataFrame, name: str, for_excel: bool = False) -> None:
+        write_csv(table, self.output.staging / name, for_excel=for_excel)
+
+    def crop_to_show(self, view: View, crop: Crop) -> Image.Image | None:
+        """Every picture of a patient in a report passes here. None if the report may not show it."""
+        return crop_to_show(view, crop, self.whole_images) if self.images else None
 
     def publish(
         self, findings: Record, report: "Report", predictions: pd.DataFrame | None = None, card: ModelCard | None = None
@@ -108,7 +115,7 @@ class Run:
             report = UnitWords(model.certificate.scope.unit, [own.name for own in named]).report(report)
         if predictions is not None:
             self.write(predictions, "predictions.csv")
-        write_report(report, self.notices, output.staging, self.images)
+        write_report(report, self.notices, output.staging)
         header: dict[str, Any] = {"format": METRICS_FORMAT, "demur": __version__, "command": self.command}
         header["scope"] = scope and scope.model_dump()
         header["boxes"] = scope.boxes if scope and scope.boxes != "none" else None
@@ -139,7 +146,8 @@ class _Destination(Protocol):
 def started(command: str, options: _Destination, inputs: Sequence[object], *written: str) -> Iterator[Run]:
     """Hold the output folder, if no result would replace an input. `written` are the files of this command alone."""
     with output_folder(options.out, paths_among(inputs), options.force, written) as output:
-        yield Run(command, output, Notices(), isinstance(options, ReportOptions) and options.images)
+        images, whole, cropped = (getattr(options, name, False) for name in ("images", "whole_images", "cropped"))
+        yield Run(command, output, Notices(), images, whole or cropped)
 
 
 def kept_columns(extra: pd.DataFrame, keep: Sequence[str]) -> list[str]:

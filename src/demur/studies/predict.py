@@ -17,7 +17,7 @@ from demur.arguments import command, names
 from demur.data.case import Tile, View
 from demur.data.policy import TIERS
 from demur.errors import InputError, on_command_line, option
-from demur.files import atomic, content_key
+from demur.files import atomic, content_key, make_folder
 from demur.io import slides
 from demur.io.images.crops import outlined
 from demur.io.loading import picture
@@ -129,7 +129,7 @@ def write_explanations(predictor: Predictor, cases: Iterable[Explained], folder:
                 with atomic(folder / f"{_file_stem(case, number, len(views))}.png") as scratch:
                     _with_found_boxes(shown.side_by_side, view, region).save(scratch)
 
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     list(parallel_map(write, cases))
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from demur.arguments import Cohorts, names
 from demur.data.case import UNUSABLE
-from demur.data.checked import CheckedCohort, file_problems, missing_labels, refuse, refuse_chosen
+from demur.data.checked import CheckedCohort, file_problems, label_conflicts, missing_labels, refuse, refuse_chosen
 from demur.data.cohort import Cohort
-from demur.data.labels import class_names, listed, may_mean_missing, outcomes, positive_classes
+from demur.data.labels import class_names, listed, outcomes, positive_classes
 from demur.data.policy import Evidence, Gate, PolicySettings
 from demur.errors import InputError, option
 from demur.files import PathLike
@@ -78,7 +78,7 @@ def cohort_outcome(cohort: Cohort, card: ModelCard, options: PositiveOptions) ->
     return {name: name in positive for name in classes}
 
 
-def require_labels(cohort: Cohort, card: ModelCard, may_lack_some: bool, notices: Notices) -> None:
+def require_labels(cohort: Cohort, may_lack_some: bool, notices: Notices) -> None:
     """Refuse a cohort without labels, and one with gaps unless it `may_lack_some`."""
     if not cohort.cases.label.any():
         raise InputError(
@@ -87,12 +87,6 @@ def require_labels(cohort: Cohort, card: ModelCard, may_lack_some: bool, notices
         )
     if not may_lack_some:
         return refuse(missing_labels(cohort), "count each as the worst outcome")
-    doubtful = may_mean_missing(cohort.cases.label)
-    if unknown := [name for name in doubtful if name not in outcomes(doubtful, card.classes, card.positive)]:
-        raise InputError(
-            f"The label {listed(unknown)} may mean that there is none yet. If so, add "
-            f"{option('label_map', {unknown[0]: 'NA'})}. If it is a class, map it to one of {listed(card.classes)}."
-        )
     if missing := int((cohort.cases.label == "").sum()):
         notices.add(
             f"{missing} cases have no label. Each counts against its tier as the worst outcome, and toward no other "
@@ -169,6 +163,14 @@ class ScoredCohort:
             notices.add(f"{seen.sum()} cases are left out, as the model was {used_for} on an image of their patient.")
         cases = self.cases.without(seen, "in_training", f"The model was {used_for} on an image of this patient.")
         return ScoredCohort(self.predictor, cases, [self.scores[case] for case in np.flatnonzero(~seen).tolist()])
+
+    def with_settled_labels(self, skip_bad: bool) -> "ScoredCohort":
+        """Two labels on one lesion are refused, or with `skip_bad` both count as missing."""
+        cohort, conflicts = self.cases.cohort, label_conflicts(self.cases.cohort, self.cases.checks)
+        if not skip_bad:
+            refuse(conflicts, "count their labels as missing")
+        labels = cohort.cases.label.mask(cohort.cases.id.isin({own.id for own in conflicts}), "")
+        return replace(self, cases=replace(self.cases, cohort=replace(cohort, cases=cohort.cases.assign(label=labels))))
 
     def site_gate(self, settings: PolicySettings, notices: Notices) -> Gate:
         measured, gate = self.measured, self.certificate.gate

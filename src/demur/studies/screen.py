@@ -143,7 +143,7 @@ def screen(options: ScreenOptions) -> Result:
     """Train one member on each backbone, and score it, uncalibrated, on the recipe's first fold."""
     backbones, store = list(dict.fromkeys(names(options.backbone) or PAPER_BACKBONES)), Cache(options.cache)
     plan = load_recipe(options.recipe, options.overrides).model_copy(update={"members": 1, "more_crops": []})
-    check_resources(plan.model_copy(update={"backbone": backbones}), options.cluster)
+    check_resources(plan.model_copy(update={"backbone": backbones}), options)
     inputs = [options.cohort, *recipe_files(options.recipe, plan)]
     with started("screen", options, inputs, "results.csv") as run, store.in_use() as scratch:
         read, notices = read_for_recipe(run, [options.cohort], options, plan), run.notices

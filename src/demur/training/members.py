@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 
+from demur.addresses import refuse_clear_text
 from demur.data.checked import CheckedCohort
 from demur.data.crop import LooseCrop
 from demur.data.recipe import Recipe
@@ -23,6 +25,7 @@ from demur.model.networks import Extractor, frozen_heads
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import ScoredCase, Scorer, ViewScore, into_cases
 from demur.model.specs import HeadSpec, TrunkSpec
+from demur.options import ClusterOptions
 from demur.progress import track
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.crop_table import CropTable, Look, TokenTable
@@ -62,14 +65,17 @@ def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
     )
 
 
-def check_resources(recipe: Recipe, cluster: str | None) -> None:
+def check_resources(recipe: Recipe, options: ClusterOptions) -> None:
     """Fail before any slow work on a device, a backbone name or an extra that is not there."""
-    local_runtime(recipe, cluster)
+    local_runtime(recipe, cluster := options.cluster)
     if recipe.aggregator not in AGGREGATORS:
         raise InputError(f"There is no aggregator {recipe.aggregator!r}. Choose from: {', '.join(AGGREGATORS)}.")
     for backbone in recipe.backbone:
         find_backbone(backbone)
     if cluster:
+        address = urlsplit(cluster if "://" in cluster else f"tcp://{cluster}")
+        if cluster != "local" and address.scheme not in ("tls", "wss", "inproc"):
+            refuse_clear_text(address.hostname or cluster, options.allow_clear_text, "Give a tls:// address")
         try:
             import distributed  # noqa: F401
         except ImportError:

@@ -109,7 +109,11 @@ def take_in(workspace: Workspace, sop_class: str, instance_uid: str, content: by
     key = f"{content_key(instance_uid)}-{content_key(instance_uid, header['StudyInstanceUID'], header['PatientID'])}"
     if why := _why_set_aside(sop_class, header):
         return _count(workspace, f"aside-{key}", why)
-    if _is_repeat(workspace, key, hashlib.sha256(content).hexdigest()):
+    digest = hashlib.sha256(content).hexdigest()
+    if workspace.cases.showing(digest) and workspace.images.path(digest) is None:
+        workspace.images.put(content, "again.dcm")
+        workspace.triage.images_arrived()
+    if _is_repeat(workspace, key, digest):
         return None
     name, study = f"IM{header['InstanceNumber']}-{key[-8:]}", Study.of(header)
     details = study.added_to(Details(id=name, extra={"sop_instance_uid": instance_uid}))

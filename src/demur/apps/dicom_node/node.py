@@ -44,16 +44,18 @@ def _silence_libraries() -> None:
 
 
 def _contexts(proposed: list[Any]) -> list[Any]:
-    """In the caller's order of preference, so that it need not transcode. What is set aside may be in any syntax."""
+    """Each gets its own first usable syntax, so that the caller need not transcode. What is set aside may be in any.
+
+    pynetdicom keeps one order of preference for a class, so each proposal is first cut down to that syntax.
+    """
     syntaxes: dict[str, list[uid.UID]] = {}
     for context in proposed:
         sop_class = context.abstract_syntax
-        if uid_to_service_class(sop_class) in (StorageServiceClass, VerificationServiceClass):
-            usable = (
-                own for own in context.transfer_syntax if own in DECODED_SYNTAXES or sop_class not in TRIAGED_CLASSES
-            )
-            syntaxes.setdefault(sop_class, []).extend(usable)
-    return [build_context(sop_class, list(dict.fromkeys(own))) for sop_class, own in syntaxes.items() if own]
+        usable = [own for own in context.transfer_syntax if own in DECODED_SYNTAXES or sop_class not in TRIAGED_CLASSES]
+        if usable and uid_to_service_class(sop_class) in (StorageServiceClass, VerificationServiceClass):
+            context.transfer_syntax = usable[:1]
+            syntaxes.setdefault(sop_class, []).append(usable[0])
+    return [build_context(sop_class, list(dict.fromkeys(own))) for sop_class, own in syntaxes.items()]
 
 
 class Node:

@@ -8,6 +8,7 @@ one that is sent again after a crash is the same in every byte. If the answer ke
 import io
 import json
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
+from pynetdicom.status import STATUS_WARNING, code_to_category
 
 from demur.apps.dicom_node.intake import Live
 from demur.apps.dicom_node.results import AnsweredExam, referable_headers, secondary_capture, structured_report
@@ -28,7 +30,7 @@ _AT_ONCE = 16
 _TIMEOUT_SECONDS = 30
 _IDLE_SECONDS, _LONGEST_PAUSE = 0.5, 30
 _RETRY_SECONDS, _RETRY_REFUSED_SECONDS = 2, 60
-_DUPLICATE, _WARNINGS, _OUT_OF_RESOURCES = 0x0111, range(0xB000, 0xC000), range(0xA700, 0xA800)
+_DUPLICATE, _OUT_OF_RESOURCES = 0x0111, range(0xA700, 0xA800)
 
 _UNSENT = "state IN ('packed', 'refused')"
 _UNANSWERED = "(SELECT study FROM instances WHERE stage IN ('to_score', 'to_send'))"
@@ -182,11 +184,24 @@ class Sender:
         if result.SOPClassUID not in [context.abstract_syntax for context in association.accepted_contexts]:
             return self._outbox.put_off(parcel, "refused", _RETRY_REFUSED_SECONDS)
         status = association.send_c_store(result).get("Status")
-        if status in (0, _DUPLICATE) or status in _WARNINGS:
+        if status in (0, _DUPLICATE) or (status is not None and code_to_category(status) == STATUS_WARNING):
             return self._outbox.sent(parcel)
         if status is None or status in _OUT_OF_RESOURCES:
             return self._outbox.put_off(parcel, "packed", _RETRY_SECONDS)
         return self._outbox.put_off(parcel, "refused", _RETRY_REFUSED_SECONDS)
+
+    def _tls_fault(self) -> str:
+        """pynetdicom keeps the cause of a failed handshake to itself, so this makes one more."""
+        if self._tls is None:
+            return ""
+        try:
+            with socket.create_connection((self._archive.host, self._archive.port), _TIMEOUT_SECONDS) as connection:
+                self._tls.sending.wrap_socket(connection, server_hostname=self._archive.host).close()
+        except ssl.SSLCertVerificationError as error:
+            return f"The archive's certificate is refused: {error.verify_message.removesuffix('.')}."
+        except ssl.SSLError as error:
+            return f"TLS with the archive failed ({error.reason})."
+        return ""
 
     def _deliver(self) -> str:
         """Over one association. Gives what went wrong, if anything did."""
@@ -201,9 +216,7 @@ class Sender:
         if association.is_rejected:
             return "The archive rejects this node. Check both titles, and that the archive knows this one."
         if not association.is_established:
-            return "The archive can't be reached, or takes neither kind of result." + (
-                " Check its TLS too." if self._tls else ""
-            )
+            return self._tls_fault() or "The archive can't be reached, or takes neither kind of result."
         self._live.report("sending", "")
         try:
             while parcels := self._outbox.ready():

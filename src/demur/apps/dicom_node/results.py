@@ -2,15 +2,17 @@
 
 import hashlib
 import io
+import string
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from highdicom import sc, sr
+from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 from pydicom import Dataset, config, uid
 from pydicom.datadict import dictionary_VR
@@ -18,14 +20,17 @@ from pydicom.dataelem import DataElement
 from pydicom.sr.coding import Code
 
 from demur import __version__
-from demur.apps.dicom_node.intake import MAKER
+from demur.apps.dicom_node.intake import MAKER, RETIRED_ULTRASOUND
 from demur.apps.workbench.exams import text_of
 from demur.data.case import View
 from demur.data.labels import amount
 from demur.data.policy import GATE_REASONS
+from demur.data.recipe import Wording
 from demur.errors import InputError
-from demur.io.dicom.header import dicom_header
+from demur.io.dicom.header import dicom_header, is_lossy
+from demur.io.exams import side_named
 from demur.io.images.crops import outlined
+from demur.io.images.pixels import Decoded
 from demur.io.loading import picture
 from demur.model.card import RESEARCH_NOTICE
 from demur.model.decide import Decisions, Region
@@ -40,7 +45,7 @@ OF_THE_STUDY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber"),
     *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
 )
-_IF_PRESENT = ("IssuerOfPatientID", "StudyDescription")
+_IF_PRESENT = ("SpecificCharacterSet", "IssuerOfPatientID", "StudyDescription")
 _UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
 _SERIES_NUMBERS = {"report": 9901, "picture": 9902}
 
@@ -52,7 +57,8 @@ _NO_TIER = "No tier is given: the model has no certificate for such exams"
 
 _SIDES = 512, 1280
 _LEAST_WIDTH = 480
-_LINE, _MARGIN, _LETTER = 22, 8, 9
+_POINTS, _LINE, _MARGIN, _LETTER = 15, 22, 8, 9
+_ASCII = string.ascii_letters + string.digits
 
 
 def derived_uid(*parts: object) -> str:
@@ -113,9 +119,8 @@ class AnsweredExam:
         is_estimate = self.is_certified and self.reason not in GATE_REASONS and not self.case.no_lesion
         return float(self.decisions.probability[0]) if is_estimate else None
 
-    @property
-    def verdict(self) -> str:
-        words = getattr(self.predictor.card.wording, self.decisions.tier[0]) if self.is_certified else _NO_TIER
+    def verdict(self, wording: Wording) -> str:
+        words = getattr(wording, self.decisions.tier[0]) if self.is_certified else _NO_TIER
         return words if self.reason in ("", "no_certificate") else f"{words} ({REASONS[self.reason]})"
 
     @property
@@ -162,10 +167,26 @@ class AnsweredExam:
         }
 
 
-def _filed_with(result: Dataset, source: Any) -> bytes:
-    """Patient and study are copied unchecked: an archive must find them as it has them, valid or not."""
+def _items_within(dataset: Dataset) -> Iterator[Dataset]:
+    return (item for element in dataset.iterall() if element.VR == "SQ" for item in element.value)
+
+
+def _filed_with(result: Dataset, exam: AnsweredExam) -> bytes:
+    """Patient and study are copied byte for byte, with their character set, so that an archive finds them as its own.
+
+    An item with text of ours that is not ASCII then states a character set for itself.
+    """
+    source = dicom_header(next(iter(exam.headers)).path)
+    del result.SpecificCharacterSet
     for name in (*OF_THE_STUDY, *(own for own in _IF_PRESENT if own in source)):
-        result[name] = DataElement(name, dictionary_VR(name), text_of(source, name), validation_mode=config.IGNORE)
+        stored = source.get_item(name).value if name in source else None
+        result[name] = DataElement(name, dictionary_VR(name), stored, validation_mode=config.IGNORE)
+    classes = {header.SOPInstanceUID: header.SOPClassUID for header in exam.headers.values()}
+    for item in list(_items_within(result)):
+        if not all(str(element.value).isascii() for element in item if element.VR != "SQ"):
+            item.SpecificCharacterSet = UTF_8
+        if item.get("ReferencedSOPInstanceUID") in classes:
+            item.ReferencedSOPClassUID = classes[item.ReferencedSOPInstanceUID]
     result.save_as(file := io.BytesIO(), enforce_file_format=True)
     return file.getvalue()
 
@@ -179,8 +200,10 @@ def _evaluation(name: str, meaning: str, value: str) -> Any:
 
 
 def _reference(header: Any, frame: int | None = None) -> tuple[str, str, list[int] | None]:
+    """highdicom knows no retired class, so its successor stands in until the result is filed."""
     is_cine = frame is not None and int(header.get("NumberOfFrames") or 1) > 1
-    return header.SOPClassUID, header.SOPInstanceUID, [(frame or 0) + 1] if is_cine else None
+    sop_class = f"{header.SOPClassUID}.1" if header.SOPClassUID in RETIRED_ULTRASOUND else header.SOPClassUID
+    return sop_class, header.SOPInstanceUID, [(frame or 0) + 1] if is_cine else None
 
 
 def _group(exam: AnsweredExam, name: str, view: View | None = None, lesion: Region | None = None, **rest: Any) -> Any:
@@ -210,7 +233,11 @@ def _exam_group(exam: AnsweredExam) -> Any:
     group = _group(exam, "Exam", measurements=measured, qualitative_evaluations=evaluations)
     boxed = np.array([any(view.box for view in exam.views)])
     notices = [*predictor.box_notices(boxed, ""), *predictor.notices]
-    for comment in (f"{RESEARCH_ONLY}. {exam.verdict}. {RESEARCH_NOTICE}", exam.findings, *notices):
+    for comment in (
+        f"{RESEARCH_ONLY}. {exam.verdict(predictor.card.wording)}. {RESEARCH_NOTICE}",
+        exam.findings,
+        *notices,
+    ):
         group[0].ContentSequence.append(sr.TextContentItem(_COMMENT, comment, "CONTAINS"))
     return group
 
@@ -246,7 +273,7 @@ def structured_report(exam: AnsweredExam) -> bytes:
     )
     report.CodingSchemeIdentificationSequence = [scheme := Dataset()]
     scheme.CodingSchemeDesignator, scheme.CodingSchemeName = _SCHEME, "demur triage"
-    return _filed_with(report, exam.source)
+    return _filed_with(report, exam)
 
 
 def _key_frame(exam: AnsweredExam) -> View | None:
@@ -255,10 +282,20 @@ def _key_frame(exam: AnsweredExam) -> View | None:
     return exam.region.view or next((view for view, _ in sorted(readable, key=lambda own: own[1].objection)), None)
 
 
-def _sentences(exam: AnsweredExam) -> Iterator[str]:
-    yield from (f"{RESEARCH_ONLY}. Not for diagnosis.", exam.verdict)
+@cache
+def _font_for(text: str) -> ImageFont.FreeTypeFont | None:
+    """Matplotlib's own font, or else one of the system's, that has every letter of the text."""
+    for file in (font_manager.findfont("DejaVu Sans"), *sorted(font_manager.findSystemFonts())):
+        with suppress(OSError, RuntimeError):
+            if font_manager.get_font(file).get_charmap().keys() >= set(map(ord, text)):
+                return ImageFont.truetype(str(file), _POINTS)
+    return None
+
+
+def _sentences(exam: AnsweredExam, wording: Wording, positive: str) -> Iterator[str]:
+    yield from (f"{RESEARCH_ONLY}. Not for diagnosis.", exam.verdict(wording))
     if exam.probability is not None:
-        yield f"Probability of {Terms.of(exam.predictor.card).positive_class}: {share(exam.probability)}"
+        yield f"Probability of {positive}: {share(exam.probability)}"
     yield exam.findings
     if exam.set_aside:
         yield f"Not in the score: {amount(len(exam.set_aside), 'image')}. See the report."
@@ -266,8 +303,7 @@ def _sentences(exam: AnsweredExam) -> Iterator[str]:
         yield "This replaces an earlier result."
 
 
-def _annotated(exam: AnsweredExam, key: View) -> Image.Image:
-    decoded = picture(key)
+def _annotated(exam: AnsweredExam, key: View, decoded: Decoded) -> Image.Image:
     frames = (own for part in exam.case.parts for own in part.parts or [part] if not (own.no_lesion or own.objection))
     views = (own.view for frame in frames for own in frame.instances)
     boxes = [view.box for view in views if view and view.box and (view.part, view.frame) == (key.part, key.frame)]
@@ -275,11 +311,16 @@ def _annotated(exam: AnsweredExam, key: View) -> Image.Image:
     frame = frame.resize((max(round(frame.width * decoded.pixel_aspect), 1), frame.height))
     width = max(frame.width, _LEAST_WIDTH)
     of_cine = f", frame {decoded.frame + 1} of {decoded.frames}" if decoded.frames > 1 else ""
-    sentences = [*_sentences(exam), f"demur model {exam.predictor.id}, image {key.part and key.part.image}{of_cine}"]
-    lines = [line for own in sentences for line in textwrap.wrap(own, (width - 2 * _MARGIN) // _LETTER)]
+    wording, positive = exam.predictor.card.wording, Terms.of(exam.predictor.card).positive_class
+    if (font := _font_for(f"{_ASCII}{wording.rule_out}{wording.rule_in}{wording.review}{positive}")) is None:
+        wording, positive, font = Wording(), "the positive class", _font_for(_ASCII)
+    credit = f"demur model {exam.predictor.id}, image {key.part and key.part.image}{of_cine}"
+    lines = []
+    for sentence in (*_sentences(exam, wording, positive), credit):
+        lines += textwrap.wrap(sentence, (width - 2 * _MARGIN) // (_LETTER if sentence.isascii() else _POINTS))
     page = Image.new("RGB", (width, frame.height + _LINE * len(lines) + 2 * _MARGIN))
     page.paste(frame, ((width - frame.width) // 2, 0))
-    pen, font = ImageDraw.Draw(page), ImageFont.load_default(16)
+    pen = ImageDraw.Draw(page)
     for row, line in enumerate(lines):
         pen.text((_MARGIN, frame.height + _MARGIN + row * _LINE), line, "white" if row else "#ffd54a", font)
     return page
@@ -290,7 +331,7 @@ def secondary_capture(exam: AnsweredExam) -> bytes | None:
     if (key := _key_frame(exam)) is None:
         return None
     capture = sc.SCImage(
-        np.asarray(_annotated(exam, key)),
+        np.asarray(_annotated(exam, key, shown := picture(key))),
         "RGB",
         8,
         "PATIENT",
@@ -299,12 +340,17 @@ def secondary_capture(exam: AnsweredExam) -> bytes | None:
         **exam.identity("picture"),
     )
     capture.PatientOrientation = ""  # highdicom wants one, and an ultrasound frame's is not known.
-    if exam.side:  # Laterality is the series', which both sides share.
-        capture.ImageLaterality = exam.side[0].upper()
+    source = exam.header_of(key) or Dataset()
+    if side := exam.side or side_named(text_of(source, "ImageLaterality") or text_of(source, "Laterality")):
+        capture.ImageLaterality = side[0].upper()  # Laterality is the series', which both sides share.
     else:
         capture.Laterality = ""
     capture.BurnedInAnnotation, capture.ImageComments = "YES", RESEARCH_ONLY
-    if (source := exam.header_of(key)) is not None:
+    if source:
         capture.SourceImageSequence = [reference := Dataset()]
-        reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID, _ = _reference(source)
-    return _filed_with(capture, exam.source)
+        reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID, frames = _reference(source, shown.frame)
+        if frames:
+            reference.ReferencedFrameNumber = frames
+        if is_lossy(source):
+            capture.LossyImageCompression = "01"
+    return _filed_with(capture, exam)

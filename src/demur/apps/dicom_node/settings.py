@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from importlib.util import find_spec
 
-from demur.apps.web import is_loopback
+from demur.addresses import is_loopback, refuse_clear_text
 from demur.arguments import names
 from demur.errors import InputError, option
 from demur.files import PathLike
 from demur.options import DicomOptions, ServeOptions
-from demur.progress import say
 
 QUIET_SECONDS = 600.0
 """Longer than a pause within an exam, for scanners that send each image as it is taken."""
@@ -83,7 +82,7 @@ class Tls:
     sending: ssl.SSLContext
 
     @classmethod
-    def load(cls, certificate: PathLike, key: PathLike | None, authority: PathLike | None) -> "Tls":
+    def load(cls, certificate: PathLike, key: PathLike | None, authority: PathLike | None, options: str) -> "Tls":
         """With an `authority`, callers and the archive must show a certificate that it signed."""
         try:
             listening = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=authority)
@@ -92,8 +91,8 @@ class Tls:
                 context.load_cert_chain(certificate, key, password="")
         except OSError as error:
             raise InputError(
-                f"{option('dicom_cert')}, {option('dicom_key')} or {option('dicom_ca')} can't be used "
-                f"({error.strerror}). They are PEM files, and the key is the certificate's own, with no passphrase."
+                f"{options} can't be used ({error.strerror}). "
+                "They are PEM files, and the key is the certificate's own, with no passphrase."
             ) from None
         listening.verify_mode = ssl.CERT_REQUIRED if authority else ssl.CERT_NONE
         return cls(listening, sending)
@@ -118,13 +117,11 @@ def _callers(options: DicomOptions) -> Sequence[Caller]:
     callers = [Caller.parse(own) for given in names(options.dicom_allow) for own in given.split(",")]
     if is_loopback(options.dicom_host):
         return callers
-    if not callers:
+    if not (callers and all(caller.networks for caller in callers)):
         raise InputError(
-            f"Listening on {options.dicom_host} lets other machines in. "
-            f"Name each with {option('dicom_allow', 'TITLE@ADDRESS')}."
+            f"Listening on {options.dicom_host} lets other machines in, and anyone can claim a title. "
+            f"Name each with its address, as in {option('dicom_allow', 'TITLE@ADDRESS')}."
         )
-    if not all(caller.networks for caller in callers):
-        say("Note: A caller with no address is let in by its title alone, and anyone can claim a title.")
     return callers
 
 
@@ -142,6 +139,11 @@ def node_settings(options: ServeOptions) -> NodeSettings | None:
         raise InputError(f"{option('dicom_key')} and {option('dicom_ca')} need {option('dicom_cert')}.")
     title = checked_title(options.dicom_title, "dicom_title")
     archive = None if options.send_to is None else Archive.parse(options.send_to)
-    tls = None if options.dicom_cert is None else Tls.load(options.dicom_cert, options.dicom_key, options.dicom_ca)
+    callers, tls, files = _callers(options), None, f"{option('dicom_cert')} and {option('dicom_key')}"
+    if options.dicom_cert is None:
+        for host in (options.dicom_host, *([archive.host] if archive else [])):
+            refuse_clear_text(host, options.allow_clear_text, f"Give {files}")
+    else:
+        tls = Tls.load(options.dicom_cert, options.dicom_key, options.dicom_ca, f"{files}, or {option('dicom_ca')},")
     quiet = options.quiet_seconds or QUIET_SECONDS
-    return NodeSettings(options.dicom_host, options.dicom_port, title, _callers(options), archive, tls, quiet)
+    return NodeSettings(options.dicom_host, options.dicom_port, title, callers, archive, tls, quiet)

@@ -36,9 +36,7 @@ class Images:
         if self.path(digest) is None:
             place = f"{self._own}/{digest}{known_suffix(PurePosixPath(name)).lower()}"
             with storing():
-                (self._folder / self._own).mkdir(0o700, exist_ok=True)
                 write_atomic(self._folder / place, content)
-                (self._folder / place).chmod(0o600)
                 _flush_folder(self._folder / self._own)
             try:
                 self._record(digest, place, len(content), None)

@@ -1,5 +1,6 @@
 """A workspace: the folder that holds a site's cases, their image files, and the triage that answers them."""
 
+import secrets
 import threading
 import time
 from contextlib import suppress
@@ -16,7 +17,7 @@ from demur.apps.workbench.ledger import Ledger
 from demur.apps.workbench.triage import TriageQueue
 from demur.data.labels import class_key
 from demur.errors import InputError, StorageError, option
-from demur.files import content_key
+from demur.files import content_key, write_atomic
 from demur.model.predictor import Predictor
 
 DATABASE = "workspace.sqlite"
@@ -58,6 +59,16 @@ def _usual_database(predictor: Predictor) -> Path:
     with storing():
         folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder / f"worklist-{content_key(sorted(map(class_key, predictor.card.classes)))[:12]}.sqlite"
+
+
+def own_token(folder: Path | None) -> str:
+    """The secret in the page's address. It is kept beside the worklist, so that open pages outlive a restart."""
+    file, token = (folder or platformdirs.user_data_path("demur")) / "token", secrets.token_hex(24)
+    with suppress(OSError):
+        if not file.exists():
+            write_atomic(file, token.encode())
+        token = file.read_text().strip() or token
+    return token
 
 
 class Workspace:

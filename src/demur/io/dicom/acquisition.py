@@ -71,6 +71,7 @@ def _has_doppler_mode(header: Dataset) -> bool:
 def read_acquisition(header: Dataset, layout: Layout) -> Acquisition:
     """Elements that can't be parsed give no scale. They do not make the picture unreadable."""
     modality, body_part = (" ".join(map(str, values_of(header, own))) for own in ("Modality", "BodyPartExamined"))
+    burned_in = str(first_of(header, "BurnedInAnnotation")).upper() == "YES"
     try:
         regions = list(header.get("SequenceOfUltrasoundRegions") or [])
         says_colour = first_of(header, "UltrasoundColorDataPresent") == 1
@@ -79,6 +80,6 @@ def read_acquisition(header: Dataset, layout: Layout) -> Acquisition:
             or (modality == "US" and _has_doppler_mode(header))
             or (says_colour and not regions and layout.colours.startswith("MONOCHROME"))
         )
-        return Acquisition(modality, body_part, doppler, says_colour, *_scale(header, regions, layout))
+        return Acquisition(modality, body_part, burned_in, doppler, says_colour, *_scale(header, regions, layout))
     except (BytesLengthException, TypeError, ValueError):
-        return Acquisition(modality, body_part)
+        return Acquisition(modality, body_part, burned_in)

@@ -114,3 +114,9 @@ def files_on_disc(index: Path) -> list[str] | None:
         listed = [own.ReferencedFileID for own in records if own.DirectoryRecordType == "IMAGE"]
         return [parts if isinstance(parts, str) else "/".join(parts) for parts in listed]
     return None
+
+
+def is_lossy(header: Any) -> bool:
+    syntax = getattr(header, "file_meta", {}).get("TransferSyntaxUID")
+    lossy_syntaxes = [f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 203)]
+    return header.get("LossyImageCompression") == "01" or syntax in lossy_syntaxes

@@ -31,6 +31,7 @@ _APP0, _APP14, _HUFFMAN_TABLES, _START_OF_SCAN = 0xE0, 0xEE, 0xC4, 0xDA
 _SIZE, _CODING_STYLE, _COMPONENT_STYLE, _START_OF_TILE = 0x51, 0x52, 0x53, 0x90
 _MARKER = re.compile(rb"\xff([\x50-\x90\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _PADDING = re.compile(rb"(?:(?<=\xff\x00)|(?<![\x00\xff]))\x00++(?=\xff[\xd0-\xd7\xd9])")
+_JFIF_VERSION = re.compile(rb"(\xff\xe0..JFIF\x00)..", re.DOTALL)
 _DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
 _HOLE_BYTES = 128
 
@@ -97,7 +98,11 @@ def is_damaged(content: bytes) -> bool:
 
 
 def intact_jpeg(content: bytes) -> bytes:
-    """A cine's or DICOM file's lossy frame, less any zeros that pad its end. Any warning from libjpeg is damage."""
+    """A cine's or DICOM file's lossy frame, less any zeros that pad its end. Any warning from libjpeg is damage.
+
+    It also warns of a JFIF version that it does not know, which changes nothing in the picture.
+    """
+    content = _JFIF_VERSION.sub(lambda found: found[1] + b"\x01\x01", content, count=1)
     if not _warning(content):
         return content
     body = content[: content.rfind(_END)]

@@ -35,6 +35,8 @@ class Acquisition(NamedTuple):
 
     modality: str = ""
     body_part: str = ""
+    burned_in: bool = False
+    """The pixels hold text that may identify the patient."""
     doppler: bool = False
     says_colour: bool = False
     """UltrasoundColorDataPresent, which many scanners set for any picture that they store in colour."""

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import IO, NoReturn
 
 import numpy as np
@@ -39,6 +40,8 @@ _DECODER_OPTIONS = {"err_detect": "crccheck+bitstream+buffer+explode", "max_pixe
 _ZEROS = bytes(128)
 _HOLE = re.compile(rb"(?<!\0)\0{128,}+[^\x01]")
 """H.264 and HEVC escape their zeros, except those before a start code. Their decoders read on through a hole."""
+_FASTEST_RATE = 250
+"""Frames a second. Past it, an AVI's ticks are a clock and not its frames."""
 _CONVERT = "Convert it: ffmpeg -i FILE out.mp4"
 
 
@@ -72,8 +75,17 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.
             yield packet
 
 
-def _count_frames(container: InputContainer, name: str) -> int:
-    """The number of frames shown, without decoding. A trimmed MP4 keeps packets that it does not show."""
+def _holds(times: list[int], stream: av.VideoStream) -> list[int]:
+    """For how many frames an AVI shows each picture. It stores a repeat as an empty slot, which players count."""
+    gaps = np.diff([*times, max(times[0] + stream.frames, times[-1] + 1)])
+    tick = int(np.gcd.reduce(gaps[:-1])) or 1
+    if tick * (stream.time_base or 0) < 1 / _FASTEST_RATE:
+        return [1] * len(times)
+    return [max(int(gap) // tick, 1) for gap in gaps]
+
+
+def _count_frames(container: InputContainer, name: str) -> list[int]:
+    """How many frames each picture stands for, without decoding. A trimmed MP4 keeps packets that it does not show."""
     stream = _video_stream(container, name)
     times, shown = [], 0
     for packet in _packets(container, stream):
@@ -90,7 +102,9 @@ def _count_frames(container: InputContainer, name: str) -> int:
         is_whole = len(times) >= len(stream.index_entries) if "mov" in container.format.name else True
     if not is_whole:
         raise cut_short()
-    return shown
+    holds = _holds(times, stream) if container.format.name == "avi" else [1] * shown
+    limits.check(sum(holds), limits.FRAMES, "frames", name)
+    return holds
 
 
 def _frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
@@ -128,13 +142,15 @@ def video_frames(file: IO[bytes], name: str, wanted: Wanted, stated_frames: int 
     av.logging.set_skip_repeated(False)
     try:
         with _open(file) as container:
-            frames = _count_frames(container, name)
+            holds = _count_frames(container, name)
+        frames = sum(holds)
         if stated_frames not in (None, frames):
             raise disagreement(f"it says {stated_frames:,} frame(s), and there are {frames:,}")
         numbers, count = frame_numbers(wanted, frames, name), 0
         with _open(file) as container, av.logging.Capture() as errors:
             stream = _video_stream(container, name)
-            for frame in _frames(container, stream):
+            pictures = zip(_frames(container, stream), chain(holds, repeat(1)), strict=False)
+            for frame in (picture for picture, held in pictures for _ in range(held)):
                 if frame.is_corrupt or errors:
                     raise reported_damage()
                 if count in numbers:

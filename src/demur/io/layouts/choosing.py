@@ -139,7 +139,7 @@ def _tn3k_splits(root: Path) -> list[str]:
 
 def _tn3k_labels(path: Path, encoding: str) -> dict[str, str]:
     labels: dict[str, str] = {}
-    for number, line in enumerate(read_text(path, encoding) if path.exists() else (), 1):
+    for number, line in enumerate(read_text(path, encoding).content.splitlines() if path.exists() else (), 1):
         cells = [cell for cell in (cell.strip().strip('"') for cell in re.split(r"[,;\t]", line)) if cell]
         if cells and (len(cells) != 2 or labels.setdefault(cells[0], cells[1]) != cells[1]):
             raise InputError(f"{path.name}, row {number}: each file name needs one label, as in 0000.jpg,1.")
@@ -169,24 +169,25 @@ def _shared_ids(headers: Sequence[Header]) -> set[str]:
     return one_for_all | set(filter(is_placeholder, ids))
 
 
-def _join_named_patients(rows: Sequence[Row], known: Sequence[tuple[Row, Header]]) -> list[str]:
-    """Give a row with no patient that of the rows whose header has the same id. Gives notes."""
+def _join_named_patients(listing: Listing, known: Sequence[tuple[Row, Header]], may_ask: bool) -> None:
+    """Give a row with no patient that of the rows whose header has the same id."""
     shared, named = _shared_ids([header for _, header in known]) | {""}, defaultdict(set)
     for row, header in known:
         if row.patient and header.patient not in shared:
             named[header.patient].add(row.patient.casefold())
-    spelling = {row.patient.casefold(): row.patient for row in rows}
+    spelling = {row.patient.casefold(): row.patient for row in listing.rows}
     gaps = [(row, named[header.patient]) for row, header in known if not row.patient and header.patient in named]
     for row, patients in gaps:
         row.patient = spelling[min(patients)]
-    notes = [f"{len(gaps)} rows with no patient take that of a row with the same DICOM patient id."] if gaps else []
-    if split := [patients for patients in named.values() if len(patients) > 1]:
+    if gaps:
+        listing.notes.append(f"{len(gaps)} rows with no patient take that of a row with the same DICOM patient id.")
+    if may_ask and (split := [patients for patients in named.values() if len(patients) > 1]):
         one, other, *_ = sorted(split[0])
-        notes.append(
+        listing.questions.append(
             f"{len(split)} DICOM patient ids each belong to several of the table's patients, such as {spelling[one]} "
-            f"and {spelling[other]}. The table is believed. If it is wrong, add {column_option('patient', 'none')}."
+            f"and {spelling[other]}. To believe the table, name its column with {column_option('patient')}; "
+            f"to believe DICOM, add {column_option('patient', 'none')}."
         )
-    return notes
 
 
 def _group_by_header(known: Sequence[tuple[Row, Header]], listing: Listing, may_ask: bool) -> None:
@@ -236,7 +237,7 @@ def _with_dicom_patients(listing: Listing, options: ReadOptions, headers: Header
         known = [(row, headers[path]) for row in listing.rows if (path := absolute(row.path)) in headers]
         for row, header in known:
             row.study, row.side = header.study, "" if options.columns.get("side") == "none" else header.side
-        listing.notes += _join_named_patients(listing.rows, known)
+        _join_named_patients(listing, known, may_ask="patient" not in options.columns)
         unnamed = [(row, header) for row, header in known if not row.patient]
         _group_by_header(unnamed, listing, may_ask=options.columns.get("patient") != "none")
     return listing

@@ -47,13 +47,13 @@ def head_of(path: Path) -> str:
 
 def load_text(path: Path, encoding: str, limit: int = EXPORT_BYTES) -> str:
     with _reading(path, limit):
-        return "".join(read_text(path, encoding))
+        return read_text(path, encoding).content
 
 
 def load_json(path: Path, encoding: str) -> Any:
     with _reading(path, limits.JSON_BYTES):
         try:
-            return json.loads("".join(read_text(path, encoding)))
+            return json.loads(read_text(path, encoding).content)
         except json.JSONDecodeError as error:
             place = f"line {error.lineno}, column {error.colno}"
             raise InputError(f"{path.name} is not readable JSON at {place}. Is it whole? Export it again.") from None
@@ -65,7 +65,7 @@ def load_yaml(path: Path, encoding: str) -> Any:
     """Every value stays text, so classes called no and yes stay so. An alias is shared, and never expanded."""
     with _reading(path, YAML_BYTES):
         try:
-            return yaml.load("".join(read_text(path, encoding)), yaml.BaseLoader)
+            return yaml.load(read_text(path, encoding).content, yaml.BaseLoader)
         except (yaml.YAMLError, ValueError, OverflowError):
             raise InputError(f"{path.name} is not readable YAML. Check its indents, brackets and quotes.") from None
 

@@ -38,7 +38,6 @@ from demur.io.rows import Listing, ReadOptions, Row
 _IMAGE_KEYS = ("id", "file_name", "width", "height", "license", "flickr_url", "coco_url", "date_captured", "path")
 _OBJECT_KEYS = ("id", "image_id", "category_id", "area", "iscrowd", "ignore", "num_keypoints", "segmentation", "bbox")
 _SAME_BOX = 0.9
-_SCORES = "Some annotations have a score, so their boxes and classes may be a detector's and not a person's."
 _CVAT_MASKS = "CVAT marks every brush mask as iscrowd, so its masks were read as single lesions."
 
 
@@ -160,9 +159,10 @@ def read_coco(document: Fields, path: Path, options: ReadOptions) -> Listing:
         if (image := text(annotation.get("image_id"))) not in images:
             raise InputError(f"{where}: image {image!r} is not listed in the file. Export it again.")
         found[image].append(_coco_object(annotation, images[image], classes, where, listing))
-    if any(row.extra.get("score") for rows in found.values() for row in rows):
-        listing.notes.append(_SCORES)
     listing.rows = [row for image, rows in found.items() for row in rows or [images[image]]]
+    for row in listing.rows:
+        if row.extra.get("score", "") not in ("", "1", "1.0") and not options.checked_boxes:
+            listing.doubt_detection(row)
     return listing
 
 

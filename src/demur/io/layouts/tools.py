@@ -5,7 +5,7 @@ One rule, for every tool, says when an attribute of an object is its label, pati
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element
 
@@ -279,14 +279,11 @@ def _add_class_folders(rows: list[Row]) -> None:
             row.extra = {"folder": ticked(folders)} | row.extra
 
 
-def _note_other_diagnoses(listing: Listing, holders: list[str]) -> None:
+def _contradict_the_objects(listing: Listing, holders: list[str]) -> Iterator[str]:
     for name in holders:
         stated = ((row.label, own) for row in listing.rows for own in _diagnoses_in(row.extra.get(name, "")))
         if any(class_key(label) != class_key(own) for label, own in stated):
-            listing.notes.append(
-                f"The labels are the objects' own names, though the attribute {name!r} differs from them. "
-                f"If that is the diagnosis, give {column_option('label', name)}."
-            )
+            yield name
 
 
 def _ask(listing: Listing, classes: list[str], candidates: list[str]) -> None:
@@ -302,7 +299,8 @@ def _label_attribute(listing: Listing, classes: list[str], values: dict[str, set
     """The attribute that is plainly the label, if one is. Where that is in doubt, ask."""
     holders = [name for name, own in values.items() if any(map(_diagnoses_in, own))]
     if any(map(_diagnoses_in, classes)) or set(map(class_key, classes)) == {"0", "1"}:
-        _note_other_diagnoses(listing, holders)
+        if rivals := list(_contradict_the_objects(listing, holders)):
+            _ask(listing, classes, rivals)
         return None
     if len(classes) <= 1 and len(holders) == 1 and all(map(_diagnoses_in, values[holders[0]])):
         return holders[0]

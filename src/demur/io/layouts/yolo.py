@@ -32,7 +32,6 @@ _SLACK = 0.01
 
 _ANY_LINE = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+.,\deE]+){4}")
 _FRACTIONS_LINE = re.compile(r"\s*\d+(\.0*)?([ \t]+(-?0?[.,]\d+|[01]([.,]0*)?|\d[.,]\d+e-\d+)(?!\S)){4}")
-_CONFIDENCE = "Some lines end with a confidence, so their boxes and classes may be a detector's and not a person's."
 
 
 @dataclass
@@ -294,7 +293,9 @@ def _class_names(lines: Sequence[Line], options: ReadOptions, listing: Listing) 
     return names
 
 
-def _rows(whole: Row, objects: Sequence[Line], names: dict[int, str], keypoints: int, listing: Listing) -> list[Row]:
+def _rows(
+    whole: Row, objects: Sequence[Line], names: dict[int, str], keypoints: int, checked: bool, listing: Listing
+) -> list[Row]:
     rows, size = [], None
     for own in objects:
         row = replace(whole, fault=own.fault)
@@ -308,8 +309,8 @@ def _rows(whole: Row, objects: Sequence[Line], names: dict[int, str], keypoints:
             size = size or image_size(whole.path)
             row.box = checked_box(own.where, *(round(edge, 2) for edge in box.scaled(*size)))
             row.label = names[number]
-            if has_confidence:
-                listing.notes.append(_CONFIDENCE)
+            if has_confidence and not checked:
+                listing.doubt_detection(row)
     return rows or [whole]
 
 
@@ -360,7 +361,9 @@ def read_yolo(
     names = description.names or _class_names(every, options, listing)
     keypoints = _keypoint_values(every, description, listing)
     for image in dict.fromkeys([*([] if options.image_dir else images), *objects]):
-        listing.rows += _rows(sidecars.image_row(image, root), objects.get(image, []), names, keypoints, listing)
+        listing.rows += _rows(
+            sidecars.image_row(image, root), objects.get(image, []), names, keypoints, options.checked_boxes, listing
+        )
     _apply_splits(root, lists, description, options, listing)
     return listing
 

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from demur.data.boxes import Box
-from demur.data.labels import listed
 from demur.errors import DemurError, InputError, option
 from demur.io import slides
-from demur.io.dicom.header import SEGMENTATIONS, dicom_header, reading_elements
+from demur.io.dicom.header import SEGMENTATIONS, dicom_header, is_lossy, reading_elements
 from demur.io.formats import Container, is_volume, opened_file, readable_container
 from demur.io.images.decoding import (
     JPEG_FORMATS,
@@ -40,7 +39,6 @@ _SHAPE_TOLERANCE = 0.02
 _FRAMES_JUDGED = 16
 _ONE_LESION_FILLS = 0.8
 
-_LOSSY_SYNTAXES = tuple(f"1.2.840.10008.1.2.4.{number}" for number in (50, 51, 81, 91, 203))
 _EXPORT = "Export it on the image's own grid, or as PNG."
 
 
@@ -56,8 +54,6 @@ class MaskBox(NamedTuple):
     box: Box
     frame: int | None
     """The frame that was asked for, or else the one of several that the mask was drawn on."""
-    several: bool = False
-    """The box is round several labels, or parts that lie apart."""
     scaled: bool = False
 
 
@@ -158,9 +154,7 @@ def _frame_values(path: Path, name: str, index: int) -> NDArray[Any]:
 def dicom_planes(path: Path, name: str) -> Iterator[Plane]:
     header = dicom_header(path)
     with reading_elements(name):
-        syntax = getattr(header, "file_meta", {}).get("TransferSyntaxUID")
-        lossy = header.get("LossyImageCompression") == "01" or syntax in _LOSSY_SYNTAXES
-        frames = int(header.get("NumberOfFrames") or 1)
+        lossy, frames = is_lossy(header), int(header.get("NumberOfFrames") or 1)
     for index in range(frames):
         yield Plane(_frame_values(path, name, index), lossy)
 
@@ -283,12 +277,8 @@ def _lesion_boxes(labels: Labels) -> list[Box]:
     return sorted(_boxes_of(parts, _SPECK_PIXELS), key=lambda box: box.ymin)
 
 
-def _holds_several(labels: Labels, box: Box) -> bool:
-    inside = labels[int(box.ymin) : int(box.ymax), int(box.xmin) : int(box.xmax)]
-    if len(np.unique(inside[inside != 0])) > 1:
-        return True
-    parts = _boxes_of(scipy.ndimage.label(inside != 0, structure=np.ones((3, 3)))[0], 1)
-    return max(part.width * part.height for part in parts) < _ONE_LESION_FILLS * box.width * box.height
+def _one_lesion_fills(parts: list[Box], box: Box) -> bool:
+    return max(part.area for part in parts) >= _ONE_LESION_FILLS * box.area
 
 
 def _frame_to_use(areas: Counter[int | None], frame: int | None, shape: Shape, name: str) -> int | None:
@@ -311,25 +301,22 @@ def _frame_to_use(areas: Counter[int | None], frame: int | None, shape: Shape, n
     return largest if frame is None else frame
 
 
-def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> list[MaskBox]:
-    """The box of the whole mask, or one for each connected part of each label, in the image's upright pixels.
+def mask_boxes(mask: Path, image: Path, frame: int | None, cases: str | None) -> list[MaskBox]:
+    """The box of the `whole` mask, or those of the `components` of each label, in the image's upright pixels.
 
-    With no `frame` asked for, a mask of several gives the one on which it marks most. A mask that is a
-    picture of another size is scaled.
+    With no `cases`, it must mark one thing. With no `frame`, a mask of several gives the one on which it marks most.
+    A mask that is a picture of another size is scaled.
     """
     name, shape = f"The mask {mask.name}", _shape_of_image(image, frame)
     drawing = _read(mask, name, image, shape)
     across, down = shape.size[0] / drawing.size[0], shape.size[1] / drawing.size[1]
     areas: Counter[int | None] = Counter()
     boxes: defaultdict[int | None, list[Box]] = defaultdict(list)
-    mixed = set()
     for labels, drawn_on in drawing.layers:
         marked = labels != 0
-        if found := _lesion_boxes(labels) if components else _boxes_of(marked.view(np.uint8), 1):
+        if found := _lesion_boxes(labels) or ([] if cases == "components" else _boxes_of(marked.view(np.uint8), 1)):
             areas[drawn_on] += int(marked.sum())
             boxes[drawn_on] += found
-            if not components and (len(boxes[drawn_on]) > 1 or _holds_several(labels, found[0])):
-                mixed.add(drawn_on)
     if not areas:
         raise EmptyMaskError(f"{name} is empty.")
     if abs(across / down - 1) > _SHAPE_TOLERANCE:
@@ -338,10 +325,14 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, components: bool) -> 
             "another shape. Was one of them rotated, cropped or stretched?"
         )
     used = _frame_to_use(areas, frame, shape, name)
-    xmins, ymins, xmaxes, ymaxes = zip(*boxes[used], strict=True)
-    chosen = boxes[used] if components else [Box(min(xmins), min(ymins), max(xmaxes), max(ymaxes))]
+    chosen = boxes[used] if cases == "components" else [Box.round(boxes[used])]
+    if cases is None and not _one_lesion_fills(boxes[used], chosen[0]):
+        raise InputError(
+            f"{name} marks several things. Keep only the lesion in it, or add {option('mask_cases', 'components')} if "
+            f"each is a lesion, or {option('mask_cases', 'whole')} if they are parts of one."
+        )
     on_frame = used if frame is None and shape.frames > 1 else frame
-    return [MaskBox(box.scaled(across, down), on_frame, used in mixed, drawing.size != shape.size) for box in chosen]
+    return [MaskBox(box.scaled(across, down), on_frame, drawing.size != shape.size) for box in chosen]
 
 
 def _planes_to_judge(path: Path, container: Container) -> Iterator[Plane]:
@@ -366,17 +357,20 @@ def looks_like_mask(path: Path) -> bool:
         return False
 
 
-def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> list[Row]:
-    """The rows, with a box for each mask. An empty mask is a fault, unless all those of its class are empty."""
+def boxes_from_masks(rows: list[Row], cases: str | None, empty_is_plain: bool, notices: Notices) -> list[Row]:
+    """The rows, with a box for each mask. An empty mask means no lesion.
+
+    Unless `empty_is_plain`, it is a fault in a class whose other masks mark one, or if no mask does.
+    """
     if not any(row.mask for row in rows):
         return rows
-    boxed, empty, several, scaled, chosen_frames = [], [], [], [], 0
+    boxed, empty, scaled, chosen_frames = [], [], [], 0
     for row in track(rows, "Reading masks", len(rows)):
         if not row.mask or row.box or row.fault:
             boxed.append(row)
             continue
         try:
-            found = mask_boxes(row.mask, row.path, row.frame, components)
+            found = mask_boxes(row.mask, row.path, row.frame, cases)
         except UnreadImageError:
             boxed.append(row)  # Decoding the image reports this.
         except InputError as error:
@@ -386,26 +380,19 @@ def boxes_from_masks(rows: list[Row], components: bool, notices: Notices) -> lis
         else:
             boxed += [replace(row, box=own.box, frame=own.frame) for own in found]
             chosen_frames += found[0].frame != row.frame
-            if found[0].several:
-                several.append(row.mask.name)
             if found[0].scaled:
                 scaled.append(row.mask.name)
-    if several:
-        notices.add(
-            f"{len(several)} masks, such as {min(several)}, mark several things, and each is boxed as a whole. Keep "
-            "only the lesion in them, or make each part a case with "
-            f"{option('overrides', {'mask_cases': 'components'})}."
-        )
     if scaled:
         notices.add(
             f"{len(scaled)} masks, such as {min(scaled)}, have another size than their images, and were scaled to "
             "them. That is wrong if they are of a crop."
         )
     with_lesions = {row.label for row in boxed if row.box}
-    if with_lesions and (without := sorted({row.label for row in empty} - with_lesions - {""})):
-        notices.add(f"Every mask of the class {listed(without)} is empty, so its images are cases with no box.")
-        for row in (row for row in empty if row.label in without):
-            row.fault = ""
+    plain = [row for row in empty if empty_is_plain or (with_lesions and row.label not in with_lesions)]
+    for row in plain:
+        row.fault = ""
+    if plain:
+        notices.add(f"{len(plain)} masks are empty, so their images are cases with no box.")
     if chosen_frames:
         notices.add(
             f"{chosen_frames} cines are read at the frame where their mask is largest. A frame column picks another."

@@ -18,6 +18,7 @@ _SMALL_LABELS = 32
 _MOST_LABELS = 64
 _EXACT_PALETTE = 8
 _SURE_SHARE_OF_EDGE = 0.75
+_WITHIN_A_RIM = 0.7
 _LOSSY_LABELS = 3
 _SMALLEST_LOSSY_LABEL = 256
 _LOSSY_BLACK = 8
@@ -189,9 +190,30 @@ def _nearest_label(lesion: NDArray[np.bool_], codes: NDArray[Any], painted: NDAr
     return np.where(lesion, np.searchsorted(painted, codes) + 1, 0)
 
 
+def _without_rim(plane: Plane) -> Plane:
+    """An export may rule a thin frame round the mask. What lies just inside it is carried out to the edge."""
+    values = _channels(plane)
+    apart = _distance(values, values[0, 0])
+    inside = apart > apart.max() / 4
+    if _edge(inside).any() or inside.mean() < _WITHIN_A_RIM / 4:
+        return plane
+    ((rows, columns),) = scipy.ndimage.find_objects(inside.view(np.uint8))
+    within = values[rows, columns]
+    is_framed = (
+        within.size >= _WITHIN_A_RIM * values.size and _edge(inside[rows, columns]).mean() >= _SURE_SHARE_OF_EDGE
+    )
+    if not is_framed or _distance(within, within[0, 0]).max() <= apart.max() * plane.lossy / 4:
+        return plane
+    down, across = (
+        np.arange(side).clip(own.start, own.stop - 1) for side, own in zip(inside.shape, (rows, columns), strict=True)
+    )
+    nearest = np.ix_(down, across)
+    return Plane(plane.values[nearest], plane.lossy, None if plane.indices is None else plane.indices[nearest])
+
+
 def lesion_labels(plane: Plane, name: str) -> Labels:
     """The plane's labels. Small ones (0/1, 0/1/2) are taken exactly, and brighter ones with room for noise."""
-    refuse_picture(plane, name)
+    refuse_picture(plane := _without_rim(plane), name)
     values = _channels(plane)
     if plane.indices is not None and _has_exact_palette(plane.indices):
         return _palette_labels(values, plane.indices)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -22,11 +22,13 @@ from demur.io import limits
 
 NumberedRow = tuple[int, list[str]]
 
+WINDOWS_TEXT = "windows-1252"
 DELIMITERS = (",", ";", "\t", "|")
 _FORMULA = re.compile(r"['\s\u200b]*[=+\-@]|'*[\t\r]")
 # Where semicolons or tabs part the cells, quotes in mid-line mean nothing, so what follows one starts a cell.
 _INNER_START = r'([;\t][ "]*)'
 _INNER_SIGN = r"(?='*(?:[=+@]|-(?![\d.]+(?:[;\t]|\s*$))))"
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 FRAME_NAME = "The DataFrame"
@@ -62,21 +64,21 @@ class Upload:
         return io.BytesIO(self.content)
 
 
-def read_text(path: Path | Upload, encoding: str = "utf-8") -> Iterator[str]:
-    """The lines of a text file, without a byte-order mark."""
-    try:
-        with io.TextIOWrapper(path.open("rb"), encoding, newline="") as file:
-            for line in file:
-                if "\0" in line:
-                    raise UnicodeError
-                yield line.removeprefix("\ufeff")
-    except UnicodeError:
-        raise InputError(
-            f"{path.name} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding with "
-            f"{option('encoding')} (such as cp1252, utf-16 or gbk)."
-        ) from None
-    except LookupError:
-        raise InputError(f"{option('encoding', encoding)} is not a known text encoding.") from None
+class Text(NamedTuple):
+    name: str
+    content: str
+    encoding: str
+
+
+def read_text(path: Path | Upload, encoding: str = "utf-8") -> Text:
+    """By its byte-order mark, else as `encoding`, else as Excel saves CSV on a Western Windows."""
+    from bs4 import UnicodeDammit
+
+    with path.open("rb") as file:
+        text = UnicodeDammit(file.read(), user_encodings=[encoding, WINDOWS_TEXT])
+    if text.unicode_markup is None or text.contains_replacement_characters or "\0" in text.unicode_markup:
+        raise InputError(f"{path.name} is not readable text. Save it as UTF-8, or give its {option('encoding')}.")
+    return Text(path.name, text.unicode_markup, text.original_encoding or encoding)
 
 
 def _close_up_quotes(line: str, delimiter: str, in_quotes: bool) -> str:
@@ -99,12 +101,12 @@ def _swallows_rows(row: list[str], delimiter: str) -> bool:
     return False
 
 
-def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool = True) -> Iterator[NumberedRow]:
+def text_rows(text: Text, delimiter: str, strict: bool = True) -> Iterator[NumberedRow]:
     """Each row with its line number. `strict` refuses a quote that never closes and would swallow rows."""
     start = 1
 
     def lines() -> Iterator[str]:
-        for number, line in enumerate(read_text(path, encoding), 1):
+        for number, line in enumerate((found[0] for found in _LINE.finditer(text.content)), 1):
             yield _close_up_quotes(line, delimiter, in_quotes=number > start) if '" ' in line else line
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -112,14 +114,14 @@ def text_rows(path: Path | Upload, delimiter: str, encoding: str, strict: bool =
         for row in reader:
             if reader.line_num > start and _swallows_rows(row, delimiter):
                 raise InputError(
-                    f"{path.name}, rows {start} to {reader.line_num}: two quotation marks make these rows into one "
+                    f"{text.name}, rows {start} to {reader.line_num}: two quotation marks make these rows into one "
                     "cell. Remove the marks, or save the table again from a spreadsheet."
                 )
             yield start, row
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{path.name}, row {start}: a cell does not end where it should. Is a quotation mark left open?"
+            f"{text.name}, row {start}: a cell does not end where it should. Is a quotation mark left open?"
         ) from error
 
 
@@ -156,8 +158,11 @@ def _needs_quotes(value: Any) -> bool:
     return bare_return or ("'" in value and _INNER_ESCAPE.search(value) is not None)
 
 
-def write_csv(table: pd.DataFrame, path: Path | IO[str], append: bool = False) -> None:
-    """Write one row for each of the table's, with no cell that a spreadsheet would run."""
+def write_csv(table: pd.DataFrame, path: Path | IO[str], append: bool = False, for_excel: bool = False) -> None:
+    """Write one row for each of the table's, with no cell that a spreadsheet would run.
+
+    Excel reads UTF-8 only after a byte-order mark, which other programs may take for a part of the first header.
+    """
     text = {name: table[name].map(as_text) for name in table if not pd.api.types.is_numeric_dtype(table[name])}
     safe = table.assign(**text).rename(columns=as_text)
     # The writer can't be told to quote one cell, so a table with such a cell has all its text quoted.
@@ -168,6 +173,7 @@ def write_csv(table: pd.DataFrame, path: Path | IO[str], append: bool = False) -
         mode="a" if append else "w",
         header=not append,
         quoting=csv.QUOTE_NONNUMERIC if quote_text else csv.QUOTE_MINIMAL,
+        encoding="utf-8-sig" if for_excel else "utf-8",
         errors="backslashreplace",
     )
 

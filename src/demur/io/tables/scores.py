@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy.special import expit, logsumexp
 
 from demur.data.cohort import Problem, SetAside
-from demur.data.labels import is_missing, listed, unify
+from demur.data.labels import doubtful_labels, is_missing, listed, unify
 from demur.data.patients import CaseKey, Marks, Numbers, Patients, find_patients, key_order
 from demur.errors import InputError, option
 from demur.io.rows import ReadOptions, origin_of
@@ -120,6 +120,7 @@ def read_scores(
     keep: Sequence[str],
     seed: int,
     site: str | None = None,
+    positive: Sequence[str] = (),
 ) -> ScoreTable:
     """`keep` names the other columns to hold, and `site` the one that holds the sites."""
     if isinstance(source, Path) and not source.is_file():
@@ -131,8 +132,8 @@ def read_scores(
     if not table.rows:
         raise InputError(f"{table.name} has a header and no rows.")
     given = read_identifiers(table, options.columns)
-    if given.questions:
-        raise InputError("\n".join(given.questions))
+    if questions := [*given.questions, *doubtful_labels(table.text("label"), [*options.label_map, *positive])]:
+        raise InputError("\n".join(questions))
     cases = pd.DataFrame({role: table.text(role) for role in ("fold", "reason", "split")}, dtype=object)
     cases["patient"] = pd.Series(given.patients, dtype=object)
     cases["id"] = [name or f"row {number}" for name, number in zip(given.ids, table.rows, strict=True)]

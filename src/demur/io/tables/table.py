@@ -1,7 +1,6 @@
 """A table as people save one: find its header, match columns to roles, read its numbers."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +12,19 @@ from typing import NamedTuple, TypeAlias
 import pandas as pd
 
 from demur.data.cohort import SetAside
-from demur.data.labels import is_missing, is_spreadsheet_error, listed, may_mean_missing, missing_labels
-from demur.errors import InputError, on_command_line, option
+from demur.data.labels import is_missing, is_spreadsheet_error, listed, missing_labels
+from demur.errors import InputError, option
 from demur.io import limits
 from demur.io.tables.cells import (
     DELIMITERS,
     FRAME_NAME,
     UNCOMPUTED,
+    WINDOWS_TEXT,
     NumberedRow,
     Sheet,
     Upload,
     frame_rows,
+    read_text,
     read_workbook,
     text_rows,
     tidy,
@@ -41,6 +42,7 @@ _NO_COLUMN = "none"
 _IDENTIFIERS = ("patient", "group", "lesion")
 _ALIASES = {"patientid": "patient", "lesionid": "lesion"}
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+_DASHES = re.compile(r"[-\u2010-\u2015\u2212\uff0d_ ]+")
 _MAYBE_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -188,17 +190,20 @@ def _locate(path: TableSource, role_of: _RoleOf, encoding: str) -> _Located:
         raise InputError(f"{path.name} is in Excel's old format. Save it as XLSX or CSV.")
     if path.suffix.lower() == ".xlsx":
         return _locate_in_workbook(path, role_of)
-    scores = {mark: _best_header(text_rows(path, mark, encoding, strict=False), role_of) for mark in DELIMITERS}
+    text, notes = read_text(path, encoding), []
+    limits.check(max(map(text.content.count, "\r\n")) - 1, limits.ROWS, "rows or more", path.name)
+    if text.encoding == WINDOWS_TEXT != encoding:
+        notes.append(f"{path.name} is read as Western Windows text. For another script, give {option('encoding')}.")
+    scores = {mark: _best_header(text_rows(text, mark, strict=False), role_of) for mark in DELIMITERS}
     best = max(scores, key=scores.__getitem__)
-    return _Located(text_rows(path, best, encoding), -scores[best][2], best)
+    return _Located(text_rows(text, best), -scores[best][2], best, notes)
 
 
 def has_column(path: Path | Upload, role: str) -> bool:
     """Whether a text's first rows hold that header, even if the rest of it can't be read."""
     try:
-        rows = (
-            row for mark in DELIMITERS for _, row in islice(text_rows(path, mark, "latin-1", False), _HEADER_WITHIN)
-        )
+        text = read_text(path)
+        rows = (row for mark in DELIMITERS for _, row in islice(text_rows(text, mark, strict=False), _HEADER_WITHIN))
         return any(key(cell) == role for row in rows for cell in row)
     except InputError:
         return False
@@ -256,6 +261,9 @@ def _add_rows(
             continue
         if width and not any(cells[:width]):
             reasons[number] = "a cell outside the table's columns"
+            continue
+        if len(cells) > 1 and all(map(_DASHES.fullmatch, filled)):
+            reasons[number] = "a ruled line"
             continue
         where = f"{table.name}, row {number}"
         if key(filled[0]) in header_words and _repeats_header(where, cells, header_roles, role_of):
@@ -320,7 +328,7 @@ def _account_for_sheet(table: TextTable, sheet: Sheet) -> None:
 
 
 def _value_notes(table: TextTable) -> list[str]:
-    """Notes on error values that were read as missing, and on labels that may mean missing."""
+    """Notes on error values that were read as missing."""
     notes = []
     for role, cells in table.roles.items():
         errors = Counter(cell for cell in cells if ("#" in cell or ":" in cell) and is_spreadsheet_error(cell))
@@ -329,16 +337,8 @@ def _value_notes(table: TextTable) -> list[str]:
                 f"{table.name}: {role} is an error value ({listed(sorted(errors))}) in {errors.total()} of "
                 f"{len(cells)} rows, and is read as missing."
             )
-    labels = set(table.roles.get("label", ()))
-    missing = missing_labels(labels)
-    if "None" in missing:
+    if "None" in missing_labels(table.roles.get("label", ())):
         notes.append(f"{table.name}: the label None is read as missing. If it is a class, write it as none.")
-    for name in may_mean_missing(labels - missing):
-        typed = shlex.quote(name) if on_command_line.is_set() else name
-        notes.append(
-            f"{table.name}: the label {name!r} is a class unless you say that it means missing, with "
-            f"{option('label_map', {typed: 'NA'})}."
-        )
     return notes
 
 

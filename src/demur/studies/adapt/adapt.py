@@ -205,11 +205,11 @@ def adapt(options: AdaptOptions) -> Result:
     with opening as (run, parent, read):
         plan, notices = plan_path and read_plan(plan_path, parent.id), run.notices
         read = parent.to_search(read) if options.find else read
-        require_labels(read, parent.card, bool(plan) or options.skip_bad, notices)
+        require_labels(read, bool(plan) or options.skip_bad, notices)
         require_boxes(read, parent)
         notices.add(*asked.check(other_columns(read)))
         kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, parent.card, options)
-        site = score_cohort(parent, read, outcome, options.cache, notices)
+        site = score_cohort(parent, read, outcome, options.cache, notices).with_settled_labels(options.skip_bad)
         commands = next_commands(parent.path, site.card, options, plan_path)
         site.write_images(run)
         request = _Request(options, parent, about, asked, kept, commands, run)

@@ -131,11 +131,17 @@ def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.Data
 
 
 def _read(
-    tables: Sequence[CohortSource], naming: Naming, options: ReadOptions, logits: bool, keep: Sequence[str], seed: int
+    tables: Sequence[CohortSource],
+    naming: Naming,
+    options: ReadOptions,
+    logits: bool,
+    keep: Sequence[str],
+    seed: int,
+    positive: Sequence[str],
 ) -> tuple[ScoreTable, str, dict[str, str]]:
     """The tables as one, its name, and what the user said of each."""
     given = [Path(own) if isinstance(own, str | os.PathLike) else own for own in tables]
-    read = [read_scores(own, options, logits, keep, seed, naming.column) for own in given]
+    read = [read_scores(own, options, logits, keep, seed, naming.column, positive) for own in given]
     named = naming.of_inputs(given)
     if len(read) > 1:
         return join_sites(dict(zip(named, read, strict=True))), in_a_row(list(named)), named
@@ -154,7 +160,7 @@ def assess(options: AssessOptions) -> Result:
         keep, notices = [*asked.by, *asked.compare, BLIND, "label_source"], run.notices
         if least := settings.rule_in.min_size_mm:
             keep.append("size_mm")
-        read, cohort, said = _read(tables, naming, reading, options.logits, keep, seed)
+        read, cohort, said = _read(tables, naming, reading, options.logits, keep, seed, names(options.positive))
         patients, place = [own.patient and (own.source, own.patient) for own in read.keys], read.cases.site.to_numpy()
         counts = counts_in_words(read.cases.label.tolist(), patients, None, names(options.positive))
         notices.tell(f"Read {cohort} as a table of scores: {counts}.")
@@ -314,13 +320,14 @@ class TriagePolicy(BaseEstimator):  # type: ignore[misc]
         table["label"] = _column(label, "label", len(table))
         if groups is not None:
             table["patient"] = _column(groups, "groups", len(table))
-        scores = read_scores(table, ReadOptions(), False, [], self.seed)
+        named = [] if self.positive is None else [_name(self.positive)]
+        scores = read_scores(table, ReadOptions(), False, [], self.seed, positive=named)
         if scores.problems:
             raise InputError(f"Every case needs a probability and a label. {scores.problems[0].detail}")
         if groups is not None and not scores.cases.patient.any():
             raise InputError("groups is given, but every one of its values is missing.")
         classes = class_names(scores.cases.label)
-        positive = positive_classes(classes, [] if self.positive is None else [_name(self.positive)])
+        positive = positive_classes(classes, named)
         cases = as_given(scores, positive)
         fit = fit_site(cases.for_policy(), cases.log_odds, settings, evidence_of(scores, self.independent))
         policy, every_case = fit.policy, Trial(cases.for_policy(), cases.for_policy(), fit.site_map)

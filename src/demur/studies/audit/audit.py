@@ -21,6 +21,7 @@ from demur.data.checked import (
     nothing_usable,
 )
 from demur.data.cohort import Cohort, Problem, SetAside
+from demur.data.crop import Crop
 from demur.data.labels import class_key, class_names, positive_classes
 from demur.data.patients import Patients
 from demur.data.performance import Record, Standing
@@ -28,7 +29,6 @@ from demur.data.recipe import Recipe
 from demur.data.settings import load_recipe
 from demur.errors import option
 from demur.files import content_key
-from demur.io.loading import load_view, picture
 from demur.io.locating import is_file
 from demur.io.reading import Purpose, read_cohort, shown
 from demur.io.rows import ReadOptions
@@ -41,7 +41,7 @@ from demur.report.page import Block, Bullets, Gallery, Pictures, Report, Section
 from demur.report.text import Verdict, estimate, number, worst_first
 from demur.stats.arrays import Bools
 from demur.studies.audit.checks import Copies, Shortcut, Survey, find_copies, shortcuts, survey
-from demur.studies.output import Result, relative_path, started, view_cells
+from demur.studies.output import Result, Run, relative_path, started, view_cells
 from demur.studies.study import read_for_recipe, recipe_files
 
 _SHEET = 48
@@ -148,24 +148,24 @@ def _case_problems(cases: CheckedCohort, notices: Notices) -> list[Problem]:
     return problems
 
 
-def _contact_sheet(seen: Survey, kept: Bools, recipe: Recipe) -> list[tuple[Image.Image, str]]:
+def _contact_sheet(seen: Survey, kept: Bools, recipe: Recipe, run: Run) -> list[tuple[Image.Image, str]]:
     cases, crop = seen.cohort.cases[kept], recipe.crop
     each = max(_SHEET // max(cases.label.nunique(), 1), 1)
     sample = cases.groupby("label").head(each).head(_SHEET).sort_values("label")
     return [
-        (Image.fromarray(load_view(view, [crop])[1][crop].squeeze()), f"{case.id}: {case.label or 'no label'}")
+        (shown, f"{case.id}: {case.label or 'no label'}")
         for case in sample.itertuples()
-        if (view := seen.first_views[case.Index])
+        if (view := seen.first_views[case.Index]) and (shown := run.crop_to_show(view, crop))
     ]
 
 
-def _twins(seen: Survey, copies: Copies) -> list[tuple[Image.Image, str]]:
+def _twins(seen: Survey, copies: Copies, run: Run) -> list[tuple[Image.Image, str]]:
     pairs = sorted({(score, min(one, other), max(one, other)) for one, other, score in copies.near})[:_PAIRS]
     return [
-        (picture(view).image, f"Pair {place}: {seen.cohort.cases.id[case]}")
+        (shown, f"Pair {place}: {seen.cohort.cases.id[case]}")
         for place, (_, *pair) in enumerate(pairs, 1)
         for case in pair
-        if not seen.cases.checks[case].status and (view := seen.first_views[case])
+        if (view := seen.first_views[case]) and (shown := run.crop_to_show(view, Crop(size=224, resize="letterbox")))
     ]
 
 
@@ -308,7 +308,9 @@ def audit(options: AuditOptions) -> Result:
         positives = _positive(class_names(read.cases.label), names(options.positive))
         seen = survey(read, plan)
         problems = _case_problems(seen.cases, notices)
-        bad = {problem.id for problem in problems if problem.problem in (*UNUSABLE, "missing_label")}
+        bad = {
+            problem.id for problem in problems if problem.problem in (*UNUSABLE, "missing_label", "conflicting_labels")
+        }
         kept = ~seen.cohort.cases.id.isin(bad).to_numpy()
         if not kept.any():
             raise nothing_usable(read.name, [problem for problem in problems if problem.id in bad])
@@ -340,6 +342,6 @@ def audit(options: AuditOptions) -> Result:
         run.write(pd.DataFrame(problem_rows(problems), columns=["id", "problem", "detail"]), "findings.csv")
         run.write(audited_manifest(usable, patients, output.folder), "manifest.csv")
         run.write(file_table(read, output.folder), "files.csv")
-        pictures = (_contact_sheet(seen, kept, plan), _twins(seen, copies)) if options.images else ([], [])
+        pictures = _contact_sheet(seen, kept, plan, run), _twins(seen, copies, run)
         result = run.publish(found, audit_report(found, problems, read.account.set_aside, *pictures))
         return replace(result, summary=[*result.summary, f"Manifest for train: {output.folder / 'manifest.csv'}"])

@@ -57,7 +57,7 @@ from demur.studies.benchmark.suite import (
     read_suite_cohorts,
     shift_rows,
 )
-from demur.studies.output import Result, started
+from demur.studies.output import Result, Run, started
 from demur.training.crossval import Fitted, HeldOut, cross_validate, fit_distance, train_members, with_given_boxes
 from demur.training.freeze import network_of
 from demur.training.members import Trainer, check_resources
@@ -202,12 +202,13 @@ def _cohort_table(suite: Suite, data: SuiteData) -> list[SuiteCohort]:
     ]
 
 
-def _gallery(tests: dict[str, Cropped]) -> list[tuple[Image.Image, str]]:
+def _gallery(tests: dict[str, Cropped], run: Run) -> list[tuple[Image.Image, str]]:
     pictures = []
     for name, (cases, table) in tests.items():
         for index, case in zip(*np.unique(cases.class_index, return_index=True), strict=True):
-            pixels = table.pixels(table.crops[0])[table.views_of[cases.row[case]][0]]
-            pictures.append((Image.fromarray(pixels.squeeze()), f"{name}: {cases.classes[index]}"))
+            view = table.views[table.views_of[cases.row[case]][0]]
+            if shown := view and run.crop_to_show(view, table.crops[0]):
+                pictures.append((shown, f"{name}: {cases.classes[index]}"))
     return pictures
 
 
@@ -371,7 +372,7 @@ def benchmark(options: BenchmarkOptions) -> Result:
     plan, recipes = load_suite(Path(options.suite), options.overrides)
     store = Cache(options.cache)
     for recipe in recipes.values():
-        check_resources(recipe, options.cluster)
+        check_resources(recipe, options)
     inputs = [options.suite, *(recipe.weights for recipe in recipes.values() if recipe.weights)]
     with started("benchmark", options, inputs, "results.csv") as run, store.in_use() as scratch:
         cohorts, notices = read_suite_cohorts(plan, run.notices), run.notices
@@ -417,5 +418,5 @@ def benchmark(options: BenchmarkOptions) -> Result:
             results=results,
             left_out=[problem for own in data.tests.values() for problem in own.cases.left_out],
         )
-        report = shift_report(found, recipes, entropies, _gallery(data.tests) if options.images else [])
+        report = shift_report(found, recipes, entropies, _gallery(data.tests, run))
         return run.publish(found, report)

@@ -11,10 +11,10 @@ from demur.data.boxes import GOOD_OVERLAP, Box
 from demur.data.case import UNUSABLE
 from demur.data.checked import CheckedCohort, file_problems, refuse
 from demur.data.cohort import Cohort
+from demur.data.crop import Crop
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
-from demur.io.images.crops import outlined
-from demur.io.loading import picture
+from demur.io.images.crops import outlined, region
 from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
@@ -40,7 +40,7 @@ from demur.training.trunks import StoredTrunk, store_frame_trunk
 
 FOUND_FILES = "found_predictions.csv", "found_site_predictions.csv"
 _FEWEST_BOXES = 20
-_GALLERY, _GALLERY_SIDE = 12, 224
+_GALLERY, _GALLERY_CROP = 12, Crop(size=224, margin=0.05)
 
 
 class BoxSearch(NamedTuple):
@@ -111,15 +111,18 @@ def _at_site(tested: OutOfFold, site: str) -> Localisation:
     return localisation(list(tested.decisions.region[rows]), _given_boxes(tested.cases.take(rows)))
 
 
-def _misses(tested: OutOfFold) -> Pictures:
+def _misses(tested: OutOfFold, run: Run) -> Pictures:
+    """Each is a crop that holds both boxes."""
     regions, given, pictures = list(tested.decisions.region), _given_boxes(tested.cases), []
     overlap = overlaps(regions, given)
     for case in sorted(np.flatnonzero(overlap < GOOD_OVERLAP), key=lambda case: -regions[case].confidence)[:_GALLERY]:
-        own, view = regions[case], tested.cases.cohort.views[case][0]
-        shown = outlined(picture(replace(view, frame=own.frame)).image, [own.box], given[case], _GALLERY_SIDE)
-        pictures.append(
-            (shown, f"{tested.cases.cohort.cases.id[case]}: IoU {overlap[case]:.2f}, confidence {own.confidence:.2f}")
-        )
+        own, view, size = regions[case], tested.cases.cohort.views[case][0], tested.cases.checks[case].views[0].size
+        both = Box.round(boxes := list(filter(None, (own.box, given[case]))))
+        if shown := run.crop_to_show(replace(view, frame=own.frame, box=both), _GALLERY_CROP):
+            shows = Box(*region(both, _GALLERY_CROP, size))
+            found, drawn = (box.as_seen_in(shows, shown.size) for box in boxes)
+            caption = f"{tested.cases.cohort.cases.id[case]}: IoU {overlap[case]:.2f}, confidence {own.confidence:.2f}"
+            pictures.append((outlined(shown, [found], drawn, _GALLERY_CROP.size), caption))
     return pictures
 
 
@@ -137,7 +140,7 @@ class FoundResults:
 def _found_results(
     finders: FinderTrainer,
     exams: TrainingExams | None,
-    images: bool,
+    run: Run,
     studies: Sequence[Sequence[Partition]],
     members: Sequence[Sequence[HeldOut]],
     sites: Sequence[str],
@@ -176,7 +179,7 @@ def _found_results(
         for name, own in written
         if own
     }
-    return FoundResults(validated, findings, finders.frozen(jobs[-1]), tables, _misses(placed) if images else [])
+    return FoundResults(validated, findings, finders.frozen(jobs[-1]), tables, _misses(placed, run))
 
 
 FindBoxes = Callable[[Sequence[Sequence[Partition]], Sequence[Sequence[HeldOut]], Sequence[str]], FoundResults]
@@ -190,7 +193,7 @@ def ready_to_find(
     finders = _finder_trainer(
         search, trainer, trainer.cases if exams else cases, cases.fingerprints, skip_bad, run.notices
     )
-    return partial(_found_results, finders, exams, run.images)
+    return partial(_found_results, finders, exams, run)
 
 
 def with_found_cases(given: OutOfFold, found: OutOfFold, has_box: Bools) -> OutOfFold:

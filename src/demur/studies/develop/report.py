@@ -207,7 +207,7 @@ def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Secti
             f"Held-out images, with {whose} Grad-CAM for the predicted class below. The maps are qualitative, and "
             "validate no sign."
         )
-        blocks.append(Chart("gradcam", caption, partial(figures.picture_panel, panel), patient_pixels=True))
+        blocks.append(Chart("gradcam", caption, partial(figures.picture_panel, panel)))
     return Section("Training", blocks)
 
 

@@ -13,7 +13,6 @@ from demur.data.recipe import Recipe
 from demur.data.settings import load_recipe
 from demur.errors import option
 from demur.files import content_key
-from demur.io.slides import is_slide
 from demur.model.cache import Cache
 from demur.model.card import Named
 from demur.model.explain import Explainer
@@ -86,7 +85,7 @@ def _announce(trainer: Trainer, could: list[str], run: Run) -> None:
         )
 
 
-def _gradcam_panel(trainer: Trainer, images: CheckedCohort, fold: Fitted) -> Panel:
+def _gradcam_panel(trainer: Trainer, images: CheckedCohort, fold: Fitted, run: Run) -> Panel:
     """The paper's Figure 5: four seeded picks from the first fold, explained by that fold's members."""
     cases, answers = images.take(fold.part.test), fold.decide(fold.part.test)
     label, called, information = cases.label, answers.probability >= 0.5, answers.mutual_information
@@ -100,7 +99,9 @@ def _gradcam_panel(trainer: Trainer, images: CheckedCohort, fold: Fitted) -> Pan
     for title, chosen in kinds.items():
         case = int(np.argmax(chosen))  # The key order is a seeded shuffle.
         view = cases.cohort.views[case][0]
-        if not (chosen.any() and answers.predicted_class[case]) or is_slide(view.path):
+        if not (chosen.any() and answers.predicted_class[case]) or not run.crop_to_show(
+            view, trainer.trunks[0].spec.crop
+        ):
             continue
         towards = [cases.classes.index(answers.predicted_class[case])]
         if shown := explain(view, towards, trainer.recipe.explain == "ensemble"):
@@ -205,7 +206,7 @@ def _study(
         histories=[job.history for fitted in (*study.folds, study.final) for job in fitted.jobs],
         capacity=could,
     )
-    panel, misses = _gradcam_panel(trainer, images, first_fold) if run.images else [], finding.misses if finding else []
+    panel, misses = _gradcam_panel(trainer, images, first_fold, run), finding.misses if finding else []
     comparison = compared, other_columns(tested.cases.cohort)
     report = training_report(found, cases, uncalibrated, comparison, card, recipe, panel, misses)
     every_case = with_found_cases(tested, finding.validated[0].tested, as_given) if finding else tested
@@ -216,7 +217,7 @@ def _study(
 def train(options: TrainOptions) -> Result:
     """Write `out/model`, the out-of-fold predictions and a report. Run it again to resume after a break."""
     plan, store = load_recipe(options.recipe, options.overrides), Cache(options.cache)
-    check_resources(plan, options.cluster)
+    check_resources(plan, options)
     sources, naming = named_inputs(options.cohort, options, options.site)
     asked, about = questions(options), model_name(options)
     written = "model", "summary.html", _TEST_PREDICTIONS, _SITE_PREDICTIONS, IMAGE_TABLE, *FOUND_FILES

@@ -11,8 +11,6 @@ from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort, Problem
 from demur.data.labels import listed
 from demur.errors import InputError, option
-from demur.io.loading import load_view
-from demur.io.slides import is_slide
 from demur.model.decide import Decisions
 from demur.model.predictor import Predictor
 from demur.model.table import table_in_input_order
@@ -24,22 +22,24 @@ from demur.stats.arrays import Words
 from demur.stats.policy import size_notice
 from demur.studies.evaluate.report import Evaluation, evaluation_report
 from demur.studies.evaluate.robustness import disturbed_results
-from demur.studies.output import Result, kept_columns, with_cohort_columns
+from demur.studies.output import Result, Run, kept_columns, with_cohort_columns
 from demur.studies.scored import ScoredCohort, cohort_outcome, model_and_cohort, require_labels, score_cohort
 from demur.studies.study import at_each_site, other_columns, questions, study_of, unblinded
 
 _GALLERY = 12
 
 
-def _mistakes(predictor: Predictor, cohort: Cohort, cases: Triaged, regions: Words) -> list[tuple[Image.Image, str]]:
+def _mistakes(
+    predictor: Predictor, cohort: Cohort, cases: Triaged, regions: Words, run: Run
+) -> list[tuple[Image.Image, str]]:
     crop, pictures = predictor.scorer.crops[0], []
     wrong = np.flatnonzero(cases.wrong & cases.has_score)
     for row in wrong[np.argsort(-np.abs(cases.probability[wrong] - 0.5), kind="stable")][:_GALLERY]:
         view, case = regions[row].placed(cohort.views[row][0]), cohort.cases.iloc[row]
-        if not is_slide(view.path) and (crops := load_view(view, [crop])[1]):
+        if shown := run.crop_to_show(view, crop):
             tier = getattr(predictor.card.wording, cases.tier[row])
             caption = f"{case.id}: {case.label}, p = {cases.probability[row]:.2f}. {tier}."
-            pictures.append((Image.fromarray(crops[crop].squeeze()), caption))
+            pictures.append((shown, caption))
     return pictures
 
 
@@ -98,12 +98,14 @@ def evaluate(options: EvaluateOptions) -> Result:
             )
         if options.sequential and len(read.sites) > 1:
             raise InputError(f"{option('sequential', True)} follows one site's arrivals. Test each site on its own.")
-        require_labels(read, predictor.card, options.sequential or options.skip_bad, notices)
+        require_labels(read, options.sequential or options.skip_bad, notices)
         read, unboxed = _boxed_only(read, notices) if predictor.finds and not options.find else (read, [])
         notices.add(*asked.check(other_columns(read)))
         kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, predictor.card, options)
         to_score = predictor.to_search(read) if options.find else read
-        scored = score_cohort(predictor, to_score, outcome, options.cache, notices)
+        scored = score_cohort(predictor, to_score, outcome, options.cache, notices).with_settled_labels(
+            options.skip_bad
+        )
         scored = scored.new_to_the_model(predictor.card.provenance.images, "trained", notices)
         scored = scored.new_to_the_model(predictor.card.adaptation_images, "adapted", notices)
         notices.add(*scored.predictor.scope_notices(scored.scores))
@@ -122,7 +124,7 @@ def evaluate(options: EvaluateOptions) -> Result:
             robustness=disturbed_results(scored.predictor, checked, read) if options.robustness else [],
         )
         regions = decisions.region[~everyone.unlabelled]
-        mistakes = _mistakes(predictor, checked.cohort, cases, regions) if options.images else []
+        mistakes = _mistakes(predictor, checked.cohort, cases, regions, run)
         report = evaluation_report(found, cases, other_columns(checked.cohort), card, mistakes)
         table = with_cohort_columns(table_in_input_order(everyone, decisions, card), everyone, kept)
         scored.write_images(run)

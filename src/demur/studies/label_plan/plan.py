@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from demur.arguments import command
+from demur.arguments import command, names
 from demur.data.base import Strict
 from demur.data.case import CaseCheck, View
 from demur.data.checked import PLANNED_ID, CheckedCohort, planned_id
@@ -51,7 +51,7 @@ from demur.studies.label_plan.next_step import (
     per_flags,
     sibling,
 )
-from demur.studies.output import Result, view_cells
+from demur.studies.output import Result, kept_columns, view_cells
 from demur.studies.scored import (
     inherited_settings,
     model_and_cohort,
@@ -74,6 +74,7 @@ FORMAT = 2
 _POOL_KEPT = 5000
 _OF_ONE_IMAGE = ("exam", "examid", "side", "laterality", "boxsource")
 """Columns, by their keys, that would change what the rows of an exam are read as."""
+_FINDS_A_CASE = re.compile(r"accession(no|number)?|(study|exam)?date|side|laterality")
 _SPACINGS = ("spacing", "spacingx", "spacingy")
 
 
@@ -165,6 +166,7 @@ def plan(options: PlanOptions) -> Result:
         refuse_to_lose_labels(output.folder / TO_LABEL)
         read = predictor.to_search(read) if options.find else read
         require_boxes(read, predictor)
+        kept = kept_columns(read.extra, names(options.keep))
         if labelled := int((read.cases.label != "").sum()):
             notices.add(f"{labelled} cases of the pool have a label. The plan does not look at those, or copy them.")
         pool = score_cohort(predictor, read, {}, options.cache, notices)
@@ -207,13 +209,7 @@ def plan(options: PlanOptions) -> Result:
         ).as_stored()
         stored = json.dumps({"name": made.name, **made.model_dump(mode="json")})
         (output.staging / PLAN_FILE).write_text(stored, "utf-8")
-        listing = to_label(drawn, made, output.folder)
-        run.write(listing, TO_LABEL)
-        if carried := [name for name in listing if name in _carried(read.extra, made.per)]:
-            notices.add(
-                f"{TO_LABEL} keeps the pool's columns {listed(carried)}. Delete any that whoever labels should not "
-                "see, such as a reader's grade."
-            )
+        run.write(to_label(drawn, made, output.folder, kept), TO_LABEL, for_excel=True)
 
         forecast = Forecast.of(planner.forecast(design, options.labels, settings), options.labels, settings, passing)
         files = output.folder / TO_LABEL, flag("plan"), output.folder / PLAN_FILE
@@ -237,10 +233,11 @@ def plan(options: PlanOptions) -> Result:
         return run.publish(found, planning_report(found, card), card=card)
 
 
-def _carried(extra: pd.DataFrame, per: str) -> list[str]:
-    """The pool's other columns that the list keeps. The spacing is written anew, as it was read."""
+def _carried(extra: pd.DataFrame, per: str, kept: Sequence[str]) -> list[str]:
+    """Of the pool's other columns, those that find the case and those `kept`. The spacing is written anew."""
     dropped = _SPACINGS if per == "image" else _SPACINGS + _OF_ONE_IMAGE
-    return [name for name in extra if not SHOWS_A_SCORE.fullmatch(name) and key(name) not in dropped]
+    wanted = (name for name in extra if name in kept or _FINDS_A_CASE.fullmatch(key(name)))
+    return [name for name in wanted if not SHOWS_A_SCORE.fullmatch(name) and key(name) not in dropped]
 
 
 def _view_cells(view: View, folder: Path) -> dict[str, str]:
@@ -254,13 +251,13 @@ def _image_cases(name: str, views: Sequence[View]) -> Iterator[tuple[str, list[V
         yield f"{name}#{number}" if part else name, list(own)
 
 
-def to_label(cases: CheckedCohort, plan: Plan, folder: Path) -> pd.DataFrame:
+def to_label(cases: CheckedCohort, plan: Plan, folder: Path, kept: Sequence[str]) -> pd.DataFrame:
     """A manifest of the plan's `cases`, with an empty label column and none that shows a score.
 
     An exam or a patient takes the plan's id as its name, and has the pool's other columns with its first image only.
     """
     cohort, per, rows = cases.cohort, plan.per, []
-    extra, has_patients = cohort.extra[_carried(cohort.extra, per)], cohort.cases.patient.any()
+    extra, has_patients = cohort.extra[_carried(cohort.extra, per, kept)], cohort.cases.patient.any()
     for place, (case, views) in enumerate(zip(cohort.cases.itertuples(), cohort.views, strict=True)):
         name = planned_id(plan.name, place)
         whose = {"patient": case.patient}

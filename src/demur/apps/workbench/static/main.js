@@ -96,6 +96,11 @@ async function start() {
   if (worklist) setTimeout(pulse, PULSE_MS, worklist, oneCase, currentPage);
 }
 
+const printedToken = new URLSearchParams(location.search).get("token");
+if (printedToken) {
+  sessionStorage.setItem("demur-token", printedToken);
+  history.replaceState(null, "", location.pathname + location.hash);
+}
 byId("error").lastElementChild.onclick = () => showError("");
 byId("notes").lastElementChild.onclick = () => showNotes([]);
 byId("toggle-list").onclick = () => byId("worklist").classList.toggle("listing");
