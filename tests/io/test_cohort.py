@@ -29,7 +29,7 @@ def site(folder, **columns):
         Image.effect_noise((40, 40), 50).save(folder / f"{name}.png")
         mask.save(folder / f"{name}_mask.png")
     table = {"image": [f"{name}.png" for name in "abcd"], "mask": [f"{name}_mask.png" for name in "abcd"]}
-    table |= {"label": ["benign", "malignant", "benign", "unknown"], "patient": [1, 1, 2, 3], "ward": list("xxyy")}
+    table |= {"label": ["benign", "malignant", "benign", "cyst"], "patient": [1, 1, 2, 3], "ward": list("xxyy")}
     pd.DataFrame(table | columns).to_csv(folder / "cohort.csv", index=False)
     return folder / "cohort.csv"
 

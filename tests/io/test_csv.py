@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import demur
-from demur.io.tables.cells import as_text, text_rows, tidy, write_csv
+from demur.io.tables.cells import as_text, read_text, text_rows, tidy, write_csv
 
 AWKWARD = ["a\r=1+1", "a\n=1+1", "a\r\n=1+1", "\r=1+1", "\n=1+1", " =1+1", "\u00a0@a", "\t=1+1", 'a"\r=1+1', "a\rb"]
 SPLIT_ELSEWHERE = ["a;=1+1", "a\t=1+1", "a; +b()", 'a;"=1+1', "a;-2+3", "=a;@b", "a;'=1+1"]
@@ -33,7 +33,7 @@ def test_awkward_text_is_one_cell_and_reads_back(tmp_path, text, where):
     assert [len(row) for row in cells(path)] == [2, 2, 2] and not formulas(cells(path))
     if text in SPLIT_ELSEWHERE:
         assert not formulas(cells(path, ";") + cells(path, "\t"))
-    found = [[tidy(cell) for cell in row] for _, row in text_rows(path, ",", "utf-8")]
+    found = [[tidy(cell) for cell in row] for _, row in text_rows(read_text(path), ",")]
     assert found == [["n", header], ["0.5", first], ["", second]]
 
 

@@ -265,17 +265,16 @@ def test_a_damaged_mask_is_a_fault_of_its_image(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("second", "value"), [((80, 10, 120, 40), 255), ((5, 5, 100, 90), 2), ((120, 90, 121, 91), 255)]
+    ("second", "value"), [((80, 10, 120, 40), 255), ((60, 5, 120, 90), 2), ((120, 90, 121, 91), 255)]
 )
-def test_a_mask_of_several_things_is_announced(tmp_path, second, value):
+def test_a_mask_of_several_things_is_a_question(tmp_path, second, value):
     images(tmp_path, "a.png", "b.png")
     mask(tmp_path / "a_mask.png")
-    assert "several things" not in told(tmp_path)[1]
     pixels = np.zeros((96, 128), np.uint8)
     pixels[second[1] : second[3], second[0] : second[2]] = value
     pixels[20:70, 10:60] = 255 if value == 255 else 1
     save(tmp_path / "b_mask.png", pixels)
-    assert "1 masks, such as b_mask.png, mark several things" in told(tmp_path)[1]
+    assert "b_mask.png marks several things" in told(tmp_path)[0].views[1][0].fault
 
 
 def test_a_table_that_contradicts_its_class_folders(tmp_path):

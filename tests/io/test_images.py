@@ -91,7 +91,7 @@ def test_image_box_and_mask_share_the_upright_orientation(tmp_path, suffix):
     upright[16:40, 64:120], exif[0x0112] = 255, 6
     path = save(tmp_path / f"turned{suffix}", np.rot90(upright), exif=exif)
     assert image_size(path) == (128, 96) and pixels(path)[16:40, 64:120].min() > 200
-    assert [own[:2] for own in mask_boxes(path, path, None, False)] == [((64, 16, 120, 40), None)]
+    assert [own[:2] for own in mask_boxes(path, path, None, "whole")] == [((64, 16, 120, 40), None)]
     assert (
         "EXIF"
         in load_view(View(path, box=Box(1, 1, 9, 9), stated_size=(96, 128)), [Crop()])[0].problems["bad_annotation"]

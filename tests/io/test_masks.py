@@ -64,7 +64,7 @@ def save_source(path, pixels, **elements):
 
 
 def boxes(mask, image, components=False):
-    return [found.box for found in mask_boxes(mask, image, None, components)]
+    return [found.box for found in mask_boxes(mask, image, None, "components" if components else "whole")]
 
 
 def coloured(*colours, labels=LABELS):
@@ -235,18 +235,18 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 def test_a_mask_belongs_to_its_frame(tmp_path, cine, image, name):
     STACKS[name](mask := tmp_path / name, cine)
-    assert [own[:2] for own in mask_boxes(mask, cine, None, False)] == [(BOTH, 3)]
-    assert [own[:2] for own in mask_boxes(mask, cine, None, True)] == [(FIRST, 3), (SECOND, 3)]
-    assert [own[:2] for own in mask_boxes(mask, cine, 1, False)] == [(FIRST, 1)]
+    assert [own[:2] for own in mask_boxes(mask, cine, None, "whole")] == [(BOTH, 3)]
+    assert [own[:2] for own in mask_boxes(mask, cine, None, "components")] == [(FIRST, 3), (SECOND, 3)]
+    assert [own[:2] for own in mask_boxes(mask, cine, 1, "whole")] == [(FIRST, 1)]
     with pytest.raises(InputError, match="nothing on frame 2, and most on frame 3"):
-        mask_boxes(mask, cine, 2, False)
+        mask_boxes(mask, cine, 2, "whole")
     with pytest.raises(InputError, match=r"frames|another image"):
         boxes(mask, image)
 
 
 def test_a_flat_mask_on_a_cine_asks_for_its_frame(tmp_path, cine, image):
     for mask in (save(tmp_path / "a.png", LABELS), save_with_itk(tmp_path / "a.nrrd", LABELS, image)):
-        assert [own[:2] for own in mask_boxes(mask, cine, 4, False)] == [(BOTH, 4)]
+        assert [own[:2] for own in mask_boxes(mask, cine, 4, "whole")] == [(BOTH, 4)]
         with pytest.raises(InputError, match="column called frame"):
             boxes(mask, cine)
 
@@ -256,7 +256,7 @@ def test_a_flat_mask_on_a_cine_asks_for_its_frame(tmp_path, cine, image):
 def test_dicom_segmentations(tmp_path, kind, shape):
     source, other = (save_source(tmp_path / name, texture(shape=shape)) for name in ("a.dcm", "b.dcm"))
     mask = save_segmentation(tmp_path / "seg.dcm", drawn(FIRST, SECOND, shape=shape), source, kind)
-    assert [own[:2] for own in mask_boxes(mask, source, None, True)] == [
+    assert [own[:2] for own in mask_boxes(mask, source, None, "components")] == [
         (FIRST, None),
         (SECOND, None),
     ] and looks_like_mask(mask)
@@ -312,7 +312,7 @@ def test_slicers_cropped_layers(tmp_path, cine, notes_its_grid):
         header["Segmentation_ConversionParameters"] = f"Smoothing factor|0.5|.&Reference image geometry|{grid}|.&"
     nrrd.write(str(mask := tmp_path / "a.seg.nrrd"), layers, header)
     assert sitk.ReadImage(mask).TransformPhysicalPointToIndex((0, 0, 0)) == (-13, -11, -3)
-    assert [own[:2] for own in mask_boxes(mask, cine, None, True)] == [(FIRST, 3), (overlapping, 3)]
+    assert [own[:2] for own in mask_boxes(mask, cine, None, "components")] == [(FIRST, 3), (overlapping, 3)]
     with pytest.raises(InputError, match=r"outside its image|128 x 96 x 5"):
         boxes(mask, save(tmp_path / "single.png"))
 

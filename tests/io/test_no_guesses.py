@@ -64,7 +64,8 @@ def test_an_empty_mask_beside_a_table_means_no_lesion(model, tmp_path):
         save(tmp_path / f"images/{name}.png")
         save(tmp_path / f"masks/{name}.png", mask)
     (tmp_path / "m.csv").write_text("image\nimages/a.png\nimages/b.png\n")
-    assert (model.predict(tmp_path / "m.csv").reason == "no_box").tolist() == [False, True]
+    assert demur.read_cohort(tmp_path / "m.csv").has_box.tolist() == [True, False]
+    assert model.predict(tmp_path / "m.csv").probability.notna().all()
 
 
 def test_a_flat_tiff_with_a_scale_is_refused(model, tmp_path):

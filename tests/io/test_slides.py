@@ -161,6 +161,6 @@ def test_a_plain_big_tiff_is_a_picture(tmp_path):
 
 def test_a_small_mask_is_scaled_to_its_slide(tmp_path):
     mask = save(tmp_path / "mask.png", STAINED[::8, ::8, 1] < 100)
-    assert [own[:2] for own in mask_boxes(mask, write_dicom_level(tmp_path / "a.dcm"), None, False)] == [
+    assert [own[:2] for own in mask_boxes(mask, write_dicom_level(tmp_path / "a.dcm"), None, "whole")] == [
         ((448, 0, 896, 448), None)
     ]

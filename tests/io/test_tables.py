@@ -85,10 +85,10 @@ def test_workbooks(manifest, tmp_path):
     assert read(tmp_path / "m.xlsx").cases.patient.tolist() == ["007", "007"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "gbk"])
 def test_other_encodings_are_named_and_can_be_given(manifest, encoding):
-    with pytest.raises(InputError, match=r"not UTF-8.*encoding"):
-        read(manifest(CLEAN, encoding))
+    with pytest.raises(InputError, match=r"not readable text.*encoding"):
+        read(manifest(f"{CLEAN}丂", encoding))
     assert_clean(read(manifest(CLEAN, encoding), encoding=encoding))
 
 
@@ -210,8 +210,9 @@ def test_classes_that_look_like_missing_values_stay(tmp_path, labels):
 @pytest.mark.parametrize("code", ["-99", "999", "9", "-1", "Unknown", "none"])
 def test_a_class_that_may_mean_missing_is_named_and_can_be_mapped(tmp_path, code):
     text = f"label,probability\n0,0.1\n1,0.9\n{code},0.5\n"
-    scores = scores_of(tmp_path, text)
-    assert code in set(scores.cases.label) and f"label_map={ {code: 'NA'} }" in scores.notes[0]
+    with pytest.raises(InputError, match=f"label_map={ {code: 'NA'} }"):
+        scores_of(tmp_path, text)
+    assert code in set(scores_of(tmp_path, text, label_map={code: code}).cases.label)
     assert set(scores_of(tmp_path, text, label_map={code: "NA"}).cases.label) == {"0", "1", ""}
 
 

@@ -289,7 +289,7 @@ def test_yolo_splits(tmp_path, first, second, files):
     ],
 )
 def test_kinds_of_yolo_line(export, line, data, fault):
-    listing = export({"labels/a.txt": line, "data.yaml": NAMES + data})
+    listing = export({"labels/a.txt": line, "data.yaml": NAMES + data}, checked_boxes=True)
     assert boxes(listing) == [("", None) if fault else EXPECTED[0]] and fault in listing.rows[0].fault
 
 
@@ -450,9 +450,14 @@ def test_a_diagnosis_in_doubt_is_asked_for(export, first, second):
         export({}, columns={"label": "dx"})
 
 
-def test_names_that_are_diagnoses_outrank_an_attribute_aloud(export):
+def test_an_attribute_that_contradicts_the_objects_name_is_a_question(export):
     listing = export({"x.json": coco({"attributes": {"reader": "malignant"}})})
-    assert listing.rows[0].label == "benign" and "{'label': 'reader'}" in said(listing)
+    assert listing.rows[0].label == "" and "'reader'" in listing.questions[0]
+
+
+def test_a_detectors_output_is_no_truth(export):
+    listing = export({"labels/a.txt": "0 .175 .45 .25 .5 .91", "data.yaml": NAMES})
+    assert boxes(listing) == [("", None)] and "checked_boxes" in listing.questions[0]
 
 
 def test_both_diagnoses_at_once_is_a_fault(export):

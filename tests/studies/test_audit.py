@@ -70,13 +70,8 @@ def test_every_problem_at_once_and_a_manifest_that_trains(rows, tmp_path):
     assert suspicious["column scanner"] and not suspicious["column age"] and not suspicious["image size"]
     cohort = read(result.out / "manifest.csv")
     group = cohort.cases.set_index("id").patient
-    assert len(cohort) == 114 and group.c6 == group.c7 != group.c8 == group.c9 and "=B" in set(cohort.extra.scanner)
-    assert (
-        demur.train(
-            result.out / "manifest.csv", tmp_path / "run", overrides=TINY, label_map={"other": "benign"}
-        ).findings["patients"]
-        == 112
-    )
+    assert len(cohort) == 112 and "c6" not in group and group.c8 == group.c9 and "=B" in set(cohort.extra.scanner)
+    assert demur.train(result.out / "manifest.csv", tmp_path / "run", overrides=TINY).findings["patients"] == 111
 
 
 def test_it_needs_no_labels_but_refuses_a_cohort_of_nothing_usable(tmp_path):

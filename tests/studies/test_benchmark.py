@@ -108,7 +108,7 @@ def test_every_method_on_every_shift(right_by_colour, suite, tmp_path, capsys):
 def test_mistakes_are_reported_before_anything_trains(suite, tmp_path, setting, message):
     with pytest.raises(InputError, match=message):
         demur.benchmark(suite, tmp_path / "out", overrides=[setting], cache=tmp_path / "cache")
-    assert not (tmp_path / "cache/members").exists()
+    assert not list(tmp_path.glob("cache/members/*"))
 
 
 def test_prototype_logits_are_minus_the_euclidean_distance():

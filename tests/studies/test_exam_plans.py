@@ -33,7 +33,7 @@ def pool(tmp_path_factory):
 
 @pytest.mark.parametrize(("per", "images"), [("exam", 2), ("patient", 4)])
 def test_a_label_on_one_row_certifies_from_the_list(model, pool, per, images, tmp_path):
-    planned = demur.plan(model, pool.drop(columns="label"), tmp_path / "plan", labels=20, per=per)
+    planned = demur.plan(model, pool.drop(columns="label"), tmp_path / "plan", labels=20, per=per, keep="all")
     listed = pd.read_csv(planned.out / "to-label.csv")
     assert listed.groupby(per).size().tolist() == [images] * 20 and listed.id[0].startswith(listed[per][0])
     assert set(listed.spacing_x) == {0.1} and set(listed.drop_duplicates(per).ward) == {"3B"}

@@ -26,7 +26,7 @@ def pool(tmp_path_factory):
 @pytest.fixture(scope="module")
 def planned(model, pool, tmp_path_factory):
     unlabelled = pool.drop(columns="label").assign(probability=0.5, ward="3B")
-    return demur.plan(model, unlabelled, tmp_path_factory.mktemp("plan"), labels=100, overrides=STRICT)
+    return demur.plan(model, unlabelled, tmp_path_factory.mktemp("plan"), labels=100, overrides=STRICT, keep="all")
 
 
 @pytest.fixture

@@ -161,6 +161,7 @@ def test_a_messy_cohort_with_three_classes_lesions_and_a_test_split(rows, tmp_pa
     rows.loc[(rows.label == "benign") & (rows.index % 2 == 0), "label"] = "<b>cyst</b>"
     rows.loc[100:101, ["patient", "lesion", "label"]] = "p", "=lesion", "malignant"
     rows.loc[50, "patient"], rows.loc[60, "image"], rows.loc[61, "label"] = rows.patient[0], "gone.png", ""
+    rows.loc[70:79, "label"] = "benign"
     rows.loc[70:79, "image"] = [
         str(save(tmp_path / f"copy{number}.png", np.tile(np.uint8([0, 200]), (176, 112)))) for number in range(10)
     ]

@@ -17,7 +17,7 @@ from demur.apps.workbench.workspace import Workspace
 from demur.data.boxes import Box
 from demur.data.labels import amount, spelt_as
 from demur.data.labels import listed as in_quotes
-from demur.errors import InputError
+from demur.errors import InputError, flag
 from demur.io.layouts.manifest import BLIND, CHECKSUM, READER, SOURCE, TIME
 from demur.io.tables.cells import number_text, write_csv
 from demur.io.tables.table import key
@@ -158,10 +158,10 @@ def _notes(table: pd.DataFrame, entries: Sequence[_Entry], unit: Unit) -> Iterat
             yield f"Exported without a label, and marked “{why}”: {in_quotes(list(own.unique()))}."
     if unit == "exams":
         unlabelled = names[table.label == ""].nunique()
-        skip = f", and --skip-bad for the {amount(unlabelled, 'exam')} with no label" if unlabelled else ""
-        yield f"Give this file to demur evaluate or demur adapt with --per exam{skip}."
+        skip = f", and {flag('skip_bad')} for the {amount(unlabelled, 'exam')} with no label" if unlabelled else ""
+        yield f"Give this file to demur evaluate or demur adapt with {flag('per')} exam{skip}."
         if any(picture.by_reader for entry in entries for image in entry.images for picture in image.pictures):
-            yield "Readers' boxes are in it. To test a finder on the images as they came, add --find."
+            yield f"Readers' boxes are in it. To test a finder on the images as they came, add {flag('find')}."
 
 
 def _last_kept_from(desk: Desk, entries: Sequence[_Entry]) -> int:

@@ -264,7 +264,7 @@ def _boxes_of(parts: Labels, least_pixels: int) -> list[Box]:
     ]
 
 
-def _lesion_boxes(labels: Labels) -> list[Box]:
+def _lesion_boxes(labels: Labels, least_pixels: int) -> list[Box]:
     """A box for each connected part of each label, in reading order."""
     parts, count = np.zeros(labels.shape, np.int32), 0
     marked = labels != 0
@@ -274,7 +274,7 @@ def _lesion_boxes(labels: Labels) -> list[Box]:
         own, found = scipy.ndimage.label(numbered[around] == number, structure=np.ones((3, 3)))
         parts[around] += np.where(own > 0, own + count, 0)
         count += found
-    return sorted(_boxes_of(parts, _SPECK_PIXELS), key=lambda box: box.ymin)
+    return sorted(_boxes_of(parts, least_pixels), key=lambda box: box.ymin)
 
 
 def _one_lesion_fills(parts: list[Box], box: Box) -> bool:
@@ -313,9 +313,8 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, cases: str | None) ->
     areas: Counter[int | None] = Counter()
     boxes: defaultdict[int | None, list[Box]] = defaultdict(list)
     for labels, drawn_on in drawing.layers:
-        marked = labels != 0
-        if found := _lesion_boxes(labels) or ([] if cases == "components" else _boxes_of(marked.view(np.uint8), 1)):
-            areas[drawn_on] += int(marked.sum())
+        if found := _lesion_boxes(labels, _SPECK_PIXELS if cases == "components" else 1):
+            areas[drawn_on] += int(np.count_nonzero(labels))
             boxes[drawn_on] += found
     if not areas:
         raise EmptyMaskError(f"{name} is empty.")

@@ -23,6 +23,7 @@ from demur.io import limits
 NumberedRow = tuple[int, list[str]]
 
 WINDOWS_TEXT = "windows-1252"
+_MARKED = ("utf-8", "utf-16le", "utf-16be", "utf-32le", "utf-32be")
 DELIMITERS = (",", ";", "\t", "|")
 _FORMULA = re.compile(r"['\s\u200b]*[=+\-@]|'*[\t\r]")
 # Where semicolons or tabs part the cells, quotes in mid-line mean nothing, so what follows one starts a cell.
@@ -76,9 +77,11 @@ def read_text(path: Path | Upload, encoding: str = "utf-8") -> Text:
 
     with path.open("rb") as file:
         text = UnicodeDammit(file.read(), user_encodings=[encoding, WINDOWS_TEXT])
-    if text.unicode_markup is None or text.contains_replacement_characters or "\0" in text.unicode_markup:
+    content, used = text.unicode_markup or "", text.original_encoding or ""
+    is_a_guess = text.contains_replacement_characters or used not in (encoding.lower(), WINDOWS_TEXT, *_MARKED)
+    if content and (is_a_guess or "\0" in content):
         raise InputError(f"{path.name} is not readable text. Save it as UTF-8, or give its {option('encoding')}.")
-    return Text(path.name, text.unicode_markup, text.original_encoding or encoding)
+    return Text(path.name, content, used)
 
 
 def _close_up_quotes(line: str, delimiter: str, in_quotes: bool) -> str:
@@ -142,7 +145,7 @@ def as_text(value: Any) -> Any:
 
 def tidy(cell: str) -> str:
     """A cell without stray spaces, and without the apostrophes that `as_text` adds."""
-    text = cell.strip().strip("\u200b")
+    text = cell.strip().strip("\u200b\ufeff")
     if "'" not in text:
         return text
     if text[0] == "'" and _FORMULA.match(cell.lstrip().lstrip("\u200b")):

@@ -175,7 +175,9 @@ def _flags(options: AdaptOptions) -> list[str]:
     for name, value in values_of(options, Reading).items():
         if isinstance(value, Mapping):
             flags += [f"{flag(name)}={old}={new}" for old, new in value.items()]
-        elif value not in (None, "utf-8"):
+        elif value is True:
+            flags.append(flag(name))
+        elif value is not False and value not in (None, "utf-8"):
             flags.append(f"{flag(name)}={value}")
     return flags + [flag(name) for name in ("cropped", "skip_bad") if getattr(options, name)]
 
