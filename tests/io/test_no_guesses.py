@@ -58,6 +58,13 @@ def test_a_rim_round_a_mask_is_no_lesion(tmp_path, rim, ground, lesion, width):
     assert [own.box for own in masked(tmp_path, mask)] == [Box(30, 20, 70, 50)]
 
 
+def test_a_line_round_a_lesion_and_a_patch_beside_a_rimmed_one_are_questions(tmp_path):
+    lined, rimmed = np.zeros((2, 96, 128), np.uint8)
+    lined[5:90, 10:120] = rimmed[18:52, 28:72] = rimmed[OTHER] = 255
+    lined[6:89, 11:119], lined[LESION], rimmed[LESION] = 0, 255, 1
+    assert all("several things" in masked(tmp_path, own)[0].fault for own in (lined, rimmed))
+
+
 def test_an_empty_mask_beside_a_table_means_no_lesion(model, tmp_path):
     for name, value in (("a", 255), ("b", 0)):
         (mask := np.zeros((96, 128), np.uint8))[LESION] = value

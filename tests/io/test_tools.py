@@ -460,6 +460,11 @@ def test_a_detectors_output_is_no_truth(export):
     assert boxes(listing) == [("", None)] and "checked_boxes" in listing.questions[0]
 
 
+@pytest.mark.parametrize("name", ["score", "confidence"])
+def test_a_score_on_any_tools_object_is_a_question(export, name):
+    assert "checked_boxes" in export({"x.json": coco({name: 0.3})}).questions[0]
+
+
 def test_both_diagnoses_at_once_is_a_fault(export):
     (row,) = export({"a.json": labelme(shape("nodule"), flags={"benign": True, "malignant": True})}).rows
     assert "both benign and malignant" in row.fault and not row.label

@@ -162,8 +162,9 @@ def test_without_the_extra(monkeypatch):
 
 
 @pytest.mark.parametrize("codec", ["mjpeg", "rawvideo"])
-def test_an_avis_held_frames_keep_their_slots(codec):
-    out, slots = io.BytesIO(), [0, 1, 4, 5, 7]
+@pytest.mark.parametrize("slots", [[0, 1, 4, 5, 7], [0, 2, 4, 6]])
+def test_an_avis_held_frames_keep_their_slots(codec, slots):
+    out = io.BytesIO()
     with av.open(out, "w", format="avi") as writer:
         stream = writer.add_stream(codec, rate=25, options={"qmax": "4"})
         stream.height, stream.width, stream.pix_fmt = *FRAMES.shape[1:3], "yuvj420p" if codec == "mjpeg" else "bgr24"
@@ -172,6 +173,6 @@ def test_an_avis_held_frames_keep_their_slots(codec):
             frame.pts = slot
             writer.mux(stream.encode(frame))
         writer.mux(stream.encode())
-    for slot, shown in enumerate([0, 1, 1, 1, 4, 5, 5, 7]):
-        found = decoded(out.getvalue(), slot)
-        assert found.frames == 8 and distance(found, FRAMES[shown]) < 4
+    for slot in range(slots[-1] + 1):
+        found, shown = decoded(out.getvalue(), slot), max(own for own in slots if own <= slot)
+        assert found.frames == slots[-1] + 1 and distance(found, FRAMES[shown]) < 4

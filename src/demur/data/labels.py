@@ -12,6 +12,7 @@ _SAME = {"benign": "0", "malignant": "1"}
 _CODE = re.compile(r"-?\d+|true|false")
 _MAY_MEAN_MISSING = re.compile(
     r"-[89]+|9{2,}|8{3,}|none|nil|unknown|unk|missing|undefined|unlabell?ed|pending|tbd|n\.?d|n/d"
+    r"|await.*|.+\?|indeterminate|inconclusive"
     r"|not (available|known|done|applicable|recorded)|no data|unbekannt|inconnu|desconocido|未知|不详|不明"
 )
 

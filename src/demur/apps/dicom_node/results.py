@@ -49,6 +49,7 @@ _IF_PRESENT = ("SpecificCharacterSet", "IssuerOfPatientID", "StudyDescription")
 _UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPClassUID", "SOPInstanceUID")
 _SERIES_NUMBERS = {"report": 9901, "picture": 9902}
 
+_SUCCESSORS = dict.fromkeys(RETIRED_ULTRASOUND, uid.UltrasoundMultiFrameImageStorage)
 _SCHEME = "99DEMUR"
 _DEVICE, _COMMENT = Code("121007", "DCM", "Device"), Code("121106", "DCM", "Comment")
 _IMAGING, _NO_UNITS = Code("363679005", "SCT", "Imaging procedure"), Code("1", "UCUM", "no units")
@@ -202,7 +203,7 @@ def _evaluation(name: str, meaning: str, value: str) -> Any:
 def _reference(header: Any, frame: int | None = None) -> tuple[str, str, list[int] | None]:
     """highdicom knows no retired class, so its successor stands in until the result is filed."""
     is_cine = frame is not None and int(header.get("NumberOfFrames") or 1) > 1
-    sop_class = f"{header.SOPClassUID}.1" if header.SOPClassUID in RETIRED_ULTRASOUND else header.SOPClassUID
+    sop_class = _SUCCESSORS.get(header.SOPClassUID, header.SOPClassUID)
     return sop_class, header.SOPInstanceUID, [(frame or 0) + 1] if is_cine else None
 
 
@@ -264,7 +265,7 @@ def structured_report(exam: AnsweredExam) -> bytes:
     device = sr.DeviceObserverIdentifyingAttributes(derived_uid(exam.predictor.id), f"{MAKER} {__version__}")
     context = sr.ObservationContext(observer_device_context=sr.ObserverContext(_DEVICE, device))
     content = sr.MeasurementReport(context, _IMAGING, list(_groups(exam)))
-    evidence = [_stub(*map(header.get, _UIDS)) for header in exam.headers.values()]
+    evidence = [_stub(own.StudyInstanceUID, own.SeriesInstanceUID, *_reference(own)[:2]) for own in exam.headers.values()]
     earlier = [
         _stub(exam.source.StudyInstanceUID, series, uid.ComprehensiveSRStorage, own) for series, own in exam.earlier
     ]

@@ -77,11 +77,9 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator["av.
 
 def _holds(times: list[int], stream: av.VideoStream) -> list[int]:
     """For how many frames an AVI shows each picture. It stores a repeat as an empty slot, which players count."""
-    gaps = np.diff([*times, max(times[0] + stream.frames, times[-1] + 1)])
-    tick = int(np.gcd.reduce(gaps[:-1])) or 1
-    if tick * (stream.time_base or 0) < 1 / _FASTEST_RATE:
+    if (stream.time_base or 0) < 1 / _FASTEST_RATE:
         return [1] * len(times)
-    return [max(int(gap) // tick, 1) for gap in gaps]
+    return [max(int(gap), 1) for gap in np.diff([*times, times[0] + stream.frames])]
 
 
 def _count_frames(container: InputContainer, name: str) -> list[int]:

@@ -160,9 +160,6 @@ def read_coco(document: Fields, path: Path, options: ReadOptions) -> Listing:
             raise InputError(f"{where}: image {image!r} is not listed in the file. Export it again.")
         found[image].append(_coco_object(annotation, images[image], classes, where, listing))
     listing.rows = [row for image, rows in found.items() for row in rows or [images[image]]]
-    for row in listing.rows:
-        if row.extra.get("score", "") not in ("", "1", "1.0") and not options.checked_boxes:
-            listing.doubt_detection(row)
     return listing
 
 

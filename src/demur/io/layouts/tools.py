@@ -345,6 +345,10 @@ def _apply_attributes(listing: Listing, options: ReadOptions) -> Listing:
     classes = list({class_key(name): name for name in class_names(row.label for row in rows)}.values())
     if len(classes) <= 1 and not any(map(_diagnoses_in, classes)):
         _add_class_folders(rows)
+    for row in () if options.checked_boxes else rows:
+        scores = (own for name, own in row.extra.items() if key(name) in ("score", "confidence", "conf"))
+        if any(own.startswith(("0.", "0,", ".")) for own in scores):
+            listing.doubt_detection(row)
     values = _values(rows)
     chosen = _chosen_by_user(listing, list(values), options)
     free = {name: own for name, own in values.items() if name not in chosen.values()}

@@ -37,7 +37,7 @@ from demur.progress import Notices, track
 _SPECK_PIXELS = 16
 _SHAPE_TOLERANCE = 0.02
 _FRAMES_JUDGED = 16
-_ONE_LESION_FILLS = 0.8
+_ONE_LESION_FILLS, _SOLID = 0.8, 0.4
 
 _EXPORT = "Export it on the image's own grid, or as PNG."
 
@@ -277,8 +277,10 @@ def _lesion_boxes(labels: Labels, least_pixels: int) -> list[Box]:
     return sorted(_boxes_of(parts, least_pixels), key=lambda box: box.ymin)
 
 
-def _one_lesion_fills(parts: list[Box], box: Box) -> bool:
-    return max(part.area for part in parts) >= _ONE_LESION_FILLS * box.area
+def _is_one_lesion(parts: list[Box], box: Box, pixels: int) -> bool:
+    """A line round a lesion spans the box too, but leaves most of it empty."""
+    is_solid = len(parts) == 1 or pixels >= _SOLID * box.area
+    return is_solid and max(part.area for part in parts) >= _ONE_LESION_FILLS * box.area
 
 
 def _frame_to_use(areas: Counter[int | None], frame: int | None, shape: Shape, name: str) -> int | None:
@@ -325,7 +327,7 @@ def mask_boxes(mask: Path, image: Path, frame: int | None, cases: str | None) ->
         )
     used = _frame_to_use(areas, frame, shape, name)
     chosen = boxes[used] if cases == "components" else [Box.round(boxes[used])]
-    if cases is None and not _one_lesion_fills(boxes[used], chosen[0]):
+    if cases is None and not _is_one_lesion(boxes[used], chosen[0], areas[used]):
         raise InputError(
             f"{name} marks several things. Keep only the lesion in it, or add {option('mask_cases', 'components')} if "
             f"each is a lesion, or {option('mask_cases', 'whole')} if they are parts of one."

@@ -157,9 +157,11 @@ def _background(values: NDArray[Any], name: str) -> NDArray[Any]:
 def _without_void(labels: Labels, is_palette: bool) -> Labels:
     """Pascal VOC rims its small labels with 255, for pixels that are neither lesion nor background."""
     void, small = labels == _VOID, (labels > 0) & (labels < (_VOID if is_palette else _SMALL_LABELS))
-    if void.any() and small.any() and (is_palette or (scipy.ndimage.binary_dilation(small) & void).any()):
-        return np.where(void, 0, labels)
-    return labels
+    if not (void.any() and small.any()):
+        return labels
+    if not is_palette:
+        void = scipy.ndimage.binary_propagation(scipy.ndimage.binary_dilation(small) & void, np.ones((3, 3)), void)
+    return np.where(void, 0, labels)
 
 
 def _palette_labels(colours: NDArray[Any], indices: NDArray[np.uint8]) -> Labels:

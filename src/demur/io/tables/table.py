@@ -193,7 +193,7 @@ def _locate(path: TableSource, role_of: _RoleOf, encoding: str) -> _Located:
     text, notes = read_text(path, encoding), []
     limits.check(max(map(text.content.count, "\r\n")) - 1, limits.ROWS, "rows or more", path.name)
     if text.encoding == WINDOWS_TEXT != encoding:
-        notes.append(f"{path.name} is read as Western Windows text. For another script, give {option('encoding')}.")
+        notes.append(f"{path.name} is read as Western Windows text. If letters look wrong, give {option('encoding')}.")
     scores = {mark: _best_header(text_rows(text, mark, strict=False), role_of) for mark in DELIMITERS}
     best = max(scores, key=scores.__getitem__)
     return _Located(text_rows(text, best), -scores[best][2], best, notes)
