@@ -144,6 +144,12 @@ class DeviceOptions(Options, kw_only=True):
     precision: Annotated[str, one_of("auto", "bf16", "fp32", "int8"), Help("The networks' arithmetic.")] = "auto"
 
 
+class LesionOptions(Options, kw_only=True):
+    each_has_lesion: Annotated[
+        Switch, Help("Each frame shows a lesion, so a finder that never saw normal frames may rule in.")
+    ] = False
+
+
 class ScoringOptions(DeviceOptions, CacheOptions, CaseOptions, kw_only=True):
     """How a saved model is applied to a cohort."""
 
@@ -209,7 +215,7 @@ class TrainOptions(
     )
 
 
-class PredictOptions(ForceOptions, ScoringOptions, KeepOptions, BoxOptions):
+class PredictOptions(ForceOptions, LesionOptions, ScoringOptions, KeepOptions, BoxOptions):
     """Triage cohorts, folders or single images."""
 
     model: ModelArgument
@@ -299,7 +305,7 @@ class BenchmarkOptions(ReportOptions, ClusterOptions, SkipOptions):
     overrides: Annotated[Changes | None, Help("Change a key of the suite, such as data_root=DIR.", "KEY=VALUE")] = None
 
 
-class ExportOptions(ForceOptions):
+class ExportOptions(ForceOptions, LesionOptions):
     """Write the model as ONNX, with its tiers."""
 
     model: ModelArgument
@@ -316,7 +322,7 @@ class CacheCommandOptions(Options):
     clear: Annotated[Switch, Help("Remove all that demur has put there. Other files are left alone.")] = False
 
 
-class ServeOptions(DeviceOptions, Reading, ClearTextOptions, DicomOptions):
+class ServeOptions(LesionOptions, DeviceOptions, Reading, ClearTextOptions, DicomOptions):
     """Serve the web workbench, the HTTP API and the DICOM node."""
 
     model: ModelArgument
@@ -344,7 +350,7 @@ class LoadOptions(DeviceOptions):
     path: Annotated[Location, Help("A model folder, such as run/model.")]
 
 
-class ModelPredictOptions(CaseOptions, BoxOptions):
+class ModelPredictOptions(LesionOptions, CaseOptions, BoxOptions):
     inputs: InputsArgument
 
 

@@ -164,7 +164,7 @@ def _summary(own: Certificate) -> CertificateInfo:
 
 def describe(predictor: Predictor) -> ModelInfo:
     """`policy` and `gate` are those for cases as they come, with given boxes or none."""
-    by_boxes = {own.scope.boxes: own for own in reversed(predictor.card.certificates_in(predictor.arithmetic))}
+    by_boxes = {own.scope.boxes: own for own in reversed(predictor.certificates)}
     found = by_boxes.pop("found", None)
     own = max(by_boxes.values(), key=lambda certificate: certificate.in_force)
     card = predictor.card.led_by(own)
@@ -174,7 +174,7 @@ def describe(predictor: Predictor) -> ModelInfo:
         policy=own.policy,
         gate=own.gate,
         trained_on_boxes=card.inputs.trained_on_boxes,
-        certificates=list(map(_summary, card.certificates_in(predictor.arithmetic))),
+        certificates=list(map(_summary, predictor.certificates)),
         found_boxes=found and _summary(found),
         adapted=own.site_map is not None,
         evidence=evidence_in_words(own.policy.evidence),
@@ -348,7 +348,7 @@ def serve(options: ServeOptions) -> None:
             f"{option('cohort')} and {option('keep_days')} need {option('workspace', 'FOLDER')}, to keep labels in."
         )
     settings = node_settings(options)
-    predictor = predictor_of(options.model, options.device, options.precision)
+    predictor = predictor_of(options.model, options.device, options.precision, each_has_lesion=options.each_has_lesion)
     with ExitStack() as stack:
         listener, opened, node = stack.enter_context(_listen(host, options.port)), None, None
         if options.workspace is not None:

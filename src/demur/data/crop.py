@@ -42,6 +42,16 @@ class LooseCrop(Crop):
         return [cls(**crop.model_dump(), draw=draw, mirrored=mirror and draw % 2 == 1) for draw in range(draws)]
 
 
+class VariedFrame(Crop):
+    """A whole frame as another scanner might give it. It is for training a finder only, and is never stored."""
+
+    draw: int
+
+    @classmethod
+    def of(cls, frame: Crop, draws: int) -> list["VariedFrame"]:
+        return [cls(**frame.model_dump(), draw=draw) for draw in range(draws)]
+
+
 class Tiling(Strict):
     """Slides are read as tiles of `tile` pixels at `mpp` microns per pixel. `max_tiles` 0 is no limit."""
 

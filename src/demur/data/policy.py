@@ -10,7 +10,7 @@ from demur.data.labels import is_missing
 PolicyKind = Literal["certified", "expected", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
 Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "expected", "empirical"]
-ClosedBecause = Literal["too_few", "errors", "risk", "one_class", "no_certificate"]
+ClosedBecause = Literal["too_few", "errors", "risk", "one_class", "no_certificate", "normal_tissue"]
 TierName = Literal["rule_out", "rule_in"]
 
 TIERS = ("rule_out", "review", "rule_in")

@@ -71,16 +71,21 @@ class Heads(Strict):
 
 
 class Finding(Strict):
-    """The finder. A frame's best box needs `min_confidence`, and each further lesion `also_from`."""
+    """The finder. A frame's best box needs `min_confidence`, and each further lesion `also_from`.
+
+    It also learns from varied copies of each frame: enough to make `varied_frames` in all, but from one to five each.
+    """
 
     size: Annotated[int, Field(ge=28, le=2048)] = 224
     width: Count = 64
-    epochs: Count = 12
+    varied_frames: Natural = 1700
+    epochs: Count = 8
     min_steps: Count = 600
     batch: Count = 16
-    learning_rate: Positive = 2e-3
+    learning_rate: Positive = 4e-3
     weight_decay: NonNegative = 0.1
     token_dropout: Rate = 0.2
+    channel_dropout: Rate = 0.3
     min_confidence: Share = 0.4
     also_from: Share = 0.25
 

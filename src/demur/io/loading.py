@@ -81,7 +81,7 @@ def _square_size(decoded: Decoded, name: str) -> Size | None:
     return size
 
 
-def _in_square_pixels(box: Box, check: ViewCheck) -> Box:
+def in_square_pixels(box: Box, check: ViewCheck) -> Box:
     if check.square_size is None:
         return box
     return box.scaled(check.square_size[0] / check.size[0], check.square_size[1] / check.size[1])
@@ -107,7 +107,7 @@ def _place_box(view: View, check: ViewCheck) -> None:
         return
     if view.box and view.box != check.box:
         check.problems["box_clipped"] = f"{name}: the box {view.box} overhangs the {size[0]} x {size[1]} image."
-    check.aspect = log_aspect(_in_square_pixels(check.box, check))
+    check.aspect = log_aspect(in_square_pixels(check.box, check))
 
 
 def _describe_scan(view: View, image: Image.Image, stated: Acquisition, check: ViewCheck) -> None:
@@ -157,7 +157,7 @@ def load_view(view: View, crops: Sequence[Crop], digest: bool = False) -> tuple[
         return check, {}
     if check.square_size:
         image = image.resize(check.square_size, Image.Resampling.LANCZOS)
-    box = _in_square_pixels(check.box, check)
+    box = in_square_pixels(check.box, check)
     return check, {crop: cut(image, box, crop) for crop in crops}
 
 

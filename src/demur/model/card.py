@@ -14,7 +14,7 @@ from demur.data.base import Strict
 from demur.data.crop import MaskCases, Tiling
 from demur.data.expected import ExpectedExam
 from demur.data.performance import Performance, Record
-from demur.data.policy import Gate, Policy, PolicySettings, Reference, Scaling, SiteMap
+from demur.data.policy import ClosedBecause, Gate, Policy, PolicySettings, Reference, Scaling, SiteMap, TierName
 from demur.data.recipe import Wording
 from demur.model.aggregators import AGGREGATORS, FOR_EXAMS
 from demur.model.runtime import Runtime
@@ -114,11 +114,15 @@ class Certificate(Strict):
     """Out of fold, or at the site of its adaptation. After a plan it is the parent's, as chosen cases are no test."""
     adaptation: Adaptation | None = None
 
+    def without(self, because: ClosedBecause, *names: TierName) -> "Certificate":
+        """With those tiers closed."""
+        shut = {"threshold": None, "lower_bound": None, "closed_because": because, "in_tier": 0, "errors": 0}
+        tiers = {str(name): self.policy.tiers[name].model_copy(update=shut) for name in names}
+        return self.model_copy(update={"policy": self.policy.model_copy(update=tiers)})
+
     def closed(self) -> "Certificate":
         """Out of force, with no threshold left in it."""
-        shut = {"threshold": None, "lower_bound": None, "closed_because": "no_certificate", "in_tier": 0, "errors": 0}
-        tiers = {str(name): tier.model_copy(update=shut) for name, tier in self.policy.tiers.items()}
-        return self.model_copy(update={"in_force": False, "policy": self.policy.model_copy(update=tiers)})
+        return self.without("no_certificate", "rule_out", "rule_in").model_copy(update={"in_force": False})
 
 
 class Inputs(Strict):
@@ -220,10 +224,10 @@ class ModelCard(Strict):
         scope = Scope(unit=unit, aggregator=aggregator, boxes=boxes, arithmetic=arithmetic)
         return nearest.closed().model_copy(update={"scope": scope})
 
-    def certificates_in(self, arithmetic: Arithmetic) -> list[Certificate]:
-        """One for each kind of case that it has any certificate for."""
-        kinds = dict.fromkeys((own.scope.unit, own.scope.boxes) for own in self.certificates)
-        return [self.certificate_for(*kind, arithmetic) for kind in kinds]
+    @property
+    def kinds(self) -> list[tuple[Unit, Boxes]]:
+        """Of the cases that it has any certificate for."""
+        return list(dict.fromkeys((own.scope.unit, own.scope.boxes) for own in self.certificates))
 
     def recertified(self, renewed: Sequence[Certificate]) -> "ModelCard":
         """With these certificates in force. The others are closed, as they speak for another site's cases."""

@@ -34,7 +34,10 @@ class Model:
 
         A case that can't be read keeps its row and goes to review. The notes are in `attrs["notices"]`.
         """
-        notices, predictor = Notices(), predictor_of(self, cropped=options.cropped)
+        notices, predictor = (
+            Notices(),
+            predictor_of(self, cropped=options.cropped, each_has_lesion=options.each_has_lesion),
+        )
         sources = as_sources([options.inputs])
         cohort = predictor.read(sources, options, notices, options.box)
         outcome = predictor.known_outcomes(cohort, notices)
@@ -82,11 +85,15 @@ def load(options: LoadOptions) -> Model:
 
 
 def predictor_of(
-    model: Model | PathLike, device: str = "auto", precision: str = "auto", cropped: bool = False
+    model: Model | PathLike,
+    device: str = "auto",
+    precision: str = "auto",
+    cropped: bool = False,
+    each_has_lesion: bool = False,
 ) -> Predictor:
     """For a loaded model `auto` means as it was loaded, and any other choice opens its folder again."""
     if not isinstance(model, Model):
-        return replace(Predictor.load(Path(model), device, precision), cropped=cropped)
+        return replace(Predictor.load(Path(model), device, precision), cropped=cropped, each_has_lesion=each_has_lesion)
     predictor, loaded = model._predictor, model._predictor.scorer.runtime
     if device not in ("auto", loaded.device) or precision not in ("auto", loaded.precision):
         if precision == "auto" and loaded.precision != "int8":
@@ -96,4 +103,4 @@ def predictor_of(
             raise ModelError(
                 f"{model.path} has changed since it was loaded, so it can't be moved to {device}, {precision}."
             )
-    return replace(predictor, cropped=cropped)
+    return replace(predictor, cropped=cropped, each_has_lesion=each_has_lesion)

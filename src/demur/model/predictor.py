@@ -54,6 +54,8 @@ class Predictor:
     """What holds for every answer that it gives."""
     cropped: bool = False
     """Images with no box are crops of the lesion already."""
+    each_has_lesion: bool = False
+    """Each frame that is searched is known to show a lesion."""
 
     @classmethod
     def load(cls, path: Path, device: str = "auto", precision: str = "auto") -> "Predictor":
@@ -74,7 +76,7 @@ class Predictor:
     @property
     def answer_key(self) -> str:
         """Stored answers are good for as long as this stays the same."""
-        return f"{self.id}-{self.arithmetic}"
+        return f"{self.id}-{self.arithmetic}{'-no-rule-in' * self.may_box_normal_tissue}"
 
     @property
     def finds(self) -> bool:
@@ -84,8 +86,21 @@ class Predictor:
     def needs_box(self) -> bool:
         return self.card.inputs.trained_on_boxes and not (self.cropped or self.finds)
 
+    @property
+    def may_box_normal_tissue(self) -> bool:
+        return self.finds and not (self.card.empty_frames or self.each_has_lesion)
+
     def certificate_for(self, unit: Unit, boxes: Boxes) -> Certificate:
-        return self.card.certificate_for(unit, boxes, self.arithmetic)
+        """An exam's certificate counts the boxes on normal frames. An image's rests on frames that show a lesion."""
+        own = self.card.certificate_for(unit, boxes, self.arithmetic)
+        if (unit, boxes) == ("image", "found") and self.may_box_normal_tissue and own.policy.rule_in.is_open:
+            return own.without("normal_tissue", "rule_in")
+        return own
+
+    @property
+    def certificates(self) -> list[Certificate]:
+        """One for each kind of case that the model has any certificate for."""
+        return [self.certificate_for(*kind) for kind in self.card.kinds]
 
     def with_cache(self, cache: Cache) -> "Predictor":
         finder = self.finder and replace(
@@ -96,7 +111,9 @@ class Predictor:
     def in_precision(self, precision: str) -> "Predictor":
         """The same model, opened again."""
         device = "cpu" if precision == "int8" else self.scorer.runtime.device
-        return replace(Predictor.load(self.path, device, precision), cropped=self.cropped)
+        return replace(
+            Predictor.load(self.path, device, precision), cropped=self.cropped, each_has_lesion=self.each_has_lesion
+        )
 
     def resized(self, resize: str) -> "Predictor":
         """The same model, fed crops that are resized another way."""
@@ -137,10 +154,10 @@ class Predictor:
                 f"cut like its own: the lesion's box, with {self.scorer.crops[0].margin:.0%} of its width and height "
                 "added on each side."
             ]
-        if self.finds and self.card.finder and not self.card.finder.empty_frames:
+        if self.finds and not self.card.empty_frames:
             return [
-                "The finder never saw a frame without a lesion, so it may box normal tissue. Give it frames that show "
-                f"one, or train with {option('no_lesion')}."
+                "The finder never saw a frame without a lesion, so a single frame is ruled in only with "
+                f"{option('each_has_lesion', True)}, as tests assume. Training with {option('no_lesion')} lifts that."
             ]
         if self.finds or not cropped_option:
             return []

@@ -270,7 +270,7 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
     on_tiers = [_on_a_tier(name, card, external) for name in names]
     promised = [text for is_promised, text in on_tiers if is_promised]
     not_promised = [text for is_promised, text in on_tiers if not is_promised]
-    for other in card.certificates_in(card.certificate.scope.arithmetic)[1:]:
+    for other in (card.certificate_for(*kind, card.certificate.scope.arithmetic) for kind in card.kinds[1:]):
         of_other = card.led_by(other)
         if any(_on_a_tier(name, card, external)[0] and not _on_a_tier(name, of_other, external)[0] for name in names):
             not_promised.append(f"All of that for {other.scope.cases}. The full report says what then holds.")

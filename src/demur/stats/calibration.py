@@ -19,7 +19,7 @@ _SHRINKAGE = 0.5
 """Weight of the pull toward the identity, against a loss summed over cases: a unit normal prior."""
 
 _STEPS = 200
-_TOLERANCE = 1e-10
+_TOLERANCE, _NEAR_ENOUGH, _RIDGE = 1e-10, 1e-6, 1e-9
 
 CASES_FOR_INTERCEPT = 3
 CASES_FOR_SLOPE = 15
@@ -133,6 +133,36 @@ def fit_line(
         if step @ step < _TOLERANCE:
             return float(line[0]), float(line[1])
     return np.nan, np.nan
+
+
+def refit_lines(label: Bools, score: Floats, counts: Floats, start: tuple[float, float], free_slope: bool) -> Floats:
+    """`(resamples, 2)` slopes and intercepts, all fitted at once from `start`. NaN where no fit exists.
+
+    `counts` is `(resamples, cases)`: how often each resample has each case.
+    """
+    drawn, design = counts > 0, np.column_stack([score * free_slope, np.ones(len(score))])
+    lowest, highest = (
+        [pick(np.where(drawn & side, score, absent), axis=1) for side in (label, ~label)]
+        for pick, absent in ((np.min, np.inf), (np.max, -np.inf))
+    )
+    overlap = (lowest[0] < highest[1]) & (lowest[1] < highest[0])
+    exists = (overlap if free_slope else np.isfinite(lowest).all(axis=0)) & np.isfinite(start).all()
+    lines, unsettled = np.where(exists[:, None], start, np.nan), np.flatnonzero(exists)
+    products = (design[:, :, None] * design[:, None]).reshape(-1, 4)
+    for _ in range(_STEPS):
+        if not len(unsettled):
+            break
+        fitted, weights = expit(lines[unsettled, :1] * score + lines[unsettled, 1:]), counts[unsettled]
+        hessian = ((weights * fitted * (1 - fitted)) @ products).reshape(-1, 2, 2) + _RIDGE * np.eye(2)
+        step = np.linalg.solve(hessian, ((weights * (label - fitted)) @ design)[..., None])[..., 0]
+        # A full step from a poor start overshoots, so none may move a case's log odds far.
+        reach = np.abs(step) @ np.abs(design).mean(axis=0)
+        lines[unsettled] += (
+            step / np.maximum(reach / (0.5 + 0.25 * np.abs(lines[unsettled, 0]) * free_slope), 1)[:, None]
+        )
+        unsettled = unsettled[np.square(step).sum(axis=1) >= _NEAR_ENOUGH]
+    lines[unsettled] = np.nan
+    return np.asarray(lines)
 
 
 def effective_cases(weights: Floats) -> float:

@@ -6,6 +6,7 @@ event rate, in ten equal-width bins that include both 0 and 1. It is not top-lab
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import scipy
 
 from demur.data.performance import Interval, Number
 from demur.stats.arrays import Bools, Floats, Ints, divide
-from demur.stats.calibration import fit_intercept, fit_line
+from demur.stats.calibration import fit_intercept, fit_line, refit_lines
 
 RESAMPLES = 2000
 _DRAW_BUDGET = 10**8
@@ -24,6 +25,7 @@ _MIN_DEFINED = 0.9
 BINS = 10
 ECE_VARIANT = "positive-class probability, 10 equal-width bins"
 
+_SCORE_GROUPS = 256
 _MOST_GRADES = 10
 _MOST_RESAMPLES = 500
 
@@ -42,11 +44,11 @@ def resample_count(cases: int) -> int:
 
 
 def resamples(patient: Ints, count: int, seed: int) -> Iterator[Ints]:
-    """Row numbers of `count` resamples. A patient's cases are drawn together."""
+    """Row numbers of `count` resamples. A patient's cases are drawn together. Too few patients give none."""
     rng = np.random.default_rng(seed)
     sizes = np.unique(patient, return_counts=True)[1]
     order, starts = np.argsort(patient, kind="stable"), sizes.cumsum() - sizes
-    for _ in range(count):
+    for _ in range(count if len(sizes) >= _MIN_PATIENTS else 0):
         drawn = rng.integers(len(sizes), size=len(sizes))
         if len(sizes) == len(patient):
             yield drawn
@@ -64,12 +66,14 @@ def bootstrap(
     tenth of the resamples: those that are left would not be a fair sample. An interval
     is widened, if need be, to hold its value.
     """
-    values = statistic(np.arange(len(patient)))
+    draws = [statistic(rows) for rows in resamples(patient, count or resample_count(len(patient)), seed)]
+    return _percentiles(statistic(np.arange(len(patient))), np.array(draws))
+
+
+def _percentiles(values: Floats, draws: Floats) -> list[Estimate]:
+    """`draws` is `(resamples, values)`."""
     estimates = [Estimate(float(value), np.nan, np.nan) for value in values]
-    if len(np.unique(patient)) < _MIN_PATIENTS:
-        return estimates
-    draws = np.array([statistic(rows) for rows in resamples(patient, count or resample_count(len(patient)), seed)])
-    for index, column in enumerate(draws.T):
+    for index, column in enumerate(draws.T if len(draws) else ()):
         defined = column[np.isfinite(column)]
         if np.isfinite(values[index]) and len(defined) >= _MIN_DEFINED * len(column):
             value, (low, high) = float(values[index]), np.quantile(defined, [0.025, 0.975]).tolist()
@@ -210,40 +214,47 @@ def discrimination(label: Bools, score: Floats, patient: Ints, seed: int = 0) ->
     return dict(zip(("auroc", "average_precision"), estimates, strict=True))
 
 
-def calibration_error(label: Bools, probability: Floats, patient: Ints, seed: int = 0) -> Estimate:
-    """ECE, give or take how far all of its bins' gaps together move in 95% of resamples.
-
-    That bounds its error by the triangle inequality. Resampled ECEs are all biased upward, so their
-    percentiles would miss both the estimate and a true value near 0.
-    """
-    bins, residual = bin_of(probability), label - probability
-
-    def gaps(rows: Ints) -> Floats:
-        return np.bincount(bins[rows], residual[rows], BINS) / len(rows)
-
-    seen, value = gaps(np.arange(len(label))), binned_gap(bins, residual)
-    moves = [np.abs(gaps(rows) - seen).sum() for rows in resamples(patient, resample_count(len(label)), seed)]
-    reach = float(np.quantile(moves, 0.95))
-    return Estimate(value, max(value - reach, 0), min(value + reach, 1))
+def _alike_cases(label: Bools, score: Floats) -> Ints:
+    """Each case's group, from 0. A group has one label and nearly one score, so a fit can take it for one point."""
+    if len(score) <= _SCORE_GROUPS:
+        return np.arange(len(score))
+    steps = np.linspace(0, 1, _SCORE_GROUPS // 2)
+    edges = np.union1d(np.quantile(score, steps), score.min() + steps * np.ptp(score))
+    return np.asarray(np.unique(2 * np.searchsorted(edges, score) + label, return_inverse=True)[1])
 
 
 def calibration(label: Bools, probability: Floats, score: Floats, patient: Ints, seed: int = 0) -> dict[str, Estimate]:
-    """ECE, Brier score, calibration slope and intercept, and observed over expected. `score` is the log odds."""
-    line, offset = fit_line(label, score), fit_intercept(label, score)
+    """ECE, Brier score, calibration slope and intercept, and observed over expected. `score` is the log odds.
 
-    def statistic(rows: Ints) -> Floats:
-        y, p, z = label[rows], probability[rows], score[rows]
-        residual = y - p
-        slope = np.nan if np.isnan(line[0]) else fit_line(y, z, line)[0]
-        intercept = np.nan if np.isnan(offset) else fit_intercept(y, z, offset)
-        return np.array([np.mean(residual**2), slope, intercept, divide(y.sum(), p.sum())])
+    ECE is give or take how far all of its bins' gaps together move in 95% of resamples. That bounds its error by the
+    triangle inequality. Resampled ECEs are all biased upward, so their percentiles would miss a true value near 0.
+    """
+    group, bins, residual = _alike_cases(label, score), bin_of(probability), label - probability
 
+    def sums(rows: Ints) -> tuple[Floats, Ints]:
+        """The Brier score and each bin's gap, and each group's number of cases."""
+        own = residual[rows]
+        return np.append(own @ own, np.bincount(bins[rows], own, BINS)) / len(rows), np.bincount(
+            group[rows], minlength=groups
+        )
+
+    groups = group.max() + 1
+    every_case, drawn = np.arange(len(label)), resamples(patient, resample_count(len(label)), seed)
+    means, counts = (np.array(own, dtype=float) for own in zip(*map(sums, chain([every_case], drawn)), strict=True))
+    points = np.bincount(group, label) > 0, np.bincount(group, score) / counts[0]
+    line, offset, observed = fit_line(label, score), fit_intercept(label, score), counts @ points[0]
+    slopes, intercepts = (
+        refit_lines(*points, counts, line, True)[:, 0],
+        refit_lines(*points, counts, (1, offset), False)[:, 1],
+    )
+    ratios = divide(observed, observed - means[:, 1:].sum(axis=1) * counts.sum(axis=1))
+    draws = np.column_stack([means[:, 0], slopes, intercepts, ratios if label.any() else ratios * np.nan])
+    values = np.array([means[0, 0], line[0], offset, divide(label.sum(), probability.sum())])
     names = ("brier", "calibration_slope", "calibration_intercept", "observed_expected")
-    found = dict(zip(names, bootstrap(statistic, patient, seed), strict=True))
-    if not label.any():
-        found["observed_expected"] = Estimate(found["observed_expected"].value, np.nan, np.nan)
-    error = calibration_error(label, probability, patient, seed)
-    return found | {"ece": error if np.isfinite(found["brier"].low) else Estimate(error.value, np.nan, np.nan)}
+    error, moves = binned_gap(bins, residual), np.abs(means[1:, 1:] - means[0, 1:]).sum(axis=1)
+    reach = float(np.quantile(moves, 0.95)) if len(moves) else np.nan
+    found = dict(zip(names, _percentiles(values, draws[1:]), strict=True))
+    return found | {"ece": Estimate(error, *np.clip([error - reach, error + reach], 0, 1).tolist())}
 
 
 def auroc_difference(label: Bools, first: Floats, second: Floats, patient: Ints) -> dict[str, Estimate]:

@@ -371,7 +371,7 @@ def _largest_difference(model: Predictor, files: list[bytes]) -> float:
 @command(ExportOptions)
 def export(options: ExportOptions) -> Result:
     """Write `out`, and any finder beside it, but only if ONNX Runtime gives the model's own answers with them."""
-    model = predictor_of(options.model, "cpu", options.precision)
+    model = predictor_of(options.model, "cpu", options.precision, each_has_lesion=options.each_has_lesion)
     card, paths = model.card, [new_file(options.out, [model.path], options.force)]
     if card.finder:
         paths.append(new_file(paths[0].with_suffix(".finder.onnx"), [model.path], options.force))

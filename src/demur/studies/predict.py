@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -156,6 +157,7 @@ def predict(options: PredictOptions) -> Result:
     """Stream predictions to a CSV file."""
     predictor, notices = predictor_of(options.model, options.device, options.precision, options.cropped), Notices()
     cohort = predictor.read(as_sources([options.inputs]), options, notices, options.box)
+    predictor = replace(predictor, each_has_lesion=options.each_has_lesion or cohort.boxed == len(cohort))
     cohort = predictor.to_search(cohort) if options.find else cohort
     read_only, outcome = cohort.files | {predictor.path}, predictor.known_outcomes(cohort, notices)
     kept = cohort.extra[kept_columns(cohort.extra, names(options.keep))]

@@ -46,7 +46,7 @@ def model_and_cohort(
 ) -> Iterator[tuple[Run, Predictor, Cohort]]:
     """Load the model, start the run and read the cohort. Cases that a plan chose are refused without their `plan`."""
     sources, naming = named_inputs(cohorts, options, site)
-    predictor = predictor_of(options.model, options.device, options.precision, options.cropped)
+    predictor = predictor_of(options.model, options.device, options.precision, options.cropped, each_has_lesion=True)
     positive = names(options.positive) if isinstance(options, PositiveOptions) else None
     with started(command, options, [*sources, predictor.path, plan], IMAGE_TABLE, *written) as run:
         cohort = predictor.read(sources, options, run.notices, positive=positive, naming=naming)

@@ -268,7 +268,7 @@ def cross_validate(
 def train_members(trainer: Trainer, studies: Sequence[Sequence[Partition]]) -> list[list[HeldOut]]:
     """Train the members of all the studies' partitions as one batch of jobs, and score what each holds out."""
     jobs = [[trainer.jobs(part) for part in parts] for parts in studies]
-    trainer.run([job for study in jobs for own in study for job in own])
+    trainer.run(list({job.folder: job for study in jobs for own in study for job in own}.values()))
     trained = []
     for parts, study in zip(studies, jobs, strict=True):
         scores = [_held_out_scores(trainer, part, own, trainer.runtime) for part, own in zip(parts, study, strict=True)]

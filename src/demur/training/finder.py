@@ -7,7 +7,8 @@ Boxes here are xmin, ymin, xmax, ymax, as shares of the frame's width and height
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from demur.data.boxes import Box
 from demur.data.case import ViewCheck
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
+from demur.data.crop import VariedFrame
 from demur.data.recipe import Finding
+from demur.io.images.varying import window_of
+from demur.io.loading import in_square_pixels
 from demur.model.card import Finder
 from demur.model.decide import Decisions
 from demur.model.exams import joined_case
@@ -31,7 +36,7 @@ from demur.model.scoring import ScoredCase
 from demur.model.specs import FINDER_DILATIONS, FINDER_LOG_SIZE, TOKEN_STEPS, FinderSpec
 from demur.progress import say, track
 from demur.stats.arrays import Floats, Ints
-from demur.training.crop_table import CropTable, Records, TokenTable
+from demur.training.crop_table import CropTable, Look, Records, TokenTable
 from demur.training.crossval import CrossValidation, FittedDistance, HeldOut, cross_validate
 from demur.training.freeze import FrozenFinder
 from demur.training.jobs import Job, LabelledRows, MemberJob
@@ -66,11 +71,13 @@ class FinderHead(Exportable):
         self.propose = nn.Linear(spec.width, 5, device="meta")
         self.nothing = nn.Linear(spec.width, 1, device="meta")
         initialise(self, self.generator)
+        # Left to learn, it would tell frames without a lesion by their scanner. Only earlier releases' finders did.
+        self.nothing.weight.requires_grad_(False).zero_()
         steps = (torch.arange(spec.grid) + 0.5) / spec.grid
         self.register_buffer("centres", torch.cartesian_prod(steps, steps).flip(1), persistent=False)
 
-    def local(self, tokens: Tensor, step: float = 1.0) -> Tensor:
-        """What it makes of each token alone. The tokens are `tokens * step`."""
+    def local(self, tokens: Tensor, step: Tensor | float = 1.0) -> Tensor:
+        """What it makes of each token alone. The tokens are `tokens * step`, which may differ by channel."""
         return functional.gelu(functional.linear(tokens, self.reduce.weight * step, self.reduce.bias))
 
     def conclude(self, local: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,6 +129,23 @@ def _box_loss(logits: Tensor, proposed: Tensor, belief: Tensor, wanted: Tensor) 
     return functional.cross_entropy(logits, belief) + (belief[:, :-1] * misfit).sum(dim=1).mean()
 
 
+def _background_loss(logits: Tensor, boxes: Tensor, centres: Tensor, grid: int) -> Tensor:
+    """With its lesions' tokens left out, every frame is one that shows no lesion."""
+    low, high = boxes[:, :, None, :2] - 0.5 / grid, boxes[:, :, None, 2:] + 0.5 / grid
+    on_a_lesion = functional.pad(((centres > low) & (centres < high)).all(dim=3).any(dim=1), (0, 1))
+    return -logits.masked_fill(on_a_lesion, -torch.inf).log_softmax(dim=1)[:, -1].mean()
+
+
+def _in_each_look(boxes: Floats, check: ViewCheck, draws: int) -> Floats:
+    """`(1 + draws, lesions, 4)`: the boxes in the frame and then in its varied copies, less those mostly cut off."""
+    size, own = check.square_size or check.size, in_square_pixels(check.box or Box(0, 0, *check.size), check)
+    windows = np.array([(0, 0, *size), *(window_of(own, size, draw) for draw in range(draws))]) / (size * 2)
+    corner, sides = np.tile(windows[:, None, :2], 2), np.tile(windows[:, None, 2:] - windows[:, None, :2], 2)
+    moved = (boxes - corner) / sides
+    middle = (moved[..., :2] + moved[..., 2:]) / 2
+    return np.where(((middle > 0) & (middle < 1)).all(axis=2, keepdims=True), moved.clip(0, 1), np.nan)
+
+
 def _mirrored(local: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
     """The map of tokens is mirrored, and not the picture, which would take the trunk a second pass."""
     return local.flip(2), torch.stack([1 - boxes[..., 2], boxes[..., 1], 1 - boxes[..., 0], boxes[..., 3]], dim=-1)
@@ -130,23 +154,29 @@ def _mirrored(local: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
 def fit_finder(
     spec: FinderSpec, frames: Tokens, lesions: Floats, settings: Finding, seed: int, runtime: Runtime, steps_like: int
 ) -> Trained:
-    """`lesions` is `(frames, boxes, 4)`, padded with NaN. It takes the steps of `steps_like` frames."""
+    """`lesions` is `(frames, looks, boxes, 4)`, padded with NaN. Each epoch shows a frame in the next of its looks.
+
+    It takes the steps of `steps_like` frames.
+    """
     rng, head = np.random.default_rng(seed), FinderHead(spec, seed).to(runtime.device)
     head.mix.to(memory_format=torch.channels_last)
     all_boxes = torch.tensor(lesions, dtype=torch.float32, device=runtime.device)
-    stored = np.empty((settings.batch, *frames[0].shape), np.int8)
+    stored = np.empty((settings.batch, *frames[0].shape[1:]), np.int8)
     restored = torch.empty(stored.shape, dtype=float_type(runtime), device=runtime.device)
 
-    def loss_of(batch: Ints, _epoch: int) -> Tensor:
-        np.stack([frames[frame] for frame in batch], out=stored[: len(batch)])
-        tokens, boxes = restored[: len(batch)].copy_(torch.from_numpy(stored[: len(batch)])), all_boxes[batch]
+    def loss_of(batch: Ints, epoch: int) -> Tensor:
+        looks = (batch + epoch) % lesions.shape[1]
+        np.stack([frames[frame][look] for frame, look in zip(batch, looks, strict=True)], out=stored[: len(batch)])
+        channels = torch.rand(spec.channels, generator=head.generator) >= settings.channel_dropout
+        tokens, boxes = restored[: len(batch)].copy_(torch.from_numpy(stored[: len(batch)])), all_boxes[batch, looks]
         with autocast(runtime):
-            local = head.local(tokens, 1 / TOKEN_STEPS)
+            local = head.local(tokens, channels.to(tokens.device) / (TOKEN_STEPS * (1 - settings.channel_dropout)))
             if rng.random() < 0.5:
                 local, boxes = _mirrored(local, boxes)
             kept = torch.rand(*local.shape[:3], 1, generator=head.generator) >= settings.token_dropout
             logits, proposed = head.conclude(local * (kept / (1 - settings.token_dropout)).to(local))
-        return _box_loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
+        on_boxes = _box_loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
+        return on_boxes + _background_loss(logits, boxes, head.centres, spec.grid)
 
     return fit_one_cycle(head, loss_of, len(lesions), steps_like, settings, rng)
 
@@ -170,7 +200,7 @@ class FinderJob(Job):
     def _train(self, runtime: Runtime) -> Trained:
         sources = [(self.tokens, self.train.rows), *([(self.empty_tokens, self.empty)] if self.empty_tokens else [])]
         tables = [(records.read()["tokens"], rows) for records, rows in sources]
-        tokens = [stored[row, 0] for stored, rows in tables for row in rows]
+        tokens = [stored[row] for stored, rows in tables for row in rows]
         boxes = np.concatenate([self.boxes, np.full((len(self.empty), *self.boxes.shape[1:]), np.nan)])
         with one_thread():
             return fit_finder(self.head, tokens, boxes, self.recipe.finder, self.seed, runtime, self.steps_like)
@@ -186,13 +216,14 @@ class FrameSet:
 
     @classmethod
     def of(cls, cases: CheckedCohort, table: CropTable, extractor: Extractor) -> "FrameSet":
-        return cls(cases, table, TokenTable.of(extractor, table, cases.row))
+        copies = [Look(extractor, crop) for crop in table.crops if isinstance(crop, VariedFrame)]
+        return cls(cases, table, TokenTable.of(extractor, table, cases.row, copies))
 
     def rows(self, cases: Ints) -> Ints:
         return self.table.rows_of(self.cases.row[cases])[0]
 
     def boxes(self, cases: Ints) -> tuple[Ints, Floats]:
-        """The rows of these boxed cases, and `(rows, lesions, 4)`: every box that any of them has on that picture."""
+        """The rows of these boxed cases, and `(rows, looks, lesions, 4)`: every box that any has on that picture."""
         rows = self.rows(cases)
         checks: Sequence[ViewCheck] = [self.table.checks[row] for row in rows]
         on_picture = defaultdict(set)
@@ -201,7 +232,18 @@ class FrameSet:
         boxes = np.full((len(rows), max(map(len, on_picture.values()), default=1), 4), np.nan)
         for place, check in enumerate(checks):
             boxes[place, : len(on_picture[check.digest])] = sorted(on_picture[check.digest])
-        return rows, boxes
+        draws = len(self.tokens.looks) - 1
+        return rows, np.stack([_in_each_look(own, check, draws) for own, check in zip(boxes, checks, strict=True)])
+
+
+def _sharing_finders(parts: Sequence[Partition]) -> list[Partition]:
+    """With a site left out, every other fold shares a finder, which learns from none of them. The last is its own.
+
+    Those folds only set the thresholds that the site is tested with, and no model keeps their finders.
+    """
+    *folds, final = parts
+    shared = [reduce(np.intersect1d, (own.train for own in folds[start::2])) for start in (0, 1)]
+    return [*(replace(part, train=shared[number % 2]) for number, part in enumerate(folds)), final]
 
 
 @dataclass(frozen=True)
@@ -245,14 +287,10 @@ class FinderTrainer:
 
     def train(self, studies: Sequence[Sequence[Partition]]) -> list[list[FinderJob]]:
         """A finder for each partition. Only the first study holds frames without a lesion out: they have no site."""
-        jobs = [
-            [
-                self._job(part, np.flatnonzero((self.empty_fold != fold) | (study > 0)))
-                for fold, part in enumerate(parts)
-            ]
-            for study, parts in enumerate(studies)
-        ]
-        every_job = [job for own in jobs for job in own]
+        (whole, *without_a_site), every_empty = studies, np.arange(len(self.empty_fold))
+        jobs = [[self._job(part, every_empty[self.empty_fold != fold]) for fold, part in enumerate(whole)]]
+        jobs += [[self._job(part, every_empty) for part in _sharing_finders(parts)] for parts in without_a_site]
+        every_job = list({job.folder: job for own in jobs for job in own}.values())
         if left := [job for job in every_job if not job.is_done()]:
             say(f"Training {len(left)} of {len(every_job)} finders. They take longer than the members did.")
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")

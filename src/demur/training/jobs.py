@@ -25,7 +25,7 @@ from demur.model.specs import HeadSpec, Member
 from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records, TokenTable
-from demur.training.nets.devices import autocast, training_runtime
+from demur.training.nets.devices import autocast, exact_arithmetic, training_runtime
 from demur.training.nets.finetune import NetworkRun, finetune, seeded, train_prototypical
 from demur.training.nets.heads import Examples, History, TokenReader, Trained, fit_head, new_head
 from demur.training.nets.trunk import Trunk
@@ -111,7 +111,8 @@ class Job(ABC):
             for scrap in self.folder.glob(".*"):
                 scrap.unlink()
             with between_exports():
-                trained = self._train(training_runtime(self.recipe.device, self.recipe.precision))
+                with exact_arithmetic(runtime := training_runtime(self.recipe.device, self.recipe.precision)):
+                    trained = self._train(runtime)
                 self._save(trained)
             receipt = {"history": trained.history, "checksums": self._checksums()}
             write_sealed(self.folder / _RECEIPT, json.dumps(receipt).encode())

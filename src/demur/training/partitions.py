@@ -74,8 +74,10 @@ def _as_long_as_a_fold(final: Partition, recipe: Recipe) -> Partition:
 
 
 def partitions(cases: CheckedCohort, recipe: Recipe, tests: list[Ints]) -> list[Partition]:
-    """A partition for each fold, and last the final model's."""
+    """A partition for each fold, and last the final model's. A study that leaves folds out keeps its first fold's."""
     folds = [partition(cases, recipe, f"fold {number}", test) for number, test in enumerate(tests, 1)]
+    if 0 < recipe.run_folds < recipe.folds:
+        return [*folds, folds[0]]
     return [*folds, _as_long_as_a_fold(partition(cases, recipe, "final model", _NONE), recipe)]
 
 

@@ -265,7 +265,9 @@ def structured_report(exam: AnsweredExam) -> bytes:
     device = sr.DeviceObserverIdentifyingAttributes(derived_uid(exam.predictor.id), f"{MAKER} {__version__}")
     context = sr.ObservationContext(observer_device_context=sr.ObserverContext(_DEVICE, device))
     content = sr.MeasurementReport(context, _IMAGING, list(_groups(exam)))
-    evidence = [_stub(own.StudyInstanceUID, own.SeriesInstanceUID, *_reference(own)[:2]) for own in exam.headers.values()]
+    evidence = [
+        _stub(own.StudyInstanceUID, own.SeriesInstanceUID, *_reference(own)[:2]) for own in exam.headers.values()
+    ]
     earlier = [
         _stub(exam.source.StudyInstanceUID, series, uid.ComprehensiveSRStorage, own) for series, own in exam.earlier
     ]

@@ -84,7 +84,7 @@ def _ranking(predictor: Predictor) -> list[dict[str, object]]:
     card = predictor.card
     return [
         {"whose": _whose_figures(own, card), "metrics": own.performance.metrics}
-        for own in card.certificates_in(predictor.arithmetic)
+        for own in predictor.certificates
         if own.in_force
     ]
 
@@ -110,7 +110,7 @@ def about(predictor: Predictor) -> dict[str, object]:
     return {
         "class_names": {name: terms.shown(name) for name in card.classes},
         "learned": _learned(card, dict(rows)),
-        "promises": [_promises(own, terms) for own in card.certificates_in(predictor.arithmetic)],
+        "promises": [_promises(own, terms) for own in predictor.certificates],
         "facts": [row for row in rows if row[0] not in _IN_SENTENCES],
         "reasons": REASONS,
         "ranking": _ranking(predictor),

@@ -9,8 +9,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps, ImageStat
 
 from demur.data.boxes import Box
-from demur.data.crop import Crop, LooseCrop
+from demur.data.crop import Crop, LooseCrop, VariedFrame
 from demur.io.images.pixels import Pixels
+from demur.io.images.varying import varied
 
 _AUTOCONTRAST_PERCENT = 1
 BLANK_SD = 2.5
@@ -43,6 +44,8 @@ def _jittered(box: Box, draw: int) -> Box:
 
 def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
     """`(size, size, channels)`, with one channel if the crop is grey and three otherwise."""
+    if isinstance(crop, VariedFrame):
+        return np.asarray(varied(image, box, crop)).reshape(crop.shape)
     part = image.crop(region(_jittered(box, crop.draw) if isinstance(crop, LooseCrop) else box, crop, image.size))
     if isinstance(crop, LooseCrop) and crop.mirrored:
         part = ImageOps.mirror(part)

@@ -1,5 +1,6 @@
 """The part of `train` that learns to find lesions."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ from demur.data.boxes import GOOD_OVERLAP, Box
 from demur.data.case import UNUSABLE
 from demur.data.checked import CheckedCohort, file_problems, refuse
 from demur.data.cohort import Cohort
-from demur.data.crop import Crop
+from demur.data.crop import Crop, VariedFrame
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
 from demur.io.images.crops import outlined, region
@@ -39,7 +40,7 @@ from demur.training.partitions import Partition
 from demur.training.trunks import StoredTrunk, store_frame_trunk
 
 FOUND_FILES = "found_predictions.csv", "found_site_predictions.csv"
-_FEWEST_BOXES = 20
+_FEWEST_BOXES, _MOST_COPIES = 20, 5
 _GALLERY, _GALLERY_CROP = 12, Crop(size=224, margin=0.05)
 
 
@@ -47,6 +48,8 @@ class BoxSearch(NamedTuple):
     """What learning to find boxes needs besides the cohort. `empty` are the frames without a lesion."""
 
     trunk: StoredTrunk
+    crops: list[Crop]
+    """The whole frame, and then its varied copies."""
     empty: Cohort | None
 
 
@@ -70,14 +73,16 @@ def box_search(options: TrainOptions, recipe: Recipe, cohort: Cohort, store: Cac
         )
     if cohort.boxed < _FEWEST_BOXES:
         raise InputError(f"find_lesions needs at least {_FEWEST_BOXES} cases with a box, and there are {cohort.boxed}.")
-    return BoxSearch(store_frame_trunk(recipe, recipe.finder.size, store, run.notices), empty)
+    trunk = store_frame_trunk(recipe, recipe.finder.size, store, run.notices)
+    copies = VariedFrame.of(trunk.spec.crop, min(math.ceil(recipe.finder.varied_frames / cohort.boxed), _MOST_COPIES))
+    return BoxSearch(trunk, [trunk.spec.crop, *copies], empty)
 
 
 def _finder_trainer(
     search: BoxSearch, trainer: Trainer, cases: CheckedCohort, known: Sequence[str], skip_bad: bool, notices: Notices
 ) -> FinderTrainer:
     """`known` are the hashes of all the cohort's pictures."""
-    (trunk, empty), table = search, trainer.table
+    (trunk, crops, empty), table = search, trainer.table
     extractor = Extractor(trunk.frozen(trainer.runtime), trunk.digest, 1, trainer.runtime, trainer.cache)
     if unboxed := len(cases) - len(trainer.cases):
         notices.add(
@@ -85,7 +90,7 @@ def _finder_trainer(
         )
     empty_set = None
     if empty is not None:
-        checks, own_table = crop_cohort(empty, [trunk.spec.crop], trainer.recipe.slides, table.records.path.parent)
+        checks, own_table = crop_cohort(empty, crops, trainer.recipe.slides, table.records.path.parent)
         bad = [problem for problem in file_problems(empty.cases.id, checks) if problem.problem in UNUSABLE]
         if not skip_bad or len({problem.id for problem in bad}) == len(empty):
             refuse(bad)

@@ -228,7 +228,10 @@ def _found_box_verdicts(found: FoundBoxes | None, unit: Unit) -> list[Verdict]:
         f"out of fold, {share(placed.boxed.value)} of lesions get a box. {share(placed.overlapping.value)} of those "
         f"overlap the given one by half or more, and {share(placed.misplaced.value)} are in the wrong place."
     )
-    on_empty = Verdict("too_few", "no frame without a lesion was learned from, so normal tissue may get a box.")
+    on_empty = Verdict(
+        "too_few",
+        "no frame without a lesion was learned from, so these figures hold only where each frame shows one. Unless told so, the model rules no single frame in.",
+    )
     if empty:
         boxed = f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold"
         covered = f", and {empty.ruled_in.count} are ruled in. The certificate covers only frames that show a lesion."

@@ -114,7 +114,9 @@ def _gradcam_panel(trainer: Trainer, images: CheckedCohort, fold: Fitted, run: R
 def _test_final_model(trainer: Trainer, test: CheckedCohort, kept: list[str], run: Run) -> FrozenTest:
     """The saved model, loaded as any user would load it."""
     loaded = Predictor.load(run.output.staging / "model", trainer.runtime.device, trainer.runtime.precision)
-    predictor, cohort = replace(loaded, cropped=trainer.cropped).for_cohort(test.cohort, run.notices)
+    predictor, cohort = replace(loaded, cropped=trainer.cropped, each_has_lesion=True).for_cohort(
+        test.cohort, run.notices
+    )
     scored = ScoredCohort(predictor, test, score_cases(predictor, cohort, trainer.cache.root, run.notices))
     if loaded.finds:
         run.notices.add(f"Your test split tests the certificate for {scored.certificate.scope.cases}.")
@@ -230,7 +232,7 @@ def train(options: TrainOptions) -> Result:
         request = _Outputs(about, asked, kept_columns(read.extra, names(options.keep)), run)
         search = box_search(options, plan, read, store, run)
         trunks = store_trunks(plan, store, notices)
-        crops = [trunk.spec.crop for trunk in ([*trunks, search.trunk] if search else trunks)]
+        crops = [trunk.spec.crop for trunk in trunks] + (search.crops if search else [])
         crops += loose_crops(plan, trunks) if read.boxed else []
         checks, table = crop_cohort(read, crops, plan.slides, scratch)
         if options.per == "image":

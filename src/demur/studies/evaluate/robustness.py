@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageEnhance
+from PIL import Image, ImageEnhance
 
 from demur.data.boxes import Box, Size
 from demur.data.case import View
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.performance import Number, Record
+from demur.io.images.varying import paint_calipers
 from demur.io.slides import is_slide
 from demur.model.card import Boxes
 from demur.model.decide import Decisions
@@ -25,8 +26,6 @@ from demur.stats.metrics import auroc
 from demur.studies.develop.found_boxes import localisation
 
 _DIRECTIONS = ((1, 0), (0, 1), (-1, 0), (0, -1))
-_CALIPER_SHARE = 0.012
-"""Half a caliper's width, as a share of the picture's height."""
 
 Disturbance = Callable[[View, Size], View]
 """From a view, with its given box if it has one, and the size of its picture."""
@@ -64,16 +63,6 @@ def _gain(factor: float, view: View, size: Size) -> View:
 
 def _halved(view: View, size: Size) -> View:
     return replace(view, edit=lambda image: image.reduce(2).resize(image.size, Image.Resampling.BILINEAR))
-
-
-def paint_calipers(box: Box, image: Image.Image) -> Image.Image:
-    """A white cross at the middle of each side of the box."""
-    painted, reach = image.copy(), max(_CALIPER_SHARE * image.height, 2)
-    pen, x, y = ImageDraw.Draw(painted), (box.xmin + box.xmax) / 2, (box.ymin + box.ymax) / 2
-    for across, down in ((box.xmin, y), (box.xmax, y), (x, box.ymin), (x, box.ymax)):
-        for line in ((across - reach, down, across + reach, down), (across, down - reach, across, down + reach)):
-            pen.line(line, fill="white", width=max(round(reach / 4), 1))
-    return painted
 
 
 def elsewhere(box: Box, size: Size) -> Box:

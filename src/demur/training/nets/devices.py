@@ -13,7 +13,7 @@ from demur.model.runtime import Runtime
 from demur.progress import say
 from demur.workers import mps_in_use
 
-_tf32_lock = threading.Lock()
+_tf32_lock = threading.RLock()
 
 
 def _has_bf16(name: str) -> bool:
@@ -87,15 +87,20 @@ def autocast(runtime: Runtime) -> torch.autocast:
 
 
 @contextmanager
-def scoring(runtime: Runtime) -> Iterator[None]:
-    """Inference in which fp32 on CUDA is never TF32. The switches are the process's, so threads take turns there."""
+def exact_arithmetic(runtime: Runtime) -> Iterator[None]:
+    """On CUDA, fp32 is never TF32 and convolutions repeat. The switches are the process's, so threads take turns."""
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode())
         if runtime.device.startswith("cuda"):
             stack.enter_context(_tf32_lock)
-            for owner, name, off in _tf32_switches():
+            for owner, name, value in (*_tf32_switches(), (torch.backends.cudnn, "deterministic", True)):
                 stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, off)
+                setattr(owner, name, value)
+        yield
+
+
+@contextmanager
+def scoring(runtime: Runtime) -> Iterator[None]:
+    with torch.inference_mode(), exact_arithmetic(runtime):
         yield
 
 

@@ -91,7 +91,7 @@ def seeded(seed: int, epoch: int, runtime: Runtime) -> Iterator[tuple[np.random.
     rng, device = np.random.default_rng([seed, epoch]), torch.device(runtime.device)
     global_seed = int(rng.integers(2**62))
     borrowed = nullcontext() if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
-    with torch.random.fork_rng(devices=[]), borrowed, torch.backends.cudnn.flags(enabled=True, deterministic=True):
+    with torch.random.fork_rng(devices=[]), borrowed:
         torch.default_generator.manual_seed(global_seed)
         if device.type == "cuda":
             with torch.cuda.device(device):
