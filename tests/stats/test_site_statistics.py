@@ -6,10 +6,10 @@ import statsmodels.api as sm
 from helpers import calibrated
 from pymare.estimators import VarianceBasedLikelihoodEstimator
 from scipy import stats
-from scipy.special import expit
+from scipy.special import expit, logit
 from statsmodels.stats.contingency_tables import mcnemar
 
-from demur.stats.metrics import added_value, calibration_error, paired_difference
+from demur.stats.metrics import added_value, calibration, paired_difference
 from demur.stats.random_effects import pool
 
 
@@ -83,7 +83,7 @@ def test_the_eces_interval_holds_its_estimate_and_the_truth(shift):
     truth, covered = np.mean(stated(many) - many), []
     for seed in range(20):
         label, true = calibrated(300, seed)
-        found = calibration_error(label, stated(true), np.arange(300))
+        found = calibration(label, stated(true), logit(stated(true)), np.arange(300))["ece"]
         assert found.low <= found.value <= found.high
         covered.append(found.low <= truth + 1e-9 and truth <= found.high)
     assert sum(covered) >= 18

@@ -146,7 +146,7 @@ def refit_lines(label: Bools, score: Floats, counts: Floats, start: tuple[float,
         for pick, absent in ((np.min, np.inf), (np.max, -np.inf))
     )
     overlap = (lowest[0] < highest[1]) & (lowest[1] < highest[0])
-    exists = (overlap if free_slope else np.isfinite(lowest).all(axis=0)) & np.isfinite(start).all()
+    exists = np.asarray((overlap if free_slope else np.isfinite(lowest).all(axis=0)) & np.isfinite(start).all())
     lines, unsettled = np.where(exists[:, None], start, np.nan), np.flatnonzero(exists)
     products = (design[:, :, None] * design[:, None]).reshape(-1, 4)
     for _ in range(_STEPS):

@@ -234,9 +234,8 @@ def calibration(label: Bools, probability: Floats, score: Floats, patient: Ints,
     def sums(rows: Ints) -> tuple[Floats, Ints]:
         """The Brier score and each bin's gap, and each group's number of cases."""
         own = residual[rows]
-        return np.append(own @ own, np.bincount(bins[rows], own, BINS)) / len(rows), np.bincount(
-            group[rows], minlength=groups
-        )
+        means = np.append(own @ own, np.bincount(bins[rows], own, BINS)) / len(rows)
+        return means.astype(float), np.bincount(group[rows], minlength=groups)
 
     groups = group.max() + 1
     every_case, drawn = np.arange(len(label)), resamples(patient, resample_count(len(label)), seed)

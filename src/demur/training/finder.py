@@ -267,7 +267,7 @@ class FinderTrainer:
         rows, boxes = self.frames.boxes(part.train[self.frames.cases.cohort.has_box[part.train]])
         empty = self.empty.rows(empty_cases) if self.empty else empty_cases
         seen = [self.frames.table.content_of(rows, [trunk.spec.crop]), hashlib.sha256(boxes.tobytes()).hexdigest()]
-        seen.append(self.empty.table.content_of(empty, [trunk.spec.crop]) if self.empty else "")
+        seen.append(self.empty.table.content_of(empty, [trunk.spec.crop]) if self.empty and len(empty) else "")
         settings = recipe.finder.model_dump(exclude={"min_confidence", "also_from"})
         identity, steps_like = self.frames.tokens.extractor.identity, round(part.step_share * (len(rows) + len(empty)))
         return FinderJob(
@@ -286,10 +286,13 @@ class FinderTrainer:
         )
 
     def train(self, studies: Sequence[Sequence[Partition]]) -> list[list[FinderJob]]:
-        """A finder for each partition. Only the first study holds frames without a lesion out: they have no site."""
+        """A finder for each partition. The first study is of every site, and each other leaves one out.
+
+        Frames without a lesion name no site. They may be the left-out one's, so only the first study learns from them.
+        """
         (whole, *without_a_site), every_empty = studies, np.arange(len(self.empty_fold))
         jobs = [[self._job(part, every_empty[self.empty_fold != fold]) for fold, part in enumerate(whole)]]
-        jobs += [[self._job(part, every_empty) for part in _sharing_finders(parts)] for parts in without_a_site]
+        jobs += [[self._job(part, every_empty[:0]) for part in _sharing_finders(parts)] for parts in without_a_site]
         every_job = list({job.folder: job for own in jobs for job in own}.values())
         if left := [job for job in every_job if not job.is_done()]:
             say(f"Training {len(left)} of {len(every_job)} finders. They take longer than the members did.")

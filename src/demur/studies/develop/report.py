@@ -230,7 +230,8 @@ def _found_box_verdicts(found: FoundBoxes | None, unit: Unit) -> list[Verdict]:
     )
     on_empty = Verdict(
         "too_few",
-        "no frame without a lesion was learned from, so these figures hold only where each frame shows one. Unless told so, the model rules no single frame in.",
+        "no frame without a lesion was learned from, so these figures hold only where each frame shows one. "
+        "Unless told so, the model rules no single frame in.",
     )
     if empty:
         boxed = f"of {empty.boxed.of} frames without a lesion, {empty.boxed.count} get a box out of fold"
