@@ -40,7 +40,7 @@ def thyroid(out: Path) -> None:
         run = demur("train", DATA / "tn5000", "--recipe", "thyroid", *FINDS, "--cache", cache, "--out", out / "thyroid")
     study = json.loads((out / "thyroid/metrics.json").read_text())
     figures("Given boxes", study, {})
-    figures("Found boxes", study["found_boxes"], {"auroc": 0.94, "decided": 0.66, "sensitivity": 0.99, "ppv": 0.95})
+    figures("Found boxes", study["found_boxes"], {"auroc": 0.94, "decided": 0.7, "sensitivity": 0.99, "ppv": 0.95})
     boxes("Found boxes", study["found_boxes"]["localisation"], {"overlapping": 0.9})
     check("Study with a cold cache, s", run.seconds)
     check("Study / ConvNeXt-Tiny epoch", run.seconds / convnext_epoch_seconds(study["cases"]), at_most=0.7)
@@ -83,11 +83,12 @@ def breast(out: Path) -> None:
     found = json.loads((out / "breast/metrics.json").read_text())["found_boxes"]
     figures("Breast, out of fold", found, {})
     boxes("Breast, out of fold", found["localisation"], {"boxed": 0.85})
-    check("Empty frames that get a box", found["empty_frames"]["boxed"]["value"])
+    check("Empty frames that get a box", found["empty_frames"]["boxed"]["value"], at_most=0.1)
     check("Empty frames ruled in", found["empty_frames"]["ruled_in"]["value"], at_most=0.03)
     for site in found["sites"]["results"]:
         figures(f"{site['name']}, left out", site, {})
-        boxes(f"{site['name']}, left out", found["localisation_by_site"][site["name"]], {})
+        placed = found["localisation_by_site"][site["name"]]
+        check("  lesions with a good box", placed["overlapping"]["count"] / placed["boxed"]["of"], at_least=0.7)
 
 
 if __name__ == "__main__":

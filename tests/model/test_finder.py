@@ -1,6 +1,7 @@
 """Finding lesions: their own certificate, frames with none or several, and every command on frames with no box."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -8,17 +9,19 @@ import pytest
 import statsmodels.api as sm
 from helpers import TINY, TINY_FINDER, empty_phantom, save_dicom
 from PIL import Image
+from scipy.ndimage import binary_opening
 from scipy.special import expit, logit
 
 import demur
 from demur.data.boxes import Box
-from demur.data.case import CaseCheck
-from demur.data.crop import Crop, LooseCrop
+from demur.data.case import CaseCheck, ViewCheck
+from demur.data.crop import Crop, LooseCrop, VariedFrame, whole_frame
 from demur.errors import InputError
 from demur.io.images.crops import cut
 from demur.model.finder import Proposal, lesions_from
 from demur.model.scoring import Instance, ScoredCase
 from demur.training.crossval import fit_fallback
+from demur.training.finder import _in_each_look
 
 EDGES = list(Box._fields)
 
@@ -208,3 +211,27 @@ def test_adapting_on_boxed_cases_renews_the_thresholds_for_whole_frames_too(find
         ("given", 20),
         ("found", 20),
     ]
+
+
+def test_a_varied_frames_box_is_where_its_lesion_went():
+    box, pixels = Box(150, 60, 210, 100), np.zeros((200, 300), np.uint8)
+    pixels[60:100, 150:210] = 100
+    check, shares = ViewCheck(size=(300, 200), box=box), np.divide([box], (300, 200, 300, 200))
+    moved = _in_each_look(shares, check, 12)[1:, 0]
+    for crop, expected in zip(VariedFrame.of(whole_frame(140), 12), moved, strict=True):
+        shown = cut(Image.fromarray(pixels), box, crop)[..., 0]
+        rows, columns = np.nonzero(binary_opening(shown > 20, np.ones((7, 7))))  # Calipers are thinner.
+        seen = Box(columns.min(), rows.min(), columns.max() + 1, rows.max() + 1)
+        assert seen.overlap(Box(*expected * 140)) > 0.75
+    assert np.ptp(moved, axis=0).min() > 0.1
+
+
+def test_a_finder_that_saw_no_normal_frame_rules_in_only_on_the_users_word(finding, new, tmp_path):
+    folder, frames = shutil.copytree(finding.out / "model", tmp_path / "model"), new.drop(columns=EDGES)
+    card = json.loads((folder / "model.json").read_text())
+    card["finder"]["empty_frames"] = 0
+    (folder / "model.json").write_text(json.dumps(card))
+    model = demur.load(folder)
+    unsure, stated = model.predict(frames), model.predict(frames, each_has_lesion=True)
+    assert "rule_in" in set(stated.tier) & set(model.predict(new).tier)
+    assert unsure.tier.tolist() == stated.tier.replace("rule_in", "review").tolist()

@@ -31,7 +31,7 @@ def tolerance(name):
 @pytest.mark.parametrize("name", ["int8", "fp32", "int8-finder", "fp32-finder", "int8-finder-adapted"])
 def test_a_stored_dinov2_model_gives_its_stored_answers(name, stored_dinov2):
     with threadpool_limits(2, "blas"):  # As when they were stored: format 2's int8 weights depend on it.
-        table = demur.load(stored_dinov2 / name).predict(DINOV2 / "cohort.csv")
+        table = demur.load(stored_dinov2 / name).predict(DINOV2 / "cohort.csv", each_has_lesion=True)
     expected = pd.read_csv(DINOV2 / name / "expected.csv", keep_default_na=False)
     for column in ("probability", "unfamiliarity"):
         assert table[column].to_numpy() == pytest.approx(expected[column], abs=tolerance(name))

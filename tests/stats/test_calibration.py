@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from helpers import calibrated
 from scipy import optimize, special
 from scipy.spatial.distance import mahalanobis
@@ -11,7 +12,7 @@ from sklearn.covariance import OAS
 
 from demur.errors import FitError
 from demur.stats import drift
-from demur.stats.calibration import apply_site_map, calibrate, fit_members, fit_scaling, fit_site_map
+from demur.stats.calibration import apply_site_map, calibrate, fit_members, fit_scaling, fit_site_map, refit_lines
 from demur.stats.familiarity import SITE_CAP, Familiarity, cutoff, site_cutoff
 
 
@@ -106,3 +107,17 @@ def test_em_recovers_a_changed_prevalence():
     rng = np.random.default_rng(0)
     feature = rng.normal(np.where(rng.random(20000) < 0.2, 1, -1))
     assert drift.em_prevalence(special.expit(2 * feature), 0.5) == pytest.approx(0.2, abs=0.015)
+
+
+@pytest.mark.parametrize("free_slope", [True, False])
+def test_lines_refitted_together_are_those_of_statsmodels(free_slope):
+    (label, probability), rng = calibrated(120), np.random.default_rng(1)
+    score, counts = 1.5 * special.logit(probability) + 0.4, rng.multinomial(120, np.full(120, 1 / 120), 6).astype(float)
+    counts[-1] *= label
+    *lines, of_one_class = refit_lines(label, score, counts, (1.0, 0.0), free_slope)
+    design = np.column_stack([score, np.ones(120)])[:, 0 if free_slope else 1 :]
+    for line, weights in zip(lines, counts, strict=False):
+        offset = None if free_slope else score
+        fit = sm.GLM(label, design, sm.families.Binomial(), offset=offset, freq_weights=weights).fit()
+        assert line[-design.shape[1] :] == pytest.approx(fit.params, abs=1e-3)
+    assert np.isnan(of_one_class).all()
