@@ -130,7 +130,8 @@ def pilots(world: World, thresholds: tuple[float, float], sites: int, cases: int
         drawn = rng.integers(len(PLACES), size=cases)
         answers = world.answers(drawn, rng)
         for metric, rate in truth.items():
-            evidence = Trials.of(Arrivals(answers.positive, answers.negative, tiers[drawn]), metric).evidence(rate)
+            trials = Trials.of(Arrivals(answers.positive, answers.negative, tiers[drawn]), metric)
+            evidence = trials.evidence(rate, np.arange(cases))
             for verdict, own in zip(("holds", "fails"), evidence, strict=True):
                 false[f"{metric} {verdict}"] += bool(own.max() >= np.log(20))
     return {name: count / sites for name, count in false.items()}

@@ -117,7 +117,8 @@ class OverrideOptions(Options, kw_only=True):
 
 class RecipeOptions(OverrideOptions, kw_only=True):
     recipe: Annotated[
-        NameOrPath, Help("fast, breast, thyroid, thyroid-best, thyroid-paper, histology, or a TOML file.", "NAME|FILE")
+        NameOrPath,
+        Help("fast, breast, thyroid, thyroid-best, thyroid-paper, histology, slides, or a TOML file.", "NAME|FILE"),
     ] = "fast"
 
 
@@ -146,7 +147,7 @@ class DeviceOptions(Options, kw_only=True):
 
 class LesionOptions(Options, kw_only=True):
     each_has_lesion: Annotated[
-        Switch, Help("Each frame shows a lesion, so a finder that never saw normal frames may rule in.")
+        Switch, Help("Each frame shows a lesion, so a model that never saw normal frames may rule in.")
     ] = False
 
 
@@ -193,7 +194,7 @@ class DemoOptions(ForceOptions, CacheOptions, OverrideOptions):
     out: OutFolder
 
 
-class AuditOptions(ReportOptions, Reading, PositiveOptions, RecipeOptions):
+class AuditOptions(ReportOptions, Reading, SiteOptions, PositiveOptions, RecipeOptions):
     """Find what is wrong with a cohort before training on it."""
 
     cohort: CohortArgument
@@ -210,6 +211,7 @@ class TrainOptions(
     cohort: SitesArgument
     out: OutFolder
     _: KW_ONLY
+    inputs: Annotated[Names, Help("Clinical variables to take beside the image, such as age,sex.", "COLUMNS")] = None
     no_lesion: Annotated[OneCohort | None, Help("Frames without a lesion, for learning to find lesions.", "PATH")] = (
         None
     )

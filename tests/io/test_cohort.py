@@ -67,7 +67,7 @@ def test_among_sites_it_keeps_the_name_that_it_was_read_with(tmp_path):
 
 
 def test_its_options_stay_and_new_ones_are_refused(tmp_path):
-    cohort = read(site(tmp_path / "north", split=list("abbb")), split="b", label_map={"unknown": "NA"})
+    cohort = read(site(tmp_path / "north", split=list("abbb")), split="b", label_map={"cyst": "NA"})
     again = read(cohort)
     assert again.cases.label.tolist() == ["malignant", "benign", ""]
     assert again.in_another_split.tolist() == [True, False, False]

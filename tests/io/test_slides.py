@@ -51,7 +51,11 @@ def test_a_slide_is_one_row_with_heat_maps_and_glass_goes_to_review(model, tmp_p
     table = demur.predict(model, *paths, out=tmp_path / "out.csv").predictions
     assert table.id.tolist() == ["tissue", "glass"] and table.probability.notna().tolist() == [True, False]
     assert (table.tier[1], table.reason[1]) == ("review", "blank")
-    assert {path.name for path in (tmp_path / "out_heatmaps").iterdir()} == {"tissue.png", "tissue.svg"}
+    assert {path.name for path in (tmp_path / "out_heatmaps").iterdir()} == {
+        "tissue.png",
+        "tissue.svg",
+        "tissue.geojson",
+    }
 
 
 def test_a_slide_gets_no_tier_from_a_model_that_rules_out_its_tiles(tmp_path):

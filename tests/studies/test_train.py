@@ -136,7 +136,9 @@ def test_thresholds_are_set_on_the_very_logits_that_predict_gives(rows, tmp_path
     result = demur.train(tmp_path / "m.csv", tmp_path / "run", overrides=settings | {"protocol": "holdout"})
     trainer = trainer_for(tmp_path / "m.csv", "fast", settings | {"protocol": "holdout"}, tmp_path)
     final, predictor = (
-        cross_validated(trainer, partitions(trainer.cases, trainer.recipe, [])).final,
+        cross_validated(
+            trainer, partitions(trainer.cases, trainer.recipe, fold_tests(trainer.cases, trainer.recipe))
+        ).final,
         predictor_of(result.out / "model"),
     )
     scored = list(predictor.score(trainer.cases.cohort.take(final.part.held_out).views))

@@ -194,8 +194,8 @@ def fitted_head(steps_like):
 
 
 def fitted_finder(steps_like):
-    tokens = np.random.default_rng(0).integers(-9, 9, (50, 3, 3, 4), np.int8)
-    boxes = np.tile([0, 0, 0.5, 1], (50, 1, 1))
+    tokens = np.random.default_rng(0).integers(-9, 9, (50, 1, 3, 3, 4), np.int8)
+    boxes = np.tile([0, 0, 0.5, 1], (50, 1, 1, 1))
     settings = Finding(epochs=3, min_steps=1, batch=10)
     return fit_finder(FinderSpec(channels=4, grid=3, width=4), tokens, boxes, settings, 0, CPU, steps_like)
 

@@ -60,6 +60,7 @@ _FIELDS = {
         for edge in Box._fields
     },
     "frame": {"type": "integer", "minimum": 0, "description": "Of a cine. The middle one by default."},
+    "inputs": {"type": "string", "description": 'For a model of clinical inputs: JSON, such as {"age": 61}.'},
     "cropped": {"type": "boolean", "default": False, "description": "With no box: the image is a crop of the lesion."},
     "explain": {"type": "boolean", "default": False},
 }
@@ -72,6 +73,9 @@ class ExplanationImages(BaseModel):
 
     crop: str
     heat: str
+    tiles: list[dict[str, str]] = Field(
+        default=[], description="Of a slide: the `picture` and `place` of its top tiles."
+    )
 
 
 class Prediction(BaseModel):
@@ -148,7 +152,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
     422: {"model": Refusal, "description": "Bad input. The detail names the cause."},
     503: {"model": Refusal, "description": "The queue is full. See Retry-After."},
 }
-_EXAM_FIELDS = {name: _FIELDS[name] for name in (*Box._fields, "frame")} | {
+_EXAM_FIELDS = {name: _FIELDS[name] for name in (*Box._fields, "frame", "inputs")} | {
     "image": {"type": "string", "format": "binary", "description": "Repeat it, and any fields, for each of its files."}
 }
 
@@ -283,15 +287,16 @@ def create_app(
     @app.post("/v1/predict", response_model=Prediction, responses=REFUSALS, openapi_extra=_form_request(_FIELDS))
     async def predict(request: Request) -> JSONResponse:
         """Triage one case. The upload is neither kept nor logged."""
-        form = await read_form(request, "image", *Box._fields, "frame", "cropped", "explain")
+        form = await read_form(request, "image", *Box._fields, "frame", "inputs", "cropped", "explain")
         own = replace(predictor, cropped=form.flag("cropped"))
-        return JSONResponse(await on_a_worker(predict_case, own, form.views(), form.flag("explain")))
+        views = form.views(predictor.card.clinical_inputs)
+        return JSONResponse(await on_a_worker(predict_case, own, views, form.flag("explain")))
 
     @app.post("/v1/exam", response_model=ExamPrediction, responses=REFUSALS, openapi_extra=_form_request(_EXAM_FIELDS))
     async def exam(request: Request) -> JSONResponse:
         """Triage one exam, from all its files. The uploads are neither kept nor logged."""
-        form = await read_form(request, "image", *Box._fields, "frame", most=EXAM_FILES)
-        return JSONResponse(await on_a_worker(predict_exam, predictor, form.views()))
+        form = await read_form(request, "image", *Box._fields, "frame", "inputs", most=EXAM_FILES)
+        return JSONResponse(await on_a_worker(predict_exam, predictor, form.views(predictor.card.clinical_inputs)))
 
     return app
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from PIL import Image
 from pydantic import TypeAdapter
+from scipy.special import expit
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -23,17 +24,21 @@ from demur.addresses import is_loopback
 from demur.data.boxes import Box, checked_box
 from demur.data.case import UNUSABLE, View
 from demur.errors import InputError, LimitError
-from demur.io import limits
+from demur.io import limits, slides
+from demur.io.bags import read_bag
+from demur.io.formats import is_bag
 from demur.io.loading import picture
 from demur.io.tables.cells import Upload
+from demur.io.tables.covariates import named_values
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
 from demur.model.table import Answer, answer_for, as_answered
+from demur.report.slides import background, heat, is_at_hand, top_tiles
 from demur.workers import workers
 
 UPLOAD_BYTES = 128 * 2**20
 _MAX_VIEWS = 16
-_PREVIEW_SIDE = 2560
+_PREVIEW_SIDE, _SLIDE_SIDE = 2560, 1600
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'",
@@ -75,9 +80,18 @@ class Form:
         except ValueError:
             raise InputError(f"{name} is {given[view]!r}, not a number.") from None
 
-    def views(self) -> list[View]:
-        """One for each image. Several are views of one lesion."""
-        views = []
+    def _values(self, inputs: Sequence[str]) -> tuple[str, ...] | None:
+        if not (texts := self.fields.get("inputs")):
+            return None
+        try:
+            (given,) = map(TypeAdapter(dict[str, str | bool | int | float | None]).validate_json, texts)
+        except ValueError:
+            raise InputError('Send inputs once, as a JSON object such as {"age": 61, "sex": null}.') from None
+        return named_values(given, inputs)
+
+    def views(self, inputs: Sequence[str] = ()) -> list[View]:
+        """One for each image. Several are views of one lesion. `inputs` are the model's clinical variables."""
+        views, values = [], self._values(inputs)
         for number, file in enumerate(self.files):
             edges = [edge for name in Box._fields if (edge := self._number(name, number)) is not None]
             frame = self._number("frame", number)
@@ -86,7 +100,9 @@ class Form:
             if frame is not None and not frame.is_integer():
                 raise InputError(f"frame is {frame:g}, not a whole number.")
             box = checked_box(file.name, *edges) if edges else None
-            views.append(View(Path(file.name), None if frame is None else int(frame), box, content=file.content))
+            views.append(
+                View(Path(file.name), None if frame is None else int(frame), box, content=file.content, values=values)
+            )
         return views
 
 
@@ -151,18 +167,48 @@ def _png_uri(image: Image.Image) -> str:
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def explanation(predictor: Predictor, view: View, answer: Answer) -> dict[str, str] | None:
+def _slide_explanation(predictor: Predictor, view: View) -> dict[str, Any] | None:
+    (case,) = predictor.score([[view]], on_workers=False)
+    if not case.tile_maps:
+        return None
+    (tiles,) = case.tile_maps
+    under = background(view, tiles.layout)
+    top = [{"picture": _png_uri(image), "place": place} for image, place in top_tiles(tiles)]
+    return {
+        "crop": _png_uri(under.image),
+        "heat": _png_uri(heat(under, tiles.layout, expit(tiles.log_odds))),
+        "tiles": top,
+    }
+
+
+def explanation(predictor: Predictor, view: View, answer: Answer) -> dict[str, Any] | None:
     """Of a case's first view, in the box that the answer is for."""
     card = predictor.card
     if not answer["predicted_class"]:
         return None
+    if predictor.bags:
+        return _slide_explanation(predictor, view)
     placed = as_answered(view, answer)
     shown = predictor.explainer(placed, [card.classes.index(answer["predicted_class"])], card.explain == "ensemble")
     return {"crop": _png_uri(shown.crop), "heat": _png_uri(shown.heat)} if shown else None
 
 
+def _slide_preview(view: View, side: int) -> dict[str, Any]:
+    """A slide's thumbnail, or the shape of the tissue that a file of features covers."""
+    if not is_bag(view.path):
+        image, (width, height) = slides.thumbnail(view.path, min(side, _SLIDE_SIDE)), slides.slide_size(view.path)
+    elif layout := read_bag(view).layout:
+        image = background(view, layout).image
+        width, height = image.size
+    else:
+        raise InputError(f"{view.path.name} holds features and no coordinates, so there is no picture.")
+    return {"picture": _png_uri(image), "width": width, "height": height, "pixel_aspect": 1, "frame": 0, "frames": 1}
+
+
 def preview(view: View, side: int = _PREVIEW_SIDE) -> dict[str, Any]:
     """The picture as the model decodes it, so that a box drawn on it lands on the same pixels."""
+    if is_bag(view.path) or is_at_hand(view):
+        return _slide_preview(view, side)
     decoded = picture(view)
     image = decoded.image
     width, height = image.size

@@ -55,6 +55,8 @@ class View:
     spacing: tuple[float, float] | None = None
     """A pixel's width and height in millimetres, where a manifest gives them."""
     part: Part | None = None
+    values: tuple[str, ...] | None = None
+    """Its case's clinical variables, for a model that takes some. Empty text is missing."""
     decoded: "Decoded | Exception | None" = field(default=None, compare=False, repr=False)
     """What decoding this frame gave, if its cine has been read already: the picture, or the error."""
 
@@ -94,6 +96,8 @@ class ViewCheck:
     burned_in: bool = False
     panes: tuple[Box, ...] = ()
     """The two halves of a split screen. They are looked for only in a view with no box."""
+    tiles: tuple[int, int, int] = (0, 0, 0)
+    """Of a bag: how many tiles are scored, blurred and marked with pen."""
     digest: str = ""
     """Of the pixels, whatever the file's name and format."""
     file_digest: str = ""

@@ -156,7 +156,7 @@ class Recipe(Strict):
     """`mean` and `std` normalise pixels as the weights expect. Empty is the backbone's own."""
 
     name: str = "fast"
-    method: Literal["heads", "finetune"] = "heads"
+    method: Literal["heads", "finetune", "bags"] = "heads"
     backbone: list[str] = Field(default=["dinov2-small"], min_length=1)
     weights: str = ""
     mean: ChannelMeans = Field(default_factory=list)
@@ -176,6 +176,7 @@ class Recipe(Strict):
     precision: Precision = "auto"
     device: str = "auto"
     find_lesions: bool = False
+    inputs: list[str] = Field(default_factory=list)
     expects: ExpectedExam = ExpectedExam()
     crop: Crop = Crop()
     more_crops: list[Crop] = Field(default_factory=list)
@@ -189,7 +190,7 @@ class Recipe(Strict):
     policy: PolicySettings = PolicySettings()
     wording: Wording = Wording()
 
-    @field_validator("backbone", "mean", "std", mode="before")
+    @field_validator("backbone", "mean", "std", "inputs", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
@@ -204,6 +205,12 @@ class Recipe(Strict):
             )
         if self.find_lesions and (self.method, self.protocol) != ("heads", "cross-fit"):
             raise ValueError("find_lesions needs method=heads and protocol=cross-fit")
+        if self.method == "bags" and (
+            self.protocol != "cross-fit" or trunks > 1 or self.dropout_passes or self.precision == "int8"
+        ):
+            raise ValueError(
+                "method=bags needs protocol=cross-fit, one backbone and crop, no dropout_passes and no int8"
+            )
         if len(set(self.member_seeds)) < len(self.member_seeds):
             raise ValueError("member_seeds repeats a seed, which would give identical members")
         if self.policy.kind == "paper" and self.members * self.passes < 2:

@@ -13,6 +13,8 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", "
 DICOM_SUFFIXES = (".dcm", ".dicom")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi")
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".scn", ".mrxs", ".bif", ".btf", ".tf8")
+BAG_SUFFIXES = (".h5", ".hdf5", ".npy", ".pt")
+"""A slide's features. Other arrays have these suffixes too, so they are cases only where there are no images."""
 VOLUME_SUFFIXES = (".seg.nrrd", ".nrrd", ".nii.gz", ".nii")
 """These are read as masks only."""
 IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *DICOM_SUFFIXES, *VIDEO_SUFFIXES, *SLIDE_SUFFIXES)
@@ -34,7 +36,7 @@ _UNREAD = {
     (".heic", ".heif", ".avif", ".jxl", ".jp2", ".gif", ".psd"): ("a picture in another format", "Save it as PNG."),
     (".czi", ".lif", ".nd2", ".vsi", ".isyntax", ".kfb"): ("a microscope's own format", _AS_PICTURES),
     (".wmv", ".mkv", ".webm", ".mpg", ".mpeg"): ("a video in another format", "Convert it: ffmpeg -i FILE out.mp4"),
-    (".npy", ".npz", ".mat", ".h5", ".hdf5"): ("a file of arrays", "Save each as PNG, or give them to Model.predict."),
+    (".npz", ".mat"): ("a file of arrays", "Save each picture as PNG, or a slide's features as .npy."),
     (".pdf",): ("a PDF document", "Export the images themselves from the archive."),
     (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar"): ("an archive", "Unpack it first."),
     (".xls", ".ods", ".numbers", ".sav", ".dta", ".sas7bdat", ".parquet"): (
@@ -47,7 +49,7 @@ _UNREAD = {
 def known_suffix(path: PurePath) -> str:
     """The end of a name that gives its format, as written. A UID's last part is no suffix."""
     name = path.name.lower()
-    ending = next((own for own in (*IMAGE_SUFFIXES, *VOLUME_SUFFIXES) if name.endswith(own)), "")
+    ending = next((own for own in (*IMAGE_SUFFIXES, *BAG_SUFFIXES, *VOLUME_SUFFIXES) if name.endswith(own)), "")
     return path.name[len(name) - len(ending) :]
 
 
@@ -57,6 +59,10 @@ def stem_of(path: PurePath) -> str:
 
 def is_volume(path: PurePath) -> bool:
     return known_suffix(path).lower() in VOLUME_SUFFIXES
+
+
+def is_bag(path: PurePath) -> bool:
+    return path.suffix.lower() in BAG_SUFFIXES
 
 
 def why_unread(path: Path) -> str:
@@ -115,6 +121,11 @@ def is_dicom(path: Path) -> bool:
 def readable_container(file: IO[bytes], name: str) -> Container:
     """As `container_of`, but a known format that demur does not read is refused, even HEIC or AVIF by another name."""
     container = container_of(file)
+    if container == "other" and is_bag(Path(name)):
+        raise InputError(
+            f"{name} holds arrays, and no picture. A slide's features need a model of the recipe slides that was "
+            "trained on such files. Save a picture as PNG."
+        )
     if container == "other" and (reason := why_unread(Path(name + _STILL_BRANDS.get(head_of(file)[8:12], "")))):
         raise InputError(f"{name} is {reason}")
     return container

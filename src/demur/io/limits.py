@@ -5,6 +5,7 @@ from pathlib import Path
 from demur.errors import LimitError
 
 PIXELS = 80_000_000
+BAG_NUMBERS = 2**30
 FRAMES = 10_000
 ROWS = 5_000_000
 XML_BYTES = 10 * 2**20

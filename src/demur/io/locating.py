@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from demur.errors import InputError, option
-from demur.io.formats import IMAGE_SUFFIXES, is_dicom, is_volume, stem_of
+from demur.io.formats import IMAGE_SUFFIXES, is_bag, is_dicom, is_volume, stem_of
 from demur.io.rows import ReadOptions
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
@@ -164,7 +164,8 @@ class _Index:
             return []
         named = self._by_name.get(parts[-1]) or self._by_name.get(_as_number(parts[-1]), [])
         inside = (path for path in named if tuple(map(_folded, path.parts[-len(parts) : -1])) == parts[:-1])
-        return [path for path in inside if self._accepts(path)]
+        accepted = [path for path in inside if self._accepts(path)]
+        return [path for path in accepted if not is_bag(path)] or accepted
 
 
 def _search(index: _Index, names: Sequence[str], foreign: bool) -> list[list[Path]]:
@@ -213,7 +214,7 @@ def locate(
     if 2 * sum(there) > sum(map(bool, names)) or not any(names) or not (given or near):
         return as_written
     files = files_under(folder, _DEPTH) if given else _nearby_files(folder)
-    index = _Index(files, lambda path: is_image(path) or (masks and is_volume(path)))
+    index = _Index(files, lambda path: is_image(path) or (is_volume(path) if masks else is_bag(path)))
     absolute = all(PureWindowsPath(name).anchor for name in names if name)
     found = _search(index, names, foreign=bool(given) or (from_a_tool and absolute))
     if not given:

@@ -14,7 +14,9 @@ from demur.io.tables.table import key
 from demur.progress import Notices
 
 NAME_LENGTH, DESCRIPTION_LENGTH = 60, 240
-_MOST_SITES = 50
+FEW_SITES = 8
+"""Past this many, sites are left out in groups, and are named one by one only in tables."""
+_MOST_SITES = 200
 _FEWEST_RECURRING = 10
 
 
@@ -129,4 +131,7 @@ def ids_restart_at_sites(sites: Sequence[str], patients: Sequence[str], notices:
 
 def sites_in_words(sites: Sequence[str]) -> str:
     counts = sorted(Counter(sites).items())
+    if len(counts) > FEW_SITES:
+        sizes = [count for _, count in counts]
+        return f"There are {len(counts)} sites, with {min(sizes):,} to {max(sizes):,} cases each."
     return f"Sites, with their cases: {', '.join(f'{name} ({count:,})' for name, count in counts)}."

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -28,6 +29,10 @@ _CELL = 8
 """Tissue is judged on this many pixels along each side of a tile."""
 _BLOCK_PIXELS = 2048
 _MIN_CHROMA = 15
+_LEAST_DETAIL = 2.5
+"""The mean size of the Laplacian over a tile's tissue. Sharp H&E tiles have 5 or more."""
+_MOST_INK = 0.2
+TILE_FAULTS = ("blurred", "pen_marked")
 
 
 class SlideSetupError(DemurError):
@@ -101,6 +106,18 @@ def read_tile(path: Path, tile: Tile) -> Image.Image:
         return _read(slide, tile.x, tile.y, (tile.side, tile.side), (tile.pixels, tile.pixels))
 
 
+def tile_fault(tile: Image.Image) -> str:
+    """One of `TILE_FAULTS`, or nothing. Ink is dark green, blue or black. H&E is none of those, and glass is pale."""
+    pixels = np.asarray(tile.convert("RGB"), np.float32)
+    red, green, blue = np.moveaxis(pixels, 2, 0)
+    coloured = (green - red > 25) | ((blue - red > 80) & (green >= red))
+    ink = (coloured & (red < 120)) | (pixels.max(axis=2) < 45)
+    if ink.mean() > _MOST_INK:
+        return "pen_marked"
+    detail = np.abs(scipy.ndimage.laplace(pixels.mean(axis=2)))[np.ptp(pixels, axis=2) >= _MIN_CHROMA]
+    return "blurred" if detail.sum() <= _LEAST_DETAIL * len(detail) else ""
+
+
 def tile_side(view: View, tiling: Tiling) -> int:
     """A tile's side in pixels of the finest level."""
     with _opened(view.path) as slide:
@@ -158,13 +175,14 @@ def tile_views(view: View, tiling: Tiling) -> Iterator[View]:
         yield replace(view, box=None, tile=Tile(int(x), int(y), side, tiling.tile))
 
 
-def thumbnail(path: Path, side: int, longest: int = 900) -> Image.Image:
-    """A small picture that covers exactly the grid of tiles."""
-    rows, columns = grid_shape(path, side)
-    cell = max(1, longest // max(rows, columns))
-    canvas = Image.new("RGB", (columns * cell, rows * cell), "white")
-    for column, row, block in _blocks(path, side, cell):
-        canvas.paste(block, (column * cell, row * cell))
+def thumbnail(path: Path, longest: int) -> Image.Image:
+    """The whole slide, at about `longest` pixels along its longer side."""
+    size = slide_size(path)
+    side = math.ceil(max(size) * _CELL / longest)
+    width, height = (math.ceil(own * _CELL / side) for own in size)
+    canvas = Image.new("RGB", (width, height), "white")
+    for column, row, block in _blocks(path, side, _CELL):
+        canvas.paste(block, (column * _CELL, row * _CELL))
     return canvas
 
 

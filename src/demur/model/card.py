@@ -10,7 +10,9 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import Field, field_validator, model_validator
 
+from demur.data.bags import Encoder
 from demur.data.base import Strict
+from demur.data.covariates import Covariates
 from demur.data.crop import MaskCases, Tiling
 from demur.data.expected import ExpectedExam
 from demur.data.performance import Performance, Record
@@ -104,6 +106,7 @@ class Certificate(Strict):
     calibrations: list[Scaling]
     fallback: list[float] | None = None
     """The logits that stand in for a found box's own, as far as that box is in doubt."""
+    covariates: Covariates | None = None
     site_map: SiteMap | None = None
     gate: Gate
     policy: Policy
@@ -130,6 +133,8 @@ class Inputs(Strict):
     mask_cases: MaskCases
     slides: Tiling
     expects: ExpectedExam = ExpectedExam()
+    encoder: Encoder | None = None
+    """What makes the vectors of a model of bags: its own trunk, or if it has none, the user's."""
 
 
 class Finder(Strict):
@@ -235,6 +240,16 @@ class ModelCard(Strict):
         others = {(own.scope.unit, own.scope.boxes): own.closed() for own in reversed(self.certificates)}
         kept = [own for kind, own in others.items() if kind not in kinds]
         return self.model_copy(update={"certificates": [*renewed, *kept]})
+
+    @property
+    def clinical_inputs(self) -> list[str]:
+        """The columns that it takes beside the image."""
+        covariates = self.certificate.covariates
+        return [own.name for own in covariates.variables] if covariates else []
+
+    @property
+    def positive_indices(self) -> list[int]:
+        return [self.classes.index(name) for name in self.positive]
 
     @property
     def finds_lesions(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from demur.data.boxes import Box
 from demur.data.case import View
+from demur.data.covariates import Covariates
 from demur.data.policy import Policy, Scaling, SiteMap
 from demur.model.aggregators import AGGREGATORS, lesion_means
 from demur.model.card import JOINED, Boxes, Certificate, ModelCard, Scope
@@ -39,6 +40,8 @@ class Region(NamedTuple):
     size_mm: float = np.nan
     """The lesion's longest side, in whichever view shows it largest."""
     view: View | None = None
+    tiles: tuple[int, ...] = (0, 0, 0)
+    """How many of a slide's are scored, blurred and marked with pen."""
 
     @property
     def image(self) -> str:
@@ -131,14 +134,15 @@ def with_doubt(logits: Floats, confidence: Floats, fallback: Sequence[float] | F
 def _region(case: ScoredCase, place: int) -> Region:
     instance = case.instances[place]
     view, confidence = instance.view, instance.confidence if case.boxes == "found" else np.nan
+    tiles = tuple(map(sum, zip((0, 0, 0), *(own.tiles for own in case.check.views), strict=True)))
     if case.no_lesion or not (view and instance.check):
-        return Region("none", confidence=confidence)
+        return Region("none", confidence=confidence, tiles=tiles)
     of_lesion = (own.check for own in case.instances if own.lesion == instance.lesion)
     size = max((own.size_mm for own in of_lesion if own and own.size_mm), default=np.nan)
     if case.boxes == "found":
         return Region("found", view.box, view.frame, confidence, size_mm=size, view=view)
     box = instance.check.box if view.box else None
-    return Region("given" if box else "none", box, size_mm=size, view=view)
+    return Region("given" if box else "none", box, size_mm=size, view=view, tiles=tiles)
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,7 @@ class Calibration:
     positive: Sequence[int]
     scalings: Sequence[Scaling]
     fallback: Sequence[float] | None
+    covariates: Covariates | None = None
 
     def members(self, logits: Floats) -> Floats:
         """`(cases, members)`: each member's probability of the positive classes."""
@@ -167,6 +172,8 @@ class Calibration:
         confidence = np.array([own.confidence for own in case.instances])
         if self.fallback is not None:
             logits = with_doubt(logits, confidence[:, None, None], self.fallback)
+        if self.covariates:
+            logits = logits + self.covariates.offset(case.values)
         lesion = np.array([own.lesion for own in case.instances])
         aggregate = AGGREGATORS[self.scope.aggregator](logits, lesion, confidence, self._risk)
         region = _region(case, aggregate.deciding)
@@ -191,6 +198,8 @@ class Calibration:
             return case.no_lesion or "unreadable"
         if case.kind != (self.scope.unit, self.scope.boxes):
             return "no_certificate"
+        if self.covariates and (reason := self.covariates.objection(case.values)):
+            return reason
         # An exam's certificate counts the cancers in which nothing was found, and an image's does not.
         return self._contradicted(case, logits) if case.parts else case.no_lesion
 
@@ -221,8 +230,8 @@ class Decider:
 
     @classmethod
     def of(cls, card: ModelCard, certificate: Certificate) -> "Decider":
-        positive = [card.classes.index(name) for name in card.positive]
-        calibration = Calibration(certificate.scope, positive, certificate.calibrations, certificate.fallback)
+        fitted = certificate.calibrations, certificate.fallback, certificate.covariates
+        calibration = Calibration(certificate.scope, card.positive_indices, *fitted)
         gate, in_force = certificate.gate.limit, certificate.in_force
         return cls(card.classes, calibration, gate, certificate.policy, certificate.site_map, in_force)
 

@@ -105,6 +105,7 @@ def joined_case(parts: Sequence[ScoredCase], unit: Unit, familiarity: Familiarit
     objection = _objection(frames, usable, bool(with_lesions))
     nothing = Instance(None, np.full_like(frames[0].instances[0].logits, np.nan), confidence=np.nan)
     case = ScoredCase(check, [nothing], frames[0].embeddings[:1] * np.nan, boxes, "", objection, unit, parts)
+    case = replace(case, values=parts[0].values)
     if check.status or not usable:
         return case
     searched = [frame.embeddings for frame in usable if frame.no_lesion == "no_lesion_found"]

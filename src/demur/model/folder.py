@@ -160,6 +160,8 @@ def open_scorer(folder: Path, card: ModelCard, network: StoredNetwork, runtime: 
                 f"It was made with {card.provenance.libraries}."
             ) from None
 
+    if not network.trunks:
+        return scorer_in(PLAIN), []
     if runtime == INT8 and dinov2.int8_available() and agrees_in_int8(card, scorer := scorer_in(INT8)):
         return scorer, []
     check_probe(folder, card, scorer := scorer_in(PLAIN))

@@ -15,6 +15,7 @@ from demur.io.images.pixels import Pixels
 from demur.model.cache import Cache, cache_key, read_sealed, write_sealed
 from demur.model.engine import dinov2, old_formats
 from demur.model.engine.graph import Array, Forward, Session, graph_file, onnx_runtime, with_weights
+from demur.model.pooling import BagHead
 from demur.model.runtime import Runtime
 from demur.model.specs import HeadSpec, Member, TrunkSpec
 
@@ -94,6 +95,8 @@ class FrozenHeads:
 
 
 def _without_graph(spec: HeadSpec, file: Path) -> Forward:
+    if spec.kind == "bag":
+        return BagHead.load(file).forward
     if spec.kind == "tokens":
         return old_formats.token_head(spec, file)
     from demur.training.nets.network import torch_head

@@ -22,8 +22,10 @@ from demur.files import file_digest
 from demur.io.loading import distinct_frames
 from demur.io.reading import Purpose, Source, read_cohort
 from demur.io.rows import ReadOptions
-from demur.io.sites import Naming
+from demur.io.sites import Naming, in_a_row
 from demur.io.slides import is_slide
+from demur.io.tables.covariates import with_values
+from demur.model.bags import BagReader, BagScorer
 from demur.model.cache import Cache
 from demur.model.card import Arithmetic, Boxes, Certificate, ModelCard, Unit, arithmetic_of
 from demur.model.decide import Decider, Decisions, Measured, lesion_distances
@@ -37,7 +39,7 @@ from demur.progress import Notices, track
 from demur.stats.arrays import Bools
 from demur.stats.familiarity import Familiarity
 
-_CHUNK = 256
+_CHUNK, _SLIDES_CHUNK = 256, 16
 RANDOM_WEIGHTS = "This model's trunk started from random weights, not pretrained ones. It is for tests only."
 
 
@@ -56,6 +58,8 @@ class Predictor:
     """Images with no box are crops of the lesion already."""
     each_has_lesion: bool = False
     """Each frame that is searched is known to show a lesion."""
+    bags: tuple[BagReader, BagScorer] | None = None
+    """How a model of slides scores its cases."""
 
     @classmethod
     def load(cls, path: Path, device: str = "auto", precision: str = "auto") -> "Predictor":
@@ -67,7 +71,11 @@ class Predictor:
         model_id, finder = file_digest(path / CARD_FILE)[:16], LesionFinder.load(path, card, scorer.runtime)
         check = partial(check_in_torch, path, card, network)
         explainer = Explainer(network, scorer.runtime, card.certificate.calibrations, check)
-        return cls(path, model_id, card, explainer, familiarity, scorer, finder, notices)
+        bags = None
+        if encoder := card.inputs.encoder:
+            reader = BagReader(encoder, next(iter(scorer.extractors), None), card.inputs.slides)
+            bags = reader, BagScorer.load(network.head_files, familiarity, card.positive_indices)
+        return cls(path, model_id, card, explainer, familiarity, scorer, finder, notices, bags=bags)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -103,6 +111,8 @@ class Predictor:
         return [self.certificate_for(*kind) for kind in self.card.kinds]
 
     def with_cache(self, cache: Cache) -> "Predictor":
+        if self.bags:
+            return replace(self, bags=(replace(self.bags[0], cache=cache), self.bags[1]))
         finder = self.finder and replace(
             self.finder, extractor=self.finder.extractor.with_cache(cache, cache.limit / 2)
         )
@@ -172,10 +182,21 @@ class Predictor:
 
     def scope_notices(self, cases: Iterable[ScoredCase]) -> list[str]:
         """Why any of these cases have no certificate, and how to get them one."""
-        decidable = (case for case in cases if not (case.check.status or case.objection or case.no_lesion == "no_box"))
+        decidable = [case for case in cases if not (case.check.status or case.objection or case.no_lesion == "no_box")]
         kinds = dict.fromkeys(case.kind for case in decidable)
         covered = "; ".join(str(own.scope) for own in self.card.certificates if own.in_force)
-        notices = []
+        notices, covariates = [], self.card.certificate.covariates
+        if covariates and any(covariates.objection(case.values) for case in decidable):
+            notices.append(
+                f"The model takes {in_a_row(self.card.clinical_inputs)} beside the image. A case goes to review if "
+                "none came with it, if one is far from those of training, or if one is missing that never was there."
+            )
+        if not self.bags and any(case.unit == "slide" for case in decidable):
+            tiling = self.card.inputs.slides
+            notices.append(
+                f"Slides are read as tiles of {tiling.tile} px at {tiling.mpp:g} microns per pixel, as the model's "
+                "recipe says. If it learned from tiles of another scale, its probabilities mean little."
+            )
         for certificate in (self.certificate_for(*kind) for kind in kinds):
             unit, way_on = certificate.scope.unit, "demur adapt earns one from labelled cases of that kind"
             if unit in ("exam", "patient"):
@@ -224,7 +245,11 @@ class Predictor:
                 f"{unnamed} cases name a lesion but no patient, so they may be views of another case. If cells "
                 "were merged, fill the patient down."
             )
-        return joined(cohort, purpose.per, purpose.positive, purpose.classes)
+        cohort, covariates = (
+            joined(cohort, purpose.per, purpose.positive, purpose.classes),
+            self.card.certificate.covariates,
+        )
+        return with_values(cohort, self.card.clinical_inputs, covariates.variables) if covariates else cohort
 
     def known_outcomes(self, cohort: Cohort, notices: Notices) -> dict[str, bool]:
         names = class_names(cohort.cases.label)
@@ -236,6 +261,10 @@ class Predictor:
     def score(
         self, cases: Iterable[Sequence[View]], fingerprint: bool = False, on_workers: bool = True
     ) -> Iterator[ScoredCase]:
+        if self.bags:
+            read, scorer = self.bags
+            yield from (scorer.score(read(view, on_workers) for view in views) for views in cases)
+            return
         for are_joined, run in groupby(cases, lambda views: views[0].part is not None):
             if are_joined:
                 yield from (self._score_exam(views, fingerprint, on_workers) for views in run)
@@ -257,7 +286,7 @@ class Predictor:
             is_whole_cine = case.check.middle_frame and len(views) == 1 and not views[0].box
             if is_whole_cine and not self.needs_box and case.check.status != "unreadable":
                 case = self._score_cine(views[0], case.check, fingerprint, on_workers)
-            yield case
+            yield replace(case, values=views[0].values)
 
     def _score_cine(self, view: View, middle: CaseCheck, fingerprint: bool, on_workers: bool) -> ScoredCase:
         """It is known by its middle frame, or by its first that is not blank."""
@@ -290,9 +319,10 @@ class Predictor:
         notices.add(*self.box_notices(cohort.has_box, option("cropped", True)))
         scored = track(self.score(cohort.views, fingerprint), "Predicting", len(cohort))
         readable, problems = False, []
-        for number, cases in enumerate(batched(scored, _CHUNK)):
+        chunk = _SLIDES_CHUNK if self.bags else _CHUNK
+        for number, cases in enumerate(batched(scored, chunk)):
             checks = [case.check for case in cases]
-            problems += file_problems(cohort.cases.id[number * _CHUNK : (number + 1) * _CHUNK], checks)
+            problems += file_problems(cohort.cases.id[number * chunk : (number + 1) * chunk], checks)
             readable |= any(own.check.status != "unreadable" for case in cases for own in case.parts or [case])
             notices.add(*set_aside_notices(cases))
             yield cases

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from demur.data.bags import Layout
 from demur.data.case import CaseCheck, View, ViewCheck
 from demur.data.crop import Crop, Tiling
 from demur.data.expected import ExpectedExam
@@ -18,7 +19,7 @@ from demur.io.slides import expand
 from demur.model.cache import Cache
 from demur.model.card import Boxes, Unit
 from demur.model.networks import Extractor, FrozenHeads, FrozenTrunk, StoredNetwork, frozen_heads, frozen_trunk
-from demur.model.runtime import Runtime
+from demur.model.runtime import PLAIN, Runtime
 from demur.model.specs import TrunkSpec
 from demur.stats.arrays import Floats
 from demur.workers import parallel_map
@@ -59,6 +60,14 @@ class Instance(NamedTuple):
     check: ViewCheck | None = None
 
 
+class TileMap(NamedTuple):
+    """Each tile of a slide, with the log odds, before calibration, of a slide made of such tiles."""
+
+    view: View
+    layout: Layout
+    log_odds: Floats
+
+
 @dataclass(frozen=True)
 class ScoredCase:
     """All that the statistics ever see of the networks."""
@@ -77,6 +86,9 @@ class ScoredCase:
     """What was joined: an exam's images, or a cine's frames."""
     background: float = 0.0
     """The unfamiliarity of its frames that show no lesion, after their leeway."""
+    tile_maps: Sequence[TileMap] = ()
+    values: tuple[str, ...] | None = None
+    """Its clinical variables, as its views have them."""
 
     @property
     def unit(self) -> Unit:
@@ -167,12 +179,13 @@ class Scorer:
 
     @property
     def runtime(self) -> Runtime:
-        return self.extractors[0].runtime
+        """A model of features has no trunk."""
+        return self.extractors[0].runtime if self.extractors else PLAIN
 
     def with_cache(self, cache: Cache) -> "Scorer":
         """One cohort may fill the cache, and no more."""
-        room = cache.limit / len(self.extractors)
-        return replace(self, extractors=[extractor.with_cache(cache, room) for extractor in self.extractors])
+        own = [extractor.with_cache(cache, cache.limit / len(self.extractors)) for extractor in self.extractors]
+        return replace(self, extractors=own)
 
     def unscored(self) -> tuple[Floats, Floats]:
         members = self.readout.members

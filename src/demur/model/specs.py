@@ -33,9 +33,9 @@ class TrunkSpec(Strict):
 
 
 class HeadSpec(Strict):
-    """`tokens` reads the whole feature map, and `pooled` its mean. `passes` above 0 is MC dropout."""
+    """`tokens` reads the whole feature map, `pooled` its mean, and `bag` a slide. `passes` above 0 is MC dropout."""
 
-    kind: Literal["tokens", "pooled"]
+    kind: Literal["tokens", "pooled", "bag"]
     channels: int
     grid: int
     classes: int

@@ -53,6 +53,9 @@ def answer_columns(decisions: Decisions, card: ModelCard) -> dict[str, NDArray[A
         columns |= {
             f"probability_{name}": column for name, column in zip(card.classes, decisions.by_class.T, strict=True)
         }
+    if card.inputs.encoder:
+        counts = np.array([own.tiles for own in decisions.region]).T
+        columns |= dict(zip(("tiles", "blurred_tiles", "pen_marked_tiles"), counts, strict=True))
     if card.inputs.trained_on_boxes:
         columns["size_mm"] = decisions.size_mm.round(1)
     return columns | (_box_columns(decisions) if card.finds_lesions else {})
@@ -112,7 +115,7 @@ def table_in_input_order(
 def _plain(value: Any) -> Any:
     if isinstance(value, np.floating):
         return float(value) if np.isfinite(value) else None
-    return value
+    return int(value) if isinstance(value, np.integer) else value
 
 
 def answer_for(predictor: Predictor, views: Sequence[View], case: ScoredCase, cropped_option: str) -> Answer:

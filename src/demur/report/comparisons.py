@@ -1,13 +1,14 @@
 """What a report says of subgroups, of sites, and of the model beside a reader or another score."""
 
 from functools import partial
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from demur.data.performance import Interval
-from demur.io.sites import in_a_row
+from demur.io.sites import FEW_SITES, in_a_row
 from demur.report.figures import BLUE, GREEN, GREY, ORANGE, panels, thinned
 from demur.report.findings.breakdown import (
     Breakdown,
@@ -37,6 +38,7 @@ _STRATEGIES: dict[StrategyName, str] = {
 }
 
 _STANDINGS = {"holds": "holds", "fails": "fails", "too_few": "too few to tell", "closed": "closed"}
+_LONGEST_NAME = 40
 _LIMITS = {"auroc": (0.5, 1.0), "calibration_slope": (0.0, 2.5), "observed_expected": (0.0, 2.5)}
 
 
@@ -155,9 +157,9 @@ def _bar(axis: "Axes", row: int, found: Interval | None, colour: str, mark: str)
 
 def _forest(found: Sites) -> "Figure":
     sites, predicts = found.results, any(own.new_site for own in found.pooled.values())
-    titles = [f"{site.name} (n = {site.cases})" for site in sites]
+    titles = [f"{shorten(site.name, _LONGEST_NAME, placeholder='…')} (n = {site.cases})" for site in sites]
     titles += ["Mean over sites"] * bool(found.pooled) + ["A new site"] * predicts
-    figure, axes = panels(len(POOLED), 1.1 + 0.32 * len(titles))
+    figure, axes = panels(len(POOLED), 1.1 + (0.32 if len(sites) <= FEW_SITES else 0.19) * len(titles))
     for axis, (metric, scale) in zip(axes, POOLED.items(), strict=True):
         own = [getattr(site.metrics, metric) for site in sites]
         for row, value in enumerate(own):
@@ -213,6 +215,8 @@ def sites_section(found: Sites | None) -> Section:
             "Each site was scored by members, calibration, a gate and thresholds from the other sites alone. That "
             "tests the recipe; the final model has learned from them all. The worst site is first."
         )
+        if len(found.results) > FEW_SITES:
+            opening += " Sites were left out in groups. Among so many, about one verdict in twenty may fail by chance."
     header = ["Site", "Cases (positive)", "AUROC", "Calibration slope", "Observed : expected", "Calibration", "Decided"]
     target_header = ["Site", "Target", "Threshold", "Observed (95% CI)", "Verdict"]
     targets = [row for site in found.results for row in _target_rows(site)]

@@ -7,6 +7,7 @@ from demur.data.crop import Crop
 from demur.data.performance import Counts
 from demur.data.policy import Tier
 from demur.errors import option
+from demur.io.sites import in_a_row
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.study import Characteristics, CohortDescription, Study
 from demur.report.page import Block, Bullets, Section, Table
@@ -95,8 +96,18 @@ def _crop_in_words(crop: Crop) -> str:
     return ", ".join([f"{crop.size} px", f"{percent(crop.margin)} margin", crop.resize, *used])
 
 
+def _input_in_words(card: ModelCard) -> str:
+    crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
+    text = f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {crops}."
+    if card.inputs.encoder:
+        text = f"{'Slides, which it turns into' if card.trunks else 'Files of features, with'} {card.inputs.encoder}."
+    return f"{text} Beside it: {', '.join(card.clinical_inputs)}." if card.clinical_inputs else text
+
+
 def _networks_in_words(card: ModelCard) -> str:
     head = card.members[0].head
+    if head.kind == "bag":
+        return f"{len(card.members)} members, each of which adds a score of the mean tile to one of the top tiles."
     trunks = dict.fromkeys(f"{trunk.architecture} ({trunk.source})" for trunk in card.trunks)
     text = f"{len(card.members)} {'heads on frozen' if head.kind == 'tokens' else 'fine-tuned'} {', '.join(trunks)}"
     return f"{text}, with {head.passes} dropout passes each." if head.passes else f"{text}."
@@ -119,7 +130,6 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     """The model in plain words, for reports and for the web page."""
     certificate, recipe, terms = card.certificate, card.provenance.recipe_outline, Terms.of(card)
     gate, site_map, words = certificate.gate, certificate.site_map, UnitWords(certificate.scope.unit).text
-    crops = "; ".join(dict.fromkeys(_crop_in_words(trunk.crop) for trunk in card.trunks))
     classes = ", ".join(map(terms.shown, card.classes))
     source = "held-out" if recipe.protocol == "holdout" else "out-of-fold"
     method = f"{recipe.folds} folds, thresholds from {source} cases, calibration: {recipe.calibration}"
@@ -127,7 +137,7 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
     rows = [
         ("Name", f"{card.name}. {card.about.description}".strip()),
         ("Task", f"Triage among the classes {classes}. Positive: {terms.positive_class}."),
-        ("Input", f"{'A box round the lesion' if card.inputs.trained_on_boxes else 'The whole image'}: {crops}."),
+        ("Input", _input_in_words(card)),
         ("Networks", _networks_in_words(card)),
         ("Trained on", _trained_on(card, terms)),
         ("Method", f"Recipe {recipe.name}: {method}, seed {card.seed}."),
@@ -140,7 +150,8 @@ def card_rows(card: ModelCard) -> list[tuple[str, str]]:
         rows.append(
             ("Adapted", f"From the model with id {adapted.parent}, on {adapted.patients} {where}, with {line}.")
         )
-    limits = "It sees the image alone, and speaks only for cases like those that set its thresholds."
+    seen = in_a_row(["the image", *card.clinical_inputs])
+    limits = f"It sees {seen} alone, and speaks only for cases like those that set its thresholds."
     limits += f" {label_scope(certificate.policy)}"
     if (unit := certificate.scope.unit) in WHOLE:
         limits += f" Each {unit} gets one answer from all of the images, and no one image or lesion is certified."

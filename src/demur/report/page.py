@@ -7,8 +7,9 @@ import base64
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -118,6 +119,19 @@ def _is_shown(block: Block) -> bool:
     return bool(block.pictures if isinstance(block, Gallery) else block.rows if isinstance(block, Table) else block)
 
 
+def _with_distinct_charts(sections: Sequence[Section]) -> list[Section]:
+    """A chart is found by its name, so a repeated one gets a number."""
+    uses = Counter[str]()
+
+    def named(block: Block) -> Block:
+        if not isinstance(block, Chart):
+            return block
+        uses[block.name] += 1
+        return block if uses[block.name] == 1 else replace(block, name=f"{block.name}-{uses[block.name]}")
+
+    return [Section(section.title, list(map(named, section.blocks))) for section in sections]
+
+
 def _distinct(header: Sequence[str]) -> list[str]:
     return [f"{cell} ({at})" if cell in header[:at] else cell or "Item" for at, cell in enumerate(header)]
 
@@ -152,7 +166,7 @@ def _summary_page(template: Template, summary: Summary, words: Callable[[str], s
 
 def write_report(report: Report, notices: Sequence[str], folder: Path) -> None:
     kept = (Section(part.title, list(filter(_is_shown, part.blocks))) for part in report.sections)
-    sections = [section for section in kept if section.blocks]
+    sections = _with_distinct_charts([section for section in kept if section.blocks])
     (folder / "figures").mkdir(exist_ok=True)
     charts = (block for section in sections for block in section.blocks if isinstance(block, Chart))
     environment = Environment(

@@ -2,7 +2,7 @@
 
 from demur.data.performance import Headline, Interval, Performance, Rates, Standing
 from demur.data.policy import Policy, SiteMap, Tier, TierName
-from demur.io.sites import in_a_row
+from demur.io.sites import FEW_SITES, in_a_row
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.breakdown import AddedValue, Breakdown, Comparison, ReaderStudy
 from demur.report.findings.performance import FrozenTest, TargetCheck
@@ -187,10 +187,35 @@ def _pooled_verdict(found: Sites) -> Verdict:
     return Verdict("info", f"{text} At a new site like these, expect {reach} (a 95% prediction interval).")
 
 
+def _at_many_sites(found: Sites) -> list[Verdict]:
+    """Counts in place of names."""
+    unseen, verdicts = " that the model had not seen" if found.left_out else "", []
+    for name, own in found.targets.items():
+        if own.judged:
+            text = (
+                f"{TIER_NAMES[name]} met its target at {own.met} of the {own.judged} sites{unseen} where it could be "
+            )
+            text += f"judged. It is shown to fail at {own.fails}."
+            verdicts.append(Verdict("fails" if own.fails else "info", text))
+    if off := [site.name for site in found.results if site.calibration.verdict == "fails"]:
+        text = f"The calibration fails at {len(off)} of {len(found.results)} sites: {in_a_row(off)}."
+        verdicts.append(Verdict("fails", text))
+    if found.auroc:
+        verdicts.append(
+            Verdict("info", f"With each case's site left out of training, AUROC is {estimate(found.auroc)}.")
+        )
+    if found.untested:
+        why = next(iter(found.untested.values()))
+        verdicts.append(Verdict("too_few", f"{in_a_row(list(found.untested))} could not be left out. {why}"))
+    return [*verdicts, _pooled_verdict(found)]
+
+
 def site_verdicts(found: Sites | None) -> list[Verdict]:
     """Each site's failures, then how the sites rank."""
     if found is None:
         return []
+    if len(found.results) + len(found.untested) > FEW_SITES:
+        return _at_many_sites(found)
     how = ", left out of training" if found.left_out else ""
     verdicts = [Verdict("fails", f"At {site.name}{how}: {failures(site)}") for site in found.results if failures(site)]
     defined = (site for site in found.results if site.metrics.auroc.value is not None)

@@ -72,6 +72,26 @@ def fit_members(logits: Floats, classes: Ints, method: CalibrationMethod, passes
     return [fit_scaling(logits[:, at : at + passes], classes, method) for at in range(0, logits.shape[1], passes)]
 
 
+def fit_offsets(logits: Floats, design: Floats, classes: Ints) -> Floats:
+    """`(columns, classes)` weights, such that `logits + design @ weights` is best after scaling.
+
+    `logits` is `(cases, classes)`. A unit normal prior pulls the weights toward 0.
+    """
+    width, columns, onehot = logits.shape[1], design.shape[1], np.eye(logits.shape[1])[classes]
+
+    def loss(theta: Floats) -> tuple[float, Floats]:
+        scale, bias, weights = theta[0], theta[1 : 1 + width], theta[1 + width :].reshape(columns, width)
+        log_probability = log_softmax(scale * logits + bias + design @ weights, axis=1)
+        residual = np.exp(log_probability) - onehot
+        gradient = [[np.sum(residual * logits)], residual.sum(axis=0), (design.T @ residual + 2 * weights).ravel()]
+        return -np.sum(log_probability * onehot) + np.sum(weights**2), np.concatenate(gradient)
+
+    start = np.append(1.0, np.zeros(width * (1 + columns)))
+    bounds = [_SLOPE_LIMITS] + [(-np.inf, np.inf)] * (len(start) - 1)
+    theta = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+    return np.asarray(theta[1 + width :].reshape(columns, width) / theta[0])
+
+
 def calibrate(logits: Floats, scalings: Sequence[Scaling]) -> Floats:
     """Calibrated `(cases, members, classes)` probabilities."""
     passes = logits.shape[1] // len(scalings)

@@ -39,7 +39,7 @@ class Familiarity:
     def _whitened(self, embeddings: Floats) -> Floats:
         # For a few cases BLAS's threads would spin on cores that the networks need, so they get a plain loop.
         centred = embeddings.astype(np.float32) - self.mean
-        return np.asarray(np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 256), dtype=float)
+        return np.asarray(np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 16), dtype=float)
 
     def distance(self, embeddings: Floats) -> Floats:
         """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""

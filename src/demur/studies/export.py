@@ -373,6 +373,10 @@ def export(options: ExportOptions) -> Result:
     """Write `out`, and any finder beside it, but only if ONNX Runtime gives the model's own answers with them."""
     model = predictor_of(options.model, "cpu", options.precision, each_has_lesion=options.each_has_lesion)
     card, paths = model.card, [new_file(options.out, [model.path], options.force)]
+    if model.bags or card.clinical_inputs:
+        raise InputError(
+            "An exported file takes one picture, so it can't hold a model of slides or of clinical inputs."
+        )
     if card.finder:
         paths.append(new_file(paths[0].with_suffix(".finder.onnx"), [model.path], options.force))
     if model.arithmetic == "bf16":

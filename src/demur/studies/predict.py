@@ -3,22 +3,22 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
 from demur.arguments import command, names
-from demur.data.case import Tile, View
+from demur.data.bags import Layout
+from demur.data.case import View
 from demur.data.policy import TIERS
 from demur.errors import InputError, on_command_line, option
-from demur.files import atomic, content_key, make_folder
+from demur.files import atomic, content_key, make_folder, write_atomic
 from demur.io import slides
 from demur.io.images.crops import outlined
 from demur.io.loading import picture
@@ -33,7 +33,7 @@ from demur.model.scoring import ScoredCase
 from demur.model.table import image_table, prediction_table
 from demur.options import PredictOptions
 from demur.progress import Notices
-from demur.stats.arrays import Floats
+from demur.report.slides import Scales, geojson, heat_maps, is_at_hand, tile_scores
 from demur.stats.policy import size_notice
 from demur.studies.folders import new_file, spare_inputs
 from demur.studies.output import Result, kept_columns, with_columns
@@ -42,9 +42,6 @@ from demur.workers import parallel_map
 _FRAME_SIDE = 480
 Explained = tuple[str, str, tuple[View, ...], Region]
 """A case's id, its predicted class (empty if it has none), its views and where it was looked at."""
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def _file_stem(case: str, view: int, views: int) -> str:
@@ -55,52 +52,40 @@ def _file_stem(case: str, view: int, views: int) -> str:
     return f"{stem}.view{view}" if views > 1 else stem
 
 
-def heat_maps(
-    thumbnail: Image.Image,
-    shape: tuple[int, int],
-    tiles: Sequence[Tile],
-    maps: Mapping[str, tuple[Floats, float | None]],
-) -> "Figure":
-    """The slide, then each of `maps` over it. A map is a value for each tile, and the top of its scale."""
-    from demur.report.figures import panels
-
-    rows, columns = shape
-    figure, axes = panels(1 + len(maps), float(np.clip(3 * rows / columns, 1.5, 6)) + 1, width=3.1 * (1 + len(maps)))
-    extent = (0, columns, rows, 0)
-    for axis in axes:
-        axis.imshow(thumbnail if axis is axes[0] else thumbnail.convert("L").convert("RGB"), extent=extent)
-        axis.set(xlabel="Tile column", ylabel="Tile row" if axis is axes[0] else "")
-    axes[0].set_title("Slide")
-    for axis, (title, (values, top)) in zip(axes[1:], maps.items(), strict=True):
-        grid = np.full(shape, np.nan)
-        grid[[tile.y // tile.side for tile in tiles], [tile.x // tile.side for tile in tiles]] = values
-        shown = axis.imshow(grid, extent=extent, cmap="viridis", vmin=0, vmax=top, alpha=0.75, interpolation="nearest")
-        figure.colorbar(shown, ax=axis, location="bottom", shrink=0.85)
-        axis.set_title(title)
-    return figure
-
-
-def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: Path) -> None:
-    # Matplotlib takes longer to import than an image takes to triage.
-    from demur.report.page import Chart, save_chart
-
+def _maps_of_tiles(predictor: Predictor, score: ScoredCase) -> Iterator[tuple[View, Layout, Scales]]:
+    """For a model of images, which scores each tile as one."""
     by_slide = defaultdict(list)
     for view, logits, *_ in score.instances:
         if view and view.tile and np.isfinite(logits).all():
             by_slide[view.path].append((view.tile, logits))
-    decider = Decider.of(predictor.card, predictor.certificate_for("image", "none"))
-    for number, (slide, scored) in enumerate(by_slide.items(), 1):
+    for slide, scored in by_slide.items():
         tiles, logits = [tile for tile, _ in scored], np.stack([logits for _, logits in scored])
-        count, side = len(tiles), tiles[0].side
-        answers = decider.decide(Measured.of(logits, np.zeros(count)))
+        decider = Decider.of(predictor.card, predictor.certificate_for("image", "none"))
+        answers = decider.decide(Measured.of(logits, np.zeros(len(tiles))))
         information = answers.mutual_information
-        maps = {
+        scales = {
             "Probability": (answers.probability, 1.0),
             "Entropy (nats)": (answers.entropy, math.log(2)),
             "Mutual information (nats)": (information, max(float(information.max()), 0.01)),
         }
-        draw = partial(heat_maps, slides.thumbnail(slide, side), slides.grid_shape(slide, side), tiles, maps)
-        save_chart(Chart(_file_stem(case, number, len(by_slide)), "", draw), folder)
+        yield View(slide), Layout(np.array([own[:2] for own in tiles], np.float32), tiles[0].side, True, {}), scales
+
+
+def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: Path, with_features: bool) -> bool:
+    """Whether there were any. Files of features are too quick to score to draw unasked, so need `with_features`."""
+    maps = [
+        (own.view, own.layout, tile_scores(own)) for own in score.tile_maps if with_features or is_at_hand(own.view)
+    ]
+    maps += _maps_of_tiles(predictor, score)
+    for number, (view, layout, scales) in enumerate(maps, 1):
+        # Matplotlib takes longer to import than an image takes to triage.
+        from demur.report.page import Chart, save_chart
+
+        stem = _file_stem(case, number, len(maps))
+        save_chart(Chart(stem, "", partial(heat_maps, view, layout, scales)), folder)
+        if layout.in_pixels:
+            write_atomic(folder / f"{stem}.geojson", geojson(layout, scales).encode())
+    return bool(maps)
 
 
 def _with_found_boxes(explanation: Image.Image, view: View, region: Region) -> Image.Image:
@@ -188,10 +173,8 @@ def predict(options: PredictOptions) -> Result:
             sizes.append(decisions.size_mm)
             reasons.update(filter(None, decisions.reason))
             for name, case in zip(chunk.cases.id, scored, strict=True):
-                if case.unit == "slide":
-                    has_slides = True
-                    write_heat_maps(predictor, name, case, pictures)
-            if options.explain:
+                has_slides |= write_heat_maps(predictor, name, case, pictures, bool(options.explain))
+            if options.explain and not predictor.bags:
                 whole = (options.explain_with or predictor.card.explain) == "ensemble"
                 explained = zip(chunk.cases.id, decisions.predicted_class, chunk.views, decisions.region, strict=True)
                 write_explanations(predictor, explained, pictures, whole)

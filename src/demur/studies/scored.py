@@ -205,7 +205,8 @@ def score_cases(
             notices.add(f"No features are kept, as the cache can't be used: {error.strerror}.")
         else:
             predictor = predictor.with_cache(store)
-        return [case for chunk in predictor.stream(cohort, notices, fingerprint) for case in chunk]
+        chunks = predictor.stream(cohort, notices, fingerprint)
+        return [replace(case, tile_maps=()) for chunk in chunks for case in chunk]
 
 
 def score_cohort(

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 
 from demur.data.case import image_cases
 from demur.data.checked import CheckedCohort
+from demur.data.covariates import Covariates, Variable
 from demur.data.patients import assign_parts
 from demur.data.policy import Evidence, Policy, Reference, Scaling
 from demur.data.recipe import Recipe
@@ -23,7 +24,7 @@ from demur.model.scoring import ScoredCase, commonest_kind
 from demur.progress import say
 from demur.stats import drift
 from demur.stats.arrays import Floats, Ints
-from demur.stats.calibration import fit_members
+from demur.stats.calibration import fit_members, fit_offsets
 from demur.stats.familiarity import Familiarity, cutoff
 from demur.stats.policy import Scored, fit_policy
 from demur.stats.uncertainty import Ensemble
@@ -59,6 +60,11 @@ class Fitted:
 
     def measure(self, scored: Sequence[ScoredCase]) -> Measured:
         return self.decider.calibration.measure(scored, lesion_distances(scored, self.distance.familiarity))
+
+    def without_inputs(self) -> "Fitted":
+        """The same statistics, with every case taken for an average patient."""
+        calibration = replace(self.decider.calibration, covariates=None)
+        return replace(self, decider=replace(self.decider, calibration=calibration))
 
     def decide(self, cases: Ints) -> Decisions:
         return self.decider.decide(self.measure([self.scores[case] for case in cases]))
@@ -108,12 +114,20 @@ class CrossValidation:
         return drift.summarise(batch, float(self.cases.label.mean()), more, images)
 
 
+def gate_split(cases: CheckedCohort, recipe: Recipe, part: Partition) -> tuple[Ints, Ints]:
+    """The cases that the distance is fitted on, and those that set its cut-off.
+
+    The latter are held out of training. Where all train, the trunk is frozen and any will do.
+    """
+    if len(held_out := np.concatenate([part.stop, part.calibrate])):
+        return part.train, held_out
+    shares = 1 - _GATE_HELD_OUT, _GATE_HELD_OUT
+    side = assign_parts(np.zeros_like(part.train), cases.group[part.train], shares, recipe.seed)
+    return part.train[side == 0], part.train[side == 1]
+
+
 def fit_distance(cases: CheckedCohort, recipe: Recipe, part: Partition, embeddings: Floats) -> FittedDistance:
-    """Cases held out of training set the cut-off. Where all train, the trunk is frozen and any will do."""
-    fit, held_out = part.train, np.concatenate([part.stop, part.calibrate])
-    if not len(held_out):
-        side = assign_parts(np.zeros_like(fit), cases.group[fit], (1 - _GATE_HELD_OUT, _GATE_HELD_OUT), recipe.seed)
-        fit, held_out = fit[side == 0], fit[side == 1]
+    fit, held_out = gate_split(cases, recipe, part)
     return FittedDistance(Familiarity.fit(embeddings[fit]), held_out)
 
 
@@ -182,6 +196,12 @@ def _fit_calibration(
                 f"the recipe's min_confidence with {option('overrides')}."
             )
         calibration = replace(calibration, fallback=fit_fallback(*lesions))
+    if recipe.inputs:
+        columns = zip(*(case.values or () for case in scored), strict=True)
+        covariates = Covariates(variables=list(map(Variable.of, recipe.inputs, columns)), weights=[])
+        design = np.stack([covariates.design(case.values) for case in scored])
+        weights = fit_offsets(calibration.logits(scored).mean(axis=1), design, classes)
+        calibration = replace(calibration, covariates=covariates.model_copy(update={"weights": weights.tolist()}))
     logits = calibration.logits(scored)
     return replace(calibration, scalings=fit_members(logits, classes, recipe.calibration, recipe.passes))
 
@@ -223,6 +243,10 @@ def _seen_by(own: HeldOut, out_of_fold: Scores) -> Scores:
     return {**out_of_fold, **exams, **own.scores}
 
 
+def _with_values(scores: Scores, cases: CheckedCohort) -> Scores:
+    return {case: replace(own, values=cases.cohort.views[case][0].values) for case, own in scores.items()}
+
+
 def cross_validate(
     cases: CheckedCohort,
     recipe: Recipe,
@@ -236,6 +260,7 @@ def cross_validate(
     both from the out-of-fold scores of all the other folds, so the final model takes them from all.
     Where the cases are exams, `taught` has the class of each image that the networks learn from, by its id.
     """
+    parts = [own._replace(scores=_with_values(own.scores, cases)) for own in parts]
     scope = scope_of([case for own in parts for case in own.scores.values()], recipe, runtime)
     out_of_fold = {case: own.scores[case] for own in parts for case in own.part.test.tolist()}
     seen = [_seen_by(own, out_of_fold) for own in parts]

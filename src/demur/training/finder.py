@@ -336,6 +336,7 @@ class FinderTrainer:
             scored = self._score(jobs[number], fold.jobs, frames, self.trainer.runtime)
             if study.scope.unit != "image":
                 scored = [joined_case([own], study.scope.unit, fold.distance.familiarity) for own in scored]
+            fold = fold.without_inputs()
             parts.append(fold.decider.decide(fold.measure(scored)))
         return Decisions.joined(parts)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demur import __version__
+from demur.data.checked import CheckedCohort
 from demur.data.crop import Crop
 from demur.data.performance import Performance
 from demur.data.policy import Gate
@@ -29,6 +30,15 @@ class FrozenFinder(NamedTuple):
     card: Finder
     files: Mapping[str, Path]
     images: Sequence[str]
+
+
+class Networks(NamedTuple):
+    """A study's final members, what they take, and the arithmetic that they were scored in."""
+
+    stored: StoredNetwork
+    inputs: Inputs
+    runtime: Runtime
+    finder: FrozenFinder | None = None
 
 
 def network_of(jobs: Sequence[MemberJob]) -> StoredNetwork:
@@ -54,6 +64,7 @@ def certificate_of(
         created=now(),
         calibrations=list(final.decider.calibration.scalings),
         fallback=None if fallback is None else list(fallback),
+        covariates=final.decider.calibration.covariates,
         gate=Gate(enabled=recipe.policy.familiarity_gate, cutoff=final.cutoff, development_cutoff=final.cutoff),
         policy=final.decider.policy.model_copy(update={"label_sources": label_sources}),
         settings=recipe.policy,
@@ -63,15 +74,18 @@ def certificate_of(
 
 
 def _probe(network: StoredNetwork, runtime: Runtime) -> Probe:
+    """A model of features has no trunk to give a picture to."""
+
     def logits_in(own: Runtime) -> list[list[float]]:
         logits: list[list[float]] = probe_logits(Scorer.of(network, [""] * len(network.trunks), own)).tolist()
         return logits
 
+    if not network.trunks:
+        return Probe(logits=[])
     return Probe(logits=logits_in(PLAIN), int8_logits=logits_in(INT8) if runtime == INT8 else None)
 
 
-def _provenance(trainer: Trainer, sources: list[Source], more_images: Sequence[str]) -> Provenance:
-    cases, recipe = trainer.cases, trainer.recipe
+def _provenance(cases: CheckedCohort, recipe: Recipe, sources: list[Source], more_images: Sequence[str]) -> Provenance:
     without_paths = {
         "weights": Path(recipe.weights).name,
         "more_crops": [crop.model_dump() for crop in recipe.crops[1:]],
@@ -89,32 +103,33 @@ def _provenance(trainer: Trainer, sources: list[Source], more_images: Sequence[s
 
 
 def freeze(
-    trainer: Trainer,
+    cases: CheckedCohort,
+    recipe: Recipe,
+    networks: Networks,
     final: Fitted,
     certificates: list[Certificate],
-    finder: FrozenFinder | None,
     about: Named,
     sources: list[Source],
     folder: Path,
     more_images: Sequence[str] = (),
 ) -> ModelCard:
     """`more_images` are the hashes of pictures that helped to set thresholds, and trained no network."""
-    cases, recipe, network = trainer.cases, trainer.recipe, network_of(final.jobs)
+    network, inputs, runtime, finder = networks
     card = ModelCard(
         about=about,
         classes=cases.classes,
         positive=cases.positive,
         wording=recipe.wording,
-        inputs=inputs_of(trainer),
+        inputs=inputs,
         explain=recipe.explain,
         seed=recipe.seed,
-        device="cpu" if trainer.runtime.on_cpu else "auto",
+        device="cpu" if runtime.on_cpu else "auto",
         trunks=list(network.trunks),
         members=list(network.members),
         finder=finder.card if finder else None,
-        probe=_probe(network, trainer.runtime),
+        probe=_probe(network, runtime),
         certificates=certificates,
-        provenance=_provenance(trainer, sources, [*more_images, *(finder.images if finder else ())]),
+        provenance=_provenance(cases, recipe, sources, [*more_images, *(finder.images if finder else ())]),
     )
     weights = {trunk_file(index): file for index, file in enumerate(network.trunk_files)}
     weights |= {head_file(index): file for index, file in enumerate(network.head_files)}

@@ -25,7 +25,7 @@ from demur.model.networks import Extractor, frozen_heads
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import ScoredCase, Scorer, ViewScore, into_cases
 from demur.model.specs import HeadSpec, TrunkSpec
-from demur.options import ClusterOptions
+from demur.options import ClusterOptions, TrainOptions
 from demur.progress import track
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.crop_table import CropTable, Look, TokenTable
@@ -68,6 +68,8 @@ def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
 def check_resources(recipe: Recipe, options: ClusterOptions) -> None:
     """Fail before any slow work on a device, a backbone name or an extra that is not there."""
     local_runtime(recipe, cluster := options.cluster)
+    if (recipe.method == "bags" or recipe.inputs) and not isinstance(options, TrainOptions):
+        raise InputError("Only train takes a recipe of slides, or one with clinical inputs.")
     if recipe.aggregator not in AGGREGATORS:
         raise InputError(f"There is no aggregator {recipe.aggregator!r}. Choose from: {', '.join(AGGREGATORS)}.")
     for backbone in recipe.backbone:

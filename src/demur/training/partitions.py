@@ -1,5 +1,7 @@
 """Which cases train, stop, calibrate and test each fold's members and the final ones."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +10,7 @@ from demur.data.checked import CheckedCohort
 from demur.data.patients import split
 from demur.data.recipe import Recipe
 from demur.errors import InputError
+from demur.io.sites import FEW_SITES, in_a_row
 from demur.progress import Notices
 from demur.stats.arrays import Bools, Ints
 
@@ -81,12 +84,12 @@ def partitions(cases: CheckedCohort, recipe: Recipe, tests: list[Ints]) -> list[
     return [*folds, _as_long_as_a_fold(partition(cases, recipe, "final model", _NONE), recipe)]
 
 
-def partitions_without(cases: CheckedCohort, recipe: Recipe, site: str) -> list[Partition]:
-    """The same study on the other sites alone. Its final model is tested on this site.
+def partitions_without(cases: CheckedCohort, recipe: Recipe, sites: Sequence[str]) -> list[Partition]:
+    """The same study on the other sites alone. Its final model is tested on these.
 
-    Other sites' cases that share a patient or an image with this one take no part.
+    Other sites' cases that share a patient or an image with these take no part.
     """
-    here = (cases.cohort.cases.site == site).to_numpy()
+    here, site = cases.cohort.cases.site.isin(sites).to_numpy(), in_a_row(sites)
     others = np.flatnonzero(~cases.same_patient_as(here))
     if len(np.unique(cases.label[others])) < 2:
         raise InputError("The other sites do not have both positive and negative cases to learn from.")
@@ -98,14 +101,25 @@ def partitions_without(cases: CheckedCohort, recipe: Recipe, site: str) -> list[
 
 @dataclass(frozen=True)
 class SitePlan:
-    """The study without each site, and why there is none for the others."""
+    """The study without each site or group of sites, and why there is none for the others."""
 
-    studies: dict[str, list[Partition]]
+    studies: list[list[Partition]]
     untested: dict[str, str]
 
 
+def site_groups(site_of_case: Iterable[str], folds: int) -> list[list[str]]:
+    """Each site alone, or if they are many, `folds` groups with like numbers of cases. Labels play no part."""
+    sizes = Counter(sorted(site_of_case))
+    if len(sizes) <= max(FEW_SITES, folds):
+        return [[site] for site in sizes]
+    groups: list[list[str]] = [[] for _ in range(folds)]
+    for site, _ in sizes.most_common():
+        min(groups, key=lambda group: sum(map(sizes.__getitem__, group))).append(site)
+    return groups
+
+
 def plan_sites(cases: CheckedCohort, recipe: Recipe, notices: Notices) -> SitePlan:
-    plan, sites = SitePlan({}, {}), cases.cohort.sites
+    plan, sites = SitePlan([], {}), cases.cohort.sites
     if len(sites) == 1:
         notices.add(f"Every case that trains is from one site, {sites[0]}, so none can be left out.")
     if len(sites) < 2:
@@ -115,9 +129,9 @@ def plan_sites(cases: CheckedCohort, recipe: Recipe, notices: Notices) -> SitePl
             f"{leaks} cases share an image or a patient with another site. That is a leak, so they do not train the "
             "model that scores that site. demur audit --against lists them, and finds near copies too."
         )
-    for site in sites:
+    for group in site_groups(cases.cohort.cases.site, recipe.folds):
         try:
-            plan.studies[site] = partitions_without(cases, recipe, site)
+            plan.studies.append(partitions_without(cases, recipe, group))
         except InputError as error:
-            plan.untested[site] = str(error)
+            plan.untested.update(dict.fromkeys(group, str(error)))
     return plan

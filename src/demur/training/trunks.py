@@ -77,7 +77,7 @@ def store_trunks(recipe: Recipe, cache: Cache, notices: Notices) -> list[StoredT
     """One for each pairing of a backbone and a crop. Members take them in turn."""
     if len(set(recipe.backbone)) > 1 and Path(recipe.weights).is_file():
         raise InputError("For several backbones, weights must be a folder with a BACKBONE.safetensors for each.")
-    layers = recipe.heads.layers if recipe.method == "heads" else None
+    layers = recipe.heads.layers if recipe.method != "finetune" else None
     pairs = product(recipe.backbone, recipe.crops)
     trunks = [_store(backbone, crop, layers, recipe, cache, notices) for backbone, crop in pairs]
     if recipe.precision == "int8" and not all(dinov2.suits(trunk.spec) for trunk in trunks):

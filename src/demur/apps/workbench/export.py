@@ -161,7 +161,7 @@ def _notes(table: pd.DataFrame, entries: Sequence[_Entry], unit: Unit) -> Iterat
         skip = f", and {flag('skip_bad')} for the {amount(unlabelled, 'exam')} with no label" if unlabelled else ""
         yield f"Give this file to demur evaluate or demur adapt with {flag('per')} exam{skip}."
         if any(picture.by_reader for entry in entries for image in entry.images for picture in image.pictures):
-            yield f"Readers' boxes are in it. To test a finder on the images as they came, add {flag('find')}."
+            yield f"Readers' boxes are in it. To test found boxes on the images as they came, add {flag('find')}."
 
 
 def _last_kept_from(desk: Desk, entries: Sequence[_Entry]) -> int:

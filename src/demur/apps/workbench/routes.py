@@ -229,7 +229,7 @@ def view_picture(
 
 
 @router.get("/cases/{number}/explanation")
-def grad_cam(desk: AtDesk, number: Number) -> dict[str, str] | None:
+def grad_cam(desk: AtDesk, number: Number) -> dict[str, Any] | None:
     """Of the riskiest lesion's key frame, or else of the first view."""
     shown = show(desk, number)
     if not shown["answer"]:

@@ -15,7 +15,7 @@ from demur.data.cohort import SetAside
 from demur.data.labels import amount, class_key
 from demur.errors import InputError, option
 from demur.io.dicom.header import Header, files_on_disc, read_header
-from demur.io.formats import DICOM_SUFFIXES, is_dicom, is_volume, may_be_a_scan, why_unread
+from demur.io.formats import DICOM_SUFFIXES, is_bag, is_dicom, is_volume, may_be_a_scan, why_unread
 from demur.io.layouts import tools
 from demur.io.layouts.folders import exam_folders, labels_above_exams, labels_from_folders, refuse_nested_patients
 from demur.io.layouts.manifest import ROLES, read_manifest
@@ -78,7 +78,7 @@ def _read_folders(
     """`expected` are class names that the command already knows of."""
     listing, discs, not_cases = Listing("a folder of images", []), _discs(files), []
     outside = []
-    images = set(filter(is_image, files))
+    images = set(filter(is_image, files)) or set(filter(is_bag, files))
     if options.per != "image":  # An exam must not be decided without one of its scans, so that stays, as unreadable.
         with_images = {path.parent for path in images} - discs
         images |= {path for path in files if path.parent in with_images and may_be_a_scan(path)}

@@ -1,6 +1,6 @@
 """Each site's results, and what they say of sites in general."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +8,8 @@ from scipy.special import expit, logit
 from scipy.stats import norm
 
 from demur.data.performance import Interval, Number, Record
-from demur.data.policy import Policy
-from demur.report.findings.performance import FrozenTest, Triaged, policy_test
+from demur.data.policy import Policy, TierName
+from demur.report.findings.performance import FrozenTest, TargetCheck, Triaged, policy_test
 from demur.stats.arrays import Words
 from demur.stats.random_effects import logit_auroc_by_counts, pool
 
@@ -37,6 +37,22 @@ class PooledMetric(Record):
     inputs: dict[str, OnScale]
 
 
+class TargetAtSites(Record):
+    """Of the sites where a tier was open and there were patients to judge it by."""
+
+    judged: int
+    met: int
+    """The observed rate reached the target."""
+    fails: int
+    """Chance does not explain the shortfall."""
+
+    @classmethod
+    def of(cls, checks: Iterable[TargetCheck]) -> "TargetAtSites":
+        judged = [own for own in checks if own.verdict != "closed" and own.observed.of]
+        met = sum(own.observed.count / own.observed.of >= own.target for own in judged)
+        return cls(judged=len(judged), met=met, fails=sum(own.verdict == "fails" for own in judged))
+
+
 class Sites(Record):
     """`results` begin with the worst. `untested` says why any site has none."""
 
@@ -44,6 +60,9 @@ class Sites(Record):
     results: list[SiteResult]
     untested: dict[str, str]
     pooled: dict[str, PooledMetric]
+    targets: dict[TierName, TargetAtSites]
+    auroc: Interval | None
+    """Over all the cases together, each scored with its site left out."""
 
 
 class PoolingScale(NamedTuple):
@@ -106,10 +125,21 @@ def site_result(name: str, cases: Triaged, policy: Policy, ceiling: float) -> Si
     return SiteResult(**policy_test(cases, policy, ceiling).fields(), name=name, policy=policy)
 
 
-def across_sites(results: Sequence[SiteResult], left_out: bool, untested: Mapping[str, str]) -> Sites:
+def across_sites(
+    results: Sequence[SiteResult], left_out: bool, untested: Mapping[str, str], auroc: Interval | None = None
+) -> Sites:
     by_name = sorted(results, key=lambda site: site.name)
     pooled = {metric: found for metric in POOLED if (found := _pooled(by_name, metric))}
-    return Sites(left_out=left_out, results=sorted(by_name, key=badness), untested=dict(untested), pooled=pooled)
+    tiers = results[0].verdicts if results else {}
+    targets = {name: TargetAtSites.of(site.verdicts[name] for site in results) for name in tiers}
+    return Sites(
+        left_out=left_out,
+        results=sorted(by_name, key=badness),
+        untested=dict(untested),
+        pooled=pooled,
+        targets=targets,
+        auroc=auroc,
+    )
 
 
 def one_policy_at_each(cases: Triaged, site: Words, policy: Policy, ceiling: float) -> Sites | None:

@@ -13,6 +13,7 @@ from demur.data.labels import unify
 from demur.data.patients import Patients
 from demur.data.performance import Record
 from demur.data.policy import NOT_RECORDED, label_source
+from demur.io.sites import FEW_SITES
 from demur.io.tables.table import key
 from demur.model.card import Source
 from demur.report.findings.breakdown import Breakdown, as_numbers, column
@@ -140,7 +141,7 @@ def _lines_of(name: str, cells: list[str]) -> list[_Line]:
 
 def _strata(label: Bools, site: Words) -> Iterator[tuple[Stratum, Bools]]:
     names = sorted(set(site) - {""})
-    places = {name: site == name for name in names if len(names) > 1}
+    places = {name: site == name for name in names if 1 < len(names) <= FEW_SITES}
     for name, there in (*places.items(), ("All", np.full(len(label), True))):
         yield Stratum(site=name, outcome="negative"), there & ~label
         yield Stratum(site=name, outcome="positive"), there & label

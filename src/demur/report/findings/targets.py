@@ -168,7 +168,7 @@ def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
     if tier.closed_because == "no_certificate":
         return f"{opening} the model has no certificate for this kind of case."
     if tier.closed_because == "normal_tissue":
-        return f"{TIER_NAMES[name]} is closed for single frames, as the finder never saw one without a lesion."
+        return f"{TIER_NAMES[name]} is closed for single frames, as the model never saw one without a lesion."
     if tier.closed_because == "one_class":
         return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few":

@@ -32,6 +32,7 @@ from demur.files import content_key
 from demur.io.locating import is_file
 from demur.io.reading import Purpose, read_cohort, shown
 from demur.io.rows import ReadOptions
+from demur.io.sites import Naming
 from demur.options import AuditOptions
 from demur.progress import Notices, say
 from demur.report.findings.study import ClassCount, class_table
@@ -51,6 +52,7 @@ _EXAMPLES = 5
 
 _NEARLY_PERFECT = 0.99
 _CLINICAL = re.compile(r"rads|grade|shape|margin|echo|calcif|composition|(?<![a-z])age(?![a-z])", re.IGNORECASE)
+_HOSPITAL = re.compile(r"^site$|^column (hospital|cent(re|er)|institution)([ _-]?(name|id))?$", re.IGNORECASE)
 MEANINGS = {
     "missing_file": "The file is not there",
     "unreadable": "The file can't be decoded",
@@ -222,6 +224,12 @@ def _probe_verdict(probe: Shortcut) -> Verdict:
         return Verdict(
             "fails", f"Shortcut: {found}. That is no sign of disease, so the classes were gathered differently."
         )
+    if _HOSPITAL.search(probe.probe):
+        return Verdict(
+            "fails",
+            f"The {found}. A model can learn a hospital's scanner or stain in place of the disease, so folds that mix "
+            f"hospitals will flatter it. Train with {option('site')}, and go by the results at left-out sites.",
+        )
     if not probe.probe.startswith("column "):
         status: Standing = "fails" if (probe.auroc.value or 0) >= _NEARLY_PERFECT else "too_few"
         return Verdict(
@@ -300,7 +308,8 @@ def audit(options: AuditOptions) -> Result:
     plan, second = load_recipe(options.recipe, options.overrides), None
     inputs = [options.cohort, options.against, *recipe_files(options.recipe, plan)]
     with started("audit", options, inputs, "findings.csv", "manifest.csv", "files.csv") as run:
-        read, output, notices = read_for_recipe(run, [options.cohort], options, plan), run.output, run.notices
+        read = read_for_recipe(run, [options.cohort], options, plan, Naming(options.site))
+        output, notices = run.output, run.notices
         if options.against is not None:
             reading = ReadOptions(encoding=options.encoding, mpp=options.mpp)
             second = read_cohort([options.against], reading, notices, Purpose(rests_on_labels=False))

@@ -18,15 +18,18 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from demur.data.case import CaseCheck, View, ViewCheck
 from demur.data.checked import CheckedCohort, rings_by_digest
 from demur.data.cohort import Cohort, Problem
+from demur.data.labels import unify
 from demur.data.near_copies import NearCopies, near_copies, rings
 from demur.data.patients import Numbers, assign_parts, patient_groups
 from demur.data.performance import Interval, Record
 from demur.data.recipe import Recipe
 from demur.io.dicom.header import read_header
+from demur.io.formats import is_bag
 from demur.io.images.crops import region
 from demur.io.loading import examine
 from demur.io.slides import SlideSetupError, expand
 from demur.io.tables.patient_ids import is_placeholder
+from demur.model.bags import check_bag_file
 from demur.progress import track
 from demur.report.findings.breakdown import as_numbers, column
 from demur.stats.arrays import Bools, Floats
@@ -69,6 +72,8 @@ def survey(cohort: Cohort, recipe: Recipe) -> Survey:
     first_views: list[View | None] = [None] * len(cohort)
 
     def look(case: int) -> CaseCheck:
+        if any(is_bag(view.path) for view in cohort.views[case]):
+            return CaseCheck(tuple(check_bag_file(view).check for view in cohort.views[case]))
         try:
             pieces = [piece for view in cohort.views[case] for piece in expand(view, tiling)]
         except SlideSetupError as error:
@@ -198,16 +203,22 @@ class Shortcut(Record):
 
 def _probes(survey: Survey, kept: Bools) -> Iterator[tuple[str, Floats | list[str]]]:
     checks = [min(survey.cases.checks[case].views, key=lambda view: view.content) for case in np.flatnonzero(kept)]
-    yield "image size", np.log([view.size for view in checks])
+    if all(view.tiles[0] for view in checks):
+        yield "number of tiles", np.log([view.tiles[:1] for view in checks])
+    elif not any(view.tiles[0] for view in checks):
+        yield "image size", np.log([view.size for view in checks])
+        yield "mean colour", survey.colour[kept]
     if survey.cohort.boxed:
         sides = np.log([(view.box.width, view.box.height) for view in checks if view.box])
         yield "box size and shape", np.column_stack([sides, sides[:, 1] - sides[:, 0]])
-    yield "mean colour", survey.colour[kept]
-    extra = survey.cohort.extra[kept]
+    extra, site = survey.cohort.extra[kept], survey.cohort.cases.site[kept].tolist()
+    if len(set(site)) > 1:
+        yield "site", site
     for name in extra:
         cells = column(extra, name, "column")
         numbers = as_numbers(cells)
-        yield f"column {name}", cells if numbers is None else numbers[:, None]
+        if unify(cells) != site:
+            yield f"column {name}", cells if numbers is None else numbers[:, None]
 
 
 def _design(values: Floats | list[str]) -> sparse.csr_array:

@@ -15,6 +15,7 @@ from demur.data.exams import Per, exam_rows, joined
 from demur.data.labels import amount
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
+from demur.io.tables.covariates import with_values
 from demur.model.card import ModelCard
 from demur.model.table import table_in_input_order
 from demur.options import TrainOptions
@@ -36,7 +37,7 @@ def training_exams(
     """The exams that train, and those of the user's own test split if there is one."""
     per, outcome = cast(Per, options.per), training_outcome(read, names(options.positive))
     positive = [name for name in outcome if outcome[name]]
-    cohort = joined(read, per, positive)
+    cohort = with_values(joined(read, per, positive), recipe.inputs)
     of_exams = [_joined_check([checks[row] for row in rows]) for rows in exam_rows(read, per)]
     present = [name for name in positive if name in set(cohort.cases.label)]
     cases = training_cases(cohort, of_exams, present or positive, recipe.seed, options.skip_bad, notices)

@@ -111,9 +111,11 @@ def _given_boxes(cases: CheckedCohort) -> list[Box | None]:
     ]
 
 
-def _at_site(tested: OutOfFold, site: str) -> Localisation:
-    rows = np.asarray(tested.cases.cohort.cases.site == site)
-    return localisation(list(tested.decisions.region[rows]), _given_boxes(tested.cases.take(rows)))
+def _by_site(tested: OutOfFold) -> dict[str, Localisation]:
+    return {
+        site: localisation(list(tested.decisions.region[rows]), _given_boxes(tested.cases.take(rows)))
+        for site, rows in tested.cases.cohort.cases.groupby("site").indices.items()
+    }
 
 
 def _misses(tested: OutOfFold, run: Run) -> Pictures:
@@ -148,7 +150,6 @@ def _found_results(
     run: Run,
     studies: Sequence[Sequence[Partition]],
     members: Sequence[Sequence[HeldOut]],
-    sites: Sequence[str],
 ) -> FoundResults:
     """Train the finders and certify their boxes. The first study is of every case, and each other leaves a site out."""
     trainer, recipe = finders.trainer, finders.trainer.recipe
@@ -163,20 +164,20 @@ def _found_results(
     of_images = [list(map(exams.for_networks, parts)) for parts in studies] if exams else studies
     whole, *without = zip(studies, finders.train(of_images), members, strict=True)
     validated = [Validated.of(searched(*whole, runtime), recipe) for runtime in trainer.runtimes]
-    by_site = {name: searched(*own, trainer.runtime) for name, own in zip(sites, without, strict=True)}
+    by_site = [searched(*own, trainer.runtime) for own in without]
     (study, tested, *_), jobs = validated[0], whole[1]
     at_sites, left_out = left_out_sites(by_site, {}, recipe)
     empty = finders.decide_empty_frames(study, jobs)
     placed, placed_at_sites = tested, left_out
     if exams:
         placed = exams.images_tested(study.folds, only_teaching=True)
-        placed_at_sites = left_out and exams.images_tested([own.final for own in by_site.values()], only_teaching=True)
+        placed_at_sites = left_out and exams.images_tested([own.final for own in by_site], only_teaching=True)
     findings = FoundBoxes(
         **validated[0].findings(recipe),
         localisation=localisation(list(placed.decisions.region), _given_boxes(placed.cases)),
         empty_frames=None if empty is None else empty_frames(empty),
         sites=at_sites,
-        localisation_by_site={name: _at_site(placed_at_sites, name) for name in sites} if placed_at_sites else {},
+        localisation_by_site=_by_site(placed_at_sites) if placed_at_sites else {},
     )
     written = zip(FOUND_FILES, (tested, left_out), strict=True)
     tables = {
@@ -187,8 +188,8 @@ def _found_results(
     return FoundResults(validated, findings, finders.frozen(jobs[-1]), tables, _misses(placed, run))
 
 
-FindBoxes = Callable[[Sequence[Sequence[Partition]], Sequence[Sequence[HeldOut]], Sequence[str]], FoundResults]
-"""From each study's partitions, its trained members, and the sites that are left out."""
+FindBoxes = Callable[[Sequence[Sequence[Partition]], Sequence[Sequence[HeldOut]]], FoundResults]
+"""From each study's partitions and its trained members."""
 
 
 def ready_to_find(

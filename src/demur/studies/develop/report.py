@@ -44,6 +44,7 @@ from demur.stats.arrays import Floats
 from demur.stats.metrics import Ranking, brier, ece, youden_threshold
 from demur.stats.policy import Scored
 from demur.studies.develop.found_boxes import FoundBoxes, found_sections
+from demur.studies.develop.inputs import InputsAdded, inputs_section, inputs_verdicts
 
 Panel = Sequence[tuple[str, Sequence[Image.Image]]]
 
@@ -189,6 +190,7 @@ class Development(Study, Thresholds, Performance):
 
     compared_left_out: bool
     found_boxes: FoundBoxes | None
+    inputs: InputsAdded | None
     policies: BothPolicies
     folds: ClassificationByFold
     uncalibrated: Headline
@@ -197,9 +199,9 @@ class Development(Study, Thresholds, Performance):
     capacity: list[str]
 
 
-def _training_section(found: Development, recipe: Recipe, panel: Panel) -> Section:
+def training_section(histories: list[list[dict[str, float]]], recipe: Recipe, panel: Panel) -> Section:
     caption = "One line for each member of each fold. Lines that part widely mean that training was unstable."
-    curves = partial(figures.learning_curves, found.histories, recipe.finetune.monitor)
+    curves = partial(figures.learning_curves, histories, recipe.finetune.monitor)
     blocks: list[Block] = [Chart("learning_curves", caption, curves)]
     if panel:
         whose = "the ensemble's mean" if recipe.explain == "ensemble" else "the first member's"
@@ -267,6 +269,7 @@ def development_verdicts(found: Development, terms: Terms, unit: Unit = "image")
             *policy_verdicts(found, found.triage.by_case, "out of fold"),
             discrimination_verdict(found, subject="Out of fold, AUROC"),
             calibration_verdict(found, "the out-of-fold calibration"),
+            *inputs_verdicts(found.inputs),
             *_found_box_verdicts(found.found_boxes, unit),
             *independence_verdicts(found),
             Verdict("info", f"{inside} {advice}"),
@@ -299,7 +302,7 @@ def training_report(
     compared: tuple[Triaged, pd.DataFrame],
     card: ModelCard,
     recipe: Recipe,
-    panel: Panel,
+    pictures: Section,
     misses: Pictures,
 ) -> Report:
     """`compared` are the cases that were set beside other columns, with those columns."""
@@ -314,13 +317,14 @@ def training_report(
         targets_section(found, "out of fold"),
         *found_sections(found.found_boxes, found, terms, misses, unit),
         comparison_section(found, *compared, terms, f"Cases are as they were scored {scored}."),
+        inputs_section(found.inputs),
         _policies_section(found.policies, recipe.policy, terms),
         performance_section(cases, columns, curves, card.certificate.policy),
         _folds_section(found.folds),
         selective_section(cases, found, {}),
         subgroup_section(found),
         _test_section(found.test, terms),
-        _training_section(found, recipe, panel),
+        pictures,
         *closing_sections(found, found, terms, card_rows(card), [Bullets(found.capacity)]),
     ]
     subject, verdicts = f"{card.name}, from {found.cohort}", development_verdicts(found, terms, unit)

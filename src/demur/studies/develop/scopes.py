@@ -1,11 +1,11 @@
 """What `train` finds for each scope: its out-of-fold figures, its certificate, and its results at left-out sites."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from demur.data.recipe import Recipe
 from demur.model.card import Certificate
-from demur.report.findings.performance import Triaged, performance
+from demur.report.findings.performance import Triaged, headline, performance
 from demur.report.findings.sites import Sites, across_sites, site_result
 from demur.report.findings.study import label_sources
 from demur.report.findings.targets import Trial, thresholds
@@ -39,16 +39,15 @@ class Validated(NamedTuple):
 
 
 def left_out_sites(
-    without: Mapping[str, CrossValidation], untested: Mapping[str, str], recipe: Recipe
+    without: Sequence[CrossValidation], untested: Mapping[str, str], recipe: Recipe
 ) -> tuple[Sites | None, OutOfFold | None]:
     """Each site's results from the study that left it out, and each case as that study scored it."""
-    finals = {name: study.final for name, study in without.items() if len(study.final.part.test)}
+    finals = [study.final for study in without if len(study.final.part.test)]
     if not finals:
         return across_sites([], True, untested) if untested else None, None
-    tested = OutOfFold.of(next(iter(without.values())).cases, list(finals.values()))
-    cases, ceiling = Triaged.of(tested.cases, tested.decisions), recipe.policy.rule_out.ceiling
-    results = [
-        site_result(name, cases[tested.fold == number], final.decider.policy, ceiling)
-        for number, (name, final) in enumerate(finals.items(), 1)
-    ]
-    return across_sites(results, True, untested), tested
+    tested = OutOfFold.of(without[0].cases, finals)
+    cases, site = Triaged.of(tested.cases, tested.decisions), tested.cases.cohort.cases.site.to_numpy()
+    policies = {name: finals[fold - 1].decider.policy for name, fold in zip(site, tested.fold, strict=True)}
+    ceiling = recipe.policy.rule_out.ceiling
+    results = [site_result(name, cases[site == name], policy, ceiling) for name, policy in policies.items()]
+    return across_sites(results, True, untested, headline(cases).metrics.auroc), tested

@@ -32,6 +32,8 @@ _GALLERY = 12
 def _mistakes(
     predictor: Predictor, cohort: Cohort, cases: Triaged, regions: Words, run: Run
 ) -> list[tuple[Image.Image, str]]:
+    if predictor.bags:
+        return []
     crop, pictures = predictor.scorer.crops[0], []
     wrong = np.flatnonzero(cases.wrong & cases.has_score)
     for row in wrong[np.argsort(-np.abs(cases.probability[wrong] - 0.5), kind="stable")][:_GALLERY]:
@@ -90,6 +92,8 @@ def evaluate(options: EvaluateOptions) -> Result:
     opening = model_and_cohort("evaluate", options, options.cohort, "summary.html", site=options.site)
     with opening as (run, predictor, read):
         asked, notices = questions(options), run.notices
+        if predictor.bags and (options.resize or options.robustness):
+            raise InputError(f"A model of slides takes neither {option('resize')} nor {option('robustness', True)}.")
         if options.resize and any(crop.resize != options.resize for crop in predictor.scorer.crops):
             predictor = predictor.resized(options.resize)
             notices.add(

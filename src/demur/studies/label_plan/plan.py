@@ -209,6 +209,7 @@ def plan(options: PlanOptions) -> Result:
         ).as_stored()
         stored = json.dumps({"name": made.name, **made.model_dump(mode="json")})
         (output.staging / PLAN_FILE).write_text(stored, "utf-8")
+        kept += kept_columns(drawn.cohort.extra, card.clinical_inputs)
         run.write(to_label(drawn, made, output.folder, kept), TO_LABEL, for_excel=True)
 
         forecast = Forecast.of(planner.forecast(design, options.labels, settings), options.labels, settings, passing)

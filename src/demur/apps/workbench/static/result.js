@@ -75,20 +75,29 @@ function members(result) {
   return element("div", { className: "members" }, rows);
 }
 
-function explanation({ crop, heat }) {
-  const map = element("img", { src: heat, alt: "Grad-CAM", style: { opacity: 0.45 } });
+function topTile({ picture, place }) {
+  return element("figure", {}, element("img", { src: picture, alt: "A top tile" }), element("figcaption", {}, place));
+}
+
+// A slide comes with `tiles`, and its map is of the positive class.
+function explanation({ crop, heat, tiles }) {
+  const meaning = tiles
+    ? "Yellow tiles speak for the positive class."
+    : "Bright areas pushed toward the predicted class.";
+  const map = element("img", { src: heat, alt: "Heat map", style: { opacity: 0.45 } });
   const slider = element("input", { type: "range", min: 0, max: 100, value: 45 });
   slider.oninput = () => map.style.setProperty("opacity", slider.value / 100);
   return element(
     "div",
-    { className: "explanation" },
+    { className: tiles ? "explanation slide" : "explanation" },
     element("div", { className: "layers" }, element("img", { src: crop, alt: "The crop that the model saw" }), map),
     element(
       "div",
       {},
-      element("p", { className: "muted" }, "Bright areas pushed toward the predicted class. The map is qualitative."),
+      element("p", { className: "muted" }, `${meaning} The map is qualitative.`),
       element("label", { className: "slider" }, "Opacity", slider),
     ),
+    tiles && element("div", { className: "tiles" }, tiles.map(topTile)),
   );
 }
 
