@@ -31,7 +31,7 @@ from demur.progress import Notices
 from demur.training.trunks import store_trunks
 
 SLIDES = "--recipe", "slides", "--force"
-TILES, TUMOUR_TILES, SIDE = 250, 5, 16
+TILES, TUMOUR_TILES, KINDS, SIDE = 250, 5, 12, 16
 
 
 def regression_on_means(files: list[Path], label: pd.Series, fold: pd.Series) -> float:
@@ -71,11 +71,11 @@ def tile_vectors(files: list[Path]) -> np.ndarray:
 
 
 def assemble(normal: np.ndarray, tumour: np.ndarray, count: int, folder: Path, seed: int) -> Path:
-    """Every other slide has tumour, in its first few tiles."""
+    """Every other slide has tumour, in its first few tiles. Each has a few kinds of tissue, as a patient would."""
     rng, corners = np.random.default_rng(seed), np.column_stack(np.divmod(np.arange(TILES), SIDE)) * 224
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):
-        bag = rng.choice(normal, TILES)
+        bag = rng.choice(rng.choice(normal, KINDS), TILES)
         bag[: TUMOUR_TILES * (number % 2)] = rng.choice(tumour, TUMOUR_TILES * (number % 2))
         with h5py.File(folder / f"{number}.h5", "w") as file:
             file.update(features=bag.astype(np.float16), coords=corners)
@@ -93,7 +93,8 @@ def assembled(out: Path) -> None:
         assemble(vectors[side & ~is_tumour], vectors[side & is_tumour], 800, out / name, seed)
         for seed, (name, side) in enumerate({"assembled-training": ~is_test, "assembled-test": is_test}.items())
     )
-    demur("train", training, *SLIDES, "--out", out / "assembled")
+    # The training slides share their few hundred tiles, so the gate would take every other tile for a strange one.
+    demur("train", training, *SLIDES, "--set", "policy.familiarity_gate=false", "--out", out / "assembled")
     demur("evaluate", out / "assembled/model", test, "--out", out / "tested", "--force")
     found = json.loads((out / "tested/metrics.json").read_text())
     rates = found["triage"]["by_case"]

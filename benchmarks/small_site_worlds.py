@@ -4,18 +4,22 @@ A case has a place from 0 to 1. Its score and its true risk are both functions o
 """
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import expit, ndtri
 
-from demur.data.policy import Policy, PolicySettings, RuleIn, RuleOut, Tier
+from demur.data.policy import Policy, PolicySettings, Round, RuleIn, RuleOut, Tier
 from demur.report.findings.sequential import Arrivals, Trials
 from demur.stats.certify import choose_tiers
 from demur.stats.chosen import Answers, fit_planned
+from demur.stats.drift import Batch, DriftDetector, summarise
+from demur.stats.known_positives import fit_known_positives
 from demur.stats.label_plan import Design, Planner
+from demur.stats.policy import Scored, fit_policy
+from demur.stats.rounds import fit_rounds, weaker_targets
 
 PLACES = (np.arange(20_000) + 0.5) / 20_000
 BY_CLASS = PolicySettings(rule_out=RuleOut(target=0.95), rule_in=RuleIn(metric="specificity", target=0.9))
@@ -102,7 +106,115 @@ def planned_sites(
         policy = fit_planned(world.answers(cases[drawn], rng), strata, settings, "exact").policy
         opens = {f"{name} opens": tier.is_open for name, tier in policy.tiers.items()}
         outcomes.append(world.false_claims(policy, settings) | opens | {"chosen": strata is not None})
+    return _shares(outcomes)
+
+
+def _shares(outcomes: Sequence[dict[str, bool]]) -> dict[str, float]:
     return {name: float(np.mean([own[name] for own in outcomes])) for name in outcomes[0]}
+
+
+def repeatable(settings: PolicySettings) -> PolicySettings:
+    return settings.model_copy(update={"looks": "many"})
+
+
+def _first_to_open(world: World, looks: Iterator[tuple[Policy, PolicySettings]]) -> dict[str, bool]:
+    """The claims of a site that keeps each tier as it is when it first opens."""
+    kept: dict[str, tuple[Tier, RuleOut | RuleIn]] = {}
+    for policy, settings in looks:
+        kept = {name: (tier, settings.goals[name]) for name, tier in policy.tiers.items() if tier.is_open} | kept
+        if len(kept) == 2:
+            break
+    policy = policy.model_copy(update={name: tier for name, (tier, _) in kept.items()})
+    settings = settings.model_copy(update={name: goal for name, (_, goal) in kept.items()})
+    return world.false_claims(policy, settings) | {f"{name} opens": name in kept for name in policy.tiers}
+
+
+def growing_sites(world: World, settings: PolicySettings, sites: int) -> dict[str, float]:
+    """Sites that run `adapt` after every tenth more labels, from 100 to 1,500."""
+    rng, outcomes = np.random.default_rng(0), []
+    for _ in range(sites):
+        answers = world.answers(rng.integers(len(PLACES), size=1500), rng)
+        cases = replace(Scored.of_patients(answers.positive, answers.score), unknown=~answers.known)
+        sizes = np.geomspace(100, 1500, 29).astype(int)
+        outcomes.append(_first_to_open(world, ((fit_policy(cases[:n], settings, "exact"), settings) for n in sizes)))
+    return _shares(outcomes)
+
+
+def _ladder(settings: PolicySettings) -> Iterator[PolicySettings]:
+    yield settings
+    for targets in zip(*map(weaker_targets, settings.goals.values()), strict=False):
+        goals = zip(settings.goals.items(), targets, strict=True)
+        yield settings.model_copy(update={name: goal.model_copy(update={"target": own}) for (name, goal), own in goals})
+
+
+def in_rounds(
+    planner: Planner,
+    design: Design | None,
+    answers: Answers,
+    settings: PolicySettings,
+    budgets: Callable[[Answers], int],
+) -> Iterator[tuple[Answers, list[Round]]]:
+    """The labels after each round. `budgets` gives the next round's size from those so far, and 0 to stop."""
+    drawn, strata = planner.draw(design, budgets(answers[:0]))
+    rounds = [Round(labels=len(drawn), strata=strata)]
+    yield answers[drawn], rounds
+    while more := budgets(answers[drawn]):
+        new, last = planner.draw_more(rounds, drawn, more, settings, sites=25)
+        drawn, rounds = np.append(drawn, new), [*rounds, last]
+        yield answers[drawn], rounds
+
+
+def _by_luck(so_far: Answers) -> int:
+    """A site that buys few labels if it has been lucky, and many if not."""
+    if len(so_far) >= 300 or not len(so_far):
+        return 0 if len(so_far) else 120
+    return 200 if so_far.positive[np.argsort(so_far.score)[:50]].sum() > 1 else 100
+
+
+def sites_in_rounds(world: World, settings: PolicySettings, sites: int, per_design: int = 250) -> dict[str, float]:
+    """Sites with a pool of 1,500 that go on until a tier opens, and take any rung of the ladder that does."""
+    rng, outcomes, design = np.random.default_rng(0), [], None
+    for site in range(sites):
+        cases = rng.integers(len(PLACES), size=1500)
+        planner = Planner.of(world.score[cases], site)
+        design = design if site % per_design else planner.choose(120, settings, sites=50).design
+        looks = (
+            (fit_rounds(answers, rounds, rung, settings, "exact").policy, rung)
+            for answers, rounds in in_rounds(planner, design, world.answers(cases, rng), settings, _by_luck)
+            for rung in _ladder(settings)
+        )
+        outcomes.append(_first_to_open(world, looks))
+    return _shares(outcomes)
+
+
+def registry_sites(world: World, settings: PolicySettings, sites: int) -> dict[str, float]:
+    """Sites with a pool of 1,000 that try again as their list grows to 400. They know their prevalence exactly."""
+    rng, outcomes = np.random.default_rng(0), []
+    for _ in range(sites):
+        listed, pool = rng.choice(world.score, 400, p=world.risk / world.risk.sum()), rng.choice(world.score, 1000)
+        tries = (
+            fit_known_positives(listed[:n], pool, settings, world.risk.mean(), "exact") for n in range(60, 401, 20)
+        )
+        outcomes.append(_first_to_open(world, ((policy, settings) for policy in tries)))
+    return _shares(outcomes)
+
+
+def _patients(count: int, rng: np.random.Generator, shift: float = 0) -> Batch:
+    """15% are ruled out before any `shift` of the log odds."""
+    log_odds = rng.normal(shift, 2, count)
+    tier = np.select([log_odds < -2.07, log_odds > 1], ["rule_out", "rule_in"], "review").astype(object)
+    return Batch(rng.normal(size=count), expit(log_odds), tier, rng.random(count) < 0.02)
+
+
+def blocks_to_alarm(shift: float, after: int, within: int, pilots: int, reference: int = 1000) -> np.ndarray:
+    """For each pilot, in blocks of 50 from the start of the `shift`. It is infinite if none comes `within` so many."""
+    rng, found = np.random.default_rng(after), []
+    for _ in range(pilots):
+        detector = DriftDetector(summarise(_patients(reference, rng), 0.5))
+        for _ in range(after):
+            detector.add(_patients(50, rng))
+        found.append(next((at for at in range(1, within + 1) if detector.add(_patients(50, rng, shift))), np.inf))
+    return np.array(found)
 
 
 def expected_sites(world: World, sites: int, labels: int = 126) -> dict[str, float]:

@@ -255,6 +255,8 @@ class PlanOptions(ForceOptions, ScoringOptions, CohortNameOptions, KeepOptions, 
     out: OutFolder
     _: KW_ONLY
     labels: Annotated[FromOne, Help("How many patients you can get labelled.", "N")]
+    after: Annotated[Location | None, Help("Add a round to this plan.json, from the same pool.", "FILE")] = None
+    labelled: Annotated[OneCohort | None, Help("That plan's to-label.csv, filled in.", "FILE")] = None
 
 
 class AdaptOptions(ReportOptions, ScoringOptions, NameOptions, KeepOptions, ComparingOptions, CertifyingOptions):
@@ -265,6 +267,13 @@ class AdaptOptions(ReportOptions, ScoringOptions, NameOptions, KeepOptions, Comp
     out: OutFolder
     _: KW_ONLY
     plan: Annotated[Location | None, Help("The plan.json that the cohort was drawn by.", "FILE")] = None
+    known_positives: Annotated[
+        OneCohort | None, Help("Certify rule-out from these. The cohort is then an unlabelled pool.", "PATH")
+    ] = None
+    max_prevalence: Annotated[
+        AboveZero | None,
+        Help("With known positives: the most of the pool that may be positive, such as 0.15.", "SHARE"),
+    ] = None
 
 
 class MonitorOptions(ReportOptions, ScoringOptions, CohortNameOptions):

@@ -4,7 +4,6 @@ import io
 import socket
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from dicom_tools import answered, ultrasound
 from pydicom import dcmread, uid
@@ -12,7 +11,7 @@ from pynetdicom import AE
 from servers import wait_until
 
 import demur
-from demur.apps.dicom_node.drift import BLOCK, DriftWatch
+from demur.apps.dicom_node.drift import DriftWatch
 from demur.apps.dicom_node.intake import Live, node_state, take_in
 from demur.apps.dicom_node.node import Node
 from demur.apps.dicom_node.outbox import Outbox
@@ -20,7 +19,6 @@ from demur.apps.dicom_node.settings import Archive, Caller, NodeSettings
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
 from demur.model.loaded import predictor_of
-from demur.stats.drift import Batch, drift_tests, rate_at_look, summarise
 
 
 @pytest.fixture
@@ -166,24 +164,6 @@ def test_the_alarm_waits_for_a_block_of_patients_and_rings_for_other_images(
     assert statuses == ["too_few", "holds", "fails"]
     words = watch.verdicts()[0].text
     assert "Most of their frames showed no lesion" in words and "Ask whether" in words and "unfamiliarity" not in words
-
-
-@pytest.mark.slow
-def test_repeated_looks_keep_the_false_alarm_rate():
-    rng = np.random.default_rng(0)
-
-    def drawn(count):
-        probability = rng.random(count)
-        tier = np.select([probability < 0.2, probability > 0.6], ["rule_out", "rule_in"], "review").astype(object)
-        return Batch(rng.normal(size=count), probability, tier, rng.random(count) < 0.02)
-
-    corrected, plain = [], []
-    for _ in range(80):
-        reference = summarise(drawn(200), 0.5)
-        looks = [drift_tests(reference, drawn(BLOCK), rate_at_look(look)) for look in range(1, 21)]
-        corrected.append(any(test.alarm for look in looks for test in look))
-        plain.append(any(test.p_value <= 0.01 and test.effect >= test.min_effect for look in looks for test in look))
-    assert np.mean(corrected) <= 0.05 < 0.15 < np.mean(plain)
 
 
 def test_an_image_that_comes_again_after_its_pixels_were_deleted_is_stored(workspace, rows, tmp_path):

@@ -111,7 +111,7 @@ def test_a_changed_sample_plan_model_or_target_gives_no_false_bound(model, plann
         demur.adapt(model, labelled, tmp_path / "out", plan=tmp_path / "plan.json")
     with pytest.raises(InputError, match="only the targets"):
         adapt(model, labelled, planned, tmp_path / "out", overrides={"policy.kind": "expected"})
-    eased = adapt(model, labelled, planned, tmp_path / "eased", overrides={"policy.rule_out.target": 0.9})
+    eased = adapt(model, labelled, planned, tmp_path / "eased", overrides={"policy.rule_out.target": 0.92})
     assert eased.findings["policy"]["evidence"] == "unverified"
     with pytest.raises(InputError, match="can certify no other"):
         adapt(eased.out / "model", labelled, planned, tmp_path / "out")
@@ -176,3 +176,60 @@ def test_a_random_plans_cases_are_unverified_without_the_plan(model, pool, tmp_p
     assert demur.adapt(model, drawn, tmp_path / "site").findings["policy"]["evidence"] == "unverified"
     assessed = demur.assess(model.predict(drawn), tmp_path / "scores", independent=True)
     assert assessed.findings["policy"]["evidence"] == "unverified"
+
+
+def filled_in(folder, pool):
+    table = pd.read_csv(folder / "to-label.csv")
+    labels = table.patient.map(pool.set_index("patient").label)
+    return table.assign(label=labels, image=[str(folder / image) for image in table.image])
+
+
+def test_a_further_round_keeps_every_label_and_loses_no_tier(model, planned, pool, labelled, tmp_path):
+    so_far = {"after": planned.out, "labelled": labelled.assign(label_source="biopsy"), "labels": 80}
+    more = demur.plan(model, pool.drop(columns="label")[::-1], tmp_path / "round", **so_far)
+    table = pd.read_csv(more.out / "to-label.csv")
+    assert table.patient.nunique() == 180 and table.label[:100].tolist() == labelled.label.tolist()
+    assert table.label[100:].isna().all() and set(table.label_source[:100]) == {"biopsy"}
+    assert more.summary[0].startswith("Going on is")
+    first = adapt(model, labelled, planned, tmp_path / "first").findings
+    for name, rows in (("whole", filled_in(more.out, pool)), ("abandoned", more.out / "to-label.csv")):
+        second = adapt(model, rows, more, tmp_path / name).findings
+        assert second["policy"]["evidence"] == "exact" and second["policy"]["rule_out"]["confidence"] == 0.95
+        assert all(second["estimated"][tier] >= first["estimated"][tier] for tier in ("rule_out", "rule_in"))
+    with pytest.raises(InputError, match="not the pool that the plan was drawn from"):
+        demur.plan(model, pool[1:800], tmp_path / "other", **so_far)
+    with pytest.raises(InputError, match="keeps the plan's targets"):
+        demur.plan(model, pool, tmp_path / "other", overrides=STRICT, **so_far)
+
+
+def test_a_near_miss_shows_a_weaker_tier_that_opens_only_when_asked(model, pool, tmp_path):
+    strict = STRICT | {"policy.rule_out.target": 0.98}
+    drawn = demur.plan(model, pool[:300].drop(columns="label"), tmp_path / "other", labels=200, overrides=strict)
+    assert [way["certified"] for way in drawn.findings["ways"]] == [True, False, True]
+    assert [row["goals"]["rule_out"][:3] for row in drawn.findings["targets"][:2]] == ["95%", "90%"]
+    filled_in(drawn.out, pool).to_csv(tmp_path / "filled.csv", index=False)
+    missed = adapt(model, tmp_path / "filled.csv", drawn, tmp_path / "site").findings
+    step = missed["next_steps"][0]
+    assert missed["policy"]["rule_out"]["threshold"] is None and "will do, these labels certify it" in step["text"]
+    assert run(*shlex.split(step["command"])[1:]) == 0
+    eased = json.loads((tmp_path / "site-next/metrics.json").read_text())
+    assert eased["policy"]["evidence"] == "exact" and eased["estimated"]["decided"] == pytest.approx(step["decided"])
+
+
+@pytest.mark.parametrize("per", ["image", "patient"])
+def test_known_positives_and_a_pool_certify_rule_out_alone(model, pool, tmp_path, per):
+    is_positive = pool.label == "malignant"
+    listed, unlabelled = pool[:300][is_positive[:300]].drop(columns="label"), pool[300:].drop(columns="label")
+    options = {"known_positives": listed, "per": per, "overrides": {"policy.rule_out.ceiling": 0.3}}
+    site = demur.adapt(model, unlabelled, tmp_path / "site", max_prevalence=0.6, **options)
+    certificate = demur.load(site.out / "model").card.certificate
+    assert certificate.policy.rule_out.is_open and not certificate.policy.rule_in.is_open
+    assert certificate.site_map is None and certificate.policy.evidence == "exact" and certificate.scope.unit == per
+    tier = demur.load(site.out / "model").predict(pool[300:], per=per).tier.to_numpy()
+    assert np.mean(tier[is_positive[300:]] != "rule_out") >= 0.9
+    assert np.mean(tier == "rule_out") == pytest.approx(site.findings["ruled_out"], abs=0.01)
+    assert "prevalence of at most 60%" in (site.out / "summary.html").read_text()
+    with pytest.raises(InputError, match="needs the highest share of the pool"):
+        demur.adapt(model, unlabelled, tmp_path / "out", **options)
+    with pytest.raises(InputError, match="have a negative label"):
+        demur.adapt(model, unlabelled[:40], tmp_path / "out", known_positives=pool[:20], max_prevalence=0.6)

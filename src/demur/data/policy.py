@@ -11,6 +11,7 @@ PolicyKind = Literal["certified", "expected", "empirical", "paper"]
 Metric = Literal["sensitivity", "npv", "ppv", "specificity"]
 Evidence = Literal["exact", "cross-validated", "held-out", "unverified", "expected", "empirical"]
 ClosedBecause = Literal["too_few", "errors", "risk", "one_class", "no_certificate", "normal_tissue"]
+Looks = Literal["one", "many"]
 TierName = Literal["rule_out", "rule_in"]
 
 TIERS = ("rule_out", "review", "rule_in")
@@ -59,6 +60,8 @@ class PaperRule(Strict):
 
 class PolicySettings(Strict):
     kind: PolicyKind = "certified"
+    looks: Looks = "one"
+    """With `many`, a bound holds however often it is tried again as labels arrive."""
     rule_out: RuleOut = RuleOut()
     rule_in: RuleIn = RuleIn()
     paper: PaperRule = PaperRule()
@@ -90,6 +93,8 @@ class Tier(Strict):
     closed_because: ClosedBecause | None = None
     in_tier: int = 0
     errors: int = 0
+    counted: int | None = None
+    """The patients behind a sensitivity or a specificity, with those that a gate stops."""
 
     @property
     def is_open(self) -> bool:
@@ -100,6 +105,7 @@ class Policy(Strict):
     """Rule out below one threshold, rule in from the other, and review the rest."""
 
     kind: PolicyKind
+    looks: Looks = "one"
     evidence: Evidence
     bound_evidence: Evidence | None = None
     """Where the evidence is `expected`: how independent of the model the cases behind its bounds are."""
@@ -110,6 +116,8 @@ class Policy(Strict):
     """Units whose label is missing, or was given by someone who had seen the model's answer."""
     label_sources: list[str] = []  # noqa: RUF012
     """How the labels were established: `LABEL_SOURCES`, `NOT_RECORDED` or the user's own words. Empty if unknown."""
+    max_prevalence: float | None = None
+    """The user's bound, where the policy rests on known positives alone."""
     max_mutual_information: float | None
     min_size_mm: float | None = None
     """A case whose deciding lesion is known to be smaller is never ruled in."""
@@ -180,3 +188,10 @@ class Strata(Strict):
     cuts: tuple[float, float]
     chances: tuple[float, float, float]
     pool: tuple[int, int, int]
+
+
+class Round(Strict):
+    """A plan's first `labels` cases, and how they were drawn. `strata` is None for a plain random sample."""
+
+    labels: int
+    strata: Strata | None

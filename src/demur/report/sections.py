@@ -200,6 +200,12 @@ def evidence_blocks(policy: Policy) -> list[Block]:
         rows.append([TIER_NAMES[name], goal, confidence, threshold(tier.threshold), *seen])
     positive = share(policy.positives / policy.units if policy.units else None)
     caption = f"Set on {policy.units} cases that passed the gates (unit: {policy.unit}), {positive} of them positive."
+    if policy.max_prevalence:
+        caption = f"Set on {policy.units} known positives, one for each patient."
+    elif counted := policy.rule_out.counted:
+        caption += (
+            f" Sensitivity counts one case of each of {counted} positive patients; one that a gate stops is caught."
+        )
     if policy.unknown:
         caption += f" {policy.unknown} have a missing or unblinded label, which counts as an error in either tier."
     if policy.max_mutual_information is not None:
@@ -209,6 +215,8 @@ def evidence_blocks(policy: Policy) -> list[Block]:
         evidence += f" {evidence_in_words(policy.bound_evidence)}"
     if policy.kind in ("certified", "expected"):
         evidence += " A bound speaks only for cases drawn like these, and each tier's confidence is its own."
+    if policy.kind == "certified" and policy.looks == "many":
+        evidence += " It allows for trying again as labels arrive."
     evidence += f" {label_scope(policy)}"
     header = ["Tier", "Target", "Confidence", "Threshold", "In the tier", "Errors", "NPV or PPV"]
     return [evidence, Table(caption, header, rows, 2)]

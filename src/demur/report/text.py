@@ -204,6 +204,12 @@ def ppv_caveat(tier: Tier, policy: Policy) -> str:
 
 def label_scope(policy: Policy) -> str:
     """Which cases a policy's promises cover, given where its labels came from."""
+    if policy.max_prevalence:
+        return (
+            "This rests on a list of known positives. It covers only those that would get onto such a list, and only "
+            "if the list is complete or random, and was imaged as other cases are. The bound on the risk needs a "
+            f"prevalence of at most {percent(policy.max_prevalence)}."
+        )
     if policy.biopsied_only:
         return f"Every label came from biopsy or surgery, so this covers only the cases {BIOPSIED}, and no others."
     if policy.label_sources and NOT_RECORDED not in policy.label_sources:

@@ -1,6 +1,7 @@
 """Exact evidence on a proportion, from integer counts: bounds for one look, and e-values for repeated looks."""
 
 import math
+from bisect import bisect_left
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,26 +22,35 @@ def lower_bound(successes: int, trials: int, confidence: float) -> float:
     return float(scipy.stats.beta.ppf(1 - confidence, successes, trials - successes + 1))
 
 
+@lru_cache(maxsize=256)
 def exact_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
     """The two-sided Clopper-Pearson interval."""
     tail = (1 - confidence) / 2
     return lower_bound(successes, trials, 1 - tail), 1 - lower_bound(trials - successes, trials, 1 - tail)
 
 
-def errors_allowed(trials: int, target: float, confidence: float) -> int:
+def p_value(errors: Any, trials: Any, rate: float, repeated: bool = False) -> Floats:
+    """Against an error rate of `rate` or more. If `repeated`, it holds however often it is taken as trials arrive."""
+    if repeated:
+        return np.exp(-np.maximum(log_evidence(trials - errors, errors, 1 - rate), 0))
+    return np.asarray(scipy.stats.binom.cdf(errors, trials, rate))
+
+
+@lru_cache(maxsize=4096)
+def errors_allowed(trials: int, target: float, confidence: float, repeated: bool = False) -> int:
     """The most errors in `trials` that still show a success rate of `target`; -1 if even none is too many."""
-    if trials == 0:
-        return -1
-    errors = int(scipy.stats.binom.ppf(1 - confidence, trials, 1 - target))
-    return errors if scipy.stats.binom.cdf(errors, trials, 1 - target) <= 1 - confidence else errors - 1
+    errors = np.arange(math.ceil(trials * (1 - target)) + 1)
+    return int(np.sum(p_value(errors, trials, 1 - target, repeated) <= 1 - confidence)) - 1 if trials else -1
 
 
-def trials_needed(target: float, confidence: float, errors: int = 0) -> int:
+@lru_cache(maxsize=4096)
+def trials_needed(target: float, confidence: float, errors: int = 0, repeated: bool = False) -> int:
     """The fewest trials in which `errors` errors still show a success rate of `target`."""
-    if errors == 0:
-        return math.ceil(math.log(1 - confidence) / math.log(target))
-    # The number of successes before error `errors + 1` is negative binomial.
-    return int(scipy.stats.nbinom.ppf(confidence, errors + 1, 1 - target)) + errors + 1
+
+    def passes(trials: int) -> bool:
+        return bool(p_value(errors, trials, 1 - target, repeated) <= 1 - confidence)
+
+    return errors + 1 + bisect_left(range(errors + 1, math.ceil(100 * (errors + 1) / (1 - target))), True, key=passes)
 
 
 def trials_for_average(target: float) -> int:
@@ -48,14 +58,13 @@ def trials_for_average(target: float) -> int:
     return math.ceil(1 / (1 - target) - 1 - 1e-6)
 
 
-def best_target(trials: int, confidence: float) -> float | None:
+def best_target(trials: int, confidence: float, repeated: bool = False) -> float | None:
     """The highest of the customary targets that `trials` error-free trials could certify."""
-    customary = np.array([0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.85, 0.8])
-    within = customary[customary <= lower_bound(trials, trials, confidence)]
-    return float(within[0]) if len(within) else None
+    customary = (0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.85, 0.8)
+    return next((own for own in customary if trials_needed(own, confidence, repeated=repeated) <= trials), None)
 
 
-def log_evidence(right: Any, wrong: Any, target: float) -> Floats:
+def log_evidence(right: Any, wrong: Any, target: Any) -> Floats:
     """The log of the e-value for a rate above `target`. It rises with `right` and falls with `wrong`.
 
     The e-value is the likelihood of the counts, averaged evenly over the rates that beat the target, against their
@@ -68,7 +77,7 @@ def log_evidence(right: Any, wrong: Any, target: float) -> Floats:
     return np.asarray(mixture - right * np.log(target) - wrong * np.log1p(-target))
 
 
-def log_evidence_against(right: Any, wrong: Any, target: float) -> Floats:
+def log_evidence_against(right: Any, wrong: Any, target: Any) -> Floats:
     """The same, for a rate below `target`."""
     return log_evidence(wrong, right, 1 - target)
 

@@ -107,6 +107,21 @@ def draw(stratum: Ints, rates: Floats, count: int, rng: np.random.Generator) -> 
     return rng.permutation(order[:count]), np.minimum(first_left_out * rates, 1)
 
 
+def draw_more(
+    stratum: Ints, drawn: Bools, chances: Floats, rises: Floats, count: int, rng: np.random.Generator
+) -> tuple[Ints, Floats] | None:
+    """`count` further cases, as `draw` gives them from the same `rng`. The `chances` go up in proportion to `rises`.
+
+    A stratum may have been widened, by cases that had a lower chance. None if `count` can't even make up for that.
+    """
+    priority = np.where(drawn, np.inf, (rng.random(len(stratum)) - chances[stratum]) / rises[stratum])
+    order = np.argsort(priority)
+    first_left_out = priority[order[count]] if count < len(order) else np.inf
+    if first_left_out < 0:
+        return None
+    return rng.permutation(order[:count]), np.minimum(chances + first_left_out * rises, 1)
+
+
 @dataclass(frozen=True)
 class Sample:
     """`(sites, cases)`, by rising score. A case that is neither positive nor negative has no label."""

@@ -1,20 +1,35 @@
-"""Has the input moved away from the reference? Two-sample tests that need no labels."""
+"""Has the input moved away from the reference? Tests of one batch, and a running alarm. Neither needs labels."""
 
 import warnings
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import scipy
 from pydantic import computed_field
 
 from demur.data.policy import Reference
-from demur.stats.arrays import Bools, Floats, PerCase, Words
+from demur.stats.arrays import Bools, Floats, Ints, PerCase, Words
+from demur.stats.binomial import exact_interval
 
 FALSE_ALARM_RATE = 0.05
 MIN_DISTRIBUTION_SHIFT = 0.2
 MIN_RATE_SHIFT = 0.15
 MIN_STOPPED_RISE = 0.05
+MIN_RULED_OUT_RATIO = 0.3
+"""Where few are ruled out, a change of a few points can multiply the positives that are missed."""
+BLOCKS_TO_FALSE_ALARM = 200
+_ODDS_RATIOS = {
+    "rule_out": (1.5, 3, 1 / 3),
+    "rule_in": (3, 1 / 3),
+    "stopped": (3,),
+    "unfamiliarity": (3, 1 / 3),
+    "probability": (3, 1 / 3),
+    "images": (3, 1 / 3),
+}
+"""The changes that a pilot is watched for."""
 _MAX_REFERENCE_VALUES = 5000
 
 
@@ -60,6 +75,7 @@ def summarise(
     """
 
     def kept(values: Floats) -> list[float]:
+        values = values[np.isfinite(values)]
         ranks = np.linspace(0, len(values) - 1, min(len(values), _MAX_REFERENCE_VALUES)).round().astype(int)
         return [float(f"{value:.7g}") for value in np.sort(values)[ranks]]
 
@@ -73,12 +89,10 @@ def summarise(
     )
 
 
-def drift_tests(
-    reference: Reference, batch: Batch, rate: float = FALSE_ALARM_RATE, images: Sequence[int] = ()
-) -> list[DriftTest]:
+def drift_tests(reference: Reference, batch: Batch, images: Sequence[int] = ()) -> list[DriftTest]:
     """Compare a batch with the reference. An exam's score grows with its number of `images`, so that is tested too.
 
-    The tests share the false-alarm `rate` equally (Bonferroni), so it covers all of them together.
+    The tests share the false-alarm rate equally (Bonferroni), so it covers all of them together.
     """
     distributions = {
         "unfamiliarity": (reference.unfamiliarity, batch.unfamiliarity),
@@ -87,7 +101,7 @@ def drift_tests(
     if reference.images and any(images):
         distributions["images"] = reference.images, np.array(images, dtype=float)
     counts = batch.counts
-    level = rate / (len(distributions) + len(counts))
+    level = FALSE_ALARM_RATE / (len(distributions) + len(counts))
     tests = []
     for name, (known, values) in distributions.items():
         if len(scored := values[np.isfinite(values)]):
@@ -104,13 +118,59 @@ def drift_tests(
         p_value = float(scipy.stats.fisher_exact(table, alternative="greater" if one_sided else "two-sided").pvalue)
         before, now = known_count / reference.patients, count / len(batch)
         least = MIN_STOPPED_RISE if one_sided else MIN_RATE_SHIFT
+        least = min(least, MIN_RULED_OUT_RATIO * before) if name == "rule_out" and before else least
         tests.append(DriftTest(name, before, now, abs(now - before), least, p_value, level))
     return tests
 
 
-def rate_at_look(look: int) -> float:
-    """For looks 1, 2, 3 and so on. The rates add up to `FALSE_ALARM_RATE`, however many looks there are."""
-    return FALSE_ALARM_RATE / (look * (look + 1))
+class Shift(NamedTuple):
+    """A share that has moved. For a distribution, it is the share above the reference's median."""
+
+    name: str
+    reference: float
+    now: float
+
+
+def _shares(reference: Reference, batch: Batch, images: Sequence[int]) -> Iterator[tuple[str, Ints]]:
+    """For each watched share: its count and its total in the reference, and then in the batch."""
+    for name, count in batch.counts.items():
+        yield name, np.array([reference.counts[name], reference.patients, count, len(batch)])
+    for name, known, values in (
+        ("unfamiliarity", reference.unfamiliarity, batch.unfamiliarity),
+        ("probability", reference.probability, batch.probability),
+        ("images", reference.images, np.array(images, dtype=float)),
+    ):
+        if len(known):
+            median = known[(len(known) - 1) // 2]
+            above = len(known) - bisect_right(known, median)
+            yield name, np.array([above, len(known), np.sum(values > median), np.isfinite(values).sum()])
+
+
+class DriftDetector:
+    """Adds up the evidence of change over blocks of patients, so a late change is seen as soon as an early one.
+
+    Each alternative has a CUSUM of its likelihood ratio, which is an e-detector. It is taken against the nearer end of
+    the reference share's 95% interval. While every share stays within its own, the mean number of blocks to an alarm
+    is at least `BLOCKS_TO_FALSE_ALARM`. An alarm starts all the sums again.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference, self._sums = reference, dict[tuple[str, float], Floats]()
+
+    def add(self, batch: Batch, images: Sequence[int] = ()) -> list[Shift]:
+        """The shares that raise the alarm with this block."""
+        limit, moved = np.log(BLOCKS_TO_FALSE_ALARM * sum(map(len, _ODDS_RATIOS.values()))), {}
+        for name, (known, of_known, count, total) in _shares(self._reference, batch, images):
+            for ratio in _ODDS_RATIOS[name]:
+                usual = exact_interval(known, of_known)[ratio > 1]
+                evidence = count * np.log(ratio) - total * np.log1p((ratio - 1) * usual)
+                sums = self._sums.get((name, ratio), np.zeros(3)) + np.array([evidence, count, total])
+                self._sums[name, ratio] = sums if sums[0] > 0 else np.zeros(3)
+                if sums[0] >= limit:
+                    moved[name] = Shift(name, known / of_known, sums[1] / sums[2])
+        if moved:
+            self._sums.clear()
+        return list(moved.values())
 
 
 def em_prevalence(probability: Floats, reference_prevalence: float) -> float:

@@ -4,17 +4,20 @@ The model's probabilities steer the choice and make the forecast. No bound rests
 model costs power and never validity.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
-from demur.data.policy import PolicySettings, SiteMap, Strata
+from demur.data.policy import PolicySettings, Round, SiteMap, Strata
 from demur.stats.arrays import Floats, Ints, logit
 from demur.stats.calibration import mapped_log_odds
 from demur.stats.certify import choose_tiers
-from demur.stats.chosen import Sample, certified_tiers, draw, stratum_of
+from demur.stats.chosen import Sample, certified_tiers, draw, draw_more, stratum_of
+from demur.stats.rounds import at_look
 
 _PILOT_SHARE, _LARGEST_PILOT, _SMALLEST_PILOT = 0.2, 1000, 40
 _SIMULATED_SCORES = 4000
@@ -31,6 +34,10 @@ _MOVES = [
     for step in (-2, -1, 1, 2)
 ]
 """A wider low stratum only pays together with more labels in it, or with a wider high one."""
+_WIDENINGS = (1, 1.2, 1.4, 1.7, 2.0, 2.5)
+_SPLITS = ((0.8, 0.05, 0.15), (0.6, 0.1, 0.3), (0.6, 0.3, 0.1), (0.35, 0.15, 0.5), (0.35, 0.4, 0.25), (0.1, 0.2, 0.7))
+_LEAST_LEFT = 0.25
+"""A later round may widen the low stratum by these factors, if that leaves this part of its labels to split."""
 _MISCALIBRATION = 0.3
 """The SD, over simulated sites, of a shift in the log odds."""
 _SLOPES = (0.9, 1.1)
@@ -78,7 +85,7 @@ class Simulation:
         self, planner: "Planner", score: Floats, labels: int, settings: PolicySettings, sites: int, seed: int = 0
     ) -> None:
         rng, sites = np.random.default_rng(seed), int(np.clip(sites * _USUAL_BUDGET // labels, _FEWEST_SITES, sites))
-        self.pool, self.settings = len(planner.others), settings
+        self.pool, self.settings = len(planner.others), at_look(settings, planner.look)
         self.score = np.quantile(score, (np.arange(_SIMULATED_SCORES) + 0.5) / _SIMULATED_SCORES, method="inverted_cdf")
         self.log_odds = mapped_log_odds(planner.site_map, logit(self.score))
         shift = _MISCALIBRATION * ndtri((rng.permutation(sites) + 0.5) / sites)[:, None]
@@ -117,9 +124,10 @@ class Simulation:
     def random(self) -> Outlook:
         taken, goals = [], (self.settings.rule_out, self.settings.rule_in)
         even_odds = float(np.mean(self.log_odds < 0))
+        kind: Literal["expected", "certified"] = "expected" if self.settings.kind == "expected" else "certified"
         for place, needed in zip(self.place, self.log_odds_to_be_positive, strict=True):
             at = (place * len(self.score)).astype(int)
-            out, into = choose_tiers(self.log_odds[at] > needed, place, *goals, even_odds=even_odds)
+            out, into = choose_tiers(self.log_odds[at] > needed, place, *goals, kind, even_odds)
             taken.append([out.threshold or 0, 1 - (into.threshold or 1)])
         return Outlook.of(np.array(taken).T)
 
@@ -144,6 +152,22 @@ class Simulation:
 
         return tried[max(map(climb, sorted(_STARTS, key=worth)[-2:]), key=worth)]
 
+    def wider_designs(self, strata: Strata, more: int) -> Iterator[tuple[Design, Design]]:
+        """Ways to spend `more` labels after those of `strata`: each as it would end, and with how its chances rise."""
+        before, (low, high) = np.array(strata.chances), strata.cuts
+        low_share = float(np.mean(self.score < low))
+        for widening, spent in product(_WIDENINGS, _SPLITS):
+            cuts = max(float(np.quantile(self.score, min(widening * low_share, 1))), low) if widening > 1 else low, high
+            cases = self._shares_of_pool(Design(cuts, (1, 1, 1))) * self.pool
+            left = more - (cases[0] - low_share * self.pool) * (before[0] - before[1])
+            if cuts[0] > high or cases.min() == 0 or left < _LEAST_LEFT * more or (widening > 1 and left > more):
+                continue
+            rises = np.array(spent) / cases
+            steps = np.linspace(0, 1 / rises.min(), 4000)[:, None]
+            added = (np.minimum(before + steps * rises, 1) - before) @ cases
+            chances = np.minimum(before + np.interp(left, added, steps[:, 0]) * rises, 1)
+            yield Design(cuts, tuple(chances.tolist())), Design(cuts, tuple(rises.tolist()))
+
 
 class Choice(NamedTuple):
     """`design` is None where a plain random sample should do as well. `outlook` is that of whichever is chosen."""
@@ -162,6 +186,8 @@ class Planner:
     pilot: Ints
     others: Ints
     seed: int
+    look: int = 0
+    """The round that is being planned, from 0."""
 
     @classmethod
     def of(cls, score: Floats, seed: int, site_map: SiteMap | None = None) -> "Planner":
@@ -199,3 +225,26 @@ class Planner:
         drawn, chances = draw(stratum, np.array(design.rates), labels, rng)
         pool = np.bincount(stratum, minlength=3)
         return among[drawn], Strata(cuts=design.cuts, chances=chances.tolist(), pool=pool.tolist())
+
+    def left_to_draw(self, rounds: Sequence[Round]) -> int:
+        return len(self.others if self.has_a_choice(rounds[0].labels) else self.score) - rounds[-1].labels
+
+    def draw_more(
+        self, rounds: Sequence[Round], drawn: Ints, more: int, settings: PolicySettings, sites: int = 300
+    ) -> tuple[Ints, Round]:
+        """The next round's new cases, after those `drawn`. No label steers it, so every earlier one still counts."""
+        total, strata = rounds[-1].labels + more, rounds[-1].strata
+        if strata is None:
+            among = self.others if self.has_a_choice(rounds[0].labels) else np.arange(len(self.score))
+            order = np.random.default_rng([self.seed, 1]).permutation(among)
+            return order[~np.isin(order, drawn)][:more], Round(labels=total, strata=None)
+        simulation = Simulation(replace(self, look=len(rounds)), self.score[self.pilot], total, settings, sites)
+        designs = sorted(simulation.wider_designs(strata, more), key=lambda own: -simulation.chosen(own[0]).worth)
+        for design in (*(rises for _, rises in designs), Design(strata.cuts, strata.chances)):
+            stratum, rng = stratum_of(self.score[self.others], design.cuts), np.random.default_rng([self.seed, 1])
+            how = np.isin(self.others, drawn), np.array(strata.chances), np.array(design.rates)
+            if found := draw_more(stratum, *how, more, rng):
+                pool = np.bincount(stratum, minlength=3).tolist()
+                widened = Strata(cuts=design.cuts, chances=found[1].tolist(), pool=pool)
+                return self.others[found[0]], Round(labels=total, strata=widened)
+        raise AssertionError("The cases that were drawn are not those of this pool's priorities.")

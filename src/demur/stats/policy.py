@@ -9,13 +9,15 @@ import numpy as np
 import scipy
 
 from demur.data.policy import CHOSEN_BY_SCORE, Evidence, PaperRule, Policy, PolicyKind, PolicySettings, SiteMap, Tier
-from demur.stats.arrays import Bools, Floats, WithLabels, Words
+from demur.stats.arrays import Bools, Floats, Ints, WithLabels, Words
 from demur.stats.calibration import apply_site_map, even_odds, fit_site_map
-from demur.stats.certify import choose_tiers
+from demur.stats.certify import WrongClass, choose_tiers
 from demur.stats.metrics import Curve
 
 _ROUNDING = 1e-9
 
+CAUGHT_BY = ("unfamiliar", "no_lesion_found")
+"""The model's own gates, which stop as many cases in use. A missing box or a bad file may be mended by then."""
 FORECAST_SIZES = (50, 75, 100, 150, 200, 300, 400, 500, 750, 1000, 1500, 2000, 3000, 5000, 10000)
 _REPEATS = 40
 
@@ -56,6 +58,26 @@ class Scored(WithSizes):
     """Sent to review by a gate, whatever the thresholds."""
     independent: Bools
     """The one case of each patient that counts toward a bound."""
+    patient: Ints = field(default_factory=lambda: np.zeros(0, dtype=int), kw_only=True)
+    """-1 for a case that counts toward no sensitivity or specificity. By default only `units` do."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.patient):
+            own = np.where(self.independent & ~self.stopped, np.arange(len(self.label)), -1)
+            object.__setattr__(self, "patient", own)
+
+    def wrong_class(self, rule_out: bool, min_size_mm: float | None = None) -> WrongClass:
+        """Each patient's first case of that class, which is a random one. An unlabelled one before it may be that."""
+        is_wrong = (self.label == rule_out) & ~self.unknown
+        rows = np.flatnonzero((is_wrong | self.unknown) & (self.patient >= 0))
+        patient = np.unique(self.patient[rows], return_inverse=True)[1]
+        first, nearest = np.full(len(rows), len(self)), np.full(len(rows), np.inf)
+        np.minimum.at(first, patient[is_wrong[rows]], rows[is_wrong[rows]])
+        may_be_taken = (rows <= first[patient]) & ~(self.stopped | too_small(self.size_mm, min_size_mm))[rows]
+        side = 1 if rule_out else -1
+        np.minimum.at(nearest, patient[may_be_taken], side * self.probability[rows[may_be_taken]])
+        return WrongClass(int(np.sum(first < len(self))), side * nearest[np.isfinite(nearest)])
 
     @classmethod
     def of_patients(cls, label: Bools, probability: Floats) -> "Scored":
@@ -67,6 +89,11 @@ class Scored(WithSizes):
     def units(self) -> "Scored":
         """The cases that a bound counts."""
         return self[self.independent & ~self.stopped]
+
+
+def counted_patients(patient: Ints, attributed: Bools, stopped_by: Words) -> Ints:
+    """For `Scored.patient`."""
+    return np.where(attributed & np.isin(stopped_by, ("", *CAUGHT_BY)), patient, -1)
 
 
 def retention_limit(mutual_information: Floats, retention: float) -> float:
@@ -138,12 +165,23 @@ def fit_policy(
     else:
         basis, goals = cases.units, (settings.rule_out, settings.rule_in)
         small = too_small(basis.size_mm, least)
+        of_classes, repeated = (cases.wrong_class(True), cases.wrong_class(False, least)), settings.looks == "many"
         out, into = choose_tiers(
-            basis.label, basis.probability, *goals, settings.kind, even_odds, site_map, basis.unknown, small
+            basis.label,
+            basis.probability,
+            *goals,
+            settings.kind,
+            even_odds,
+            site_map,
+            basis.unknown,
+            small,
+            of_classes,
+            repeated,
         )
     named: dict[PolicyKind, Evidence] = {"certified": evidence, "expected": "expected"}
     return Policy(
         kind=settings.kind,
+        looks=settings.looks,
         evidence=named.get(settings.kind, "empirical"),
         bound_evidence=evidence if settings.kind == "expected" else None,
         unit="case" if settings.kind == "paper" else "one seeded case per patient",

@@ -43,12 +43,13 @@ def model_and_cohort(
     *written: str,
     site: str | None = None,
     plan: Path | None = None,
+    more_inputs: Sequence[object] = (),
 ) -> Iterator[tuple[Run, Predictor, Cohort]]:
     """Load the model, start the run and read the cohort. Cases that a plan chose are refused without their `plan`."""
     sources, naming = named_inputs(cohorts, options, site)
     predictor = predictor_of(options.model, options.device, options.precision, options.cropped, each_has_lesion=True)
     positive = names(options.positive) if isinstance(options, PositiveOptions) else None
-    with started(command, options, [*sources, predictor.path, plan], IMAGE_TABLE, *written) as run:
+    with started(command, options, [*sources, predictor.path, plan, *more_inputs], IMAGE_TABLE, *written) as run:
         cohort = predictor.read(sources, options, run.notices, positive=positive, naming=naming)
         run.output.spare(cohort.files)
         if plan is None:
@@ -232,8 +233,8 @@ def score_cohort(
 
 
 def inherited_settings(certificate: Certificate) -> PolicySettings:
-    """The model's targets, to be certified whatever its own kind of policy."""
-    return certificate.settings.model_copy(update={"kind": "certified"})
+    """The model's targets, to be certified whatever its own kind of policy, and however often a site tries."""
+    return certificate.settings.model_copy(update={"kind": "certified", "looks": "many"})
 
 
 def site_evidence(source: Source, is_new: bool, independent: bool, notices: Notices) -> Evidence:

@@ -26,7 +26,7 @@ from demur.stats import drift
 from demur.stats.arrays import Floats, Ints
 from demur.stats.calibration import fit_members, fit_offsets
 from demur.stats.familiarity import Familiarity, cutoff
-from demur.stats.policy import Scored, fit_policy
+from demur.stats.policy import Scored, counted_patients, fit_policy
 from demur.stats.uncertainty import Ensemble
 from demur.training.jobs import MemberJob
 from demur.training.members import Trainer
@@ -211,12 +211,14 @@ def _fit_policy(
 ) -> tuple[Policy, Scored]:
     """`measured` has each unfamiliarity as a multiple of its own fold's cut-off."""
     ensemble = Ensemble.of(calibration.members(measured.logits))
+    stopped_by, patients = measured.stopped_by(1 if recipe.policy.familiarity_gate else None), cases.patients
     basis = Scored(
         label=cases.label[rows],
         probability=ensemble.probability,
         mutual_information=ensemble.mutual_information,
-        stopped=measured.stopped_by(1 if recipe.policy.familiarity_gate else None) != "",
-        independent=cases.patients.independent[rows],
+        stopped=stopped_by != "",
+        independent=patients.independent[rows],
+        patient=counted_patients(patients.group[rows], ~patients.unattributed[rows], stopped_by),
         size_mm=measured.size_mm,
     )
     evidence: Evidence = "cross-validated" if recipe.protocol == "cross-fit" else "held-out"

@@ -10,8 +10,8 @@ from demur.apps.workbench.workspace import Workspace
 from demur.data.labels import amount
 from demur.data.policy import GATE_REASONS, Reference
 from demur.model.card import Boxes
-from demur.report.text import Verdict, percent, share
-from demur.stats.drift import FALSE_ALARM_RATE, Batch, DriftTest, drift_tests, rate_at_look, summarise
+from demur.report.text import Verdict, share
+from demur.stats.drift import BLOCKS_TO_FALSE_ALARM, Batch, DriftDetector, Shift, summarise
 
 BLOCK = 50
 _FIRST_RESULTS = """
@@ -34,9 +34,9 @@ _PROVISIONAL = (
 )
 
 
-def _moved(test: DriftTest) -> str:
-    rose = test.batch > test.reference
-    now, before = share(test.batch, 0), share(test.reference, 0)
+def _moved(test: Shift) -> str:
+    rose = test.now > test.reference
+    now, before = share(test.now, 0), share(test.reference, 0)
     return {
         "unfamiliarity": f"Their images look {'less' if rose else 'more'} like those that the model learned from.",
         "probability": f"The model finds their exams {'more' if rose else 'less'} suspicious.",
@@ -47,12 +47,12 @@ def _moved(test: DriftTest) -> str:
     }[test.name]
 
 
-def _latest(alarms: Sequence[DriftTest], results: Sequence[StoredResult]) -> Verdict:
+def _latest(alarms: Sequence[Shift], results: Sequence[StoredResult]) -> Verdict:
     if not alarms:
         return Verdict(
             "holds", f"No alarm in the latest {BLOCK} patients. That does not show that the answers are right."
         )
-    sentences = [f"Drift alarm: the latest {BLOCK} patients differ from the reference.", *map(_moved, alarms)]
+    sentences = ["Drift alarm: recent patients differ from the reference.", *map(_moved, alarms)]
     empty = sum(reason == "no_lesion_found" for own in results for reason in own.unused.values())
     if 2 * empty > sum(own.views for own in results):
         sentences.append("Most of their frames showed no lesion.")
@@ -65,7 +65,7 @@ class DriftWatch:
         boxes: Boxes = "found" if predictor.finds else "none"
         self._certificate = tested_certificate(predictor, "exam", boxes)
         self._provisional = not predictor.certificate_for("exam", boxes).in_force
-        self._alarms: dict[tuple[tuple[int, ...], ...], list[DriftTest]] = {}
+        self._blocks: dict[tuple[int, ...], tuple[Batch, list[int]]] = {}
 
     def _results(self, rows: Sequence[int]) -> list[StoredResult]:
         stored = (self._workspace.database.value("SELECT result FROM results WHERE rowid = ?", row) for row in rows)
@@ -82,16 +82,13 @@ class DriftWatch:
         """An exam's score is its riskiest lesion's, so it can't be set against those of single images."""
         if not self._provisional:
             return self._certificate.reference
-        own = summarise(self._batch(first), self._certificate.reference.prevalence)
-        scored = {name: list(filter(np.isfinite, getattr(own, name))) for name in ("unfamiliarity", "probability")}
-        return own.model_copy(update=scored)
+        return summarise(self._batch(first), self._certificate.reference.prevalence)
 
-    def _look(self, look: int, first: tuple[int, ...], rows: tuple[int, ...]) -> list[DriftTest]:
-        if (first, rows) not in self._alarms:
-            images = [own.views for own in self._results(rows)]
-            tests = drift_tests(self._reference(first), self._batch(rows), rate_at_look(look), images)
-            self._alarms[first, rows] = [test for test in tests if test.alarm]
-        return self._alarms[first, rows]
+    def _alarms(self, first: Sequence[int], blocks: Sequence[tuple[int, ...]]) -> list[list[Shift]]:
+        for rows in set(blocks) - self._blocks.keys():
+            self._blocks[rows] = self._batch(rows), [own.views for own in self._results(rows)]
+        detector = DriftDetector(self._reference(first))
+        return [detector.add(*self._blocks[rows]) for rows in blocks]
 
     def verdicts(self) -> list[Verdict]:
         if self._workspace.predictor.needs_box:
@@ -102,11 +99,11 @@ class DriftWatch:
         rows = [row for row, whole in takewhile(lambda first: first[0], firsts) if whole]
         blocks = [tuple(rows[at * BLOCK : (at + 1) * BLOCK]) for at in range(len(rows) // BLOCK)]
         tested = blocks[1:] if self._provisional else blocks
-        looks = [self._look(look, blocks[0], block) for look, block in enumerate(tested, 1)]
+        looks = self._alarms(blocks[0], tested) if tested else []
         method = (
-            f"Each block of {BLOCK} new patients is tested once, by their first exams; the next has "
-            f"{len(rows) % BLOCK}. If nothing has changed, the chance of any false alarm, ever, is at most "
-            f"{percent(FALSE_ALARM_RATE)}."
+            f"Each block of {BLOCK} new patients adds to the evidence, by their first exams; the next has "
+            f"{len(rows) % BLOCK}. If nothing has changed, a false alarm comes on average after "
+            f"{BLOCK * BLOCKS_TO_FALSE_ALARM:,} patients or more."
         )
         verdicts = [Verdict("too_few", "There are too few patients to look for drift yet.")]
         if looks:

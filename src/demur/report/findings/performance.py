@@ -36,7 +36,7 @@ from demur.stats import metrics
 from demur.stats.arrays import Bools, Floats, Ints, Words, divide, logit
 from demur.stats.binomial import exact_interval, lower_bound
 from demur.stats.metrics import ECE_VARIANT, Estimate, bootstrap, confusion, ece_floor, resample_count
-from demur.stats.policy import Scored, WithSizes
+from demur.stats.policy import Scored, WithSizes, counted_patients
 from demur.stats.uncertainty import RiskCoverage, binary_entropy
 
 _AREA_DRAWS = 2_000_000
@@ -117,6 +117,7 @@ class Triaged(WithSizes):
             self.independent,
             unknown=unknown,
             size_mm=self.size_mm,
+            patient=counted_patients(self.patient, self.attributed, self.stopped_by),
         )
 
 

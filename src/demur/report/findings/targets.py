@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from demur.data.patients import assign_parts
 from demur.data.performance import Number, Rates, Record
-from demur.data.policy import Evidence, Metric, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, TierName
+from demur.data.policy import Evidence, Metric, Policy, PolicySettings, RuleIn, RuleOut, SiteMap, Tier, TierName
 from demur.errors import flag, option
 from demur.report.findings.performance import Triaged, rates
 from demur.report.text import METRIC_NAMES, TIER_NAMES, goal_in_words, percent, roughly
@@ -79,6 +79,10 @@ def _available(metric: str, positives: int, negatives: int) -> int:
     return positives if metric in ("sensitivity", "ppv") else negatives
 
 
+def _behind(tier: Tier, policy: Policy) -> int:
+    return tier.counted or _available(tier.metric, policy.positives, policy.negatives)
+
+
 def _overrides(name: TierName, goal: RuleOut | RuleIn, current: PolicySettings) -> dict[str, object]:
     """The settings that turn `current` into a certified policy with this goal."""
     changed: dict[str, object] = {}
@@ -99,7 +103,7 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
     lines = [f"{patients} patients: {positives} positive and {patients - positives} negative."]
     for name, goal in settings.goals.items():
         have = _available(goal.metric, positives, patients - positives)
-        need = trials_needed(goal.target, goal.confidence)
+        need = trials_needed(goal.target, goal.confidence, repeated=settings.looks == "many")
         opening = f"{TIER_NAMES[name]} at {goal_in_words(goal)}"
         if settings.kind == "expected" and goal.metric in ("sensitivity", "specificity"):
             need = trials_for_average(goal.target)
@@ -109,7 +113,7 @@ def capacity(positives: int, patients: int, settings: PolicySettings) -> list[st
         line = f"{opening}, with {percent(goal.confidence)} confidence, needs at least {need} {_COUNTED[goal.metric]}"
         if have >= need:
             lines.append(f"{line}: within reach, if the model makes few enough errors.")
-        elif best := best_target(have, goal.confidence):
+        elif best := best_target(have, goal.confidence, settings.looks == "many"):
             eased = option("overrides", _overrides(name, goal.model_copy(update={"target": best}), settings))
             lines.append(f"{line}, so it will stay closed. {have} could certify {percent(best)}: try {eased}")
         else:
@@ -172,12 +176,13 @@ def stored_reason(name: TierName, policy: Policy, ceiling: float) -> str:
     if tier.closed_because == "one_class":
         return f"{opening} the cases that pass the gates do not include both classes."
     if tier.closed_because == "too_few":
-        need = trials_needed(tier.target, tier.confidence) if tier.confidence else trials_for_average(tier.target)
-        have = _available(tier.metric, policy.positives, policy.negatives)
+        need, have = trials_for_average(tier.target), _behind(tier, policy)
+        if tier.confidence:
+            need = trials_needed(tier.target, tier.confidence, repeated=policy.looks == "many")
         return (
             f"{opening} there are too few patients for {goal}. It needs at least "
-            f"{need} {_COUNTED[tier.metric]}, and only {have} "
-            f"{_COUNTED[tier.metric].split()[0]} patients pass the gates."
+            f"{need} {_COUNTED[tier.metric]}, and there are only {have} "
+            f"{_COUNTED[tier.metric].split()[0]} patients to count."
         )
     if tier.closed_because == "risk" and name == "rule_out":
         return (
@@ -199,10 +204,19 @@ def why_closed(name: TierName, final: Trial, policy: Policy, settings: PolicySet
         )
     units, half = final.basis.units, even_odds(final.site_map)
     small = too_small(units.size_mm, policy.min_size_mm)
+    of_class = final.basis.wrong_class(name == "rule_out", None if name == "rule_out" else policy.min_size_mm)
     if (
         settings.kind != "paper"
         and choose_tier(
-            units.label, units.probability, settings.goals[name], settings.kind, half, units.unknown, small
+            units.label,
+            units.probability,
+            settings.goals[name],
+            settings.kind,
+            half,
+            units.unknown,
+            small,
+            of_class,
+            settings.looks == "many",
         ).is_open
     ):
         return (
@@ -230,7 +244,7 @@ def _what_is_supported(
         best = max(supported, key=lambda row: (row.metric == tier.metric, row.target))
         return _picked_afterwards(best.target, best.metric, best.flags)
     text = "These cases support none of the customary targets for it."
-    by_count = best_target(_available(tier.metric, policy.positives, policy.negatives), settings.goals[name].confidence)
+    by_count = best_target(_behind(tier, policy), settings.goals[name].confidence, settings.looks == "many")
     if tier.closed_because != "too_few" or not by_count:
         return text
     goal = settings.goals[name].model_copy(update={"target": by_count})

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from demur.arguments import command, names
-from demur.data.checked import drawn_by_a_plan
+from demur.data.checked import drawn_by_a_plan, refuse, refuse_chosen
 from demur.data.policy import Evidence, PolicySettings
 from demur.errors import InputError, option
+from demur.io.reading import CohortSource
 from demur.model.card import Adaptation, Certificate, ModelCard, Named
 from demur.model.decide import Decider, Decisions
 from demur.model.folder import GATE_FILE, write_folder
@@ -24,11 +25,20 @@ from demur.report.findings.performance import Triaged, frozen_test, performance
 from demur.report.findings.study import label_sources, sources_of
 from demur.report.findings.targets import SiteStudy, on_mapped_scale, site_thresholds
 from demur.stats import drift
-from demur.stats.policy import size_notice
+from demur.stats.known_positives import fit_known_positives
+from demur.stats.policy import SiteFit, size_notice
+from demur.stats.rounds import is_on_the_ladder
+from demur.studies.adapt.known_positives import (
+    check_known_positives,
+    findings_of,
+    known_positives_report,
+    patients_scores,
+)
 from demur.studies.adapt.report import AdaptedSite, adaptation_report
 from demur.studies.label_plan.findings import planned_report
 from demur.studies.label_plan.next_step import Commands, adapt_command, next_commands, steps_after_a_fair_sample
-from demur.studies.label_plan.plan import PLAN_FILE, Plan, PlannedStudy, places_in_plan, planned_settings, read_plan
+from demur.studies.label_plan.stored import Plan, places_in_plan, plan_file, read_plan
+from demur.studies.label_plan.study import PlannedStudy, planned_settings
 from demur.studies.output import Result, Run, kept_columns, with_cohort_columns
 from demur.studies.scored import (
     ScoredCohort,
@@ -165,7 +175,7 @@ def _from_a_plan(site: ScoredCohort, plan: Plan, request: _Request) -> Result:
     """The labels were chosen by one scope's scores, so they certify that scope alone."""
     options, notices, places = request.options, request.run.notices, places_in_plan(site.cases, plan)
     settings = planned_settings(plan, options.overrides, notices)
-    as_planned = plan.known_to_be_new and settings == plan.settings
+    as_planned = plan.known_to_be_new and is_on_the_ladder(settings, plan.settings)
     evidence = site_evidence(plan.source, as_planned, plan.independent or options.independent, notices)
     study = PlannedStudy.of(plan, site.cases, places, settings, evidence)
     scope = plan.scope or site.scope
@@ -177,6 +187,60 @@ def _from_a_plan(site: ScoredCohort, plan: Plan, request: _Request) -> Result:
     table = table.assign(weight=study.weights[places][site.cases.input_order], plan=plan.name)
     table = with_cohort_columns(table, site.cases, [name for name in request.kept if name != "plan"])
     return request.run.publish(found, planned_report(found, card), table, card)
+
+
+def _known_positives(source: CohortSource, request: _Request) -> ScoredCohort:
+    options, parent, run = request.options, request.parent, request.run
+    cohort = parent.read([source], replace(options, split=None), run.notices, positive=names(options.positive))
+    run.output.spare(cohort.files)
+    refuse_chosen(cohort.cases.id, cohort.extra)
+    cohort = parent.to_search(cohort) if options.find else cohort
+    require_boxes(cohort, parent)
+    scored = score_cohort(parent, cohort, cohort_outcome(cohort, parent.card, options), options.cache, run.notices)
+    if not options.skip_bad:
+        refuse(scored.cases.left_out)
+    return scored.new_to_the_model(parent.card.provenance.images, "trained", run.notices)
+
+
+def _from_known_positives(pool: ScoredCohort, source: CohortSource, request: _Request) -> Result:
+    """There is no site map, as nothing could check one. The performance that the model states stays its parent's."""
+    options, notices, parent = request.options, request.run.notices, request.parent
+    settings = changed_policy(request.commands.inherited, options.overrides)
+    if (settings.kind, settings.rule_out.metric) != ("certified", "sensitivity"):
+        raise InputError("Known positives can only certify a sensitivity: keep policy.kind and rule_out.metric so.")
+    pool, known = (
+        pool.new_to_the_model(parent.card.provenance.images, "trained", notices),
+        _known_positives(source, request),
+    )
+    check_known_positives(known, pool)
+    gate, site = pool.site_gate(settings, notices), sources_of(pool.cases.cohort)[0]
+    evidence: Evidence = "exact" if _evidence(known, request) == _evidence(pool, request) == "exact" else "unverified"
+    scores = patients_scores(known, gate), patients_scores(pool, gate)
+    policy = fit_known_positives(*scores, settings, options.max_prevalence or 1, evidence)
+    policy = policy.model_copy(update={"label_sources": label_sources(known.cases.cohort.extra)})
+    adaptation = Adaptation(parent=parent.id, site=site, patients=policy.units, images=known.cases.fingerprints)
+    certificate = renewed(pool.certificate, pool.scope, SiteFit(None, policy), settings, gate, adaptation)
+    decisions = Decider.of(pool.card, certificate).decide(pool.measured)
+    batch = decisions.batch[pool.cases.patients.drawn & pool.measured.scored]
+    reference = drift.summarise(batch, float(batch.probability.mean()))
+    card = request.write_model([certificate.model_copy(update={"reference": reference})])
+    found = findings_of(*scores, card, parent.id, site.name)
+    table = with_cohort_columns(table_in_input_order(pool.cases, decisions, card), pool.cases, request.kept)
+    return request.run.publish(found, known_positives_report(found, card), table, card)
+
+
+def _check_known_positives_options(options: AdaptOptions) -> None:
+    known, most = option("known_positives"), options.max_prevalence
+    if options.known_positives is None:
+        if most is not None:
+            raise InputError(f"{option('max_prevalence')} goes with {known}.")
+    elif most is None or most > 1:
+        raise InputError(
+            f"{known} needs the highest share of the pool that may be positive, from 0 to 1, such as "
+            f"{option('max_prevalence', 0.15)}. The bound on the risk of those ruled out rests on it, so err high."
+        )
+    elif options.plan is not None or options.by or options.compare:
+        raise InputError(f"{known} takes none of {option('plan')}, {option('by')} and {option('compare')}.")
 
 
 def _refuse_another_unit(plan_path: Path, options: AdaptOptions) -> None:
@@ -192,20 +256,22 @@ def _refuse_another_unit(plan_path: Path, options: AdaptOptions) -> None:
 def adapt(options: AdaptOptions) -> Result:
     """Write `out/model`. The parent is untouched. The policy is certified unless `overrides` says otherwise."""
     asked, about = questions(options), model_name(options)
-    plan_path = None if options.plan is None else Path(options.plan)
-    if plan_path and plan_path.is_dir():
-        plan_path /= PLAN_FILE
+    plan_path, known = plan_file(options.plan), options.known_positives
+    _check_known_positives_options(options)
     if plan_path and (asked.by or asked.compare):
         raise InputError(
             f"{option('by')} and {option('compare')} need a fair sample, which a plan is not. Use demur evaluate."
         )
     if plan_path:
         _refuse_another_unit(plan_path, options)
-    opening = model_and_cohort("adapt", options, options.cohort, "model", "summary.html", plan=plan_path)
+    opening = model_and_cohort(
+        "adapt", options, options.cohort, "model", "summary.html", plan=plan_path, more_inputs=[known]
+    )
     with opening as (run, parent, read):
         plan, notices = plan_path and read_plan(plan_path, parent.id), run.notices
         read = parent.to_search(read) if options.find else read
-        require_labels(read, bool(plan) or options.skip_bad, notices)
+        if known is None:
+            require_labels(read, bool(plan) or options.skip_bad, notices)
         require_boxes(read, parent)
         notices.add(*asked.check(other_columns(read)))
         kept, outcome = kept_columns(read.extra, names(options.keep)), cohort_outcome(read, parent.card, options)
@@ -213,4 +279,6 @@ def adapt(options: AdaptOptions) -> Result:
         commands = next_commands(parent.path, site.card, options, plan_path)
         site.write_images(run)
         request = _Request(options, parent, about, asked, kept, commands, run)
+        if known is not None:
+            return _from_known_positives(site, known, request)
         return _from_a_plan(site, plan, request) if plan else _from_a_fair_sample(site, request)

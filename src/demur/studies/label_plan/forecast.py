@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 
 from demur.data.cohort import Problem
 from demur.data.performance import Record
-from demur.data.policy import PolicySettings, RuleIn, RuleOut, Strata, TierName
+from demur.data.policy import PolicySettings, Strata, TierName
 from demur.errors import option
 from demur.model.card import ModelCard
 from demur.report.figures import BLUE, GREY, ORANGE, panels
@@ -17,14 +17,12 @@ from demur.report.model_card import left_out_table
 from demur.report.page import Block, Chart, Report, Section, Table
 from demur.report.text import TIER_NAMES, Verdict, goal_in_words, share, threshold
 from demur.stats.label_plan import Choice, Outlook, Planner
+from demur.stats.rounds import ROUND_SHARES, weaker_targets
+from demur.studies.label_plan.ways import Way, best_way, ways_table
 
 _BUDGETS = (100, 150, 300, 500, 1000)
-_OTHER_GOALS: dict[TierName, tuple[RuleOut | RuleIn, ...]] = {
-    "rule_out": (RuleOut(target=0.99), RuleOut(target=0.95), RuleOut(target=0.9)),
-    "rule_in": (RuleIn(metric="specificity", target=0.95), RuleIn(metric="specificity", target=0.9)),
-}
 _QUICK_SITES = 50
-_LIKELY, _UNLIKELY = 0.7, 0.3
+_LIKELY, _UNLIKELY, _WORTHWHILE = 0.7, 0.3, 0.05
 
 
 class TierOutlook(Record):
@@ -80,6 +78,7 @@ class Planning(Record):
     forecast: Forecast
     budgets: list[Forecast]
     targets: list[Forecast]
+    ways: list[Way]
     left_out: list[Problem]
     adapt_command: str
 
@@ -99,13 +98,10 @@ def other_budgets(planner: Planner, own: Forecast, settings: PolicySettings, pas
 
 
 def other_targets(planner: Planner, labels: int, settings: PolicySettings, passing: float) -> list[Forecast]:
-    """The same budget, with one tier's target changed."""
+    """The same budget, with one tier's target eased."""
     rows = []
     for name, own in settings.goals.items():
-        goals = (
-            own.model_copy(update={"metric": other.metric, "target": other.target}) for other in _OTHER_GOALS[name]
-        )
-        for goal in [goal for goal in goals if goal != own][:2]:
+        for goal in (own.model_copy(update={"target": target}) for target in weaker_targets(own)):
             changed = settings.model_copy(update={name: goal})
             rows.append(quick_forecast(planner, labels, changed, passing, set_flags(name, goal, settings)))
     return rows
@@ -133,8 +129,8 @@ def _tier_verdict(name: TierName, found: Planning) -> Verdict:
     budgets, targets = (
         [row for row in rows if row.planned[name].opens >= _LIKELY] for rows in (found.budgets, found.targets)
     )
-    if budgets:
-        text += f" {option('labels', budgets[0].labels)} would probably open it."
+    if larger := [row for row in budgets if row.labels > own.labels]:
+        text += f" {option('labels', larger[0].labels)} would probably open it."
     if eased := [row for row in targets if row.goals[name] != own.goals[name]]:
         text += f" These labels would probably open it with {eased[0].flags}, if you plan again before labelling."
     return Verdict("closed" if own.planned[name].opens < _UNLIKELY else "too_few", text)
@@ -150,7 +146,8 @@ def planning_verdicts(found: Planning) -> list[Verdict]:
         "Fill in its label column. Leave a label that can't be had empty, and put no other case in its place. "
         f"Keep plan.json from whoever labels, as it holds the scores. Then run: {found.adapt_command}",
     )
-    return [*(_tier_verdict(name, found) for name in own.planned), *(Verdict("info", text) for text in notes)]
+    tiers = (_tier_verdict(name, found) for name in own.planned)
+    return [best_way(found.ways), *tiers, *(Verdict("info", text) for text in notes)]
 
 
 def _budget_curves(rows: Sequence[Forecast], own: Forecast) -> Figure:
@@ -195,6 +192,7 @@ def _forecast_blocks(found: Planning) -> list[Block]:
     return [
         "These figures come from simulated sites with this pool's scores, where the model's probabilities are roughly "
         "right. They are a forecast, not a bound.",
+        ways_table(found.ways),
         Chart("budgets", caption, partial(_budget_curves, found.budgets, found.forecast)),
         Table("Other budgets. This plan is marked.", header, by_budget, 2, [found.budgets.index(found.forecast)]),
         Table(targets, [*TIER_NAMES.values(), *outcomes, "Decided", "Option"], by_target, 2, [0]),
@@ -219,3 +217,51 @@ def planning_report(found: Planning, card: ModelCard) -> Report:
         Section("The sample", [*drawn, left_out_table("Cases that could not be drawn.", found.left_out)]),
     ]
     return Report("Labelling plan", f"{card.name}, at {found.cohort}", planning_verdicts(found), sections)
+
+
+class FurtherRound(Record):
+    """From `plan`, after an earlier one. `labels` are the new ones, and `missing` the earlier cases that have none."""
+
+    model: str
+    cohort: str
+    plan: str
+    round: int
+    labels: int
+    missing: int
+    strata: Strata | None
+    now: dict[TierName, TierOutlook]
+    forecast: dict[TierName, TierOutlook]
+    adapt_command: str
+
+
+def _worth_going_on(found: FurtherRound) -> Verdict:
+    now, then = (sum(tier.share for tier in own.values()) for own in (found.now, found.forecast))
+    chances = [own.opens for name, own in found.forecast.items() if not found.now[name].opens]
+    change = f"{found.labels} more labels would take the share decided from {share(now, 0)} to about {share(then, 0)}."
+    if max(chances, default=0) >= _LIKELY or then - now >= _WORTHWHILE:
+        return Verdict("info", f"Going on is worth it: {change}")
+    if max(chances, default=0) >= _UNLIKELY:
+        return Verdict("too_few", f"Going on is a gamble: {change}")
+    return Verdict("closed", f"Going on is not worth it: {change} Keep to the earlier plan, or try more labels.")
+
+
+def round_report(found: FurtherRound, card: ModelCard) -> Report:
+    verdicts = [_worth_going_on(found)]
+    for name, own in found.forecast.items():
+        state = "is open, and stays so" if found.now[name].opens else f"would open {in_ten(own.opens)}"
+        verdicts.append(Verdict("info", f"{TIER_NAMES[name]} {state}."))
+    if found.missing:
+        verdicts.append(
+            Verdict("too_few", f"{found.missing} earlier cases have no label, and count as the worst outcome.")
+        )
+    to_do = (
+        f"This is round {found.round} of at most {len(ROUND_SHARES)}. to-label.csv has the labels so far, and ends "
+        f"with the {found.labels} new patients. Fill those in, then run: {found.adapt_command}"
+    )
+    rows = [
+        [TIER_NAMES[name], share(found.now[name].share, 0), *_outlook_cells(own)]
+        for name, own in found.forecast.items()
+    ]
+    caption = "The new labels are simulated from the risks that the earlier ones show. This is a forecast, not a bound."
+    section = Section("Forecast", [Table(caption, ["Tier", "Takes now", "Will be open", "Will take"], rows)])
+    return Report("Labelling plan", f"{card.name}, at {found.cohort}", [*verdicts, Verdict("info", to_do)], [section])
