@@ -73,7 +73,7 @@ def egypt() -> None:
     with trainer_of(source, "breast", {"find_lesions": True}) as (first, everyone, trunk):
         extractor = Extractor(trunk.frozen(first.runtime), trunk.digest, 1, first.runtime, first.cache)
         frames = FrameSet.of(first.cases, first.table, extractor)
-        for seed in range(4):
+        for seed in range(3):
             trainer = replace(first, recipe=first.recipe.model_copy(update={"seed": seed}))
             trainer.run(members := trainer.jobs(everyone))
             finders = FinderTrainer(trainer, trunk, frames, None)

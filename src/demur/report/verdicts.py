@@ -193,9 +193,9 @@ def _at_many_sites(found: Sites) -> list[Verdict]:
     for name, own in found.targets.items():
         if own.judged:
             text = (
-                f"{TIER_NAMES[name]} met its target at {own.met} of the {own.judged} sites{unseen} where it could be "
+                f"{TIER_NAMES[name]} could be judged at {own.judged} sites{unseen}. It met its target at {own.met}, "
+                f"and is shown to fail at {own.fails}."
             )
-            text += f"judged. It is shown to fail at {own.fails}."
             verdicts.append(Verdict("fails" if own.fails else "info", text))
     if off := [site.name for site in found.results if site.calibration.verdict == "fails"]:
         text = f"The calibration fails at {len(off)} of {len(found.results)} sites: {in_a_row(off)}."

@@ -58,8 +58,8 @@ def check_known_positives(known: ScoredCohort, pool: ScoredCohort) -> None:
         raise InputError(f"{negatives} of the known positives in {name} have a negative label.")
     if known.scope != pool.scope:
         raise InputError(
-            f"The known positives are {known.scope.cases}, and the pool has {pool.scope.cases}. They must be alike: box "
-            f"both or neither, or add {option('find', True)}."
+            f"The known positives are {known.scope.cases}, and the pool has {pool.scope.cases}. They must be alike: "
+            f"box both or neither, or add {option('find', True)}."
         )
 
 
