@@ -35,7 +35,7 @@ def pool(tmp_path_factory):
 def test_a_label_on_one_row_certifies_from_the_list(model, pool, per, images, tmp_path):
     planned = demur.plan(model, pool.drop(columns="label"), tmp_path / "plan", labels=20, per=per, keep="all")
     listed = pd.read_csv(planned.out / "to-label.csv")
-    assert listed.groupby(per).size().tolist() == [images] * 20 and listed.id[0].startswith(listed[per][0])
+    assert listed.groupby(per).size().tolist() == [images] * 20 and set(listed.patient) <= set(pool.patient)
     assert set(listed.spacing_x) == {0.1} and set(listed.drop_duplicates(per).ward) == {"3B"}
     listed["label"] = listed.drop_duplicates(per, keep="last").assign(label=["benign", "malignant"] * 10).label
     listed.sample(frac=1, random_state=0).to_csv(planned.out / "to-label.csv", index=False, sep=";", decimal=",")

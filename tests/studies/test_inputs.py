@@ -63,7 +63,7 @@ def test_the_gain_is_reported_and_the_saved_model_has_it(study, new, tmp_path):
 def test_only_values_like_those_of_training_get_a_tier(study, new):
     model = demur.load(study.out / "model")
     familiar = new[model.predict(new).reason != "unfamiliar"][:5]
-    odd = familiar.assign(age=["", "61", "610", "61", "61"], sex=["f", "", "F", "x", " m "])
+    odd = familiar.assign(age=["", "61", "610", "61", "61"], sex=["f", "Unknown", "F", "x", " m "])
     reasons = model.predict(odd).reason.tolist()
     assert reasons[1:4] == ["no_certificate", "unfamiliar", "unfamiliar"]
     assert not {reasons[0], reasons[4]} & {"no_certificate", "unfamiliar"}

@@ -99,6 +99,8 @@ def test_a_changed_sample_plan_model_or_target_gives_no_false_bound(model, plann
         "not in the plan": pd.concat([labelled[1:], stranger]),
         "image or box has changed": labelled.assign(xmin=labelled.xmin + (labelled.index == 3)),
         "more than once": pd.concat([labelled, labelled[:1]]),
+        "another row's patient": labelled.assign(patient=labelled.patient[::-1].to_numpy()),
+        "patient or source_id": labelled.assign(source_id=labelled.source_id[::-1].to_numpy()),
         "another row's image": labelled.assign(id=labelled.id[::-1].to_numpy()),
     }
     for message, table in changes.items():
@@ -111,6 +113,8 @@ def test_a_changed_sample_plan_model_or_target_gives_no_false_bound(model, plann
         demur.adapt(model, labelled, tmp_path / "out", plan=tmp_path / "plan.json")
     with pytest.raises(InputError, match="only the targets"):
         adapt(model, labelled, planned, tmp_path / "out", overrides={"policy.kind": "expected"})
+    rung = adapt(model, labelled, planned, tmp_path / "rung", overrides={"policy.rule_out.target": 0.9}).findings
+    assert rung["policy"]["evidence"] == "exact" and rung["policy"]["rule_out"]["threshold"]
     eased = adapt(model, labelled, planned, tmp_path / "eased", overrides={"policy.rule_out.target": 0.92})
     assert eased.findings["policy"]["evidence"] == "unverified"
     with pytest.raises(InputError, match="can certify no other"):
@@ -231,5 +235,7 @@ def test_known_positives_and_a_pool_certify_rule_out_alone(model, pool, tmp_path
     assert "prevalence of at most 60%" in (site.out / "summary.html").read_text()
     with pytest.raises(InputError, match="needs the highest share of the pool"):
         demur.adapt(model, unlabelled, tmp_path / "out", **options)
+    with pytest.raises(InputError, match="is too low"):
+        demur.adapt(model, pool[:300].drop(columns="label"), tmp_path / "out", max_prevalence=0.15, **options)
     with pytest.raises(InputError, match="have a negative label"):
         demur.adapt(model, unlabelled[:40], tmp_path / "out", known_positives=pool[:20], max_prevalence=0.6)

@@ -92,6 +92,7 @@ def test_another_encoder_or_width_is_refused(slide_model, cohort, tmp_path):
         with pytest.raises(InputError, match=message):
             mixed = cohort.assign(image=[other, *cohort.image[1:]])
             demur.train(mixed, tmp_path / "run", recipe="slides", overrides=LENIENT)
+    assert demur.audit(mixed, tmp_path / "audit").findings["usable"] == len(cohort) - 1
     with pytest.raises(InputError, match="recipe='slides'"):
         demur.train(cohort, tmp_path / "run", overrides=TINY)
 
@@ -100,6 +101,23 @@ def test_a_slide_of_strange_tiles_is_not_decided(slide_model, tmp_path):
     vectors = np.random.default_rng(0).normal(size=(TILES, WIDTH))
     vectors[:10, -6:] += 12
     assert slide_model.predict(write_bag(tmp_path / "a.h5", vectors)).reason[0] == "unfamiliar"
+
+
+def test_a_bag_far_larger_than_any_behind_the_certificate_needs_its_own(slide_model, tmp_path):
+    rng = np.random.default_rng(0)
+    files = [write_bag(tmp_path / f"{own}.h5", rng.normal(size=(5 * TILES, WIDTH))) for own in range(20)]
+    assert set(slide_model.predict(files).reason) == {"no_certificate"}
+    labelled = pd.DataFrame({"image": files, "label": np.arange(20) % 2, "patient": range(20)})
+    adapted = demur.load(demur.adapt(slide_model, labelled, tmp_path / "site").out / "model")
+    assert "no_certificate" not in set(adapted.predict(files).reason)
+
+
+def test_a_training_bag_is_known_in_another_order_and_precision(slide_model, cohort, tmp_path):
+    np.save(
+        tmp_path / "copy.npy", h5py.File(cohort.image[0])["features"][()].astype(np.float32).astype(np.float16)[::-1]
+    )
+    with pytest.raises(InputError, match="that the model was trained on"):
+        demur.evaluate(slide_model, pd.DataFrame({"image": [tmp_path / "copy.npy"], "label": 0}), tmp_path / "out")
 
 
 def test_a_patients_slides_are_one_bag(cohort, tmp_path):

@@ -1,5 +1,6 @@
 """What a policy is asked to achieve, and the thresholds and evidence that it ends up with."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -164,6 +165,13 @@ class Gate(Strict):
     enabled: bool
     cutoff: float
     development_cutoff: float
+    tiles: tuple[int, int] | None = None
+    """The fewest and the most that a bag may have. The top tiles of a larger one score higher by chance alone."""
+
+    def for_bags_of(self, tiles: Sequence[int]) -> "Gate":
+        """For sizes within a factor of two of those behind a certificate. Cases that are no bags have 0."""
+        sizes = [count for count in tiles if count]
+        return self.model_copy(update={"tiles": (min(sizes) // 2, 2 * max(sizes)) if sizes else None})
 
     @property
     def limit(self) -> float | None:

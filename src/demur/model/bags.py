@@ -4,6 +4,7 @@ The constants here are part of what a slide's certificate covers, so they must n
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,8 @@ import scipy
 from demur.data.bags import Bag, Encoder, Layout
 from demur.data.boxes import Box
 from demur.data.case import CaseCheck, View, ViewCheck, image_cases
+from demur.data.checked import nothing_usable
+from demur.data.cohort import Cohort, Problem
 from demur.data.crop import Tiling
 from demur.errors import InputError, option
 from demur.files import file_digest
@@ -38,6 +41,7 @@ from demur.workers import parallel_map
 _GATED_QUANTILE = 0.98
 """A slide is as unfamiliar as its tile at this rank, so that a few folds or bubbles do not stop it."""
 _MOST_SET_ASIDE = 0.5
+_FILES_POLLED = 25
 
 
 class ReadBag(NamedTuple):
@@ -63,15 +67,33 @@ def _check_of(bag: Bag, name: str) -> ViewCheck:
 
 
 def check_bag_file(view: View) -> ReadBag:
-    """A file of features. Its digest is of its vectors, whatever its name and format."""
+    """A file of features. Its digest is of its vectors, whatever their order, their precision and the file's format."""
     if view.on_disk and not view.path.is_file():
         return ReadBag(view, ViewCheck({"missing_file": f"There is no file {view.path}."}), None)
     try:
         bag = read_bag(view)
     except InputError as error:
         return ReadBag(view, ViewCheck({"unreadable": str(error)}), None)
-    digest = hashlib.sha256(bag.vectors.data).hexdigest()[:20]
+    with np.errstate(over="ignore"):
+        sums = bag.vectors.astype(np.float16).view(np.uint16).sum(axis=0, dtype=np.uint64)
+    digest = hashlib.sha256(sums.data).hexdigest()[:20]
     return ReadBag(view, replace(_check_of(bag, view.path.name), digest=digest), bag)
+
+
+def commonest_encoder(cohort: Cohort) -> Encoder | None:
+    """Of a cohort's files of features. None unless most of its files are such."""
+    views = [view for own in cohort.views for view in own]
+    if 2 * len(files := [view for view in views if is_bag(view.path)]) <= len(views):
+        return None
+    ordered = sorted(files, key=lambda view: view.path)
+    polled = [check_bag_file(view) for view in ordered[:: max(len(files) // _FILES_POLLED, 1)]]
+    stated = Counter(own.bag.encoder.model_dump_json() for own in polled if own.bag)
+    if not stated:
+        faults = [Problem("", *fault) for own in polled for fault in own.check.problems.items()]
+        raise nothing_usable(cohort.name, faults)
+    encoders = [Encoder.model_validate_json(text) for text, _ in stated.most_common()]
+    alike = [own for own in encoders if own.takes(encoders[0])]
+    return max(alike, key=lambda own: (bool(own.name), bool(own.tile_microns)))
 
 
 @dataclass(frozen=True)

@@ -227,13 +227,16 @@ class Decider:
     policy: Policy
     site_map: SiteMap | None = None
     in_force: bool = True
+    tiles: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, card: ModelCard, certificate: Certificate) -> "Decider":
         fitted = certificate.calibrations, certificate.fallback, certificate.covariates
         calibration = Calibration(certificate.scope, card.positive_indices, *fitted)
         gate, in_force = certificate.gate.limit, certificate.in_force
-        return cls(card.classes, calibration, gate, certificate.policy, certificate.site_map, in_force)
+        return cls(
+            card.classes, calibration, gate, certificate.policy, certificate.site_map, in_force, certificate.gate.tiles
+        )
 
     def decide(self, cases: Measured) -> Decisions:
         if not self.in_force:
@@ -247,6 +250,9 @@ class Decider:
         predicted = np.array(self.classes, dtype=object)[by_class.argmax(axis=1)]
         predicted[np.isnan(probability)] = ""
         stopped_by = cases.stopped_by(self.cutoff)
+        if self.tiles:
+            fits = [not own or self.tiles[0] <= own.tiles[0] <= self.tiles[1] for own in cases.region]
+            stopped_by = np.where((stopped_by != "") | fits, stopped_by, "no_certificate")
         tier, reason = assign(self.policy, probability, ensemble.mutual_information, stopped_by, cases.size_mm)
         return Decisions(
             probability=probability,

@@ -191,6 +191,13 @@ class Predictor:
                 f"The model takes {in_a_row(self.card.clinical_inputs)} beside the image. A case goes to review if "
                 "none came with it, if one is far from those of training, or if one is missing that never was there."
             )
+        if (sizes := self.card.certificate.gate.tiles) and any(
+            not sizes[0] <= own.tiles <= sizes[1] for own in decidable
+        ):
+            notices.append(
+                f"The certificate covers bags of {sizes[0]:,} to {sizes[1]:,} tiles, as a bag's score grows with its "
+                "size. Others go to review. demur adapt on labelled cases like them earns one."
+            )
         if not self.bags and any(case.unit == "slide" for case in decidable):
             tiling = self.card.inputs.slides
             notices.append(

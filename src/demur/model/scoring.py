@@ -91,6 +91,11 @@ class ScoredCase:
     """Its clinical variables, as its views have them."""
 
     @property
+    def tiles(self) -> int:
+        """How many were scored, if it is a bag."""
+        return sum(own.tiles[0] for own in self.check.views)
+
+    @property
     def unit(self) -> Unit:
         if self.joined_as:
             return self.joined_as

@@ -49,12 +49,23 @@ def _widest(name: TierName, tiers: Sequence[Tier]) -> Tier:
     return max((own for own in tiers if own.is_open), key=lambda own: side * (own.threshold or 0), default=tiers[-1])
 
 
+def _as_strong_or_stronger(settings: PolicySettings, planned: PolicySettings) -> list[PolicySettings]:
+    """The rungs above a target have their own share of the level, and what they certify meets that target too."""
+    rungs = [settings]
+    for name, goal in settings.goals.items() if planned.looks == "many" else ():
+        ladder = [planned.goals[name].target, *weaker_targets(planned.goals[name])]
+        above = (goal.model_copy(update={"target": own}) for own in ladder if own > goal.target)
+        rungs += [settings.model_copy(update={name: own}) for own in above]
+    return rungs
+
+
 def fit_rounds(
     answers: Answers, rounds: Sequence[Round], settings: PolicySettings, planned: PolicySettings, evidence: Evidence
 ) -> SiteFit:
     """Each tier from whichever round makes it widest. A round rests on its own cases and all before them."""
     fits = [
-        fit_planned(answers[: own.labels], own.strata, at_look(settings, look, planned), evidence)
+        fit_planned(answers[: own.labels], own.strata, at_look(rung, look, planned), evidence)
+        for rung in reversed(_as_strong_or_stronger(settings, planned))
         for look, own in enumerate(rounds)
     ]
     last = fits[-1]
@@ -62,6 +73,7 @@ def fit_rounds(
     if (tiers["rule_out"].threshold or 0) > (tiers["rule_in"].threshold or 1):
         tiers = last.policy.tiers
     stated = {
-        str(name): tiers[name].model_copy(update={"confidence": own.confidence}) for name, own in settings.goals.items()
+        str(name): tiers[name].model_copy(update={"target": own.target, "confidence": own.confidence})
+        for name, own in settings.goals.items()
     }
     return replace(last, policy=last.policy.model_copy(update=stated))

@@ -81,7 +81,7 @@ def write_heat_maps(predictor: Predictor, case: str, score: ScoredCase, folder: 
         # Matplotlib takes longer to import than an image takes to triage.
         from demur.report.page import Chart, save_chart
 
-        stem = _file_stem(case, number, len(maps))
+        stem = _file_stem(case, number, len(maps)) + f".{_file_stem(view.path.stem, 1, 1)}" * (len(maps) > 1)
         save_chart(Chart(stem, "", partial(heat_maps, view, layout, scales)), folder)
         if layout.in_pixels:
             write_atomic(folder / f"{stem}.geojson", geojson(layout, scales).encode())
@@ -174,6 +174,8 @@ def predict(options: PredictOptions) -> Result:
             reasons.update(filter(None, decisions.reason))
             for name, case in zip(chunk.cases.id, scored, strict=True):
                 has_slides |= write_heat_maps(predictor, name, case, pictures, bool(options.explain))
+            if options.explain and predictor.bags and any(own.tiles and not own.tile_maps for own in scored):
+                notices.add("Some cases have no heat map, as their tiles have no coordinates.")
             if options.explain and not predictor.bags:
                 whole = (options.explain_with or predictor.card.explain) == "ensemble"
                 explained = zip(chunk.cases.id, decisions.predicted_class, chunk.views, decisions.region, strict=True)

@@ -180,6 +180,7 @@ class ScoredCohort:
         distances = measured.unfamiliarity[self.cases.patients.drawn & (measured.withheld == "")]
         cutoff = site_cutoff(distances, settings.familiar_share, gate.development_cutoff)
         gate = gate.model_copy(update={"cutoff": cutoff, "enabled": settings.familiarity_gate})
+        gate = gate.for_bags_of([own.tiles for own in self.scores])
         if (unfamiliar := np.mean(measured.stopped_by(gate.limit) == "unfamiliar")) > _MOST_UNFAMILIAR:
             notices.add(
                 f"{unfamiliar:.0%} of these cases are stopped even by the widest gate allowed. Train a model on "
@@ -189,7 +190,8 @@ class ScoredCohort:
 
     def before_any_site_map(self, gate: Gate) -> Decisions:
         """The scores that a new certificate is set on. A new site map replaces an old one; they never stack."""
-        return replace(self.decider, site_map=None, cutoff=gate.limit, in_force=True).decide(self.measured)
+        decider = replace(self.decider, site_map=None, cutoff=gate.limit, tiles=gate.tiles, in_force=True)
+        return decider.decide(self.measured)
 
 
 def score_cases(

@@ -173,10 +173,10 @@ class BagTrainer:
         return np.vstack([directions, biases]).T.reshape(shape).swapaxes(1, 2), scores.reshape(shape).swapaxes(1, 2)
 
     def fit(self, cases: Ints) -> list[BagHead]:
-        """Each member leaves a fifth of these cases out, and its two scores are weighed on those."""
+        """Each member leaves a fifth of these cases out, and the two scores are weighed on all five fifths."""
         recipe, classes, means = self.recipe, self.cases.class_index[cases], self._means[cases]
         fold = assign_parts(classes, self.cases.group[cases], [1 / _INNER_FOLDS] * _INNER_FOLDS, recipe.seed)
-        left_out = [fold == member % _INNER_FOLDS for member in range(recipe.members)]
+        left_out = [fold == member % _INNER_FOLDS for member in range(max(recipe.members, _INNER_FOLDS))]
         learns = [np.flatnonzero(~own) for own in left_out]
         of_tiles, tile_scores = self._fit_tile_scores(cases, learns)
         centre, onehot = means.mean(axis=0), np.eye(len(self.cases.classes))[classes]
@@ -195,7 +195,7 @@ class BagTrainer:
             (centre, frequencies, alpha * line.weights, beta * tiles[:-1], alpha * line.bias + beta * tiles[-1] + bias)
             for (frequencies, line), tiles in zip(of_mean, of_tiles, strict=True)
         )
-        return [BagHead(*(part.astype(np.float32) for part in own)) for own in weights]
+        return [BagHead(*(part.astype(np.float32) for part in own)) for own in weights][: recipe.members]
 
     def train(self, parts: Sequence[Partition]) -> tuple[list[HeldOut], list[BagScorer]]:
         """Each partition's scores of the cases that it holds out, and its members."""

@@ -59,13 +59,14 @@ def certificate_of(
     study: CrossValidation, recipe: Recipe, performance: Performance, label_sources: list[str]
 ) -> Certificate:
     final, fallback = study.final, study.final.decider.calibration.fallback
+    gate = Gate(enabled=recipe.policy.familiarity_gate, cutoff=final.cutoff, development_cutoff=final.cutoff)
     return Certificate(
         scope=study.scope,
         created=now(),
         calibrations=list(final.decider.calibration.scalings),
         fallback=None if fallback is None else list(fallback),
         covariates=final.decider.calibration.covariates,
-        gate=Gate(enabled=recipe.policy.familiarity_gate, cutoff=final.cutoff, development_cutoff=final.cutoff),
+        gate=gate.for_bags_of([own.tiles for own in final.scores.values()]),
         policy=final.decider.policy.model_copy(update={"label_sources": label_sources}),
         settings=recipe.policy,
         reference=study.reference(recipe.protocol),

@@ -13,11 +13,13 @@ from demur.errors import InputError
 from demur.io.tables.table import key
 
 _MOST_LEVELS = 12
+_WORDS_FOR_MISSING = ("unknown", "unk", "missing", "not reported", "not recorded", "not available")
 _CODES_FOR_MISSING = (-9999, -999, -99, -9, -1, 999, 9999)
 
 
 def as_value(cell: str) -> str:
-    return "" if is_missing(cell) else " ".join(cell.casefold().split())
+    value = " ".join(cell.casefold().split())
+    return "" if is_missing(cell) or value in _WORDS_FOR_MISSING else value
 
 
 def named_values(given: Mapping[str, object], names: Sequence[str]) -> Values:

@@ -212,8 +212,8 @@ def _from_known_positives(pool: ScoredCohort, source: CohortSource, request: _Re
         pool.new_to_the_model(parent.card.provenance.images, "trained", notices),
         _known_positives(source, request),
     )
-    check_known_positives(known, pool)
-    gate, site = pool.site_gate(settings, notices), sources_of(pool.cases.cohort)[0]
+    check_known_positives(known, pool, options.max_prevalence or 1)
+    gate, site = pool.site_gate(settings, notices), sources_of(known.cases.cohort)[0]
     evidence: Evidence = "exact" if _evidence(known, request) == _evidence(pool, request) == "exact" else "unverified"
     scores = patients_scores(known, gate), patients_scores(pool, gate)
     policy = fit_known_positives(*scores, settings, options.max_prevalence or 1, evidence)
@@ -224,7 +224,7 @@ def _from_known_positives(pool: ScoredCohort, source: CohortSource, request: _Re
     batch = decisions.batch[pool.cases.patients.drawn & pool.measured.scored]
     reference = drift.summarise(batch, float(batch.probability.mean()))
     card = request.write_model([certificate.model_copy(update={"reference": reference})])
-    found = findings_of(*scores, card, parent.id, site.name)
+    found = findings_of(*scores, card, parent.id, pool.cases.cohort.name)
     table = with_cohort_columns(table_in_input_order(pool.cases, decisions, card), pool.cases, request.kept)
     return request.run.publish(found, known_positives_report(found, card), table, card)
 

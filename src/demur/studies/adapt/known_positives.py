@@ -13,7 +13,7 @@ from demur.report.summary import Summary, promises
 from demur.report.text import Verdict, goal_in_words, label_scope, percent, share
 from demur.report.verdicts import open_tier_sentence
 from demur.stats.arrays import Floats
-from demur.stats.binomial import trials_needed
+from demur.stats.binomial import best_target, trials_needed
 from demur.stats.known_positives import least_share
 from demur.stats.policy import CAUGHT_BY
 from demur.studies.scored import ScoredCohort
@@ -52,10 +52,17 @@ def patients_scores(cases: ScoredCohort, gate: Gate) -> Floats:
     return np.where(decided.stopped_by == "", decided.probability, np.inf)[counts]
 
 
-def check_known_positives(known: ScoredCohort, pool: ScoredCohort) -> None:
+def check_known_positives(known: ScoredCohort, pool: ScoredCohort, max_prevalence: float) -> None:
     name = known.cases.cohort.name
     if negatives := int(np.sum(~known.cases.label & ~known.cases.unlabelled)):
         raise InputError(f"{negatives} of the known positives in {name} have a negative label.")
+    cases = pool.cases
+    drawn = cases.patients.drawn
+    if (least := float(np.mean((cases.label | cases.seen_in(known.cases.fingerprints))[drawn]))) > max_prevalence:
+        raise InputError(
+            f"{option('max_prevalence', max_prevalence)} is too low: {share(least)} of the pool's patients are on the "
+            "list of known positives or have a positive label, and others may be positive too."
+        )
     if known.scope != pool.scope:
         raise InputError(
             f"The known positives are {known.scope.cases}, and the pool has {pool.scope.cases}. They must be alike: "
@@ -85,11 +92,14 @@ def findings_of(positives: Floats, pool: Floats, card: ModelCard, parent: str, c
 def _why_closed(found: FromKnownPositives, goal: RuleOut) -> str:
     if found.policy.rule_out.closed_because == "too_few":
         needed = trials_needed(goal.target, goal.confidence, repeated=found.policy.looks == "many")
-        return f"{goal_in_words(goal)} needs {needed} known positives, and there are {found.positives}."
+        text = f"{goal_in_words(goal)} needs {needed} known positives, and there are {found.positives}."
+        best = best_target(found.positives, goal.confidence, found.policy.looks == "many")
+        return f"{text} They are enough for {option('overrides', {'policy.rule_out.target': best})}" if best else text
     needed_share = share(min(least_share(goal, found.policy.max_prevalence or 1), 1))
     return (
         f"to keep its risk under the prevalence and the {percent(goal.ceiling)} ceiling it must take over "
-        f"{needed_share} of the pool, and at {goal_in_words(goal)} it is not shown to."
+        f"{needed_share} of the pool, and at {goal_in_words(goal)} it is not shown to. Known positives suit a "
+        "rare disease, and demur plan a common one."
     )
 
 
@@ -99,7 +109,8 @@ def _result(found: FromKnownPositives, goal: RuleOut) -> Verdict:
     return Verdict(
         "info",
         f"The new model rules out {share(found.ruled_out)} of the pool's {found.pool:,} patients. The risk among them "
-        f"is then at most about {share(found.risk_at_most)}.",
+        f"is at most about {share(found.risk_at_most)}, provided that at most "
+        f"{percent(found.policy.max_prevalence or 1)} of the pool is positive.",
     )
 
 

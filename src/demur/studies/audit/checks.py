@@ -24,12 +24,11 @@ from demur.data.patients import Numbers, assign_parts, patient_groups
 from demur.data.performance import Interval, Record
 from demur.data.recipe import Recipe
 from demur.io.dicom.header import read_header
-from demur.io.formats import is_bag
 from demur.io.images.crops import region
 from demur.io.loading import examine
 from demur.io.slides import SlideSetupError, expand
 from demur.io.tables.patient_ids import is_placeholder
-from demur.model.bags import check_bag_file
+from demur.model.bags import BagReader, commonest_encoder
 from demur.progress import track
 from demur.report.findings.breakdown import as_numbers, column
 from demur.stats.arrays import Bools, Floats
@@ -68,12 +67,12 @@ class Survey:
 
 def survey(cohort: Cohort, recipe: Recipe) -> Survey:
     tiling, crop = recipe.slides.model_copy(update={"max_tiles": _TILES_PER_SLIDE}), recipe.crop
-    colour = np.full((len(cohort), 3), np.nan)
+    colour, encoder = np.full((len(cohort), 3), np.nan), commonest_encoder(cohort)
     first_views: list[View | None] = [None] * len(cohort)
 
     def look(case: int) -> CaseCheck:
-        if any(is_bag(view.path) for view in cohort.views[case]):
-            return CaseCheck(tuple(check_bag_file(view).check for view in cohort.views[case]))
+        if encoder:
+            return CaseCheck(tuple(BagReader(encoder, None, tiling)(view).check for view in cohort.views[case]))
         try:
             pieces = [piece for view in cohort.views[case] for piece in expand(view, tiling)]
         except SlideSetupError as error:

@@ -1,6 +1,5 @@
 """The part of `train` that learns from slides, or from bags of their tiles' features."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import chain
@@ -12,15 +11,15 @@ import numpy as np
 from demur.arguments import names
 from demur.data.bags import Encoder
 from demur.data.case import CaseCheck, View, ViewCheck
-from demur.data.checked import nothing_usable, set_test_split_aside, training_cases, training_outcome
-from demur.data.cohort import Cohort, Problem
+from demur.data.checked import set_test_split_aside, training_cases, training_outcome
+from demur.data.cohort import Cohort
 from demur.data.exams import Per, joined
+from demur.data.labels import listed
 from demur.data.recipe import Recipe
 from demur.errors import InputError, option
-from demur.io.formats import is_bag
 from demur.io.slides import is_slide
 from demur.io.tables.covariates import with_values
-from demur.model.bags import BagReader, BagScorer, check_bag_file
+from demur.model.bags import BagReader, BagScorer, commonest_encoder
 from demur.model.card import Inputs
 from demur.model.networks import Extractor, StoredNetwork
 from demur.model.predictor import RANDOM_WEIGHTS
@@ -42,8 +41,6 @@ from demur.training.members import local_runtime
 from demur.training.partitions import fold_tests, partitions, plan_sites
 from demur.training.trunks import StoredTrunk, store_trunks
 
-_FILES_POLLED = 25
-
 
 class _Source(NamedTuple):
     """Where the vectors come from. Features have no trunk."""
@@ -53,24 +50,10 @@ class _Source(NamedTuple):
     runtime: Runtime
 
 
-def _commonest_encoder(cohort: Cohort, files: Sequence[View]) -> Encoder:
-    """Files of any other are then refused, each by its name."""
-    ordered = sorted(files, key=lambda view: view.path)
-    polled = [check_bag_file(view) for view in ordered[:: max(len(files) // _FILES_POLLED, 1)]]
-    stated = Counter(own.bag.encoder.model_dump_json() for own in polled if own.bag)
-    if not stated:
-        faults = [Problem("", *fault) for own in polled for fault in own.check.problems.items()]
-        raise nothing_usable(cohort.name, faults)
-    encoders = [Encoder.model_validate_json(text) for text, _ in stated.most_common()]
-    alike = [own for own in encoders if own.takes(encoders[0])]
-    return max(alike, key=lambda own: (bool(own.name), bool(own.tile_microns)))
-
-
 def _source(cohort: Cohort, request: Request) -> _Source:
     recipe, notices = request.recipe, request.run.notices
     views = [view for own in cohort.views for view in own]
-    if 2 * len(files := [view for view in views if is_bag(view.path)]) > len(views):
-        encoder = _commonest_encoder(cohort, files)
+    if encoder := commonest_encoder(cohort):
         say(f"The features have {encoder}.")
         return _Source(BagReader(encoder, None, recipe.slides), [], PLAIN)
     trunks, runtime = store_trunks(recipe, request.cache, notices), local_runtime(recipe, None)
@@ -132,6 +115,16 @@ def develop_on_slides(read: Cohort, request: Request, scratch: Path) -> Develope
         raise InputError(f"The recipe {recipe.name} takes neither {option('cluster')} nor {option('no_lesion')}.")
     positive = [name for name, is_so in training_outcome(read, names(options.positive)).items() if is_so]
     cohort = with_values(joined(read, cast(Per, options.per), positive), recipe.inputs)
+    labels = (sorted({view.part.label for view in views if view.part} - {""}) for views in cohort.views)
+    if mixed := [
+        f"{case.id} ({listed(own)}: {case.label})"
+        for case, own in zip(cohort.cases.itertuples(), labels, strict=True)
+        if own[1:]
+    ]:
+        run.notices.add(
+            f"{len(mixed)} cases have slides of several classes, and take a positive one if they have one, or else the "
+            f"first by name, such as {min(mixed)}."
+        )
     source = _source(cohort, request)
     bags = (map(source.read, views) for views in track(cohort.views, "Reading slides", len(cohort)))
     table = BagTable.of(bags, source.read.encoder.width, scratch / "bags")

@@ -102,6 +102,8 @@ def why_closed_by_plan(name: TierName, policy: Policy, missing: int, opens_witho
         "too_few": f"these labels are too few to show {goal} in a tier that is pure enough",
         "one_class": "the labels do not include both classes",
     }.get(tier.closed_because or "", f"even the most confident cases hold too many errors to show {goal}")
+    if missing:
+        why += f", with {missing} missing labels counted against it"
     if opens_without_missing:
         why = f"a missing label counts against it, and {missing} are missing"
     return [f"{TIER_NAMES[name]} is closed: {why}."]

@@ -119,6 +119,13 @@ def outlook_in_words(name: TierName, row: Forecast) -> str:
     return f"{text}, and then take about {share(tier.share / tier.opens, 0)} of cases" if tier.opens >= 0.05 else text
 
 
+def _cost(other: Forecast, own: Forecast) -> str:
+    """A design may give up one tier to open the other."""
+    lost = [name for name, tier in other.planned.items() if tier.opens < _LIKELY <= own.planned[name].opens]
+    price = f", at the price of {TIER_NAMES[lost[0]].lower()}" if lost else ""
+    return f"{price}, and decide {share(other.decided, 0)} of cases in place of {share(own.decided, 0)}"
+
+
 def _tier_verdict(name: TierName, found: Planning) -> Verdict:
     own = found.forecast
     text = f"With these {own.labels} labels, {outlook_in_words(name, own)}."
@@ -130,9 +137,9 @@ def _tier_verdict(name: TierName, found: Planning) -> Verdict:
         [row for row in rows if row.planned[name].opens >= _LIKELY] for rows in (found.budgets, found.targets)
     )
     if larger := [row for row in budgets if row.labels > own.labels]:
-        text += f" {option('labels', larger[0].labels)} would probably open it."
+        text += f" {option('labels', larger[0].labels)} would probably open it{_cost(larger[0], own)}."
     if eased := [row for row in targets if row.goals[name] != own.goals[name]]:
-        text += f" These labels would probably open it with {eased[0].flags}, if you plan again before labelling."
+        text += f" If you plan again with {eased[0].flags}, these would probably open it{_cost(eased[0], own)}."
     return Verdict("closed" if own.planned[name].opens < _UNLIKELY else "too_few", text)
 
 
@@ -188,7 +195,7 @@ def _forecast_blocks(found: Planning) -> list[Block]:
     ]
     caption = "What each budget would buy. A tier that stays closed counts as taking none."
     header = ["Labels", "Sample", *outcomes, "Decided", "Decided, if random"]
-    targets = "Other targets for this budget. To use one, plan again before any case is labelled."
+    targets = "Other targets for this budget, each with its own design, which may give up one tier for the other."
     return [
         "These figures come from simulated sites with this pool's scores, where the model's probabilities are roughly "
         "right. They are a forecast, not a bound.",
@@ -256,7 +263,7 @@ def round_report(found: FurtherRound, card: ModelCard) -> Report:
         )
     to_do = (
         f"This is round {found.round} of at most {len(ROUND_SHARES)}. to-label.csv has the labels so far, and ends "
-        f"with the {found.labels} new patients. Fill those in, then run: {found.adapt_command}"
+        f"with the {found.labels} new patients. To go on, fill those in and run: {found.adapt_command}"
     )
     rows = [
         [TIER_NAMES[name], share(found.now[name].share, 0), *_outlook_cells(own)]

@@ -198,11 +198,15 @@ def next_commands(model: Path, card: ModelCard, options: AdaptOptions, plan: Pat
     of_the_site = [flag(name) for name in ("find", "independent") if getattr(options, name)]
     of_a_case = ([flag("cropped")] if options.cropped else []) + per_flags(options.per)
     with_plan, local = ([flag("plan"), plan], "RANDOM_LOCAL_COHORT") if plan else ([], cohort)
-    so_far = flag("after"), plan, flag("labelled"), cohort
+    renamed = [f"{flag('label_map')}={old}={new}" for old, new in (options.label_map or {}).items()]
+    so_far = flag("after"), plan, flag("labelled"), cohort, *renamed
+    positive = [] if options.positive else [f"{flag('positive')}={name}" for name in card.positive]
     return Commands(
         adapt=command_line(sibling(out, "next"), "adapt", model, cohort, *with_plan, *flags, *of_the_site),
         plan=command_line(sibling(out, "plan"), "plan", out / "model", "POOL", *of_a_case, *of_the_site),
         further_round=command_line(sibling(out, "round"), "plan", model, "POOL", *so_far, *of_a_case, *of_the_site),
-        train=command_line(sibling(out, "trained"), "train", "FIRST_COHORT", local, flag("recipe"), recipe, *flags),
+        train=command_line(
+            sibling(out, "trained"), "train", "FIRST_COHORT", local, flag("recipe"), recipe, *positive, *flags
+        ),
         inherited=inherited_settings(card.certificate),
     )

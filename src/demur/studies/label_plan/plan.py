@@ -43,6 +43,7 @@ from demur.studies.label_plan.stored import (
     PlannedCase,
     PoolSample,
     content_of,
+    names_of,
     places_in_plan,
     plan_file,
     read_plan,
@@ -113,7 +114,7 @@ def _image_cases(name: str, views: Sequence[View]) -> Iterator[tuple[str, list[V
 def to_label(cases: CheckedCohort, plan: Plan, folder: Path, kept: Sequence[str]) -> pd.DataFrame:
     """A manifest of the plan's `cases`, with an empty label column and none that shows a score.
 
-    An exam or a patient takes the plan's id as its name, and has the pool's other columns with its first image only.
+    An exam takes the plan's id as its name. Only a case's first image has the pool's other columns.
     """
     cohort, per, rows = cases.cohort, plan.per, []
     extra, has_patients = cohort.extra[_carried(cohort.extra, per, kept)], cohort.cases.patient.any()
@@ -121,7 +122,7 @@ def to_label(cases: CheckedCohort, plan: Plan, folder: Path, kept: Sequence[str]
         name = planned_id(plan.name, place)
         whose = {"patient": case.patient}
         if per != "image":
-            whose = {"patient": case.patient or (name if has_patients else ""), per: name}
+            whose = {per: name, "patient": case.patient or (name if has_patients or per == "patient" else "")}
         for number, (image_id, own_views) in enumerate(_image_cases(name, views)):
             others = list(extra.iloc[place].items()) if number == 0 else []
             for view in own_views:
@@ -160,8 +161,9 @@ class _Pool(NamedTuple):
         return [content_of(self.scored.cases.checks[case]) for case in self.eligible]
 
     def planned_cases(self, places: Ints) -> list[PlannedCase]:
-        contents = self.contents
-        return [PlannedCase(content=contents[place], score=self.planner.score[place]) for place in places]
+        contents, rows = self.contents, self.scored.cases.cohort.cases.iloc[self.eligible[places]]
+        named = zip(places, map(names_of, rows.patient, rows.id), strict=True)
+        return [PlannedCase(content=contents[at], score=self.planner.score[at], names=own) for at, own in named]
 
     def to_label(self, places: Ints, made: Plan, options: PlanOptions, run: Run) -> pd.DataFrame:
         drawn = self.scored.cases.take(self.eligible[places])

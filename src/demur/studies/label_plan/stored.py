@@ -9,12 +9,13 @@ import pandas as pd
 from demur.data.base import Strict
 from demur.data.case import CaseCheck
 from demur.data.checked import PLANNED_ID, CheckedCohort
+from demur.data.cohort import Cohort
 from demur.data.labels import listed
 from demur.data.policy import Gate, PolicySettings, Round, Strata
 from demur.errors import InputError, option
 from demur.files import PathLike, content_key
 from demur.model.card import Scope, Source
-from demur.stats.arrays import Ints
+from demur.stats.arrays import Bools, Ints
 
 PLAN_FILE, TO_LABEL = "plan.json", "to-label.csv"
 FORMAT = 2
@@ -31,6 +32,8 @@ class PlannedCase(Strict):
 
     content: str
     score: float
+    names: tuple[str, str] | None = None
+    """Hashes of its `patient` and `source_id` in the list, by which a person looks it up."""
 
 
 class PoolSample(Strict):
@@ -108,6 +111,18 @@ def read_plan(path: Path, model_id: str | None = None) -> Plan:
     return plan
 
 
+def names_of(patient: str, source_id: str) -> tuple[str, str]:
+    return content_key(patient)[:12], content_key(source_id)[:12]
+
+
+def _has_anothers_name(cohort: Cohort, places: Ints, plan: Plan) -> Bools:
+    """A name that a spreadsheet has only respelt is no other case's."""
+    given = map(names_of, cohort.cases.patient, cohort.extra.get("source_id", [""] * len(cohort)))
+    taken = {pair for case in plan.cases for pair in enumerate(case.names or ())} - set(enumerate(names_of("", "")))
+    planned = (set(enumerate(plan.cases[place].names or ())) for place in places)
+    return np.array([bool(set(enumerate(own)) & (taken - right)) for own, right in zip(given, planned, strict=True)])
+
+
 def places_in_plan(cases: CheckedCohort, plan: Plan) -> Ints:
     """Each case's place in the plan, by what it shows. Any doubt is an error, as a swap could make a bound false."""
     ids = cases.cohort.cases.id
@@ -130,6 +145,9 @@ def places_in_plan(cases: CheckedCohort, plan: Plan) -> Ints:
         "are listed more than once": pd.Series(places).duplicated(keep=False).to_numpy(),
         "have another row's image, as after sorting only some columns": np.array(
             [name in marks and int(marks[name][2]) != place + 1 for name, place in zip(ids, places, strict=True)]
+        ),
+        "have another row's patient or source_id, as after sorting only some columns": _has_anothers_name(
+            cases.cohort, places, plan
         ),
     }
     for fault, faulty in faults.items():

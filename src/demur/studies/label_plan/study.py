@@ -40,6 +40,7 @@ from demur.studies.scored import renewed
 from demur.studies.study import changed_policy, unblinded
 
 _FUTURES = 100
+_FEW_MISSING = 0.1
 
 
 def refuse_a_least_size(*settings: PolicySettings) -> None:
@@ -165,14 +166,15 @@ class PlannedStudy:
         )
         if plan.settings.looks == "one" or len(plan.rounds) == len(ROUND_SHARES) or more < 1:
             return None
-        text = "add a round. Every label so far still counts, and plan first says whether more would be worth it."
+        text = "ask plan whether another round would be worth it. Every label so far would still count."
         return NextStep(text=text, command=f"{commands.further_round} {flag('labels')} {more}", decided=None)
 
     def _next_steps(self, closed: list[TierName], commands: Commands) -> list[NextStep]:
-        if self._held_up_by_missing_labels():
+        if (would_open := self._held_up_by_missing_labels()) or np.mean(~self.answers.known) > _FEW_MISSING:
+            hope = "If they are like the others, the tier will open" if would_open else "Each counts as an error"
             text = (
-                f"get the {np.sum(~self.answers.known)} missing labels. If they are like the others, the tier will "
-                "open. Running this again as they come in costs the bound nothing."
+                f"get the {np.sum(~self.answers.known)} missing labels. {hope}. Running this again as they come in "
+                "costs the bound nothing."
             )
             command = commands.adapt + flags_for(self.settings, self.plan.settings)
             return [NextStep(text=text, command=command, decided=None)]
