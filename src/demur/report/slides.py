@@ -85,16 +85,16 @@ def heat_maps(view: View, layout: Layout, scales: Scales) -> "Figure":
 
     under, count = background(view, layout), 1 + len(scales)
     (width, height), unit = under.span, "pixels" if layout.in_pixels else "the file's units"
-    figure, axes = panels(count, float(np.clip(3 * height / width, 1.5, 5)) + 1.3, width=3.3 * count)
+    figure, axes = panels(count, float(np.clip(3 * height / width, 1.5, 5)) + 0.8, width=3.6 * count)
     grey = under.image.convert("L").convert("RGB")
-    maps = [Image.blend(grey, heat(under, layout, values / top), 0.8) for values, top in scales.values()]
+    maps = [Image.blend(grey, heat(under, layout, values / top), 0.65) for values, top in scales.values()]
     titles = ["Slide" if is_at_hand(view) else "Tissue", *scales]
     for axis, title, shown in zip(axes, titles, [under.image, *maps], strict=True):
         axis.imshow(shown, extent=(0, width, height, 0))
         axis.locator_params(nbins=4)
         axis.set(title=title, xlabel=f"x, in {unit}", ylabel="y" if axis is axes[0] else "")
     for axis, (_, top) in zip(axes[1:], scales.values(), strict=True):
-        figure.colorbar(ScalarMappable(Normalize(0, top), _COLOURS), ax=axis, location="bottom", shrink=0.85)
+        figure.colorbar(ScalarMappable(Normalize(0, top), _COLOURS), ax=axis, shrink=0.7)
     return figure
 
 

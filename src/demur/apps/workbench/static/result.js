@@ -141,6 +141,7 @@ function gradCam(explain) {
     fill(place, muted("Working…"));
     const maps = await explain().catch((error) => fill(place, note(error.message)));
     if (maps !== undefined) fill(place, maps ? explanation(maps) : muted("There is no map for this case."));
+    if (maps?.tiles) place.scrollIntoView();
   };
   place.append(button("Show what it looked at", show));
   return place;
