@@ -250,7 +250,7 @@ def test_a_pathology_table_is_previewed_and_joined(visit, serve, new_rows, empty
     pd.DataFrame(results).to_excel(tmp_path / "pathology.xlsx", index=False)
     expect(page.locator("#list-status")).to_contain_text("0 of 3 exams")
     page.set_input_files("#join-file", tmp_path / "pathology.xlsx")
-    page.get_by_label("Source, if a row has none").select_option("biopsy")
+    page.get_by_label("Source of other rows").select_option("biopsy")
     expect(page.get_by_label("Not used")).to_contain_text(re.compile("has no class.*Nothing in the list has this"))
     page.get_by_label("Carcinoma").select_option("malignant")
     press(page, "Label 2 cases")

@@ -57,7 +57,7 @@ def test_an_error_does_not_move_the_picture_under_a_drag(visit, server, rows):
     assert json.loads(downloaded(page, "Download JSON"))["box"] == box
     press(page, "Show what it looked at")
     page.get_by_label("Opacity").fill("80")
-    expect(page.get_by_alt_text("Grad-CAM")).to_have_css("opacity", "0.8")
+    expect(page.get_by_alt_text("Heat map")).to_have_css("opacity", "0.8")
 
 
 @pytest.mark.parametrize("way", ["drop", "paste"])

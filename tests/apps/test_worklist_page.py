@@ -267,7 +267,7 @@ def test_a_worklist_that_the_release_stored_is_brought_over_whole(visit, plain, 
     for case in cases:
         (row,), (view,) = table[table.index == case["id"]].itertuples(), case["views"]
         assert [row.label, row.patient, *(float(getattr(row, edge)) for edge in EDGES)] == [
-            {"benign": "0", "malignant": "1"}[case["label"]],
+            {"": "", "benign": "0", "malignant": "1"}[case["label"]],
             case["patient"],
             *view["box"],
         ]

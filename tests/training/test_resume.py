@@ -59,7 +59,7 @@ def test_a_run_killed_mid_epoch_carries_on(cohort, unbroken, tmp_path, capsys):
     assert not (tmp_path / "run/metrics.json").exists()
     assert run(*command(cohort, tmp_path)) == 0
     said = capsys.readouterr().err
-    assert "Reusing 1 of 4 trained members, and resuming 1 more" in said and "Fold 1, member 2, epoch 2" not in said
+    assert "Reusing 1 of 2 trained members, and resuming 1 more" in said and "Fold 1, member 2, epoch 2" not in said
     unbroken(tmp_path / "run")
 
 

@@ -43,7 +43,7 @@ class LooseCrop(Crop):
 
 
 class VariedFrame(Crop):
-    """A whole frame as another scanner might give it. It is for training a finder only, and is never stored."""
+    """A whole frame as another scanner might give it. It is for learning to find lesions, and is never stored."""
 
     draw: int
 

@@ -203,8 +203,7 @@ class _Seen(NamedTuple):
 
 def strangest_tile(vectors: Floats, familiarity: Familiarity) -> Floats:
     """The vector by which the gate judges a bag."""
-    distances = np.concatenate([familiarity.distance(vectors[at : at + 4096]) for at in range(0, len(vectors), 4096)])
-    return np.array(vectors[np.argsort(distances)[int(_GATED_QUANTILE * len(vectors))]])
+    return np.array(vectors[familiarity.order(vectors)[int(_GATED_QUANTILE * len(vectors))]])
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.stats.arrays import Floats
+from demur.stats.arrays import Floats, Ints
 
 SITE_CAP = 1.5
 """A site may raise the cut-off to this multiple of the one set in development, and no further."""
@@ -39,11 +39,16 @@ class Familiarity:
     def _whitened(self, embeddings: Floats) -> Floats:
         # For a few cases BLAS's threads would spin on cores that the networks need, so they get a plain loop.
         centred = embeddings.astype(np.float32) - self.mean
-        return np.asarray(np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 16), dtype=float)
+        return np.asarray(np.einsum("cd,dw->cw", centred, self.whitening, optimize=len(centred) > 256), dtype=float)
 
     def distance(self, embeddings: Floats) -> Floats:
         """The root mean square of the whitened embedding: near 1 for a typical case of a large cohort."""
         return np.asarray(np.linalg.norm(self._whitened(embeddings), axis=1))
+
+    def order(self, embeddings: Floats) -> Ints:
+        """From the nearest to the farthest. It is quick for many at once, and may round otherwise than `distance`."""
+        blocks = (embeddings[at : at + 4096] - self.mean for at in range(0, len(embeddings), 4096))
+        return np.argsort(np.concatenate([np.linalg.norm(own @ self.whitening, axis=1) for own in blocks]))
 
     def likeness(self, embeddings: Floats) -> Floats:
         """The cosine of each pair of whitened embeddings: near 0 for unrelated cases, and 1 for copies."""
