@@ -49,11 +49,7 @@ def trainer_of(cohort: demur.Cohort, name: str, changes: dict) -> Iterator[tuple
 def ddti() -> None:
     source, target = demur.read_cohort(DATA / "tn5000", split="train"), demur.read_cohort(DATA / "ddti/cohort.csv")
     tight = {"heads.loose_boxes": 0}
-    ways = {
-        "int8, loose boxes": {},
-        "int8, given boxes": tight,
-        "fp32, given boxes, both mirror images": tight | {"heads.int8": False, "heads.average_mirror": True},
-    }
+    ways = {"int8, loose boxes": {"heads.loose_boxes": 2}, "int8, given boxes": tight}
     for name, changes in ways.items():
         with trainer_of(source, "thyroid", changes | {"members": 10}) as (trainer, everyone, _):
             trainer.run(jobs := trainer.jobs(everyone))
@@ -73,7 +69,7 @@ def egypt() -> None:
     with trainer_of(source, "breast", {"find_lesions": True}) as (first, everyone, trunk):
         extractor = Extractor(trunk.frozen(first.runtime), trunk.digest, 1, first.runtime, first.cache)
         frames = FrameSet.of(first.cases, first.table, extractor)
-        for seed in range(3):
+        for seed in range(2):
             trainer = replace(first, recipe=first.recipe.model_copy(update={"seed": seed}))
             trainer.run(members := trainer.jobs(everyone))
             finders = FinderTrainer(trainer, trunk, frames, None)

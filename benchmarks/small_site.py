@@ -36,7 +36,7 @@ from demur.stats.chosen import Answers, fit_planned
 from demur.stats.familiarity import site_cutoff
 from demur.stats.known_positives import fit_known_positives
 from demur.stats.label_plan import Planner
-from demur.stats.rounds import at_look, fit_rounds
+from demur.stats.rounds import fit_rounds
 from demur.studies.label_plan.forecast import Forecast, other_budgets, other_targets
 
 SITES, POOL = 2000, 3000
@@ -115,7 +115,7 @@ def resampled_sites(table: pd.DataFrame, labels: int, designs: int = 20, each: i
     """`(sites, planned or random, tier)`: the share of all cases in each tier."""
     passing = table[table.reason != "unfamiliar"]
     score, label, rng = passing.probability.to_numpy(), passing.label.to_numpy() == 1, np.random.default_rng(labels)
-    shares, settings, design = np.zeros((designs * each, 2, 2)), _thyroid_policy(0.99), None
+    shares, settings, design = np.zeros((designs * each, 2, 2)), load_recipe("thyroid").policy, None
     for site in range(designs * each):
         pool = rng.integers(len(score), size=POOL)
         planner = Planner.of(score[pool], site)
@@ -125,7 +125,7 @@ def resampled_sites(table: pd.DataFrame, labels: int, designs: int = 20, each: i
             drawn, strata = planner.draw(own, labels)
             cases = pool[drawn]
             policy = fit_planned(
-                Answers(score[cases], label[cases], ~label[cases]), strata, at_look(settings, 0), "exact"
+                Answers(score[cases], label[cases], ~label[cases]), strata, settings, "exact"
             ).policy
             tiers = score < (policy.rule_out.threshold or 0), score >= (policy.rule_in.threshold or 2)
             shares[site, way] = np.sum(tiers, axis=1) / len(table)

@@ -177,3 +177,8 @@ def test_lung_paper_has_every_value_that_the_paper_states():
             "test_tasks": 20,
         },
     )
+
+
+def test_thyroid_trains_on_loose_boxes_only_beside_a_finder():
+    changes = {}, {"find_lesions": True}, {"find_lesions": True, "heads.loose_boxes": 0}
+    assert [load_recipe("thyroid", own).heads.loose_boxes for own in changes] == [0, 2, 0]

@@ -190,6 +190,15 @@ class Recipe(Strict):
     policy: PolicySettings = PolicySettings()
     wording: Wording = Wording()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _loose_boxes_for_a_finder(cls, values: Any) -> Any:
+        """`heads.loose_boxes = "finder"` is two with `find_lesions`, and none without."""
+        heads = values.get("heads") if isinstance(values, dict) else None
+        if not isinstance(heads, dict) or heads.get("loose_boxes") != "finder":
+            return values
+        return values | {"heads": heads | {"loose_boxes": 2 if values.get("find_lesions") else 0}}
+
     @field_validator("backbone", "mean", "std", "inputs", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:

@@ -252,6 +252,12 @@ class ModelCard(Strict):
         return [self.classes.index(name) for name in self.positive]
 
     @property
+    def withholds_rule_in(self) -> bool:
+        """Whether it could rule in a single frame's found box, but does so only if told that each shows a lesion."""
+        of_frames = (own for own in self.certificates if (own.scope.unit, own.scope.boxes) == ("image", "found"))
+        return not self.empty_frames and any(own.policy.rule_in.is_open for own in of_frames)
+
+    @property
     def finds_lesions(self) -> bool:
         return self.finder is not None
 

@@ -160,14 +160,15 @@ class Predictor:
             return []
         if self.cropped:
             return [
-                "Images with no box are taken as crops of the lesion. The model's bounds cover them only if they are "
-                f"cut like its own: the lesion's box, with {self.scorer.crops[0].margin:.0%} of its width and height "
-                "added on each side."
+                "Images with no box are taken as crops of the lesion. The model's bounds cover them only if each shows "
+                f"one, and is cut like its own: the lesion's box, with {self.scorer.crops[0].margin:.0%} of its "
+                "width and height added on each side."
             ]
         if self.finds and not self.card.empty_frames:
             return [
                 "The finder never saw a frame without a lesion, so a single frame is ruled in only with "
-                f"{option('each_has_lesion', True)}, as tests assume. Training with {option('no_lesion')} lifts that."
+                f"{option('each_has_lesion', True)}, which evaluate and adapt assume. Training with "
+                f"{option('no_lesion')} lifts that."
             ]
         if self.finds or not cropped_option:
             return []

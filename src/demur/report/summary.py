@@ -280,6 +280,11 @@ def promises(card: ModelCard, external: Mapping[str, FrozenTest], unnamed_here: 
         promised.append("This holds only for patients and images like those that set its thresholds.")
         promised.append(label_scope(card.certificate.policy))
     not_promised.append("That it is right about any one patient, or does as well with other scanners or hospitals.")
+    if card.withholds_rule_in:
+        not_promised.append(
+            "That it can tell a lesion from normal tissue. Unless told that each frame shows one, it rules in no box "
+            "that it found."
+        )
     if card.certificate.scope.unit in WHOLE:
         not_promised.append("That it is right about any one image or lesion, or where many more images are taken.")
     if any(tier.is_open and tier.metric in ("npv", "ppv") for tier in card.certificate.policy.tiers.values()):

@@ -2,6 +2,7 @@
 
 from demur.data.performance import Headline, Interval, Performance, Rates, Standing
 from demur.data.policy import Policy, SiteMap, Tier, TierName
+from demur.errors import option
 from demur.io.sites import FEW_SITES, in_a_row
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.breakdown import AddedValue, Breakdown, Comparison, ReaderStudy
@@ -274,6 +275,8 @@ def scope_verdicts(card: ModelCard, adapted: bool) -> list[Verdict]:
     text = f"This concerns the certificate for {own.scope}."
     if renewed := [_state(other) for other in others if other.in_force]:
         text += f" The same cases also set those for {'; '.join(renewed)}."
+    if card.withholds_rule_in:
+        text += f" A single frame's found box is ruled in only with {option('each_has_lesion', True)}."
     if closed := [other.scope.cases for other in others if not other.in_force]:
         text += f" These cases say nothing of {in_a_row(closed)}, so the new model sends all of those to review."
     return [Verdict("info", text)] if others else []

@@ -394,6 +394,10 @@ def export(options: ExportOptions) -> Result:
         write_atomic(path, content)
     closed = [own.scope for own in _certificates(model).values() if not own.in_force]
     summary = [f"This model has no certificate for {scope}, so the file sends those to review." for scope in closed]
+    if card.withholds_rule_in and not options.each_has_lesion:
+        summary.append(
+            f"The file rules in no found box. If each frame shows a lesion, add {option('each_has_lesion', True)}."
+        )
     summary.append(f"Checked against the model in {model.arithmetic}: the largest difference is {difference:.1e}.")
     summary += [f"ONNX: {path}" for path in paths]
     return Result(paths[0], [*model.notices, *summary], {"difference": difference})
