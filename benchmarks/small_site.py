@@ -124,9 +124,7 @@ def resampled_sites(table: pd.DataFrame, labels: int, designs: int = 20, each: i
         for way, own in enumerate((design, None)):
             drawn, strata = planner.draw(own, labels)
             cases = pool[drawn]
-            policy = fit_planned(
-                Answers(score[cases], label[cases], ~label[cases]), strata, settings, "exact"
-            ).policy
+            policy = fit_planned(Answers(score[cases], label[cases], ~label[cases]), strata, settings, "exact").policy
             tiers = score < (policy.rule_out.threshold or 0), score >= (policy.rule_in.threshold or 2)
             shares[site, way] = np.sum(tiers, axis=1) / len(table)
     return shares
