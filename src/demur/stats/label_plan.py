@@ -199,6 +199,10 @@ class Planner:
     def has_a_choice(self, labels: int) -> bool:
         return len(self.pilot) >= _SMALLEST_PILOT and labels <= _MOST_OF_POOL * len(self.others)
 
+    def _drawable(self, first_labels: int) -> Ints:
+        """The pilot is kept out only if the first round's design could rest on it."""
+        return self.others if self.has_a_choice(first_labels) else np.arange(len(self.score))
+
     def choose(self, labels: int, settings: PolicySettings, sites: int = 400) -> Choice:
         if not self.has_a_choice(labels):
             return self.forecast(None, labels, settings, sites)
@@ -217,7 +221,7 @@ class Planner:
 
     def draw(self, design: Design | None, labels: int) -> tuple[Ints, Strata | None]:
         """The cases to label, in random order."""
-        among = self.others if self.has_a_choice(labels) else np.arange(len(self.score))
+        among = self._drawable(labels)
         rng = np.random.default_rng([self.seed, 1])
         if design is None:
             return rng.permutation(among)[:labels], None
@@ -227,7 +231,7 @@ class Planner:
         return among[drawn], Strata(cuts=design.cuts, chances=chances.tolist(), pool=pool.tolist())
 
     def left_to_draw(self, rounds: Sequence[Round]) -> int:
-        return len(self.others if self.has_a_choice(rounds[0].labels) else self.score) - rounds[-1].labels
+        return len(self._drawable(rounds[0].labels)) - rounds[-1].labels
 
     def draw_more(
         self, rounds: Sequence[Round], drawn: Ints, more: int, settings: PolicySettings, sites: int = 300
@@ -235,8 +239,7 @@ class Planner:
         """The next round's new cases, after those `drawn`. No label steers it, so every earlier one still counts."""
         total, strata = rounds[-1].labels + more, rounds[-1].strata
         if strata is None:
-            among = self.others if self.has_a_choice(rounds[0].labels) else np.arange(len(self.score))
-            order = np.random.default_rng([self.seed, 1]).permutation(among)
+            order = np.random.default_rng([self.seed, 1]).permutation(self._drawable(rounds[0].labels))
             return order[~np.isin(order, drawn)][:more], Round(labels=total, strata=None)
         simulation = Simulation(replace(self, look=len(rounds)), self.score[self.pilot], total, settings, sites)
         designs = sorted(simulation.wider_designs(strata, more), key=lambda own: -simulation.chosen(own[0]).worth)

@@ -143,6 +143,7 @@ class _Pool(NamedTuple):
     scored: ScoredCohort
     decisions: Decisions
     eligible: Ints
+    contents: list[str]
     planner: Planner
 
     @classmethod
@@ -150,15 +151,12 @@ class _Pool(NamedTuple):
         decisions, card = scored.before_any_site_map(gate), scored.card
         eligible = np.flatnonzero(scored.cases.patients.independent & (decisions.stopped_by == ""))
         planner = Planner.of(decisions.probability[eligible], card.seed, card.certificate.site_map)
-        return cls(scored, decisions, eligible, planner)
+        contents = [content_of(scored.cases.checks[case]) for case in eligible]
+        return cls(scored, decisions, eligible, contents, planner)
 
     @property
     def patients(self) -> int:
         return int(self.scored.cases.patients.independent.sum())
-
-    @property
-    def contents(self) -> list[str]:
-        return [content_of(self.scored.cases.checks[case]) for case in self.eligible]
 
     def planned_cases(self, places: Ints) -> list[PlannedCase]:
         contents, rows = self.contents, self.scored.cases.cohort.cases.iloc[self.eligible[places]]
