@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import read, save, texture
 
+from demur.data import near_copies
 from demur.data.case import CaseCheck
 from demur.data.checked import CheckedCohort
 from demur.data.patients import patient_groups
@@ -39,6 +41,26 @@ def test_near_copies_are_one_patient_and_count_once(tmp_path):
     assert cases.patients.independent.sum() == 30
     note = cases.patients.caveats(cases.cohort.keys)[0]
     assert note.startswith("5 cases are near copies") and "2 groups of up to 3" in note
+
+
+def test_a_large_cohort_finds_its_copies_with_a_bounded_number_of_comparisons_for_each(monkeypatch):
+    compared, nearest = [], near_copies._nearest
+
+    def counting(signatures, rows, among):
+        compared.append(len(rows) * len(among))
+        return nearest(signatures, rows, among)
+
+    for name, value in {"_ALL_PAIRS": 0, "_CELL": 32, "_nearest": counting}.items():
+        monkeypatch.setattr(near_copies, name, value)
+    rng, for_each = np.random.default_rng(0), []
+    for count in (512, 4096):
+        pictures = rng.normal(size=(count, near_copies.RINGS, near_copies.ANGLES)).astype(np.float16)
+        pictures[-50:] = np.roll(pictures[:50], 7, axis=2) + rng.normal(0, 0.1, pictures[:50].shape)
+        compared.clear()
+        pairs = set(map(tuple, near_copies._shortlist(pictures).tolist()))
+        assert {(own, count - 50 + own) for own in range(50)} <= pairs
+        for_each.append(sum(compared) / count)
+    assert for_each[1] < 1.5 * for_each[0]
 
 
 def test_a_template_does_not_chain_many_named_patients(tmp_path):

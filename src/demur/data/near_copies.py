@@ -7,12 +7,15 @@ each candidate is then aligned and correlated. No network is involved: a network
 what a picture is of, and most of a cohort is of the same thing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
 from PIL import Image
+
+from demur.progress import track
+from demur.workers import parallel_map
 
 RINGS, ANGLES = 32, 96
 _SURE = 0.75
@@ -26,9 +29,11 @@ _MAX_ZOOM_RINGS = 8
 _HARMONICS = 17
 _SHORTLIST = 8
 _BLOCK = 256
+_ALL_PAIRS, _CELL, _CUTS = 20_000, 1024, 8
 
 Rings = NDArray[np.float16]
-
+Signatures = NDArray[np.float32]
+Numbers = NDArray[np.intp]
 
 NearCopies = dict[str, dict[str, float]]
 """By a picture's digest, the digests of its near copies, each with its correlation."""
@@ -47,7 +52,7 @@ def rings(image: Image.Image) -> Rings:
     return np.asarray(sampled - sampled.mean(axis=1, keepdims=True), dtype=np.float16)
 
 
-def _signatures(pictures: Rings) -> list[NDArray[np.float32]]:
+def _signatures(pictures: Rings) -> list[Signatures]:
     """Unit vectors that ignore rotation and flips, one array for each step of zoom."""
     strength = np.concatenate(
         [
@@ -62,20 +67,51 @@ def _signatures(pictures: Rings) -> list[NDArray[np.float32]]:
     return [window / (np.linalg.norm(window, axis=1, keepdims=True) + 1e-6) for window in windows]
 
 
-def _shortlist(pictures: Rings) -> NDArray[np.intp]:
-    """Pairs worth aligning: each picture with the few whose signatures are nearest at any zoom."""
-    signatures, count, pairs = _signatures(pictures), len(pictures), []
-    for start in range(0, count, _BLOCK):
-        rows = np.arange(start, min(start + _BLOCK, count))
-        likeness = signatures[0][rows] @ signatures[0].T
-        for zoomed in signatures[1:]:
-            np.maximum(likeness, signatures[0][rows] @ zoomed.T, out=likeness)
-        likeness[rows - start, rows] = -np.inf
-        for _ in range(min(_SHORTLIST, count - 1)):
+def _cells(
+    signatures: Sequence[Signatures], rows: Numbers, of_zooms: Sequence[Numbers], rng: np.random.Generator
+) -> Iterator[tuple[Numbers, Numbers]]:
+    """Halve `rows` by random planes until few are left. With each cell come the pictures in it at any zoom."""
+    if len(rows) <= _CELL:
+        yield rows, np.unique(np.concatenate(of_zooms))
+        return
+    direction = np.subtract(*signatures[0][rng.choice(rows, 2, replace=False)])
+    along = signatures[0][rows] @ direction
+    middle = np.median(along)
+    below = [own[kept] @ direction <= middle for own, kept in zip(signatures, of_zooms, strict=True)]
+    for half, is_lower in zip(np.array_split(rows[np.argsort(along)], 2), (True, False), strict=True):
+        inside = [kept[side == is_lower] for kept, side in zip(of_zooms, below, strict=True)]
+        yield from _cells(signatures, half, inside, rng)
+
+
+def _nearest(signatures: Sequence[Signatures], rows: Numbers, among: Numbers) -> Iterator[NDArray[np.float64]]:
+    """Rows of a picture, one of the few `among` the others that are most like it at any zoom, and their likeness."""
+    others = [zoomed[among].T for zoomed in signatures]
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        likeness, places = signatures[0][block] @ others[0], np.arange(len(block))
+        for zoomed in others[1:]:
+            np.maximum(likeness, signatures[0][block] @ zoomed, out=likeness)
+        likeness[block[:, None] == among] = -np.inf
+        for _ in range(min(_SHORTLIST, len(among) - 1)):
             nearest = likeness.argmax(axis=1)
-            likeness[rows - start, nearest] = -np.inf
-            pairs.append(np.column_stack([rows, nearest]))
-    return np.unique(np.sort(np.concatenate(pairs), axis=1), axis=0)
+            yield np.column_stack([block, among[nearest], likeness[places, nearest]])
+            likeness[places, nearest] = -np.inf
+
+
+def _shortlist(pictures: Rings) -> Numbers:
+    """Pairs worth aligning: each picture with the few whose signatures are nearest.
+
+    In a small cohort every pair is compared. A large one is cut into cells several times over, and only pictures
+    that share a cell are compared, which takes n log n time. A close copy nearly always shares one.
+    """
+    signatures, rows, rng = _signatures(pictures), np.arange(len(pictures)), np.random.default_rng(0)
+    cuts = (cell for _ in range(_CUTS) for cell in _cells(signatures, rows, [rows] * len(signatures), rng))
+    cells = [(rows, rows)] if len(rows) <= _ALL_PAIRS else cuts
+    found = np.concatenate([own for cell in cells for own in _nearest(signatures, *cell)])
+    found = found[np.unique(found[:, 0] * len(rows) + found[:, 1], return_index=True)[1]]
+    pairs = found[np.lexsort((-found[:, 2], found[:, 0])), :2].astype(np.intp)
+    rank = np.arange(len(pairs)) - np.searchsorted(pairs[:, 0], pairs[:, 0])
+    return np.unique(np.sort(pairs[rank < _SHORTLIST], axis=1), axis=0)
 
 
 def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
@@ -96,7 +132,7 @@ def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
     return best
 
 
-def _usual_scores(pairs: NDArray[np.intp], scores: NDArray[np.float32]) -> NDArray[np.float64]:
+def _usual_scores(pairs: Numbers, scores: NDArray[np.float32]) -> NDArray[np.float64]:
     """Each picture's median correlation with its shortlist: how alike its mere look-alikes are."""
     return np.asarray(scipy.ndimage.median(np.repeat(scores, 2), pairs.ravel(), np.arange(pairs.max() + 1)))
 
@@ -111,8 +147,9 @@ def near_copies(by_digest: Mapping[str, Rings]) -> NearCopies:
         return {}
     pictures = np.array([by_digest[digest] for digest in digests])
     pairs = _shortlist(pictures)
-    blocks = (pairs[start : start + 32] for start in range(0, len(pairs), 32))
-    scores = np.concatenate([_best_correlation(pictures[block[:, 0]], pictures[block[:, 1]]) for block in blocks])
+    blocks = np.array_split(pairs, len(pairs) // 64 + 1)
+    aligned = parallel_map(lambda block: _best_correlation(pictures[block[:, 0]], pictures[block[:, 1]]), blocks)
+    scores = np.concatenate(list(track(aligned, "Looking for near copies", len(blocks))))
     matched = scores >= np.clip(_STANDS_OUT * _usual_scores(pairs, scores)[pairs].max(axis=1), _LEAST, _SURE)
     found: NearCopies = {}
     for pair, score in zip(pairs[matched].tolist(), scores[matched].tolist(), strict=True):
