@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from demur.model.loaded import load as load
     from demur.progress import quiet as quiet
     from demur.studies.adapt.adapt import adapt as adapt
-    from demur.studies.assess.assess import TriagePolicy as TriagePolicy
     from demur.studies.assess.assess import assess as assess
+    from demur.studies.assess.triage_policy import TriagePolicy as TriagePolicy
     from demur.studies.audit.audit import audit as audit
     from demur.studies.benchmark.benchmark import benchmark as benchmark
     from demur.studies.cache import cache as cache
@@ -37,7 +37,7 @@ _MODULES = {
     "Cohort": "data.cohort",
     "Model": "model.loaded",
     "Result": "studies.output",
-    "TriagePolicy": "studies.assess.assess",
+    "TriagePolicy": "studies.assess.triage_policy",
     "adapt": "studies.adapt.adapt",
     "assess": "studies.assess.assess",
     "audit": "studies.audit.audit",

@@ -118,7 +118,7 @@ class OverrideOptions(Options, kw_only=True):
 class RecipeOptions(OverrideOptions, kw_only=True):
     recipe: Annotated[
         NameOrPath,
-        Help("fast, breast, thyroid, thyroid-best, thyroid-paper, histology, slides, or a TOML file.", "NAME|FILE"),
+        Help("A name, such as fast, thyroid, breast, histology, slides or thyroid-paper, or a TOML file.", "NAME|FILE"),
     ] = "fast"
 
 
@@ -189,7 +189,7 @@ class DicomOptions(Options, kw_only=True):
 
 
 class DemoOptions(ForceOptions, CacheOptions, OverrideOptions):
-    """Tell the whole story on synthetic phantoms."""
+    """Train, test and adapt a model on synthetic images."""
 
     out: OutFolder
 

@@ -176,8 +176,8 @@ def test_the_robustness_table_counts_the_tiers_that_wider_boxes_change(model, ne
 
 def test_a_loose_crop_depends_only_on_the_box_and_the_draw(new):
     image, box, crop = Image.open(new.image[0]), Box(*new.loc[0, EDGES]), Crop(size=32, grayscale=True)
-    one, other = (cut(image, box, own) for own in LooseCrop.of(crop, 2, mirror=True))
-    assert np.array_equal(one, cut(image, Box(*map(float, box)), LooseCrop.of(crop, 1, mirror=True)[0]))
+    one, other = (cut(image, box, own) for own in LooseCrop.of(crop, 2))
+    assert np.array_equal(one, cut(image, Box(*map(float, box)), LooseCrop.of(crop, 1)[0]))
     assert not np.array_equal(one, other) and not np.array_equal(one, cut(image, box, crop))
 
 

@@ -59,7 +59,9 @@ def trained_network(cohort, settings, scratch):
     ],
     ids=["frozen convolutional", "frozen transformer", "fine-tuned convolutional", "fine-tuned transformer"],
 )
-def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request):
+def test_gradcam_finds_a_planted_lesion(settings, planted, tmp_path, request, monkeypatch):
+    for module in ("jobs", "trunks"):  # Grad-CAM runs in torch, and an export takes longer than the training.
+        monkeypatch.setattr(f"demur.training.{module}.save_graph", lambda *_: None)
     if not settings["weights"]:
         request.getfixturevalue("dinov2_file")
     network, loss = trained_network(planted, settings | {"protocol": "holdout"}, tmp_path)

@@ -27,7 +27,7 @@ from demur.training.nets.finetune import (
     rate_factor,
     should_stop,
 )
-from demur.training.nets.heads import Examples, fit_head, new_head
+from demur.training.nets.heads import Examples, TokenReader, fit_heads, logits_together, new_head
 from demur.training.nets.trunk import pretrained_trunk
 
 CPU = Runtime("cpu", "fp32")
@@ -181,33 +181,46 @@ def test_nothing_is_taken_from_a_damaged_checkpoint(tmp_path, capsys, damage):
 def test_a_head_computes_in_training_what_it_computes_in_service(grid):
     spec = HeadSpec(kind="tokens", channels=12, grid=grid, classes=2, width=5, hidden=6, dropout=(0, 0), aspect=True)
     steps, aspect = torch.randint(-127, 128, (3, grid, grid, 12)).float(), torch.tensor([-0.3, 0, 0.4])
-    head = new_head(spec)
-    served = head(steps / 16, aspect)
-    assert torch.allclose(head.train().from_steps(steps, 1 / 16, aspect), served, atol=1e-5)
+    heads = [new_head(spec, seed) for seed in range(3)]
+    served = torch.stack([head(steps / 16, aspect)[:, 0] for head in heads])
+    assert torch.allclose(logits_together([head.train() for head in heads], steps, aspect), served, atol=1e-5)
 
 
-def fitted_head(steps_like):
+def fitted_heads(steps, seeds=(0,), **settings):
     rng, rows = np.random.default_rng(0), np.arange(50)
     spec = HeadSpec(kind="tokens", channels=4, grid=3, classes=2, width=4, hidden=4, dropout=(0.1, 0.1))
     examples = Examples(rng.integers(-9, 9, (50, 2, 3, 3, 4), np.int8), np.zeros(50, "f"), rows, rows % 2, [], [], [])
-    return fit_head(spec, examples, Heads(epochs=3, min_steps=1, batch=10), 0, CPU, steps_like)
+    return fit_heads(spec, examples, Heads(batch=10, **settings), seeds, CPU, steps)
 
 
-def fitted_finder(steps_like):
+def test_a_head_learns_in_a_team_what_it_would_learn_alone():
+    (alone,), (first, second) = fitted_heads(15), fitted_heads(15, seeds=(0, 1))
+    for name, weights in alone.head.state_dict().items():
+        assert torch.allclose(first.head.state_dict()[name].float(), weights.float(), atol=1e-5), name
+    assert [own["loss"] for own in first.history] == pytest.approx([own["loss"] for own in alone.history])
+    assert not torch.allclose(first.head.reduce.weight, second.head.reduce.weight, atol=0.01)
+
+
+def test_a_flipped_map_has_its_columns_reversed():
+    tokens, both = np.arange(12, dtype=np.int8).reshape(1, 1, 2, 3, 2), np.zeros(2, int)
+    plain, flipped = TokenReader(tokens, 2, CPU)(both, both, np.array([False, True]))
+    assert np.array_equal(plain, tokens[0, 0]) and torch.equal(flipped, plain.flip(1))
+
+
+def fitted_finder(steps):
     tokens = np.random.default_rng(0).integers(-9, 9, (50, 1, 3, 3, 4), np.int8)
     boxes = np.tile([0, 0, 0.5, 1], (50, 1, 1, 1))
-    settings = Finding(epochs=3, min_steps=1, batch=10)
-    return fit_finder(FinderSpec(channels=4, grid=3, width=4), tokens, boxes, settings, 0, CPU, steps_like)
+    return fit_finder(FinderSpec(channels=4, grid=3, width=4), tokens, boxes, Finding(batch=10), 0, CPU, steps)
 
 
-@pytest.mark.parametrize("fit", [fitted_head, fitted_finder])
-def test_a_light_head_can_take_the_steps_of_fewer_examples(fit):
-    def learning_rates(steps_like):
+@pytest.mark.parametrize("fit", [fitted_heads, fitted_finder])
+def test_a_light_head_fits_its_whole_schedule_into_the_steps_that_it_is_given(fit):
+    def learning_rates(steps):
         rates = []
         with register_optimizer_step_post_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
-            fit(steps_like)
+            fit(steps)
         return rates
 
-    own, shortened = learning_rates(0), learning_rates(40)
-    assert (len(own), len(shortened)) == (15, 12) and own == learning_rates(50)
+    own, shortened = learning_rates(15), learning_rates(12)
+    assert (len(own), len(shortened)) == (15, 12)
     assert shortened[::4] == pytest.approx(own[::5])

@@ -16,6 +16,7 @@ import demur
 from demur.io.phantoms import write_phantoms
 from demur.model.runtime import Runtime
 from demur.training import members
+from demur.training.jobs import run_team
 from demur.training.nets import finetune
 from demur.workers import thread_count, use_threads
 
@@ -121,7 +122,7 @@ def test_a_login_node_imposes_neither_its_devices_nor_its_threads(phantoms, tmp_
             worker.setattr(Runtime, "choose", lambda device, _: asked.append((device, thread_count())) or choose("cpu"))
             use_threads(3)
             try:
-                yield from (job.run() or asked.append(("after", thread_count())) for job in jobs)
+                yield from (run_team(team) or asked.append(("after", thread_count())) for team in jobs)
             finally:
                 use_threads(own)
 

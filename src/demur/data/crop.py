@@ -35,11 +35,10 @@ class LooseCrop(Crop):
     """The same crop of a box that another reader might have drawn. It is for training only, and is never stored."""
 
     draw: int
-    mirrored: bool
 
     @classmethod
-    def of(cls, crop: Crop, draws: int, mirror: bool) -> list["LooseCrop"]:
-        return [cls(**crop.model_dump(), draw=draw, mirrored=mirror and draw % 2 == 1) for draw in range(draws)]
+    def of(cls, crop: Crop, draws: int) -> list["LooseCrop"]:
+        return [cls(**crop.model_dump(), draw=draw) for draw in range(draws)]
 
 
 class VariedFrame(Crop):

@@ -48,6 +48,14 @@ def picture(view: View) -> Decoded:
     return read_image(view.path, view.frame)
 
 
+def decoded_once(view: View) -> View:
+    """The view with its picture or its error, so that each further crop of it needs no decoding."""
+    try:
+        return view if view.fault else replace(view, decoded=picture(view))
+    except (InputError, OSError) as error:
+        return replace(view, decoded=error)
+
+
 def distinct_frames(view: View) -> Iterator[View]:
     """A decoded view of each frame of a cine that is not a near repeat. Any other view gives only itself.
 

@@ -38,6 +38,8 @@ def lesion_means(logits: Floats, lesion: Ints) -> Floats:
 
 def riskiest_lesion(logits: Floats, lesion: Ints, confidence: Floats, risk: Risk) -> Aggregate:
     """The mean within each lesion, then the highest lesion. So a case is ruled out only if all its lesions are."""
+    if len(logits) == 1:
+        return Aggregate(logits[0], 0)
     means = lesion_means(logits, lesion)
     riskiest = int(risk(means).argmax()) if len(means) > 1 else 0
     return Aggregate(means[riskiest], int(np.argmax(lesion == riskiest)))

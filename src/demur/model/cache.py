@@ -1,4 +1,4 @@
-"""The cache of features, pretrained trunks, exported graphs and trained members.
+"""The cache of features, pretrained trunks, exported graphs, trained members and their results.
 
 Every entry is named by a hash of all that went into it, so a changed cohort or recipe can't be mixed
 with old work. Every entry is checked when it is read, and one that fails is made again.
@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +28,7 @@ _SEAL_BYTES = 32
 _GENERATION = 2
 """Raised when entries change their meaning within one version of demur."""
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
-_PLACES = {"features": "features/*/*", "members": "members/*", "trunks": "trunks/*", "graphs": "graphs/*"}
+_PLACES = {"features": "features/*/*"} | {kind: f"{kind}/*" for kind in ("members", "results", "trunks", "graphs")}
 _DEAD = ("crops/*", "tokens/*")
 """Release 0.1 kept patients' pixels there. Nothing reads them."""
 
@@ -80,8 +81,10 @@ def _limit_in_bytes() -> int:
     return round(float(text) * 1e9)
 
 
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+def _entry_at(path: Path, kind: str) -> Entry:
+    status = path.stat()
+    parts = [file.stat() for file in path.iterdir()] if stat.S_ISDIR(status.st_mode) else [status]
+    return Entry(status.st_mtime, sum(own.st_size for own in parts), kind, path)
 
 
 def _remove(path: Path) -> None:
@@ -117,8 +120,8 @@ class Cache:
         for kind, pattern in _PLACES.items():
             for path in self._named_by_us(pattern):
                 with suppress(FileNotFoundError):  # Another run has just evicted it.
-                    found.append(Entry(path.stat().st_mtime, _size(path), kind, path))
-        return sorted(found)
+                    found.append(_entry_at(path, kind))
+        return sorted(found, key=lambda entry: entry.used)
 
     def running_since(self) -> float | None:
         """When the oldest run that is using the cache began. Dead runs' scratch folders are removed."""

@@ -11,7 +11,7 @@ from demur.data.boxes import Box
 from demur.data.case import View
 from demur.data.covariates import Covariates
 from demur.data.policy import Policy, Scaling, SiteMap
-from demur.model.aggregators import AGGREGATORS, lesion_means
+from demur.model.aggregators import AGGREGATORS, Aggregate, lesion_means
 from demur.model.card import JOINED, Boxes, Certificate, ModelCard, Scope
 from demur.model.scoring import ScoredCase
 from demur.stats.arrays import Bools, Floats, PerCase, Words, divide
@@ -162,25 +162,31 @@ class Calibration:
     def _risk(self, logits: Floats) -> Floats:
         return np.asarray(self.members(logits).mean(axis=1))
 
-    def _aggregate(self, case: ScoredCase, distances: Floats | None) -> tuple[Floats, Region]:
-        logits = np.stack([own.logits for own in case.instances], dtype=float)
+    def _instance_logits(self, case: ScoredCase) -> Floats:
+        logits = np.array([own.logits for own in case.instances], dtype=float)
+        if self.fallback is not None:
+            confidence = np.array([own.confidence for own in case.instances])
+            logits = with_doubt(logits, confidence[:, None, None], self.fallback)
+        return logits + self.covariates.offset(case.values) if self.covariates else logits
+
+    def _aggregate(self, case: ScoredCase) -> Aggregate:
+        logits = self._instance_logits(case)
         if case.parts and case.no_lesion == "no_lesion_found":
             is_positive = np.isin(np.arange(logits.shape[2]), self.positive)
-            return np.broadcast_to((is_positive - 0.5) * _NOTHING_FOUND, logits.shape[1:]), _region(case, 0)
+            return Aggregate(np.broadcast_to((is_positive - 0.5) * _NOTHING_FOUND, logits.shape[1:]), 0)
         if not np.isfinite(logits).all():
-            return np.full(logits.shape[1:], np.nan), _region(case, 0)
-        confidence = np.array([own.confidence for own in case.instances])
-        if self.fallback is not None:
-            logits = with_doubt(logits, confidence[:, None, None], self.fallback)
-        if self.covariates:
-            logits = logits + self.covariates.offset(case.values)
+            return Aggregate(np.full(logits.shape[1:], np.nan), 0)
         lesion = np.array([own.lesion for own in case.instances])
-        aggregate = AGGREGATORS[self.scope.aggregator](logits, lesion, confidence, self._risk)
-        region = _region(case, aggregate.deciding)
-        if distances is not None and (len(distances) > 1 or case.parts):
-            regions = (_region(case, int(first)) for first in np.unique(lesion, return_index=True)[1])
-            region = region._replace(lesions=list(zip(regions, lesion_means(logits, lesion), distances, strict=True)))
-        return aggregate.logits, region
+        confidence = np.array([own.confidence for own in case.instances])
+        return AGGREGATORS[self.scope.aggregator](logits, lesion, confidence, self._risk)
+
+    def _where(self, case: ScoredCase, deciding: int, distances: Floats) -> Region:
+        region = _region(case, deciding)
+        if not (len(distances) > 1 or case.parts) or not np.isfinite(logits := self._instance_logits(case)).all():
+            return region
+        lesion = np.array([own.lesion for own in case.instances])
+        regions = (_region(case, int(first)) for first in np.unique(lesion, return_index=True)[1])
+        return region._replace(lesions=list(zip(regions, lesion_means(logits, lesion), distances, strict=True)))
 
     def _contradicted(self, exam: ScoredCase, logits: Floats) -> str:
         """Why a frame was set aside, if it shows a lesion that leans positive while the exam leans negative."""
@@ -205,13 +211,14 @@ class Calibration:
 
     def logits(self, cases: Sequence[ScoredCase]) -> Floats:
         """`(cases, members, classes)`: each case's aggregate."""
-        return np.stack([self._aggregate(case, None)[0] for case in cases])
+        return np.array([self._aggregate(case).logits for case in cases])
 
     def measure(self, cases: Sequence[ScoredCase], distances: Sequence[Floats]) -> Measured:
         """`distances` are as `lesion_distances` gives them. One unfamiliar lesion makes its case unfamiliar."""
         logits, regions = np.empty((len(cases), *cases[0].instances[0].logits.shape)), np.empty(len(cases), object)
         for row, (case, own) in enumerate(zip(cases, distances, strict=True)):
-            logits[row], regions[row] = self._aggregate(case, own)
+            logits[row], deciding = self._aggregate(case)
+            regions[row] = self._where(case, deciding, own)
         unfamiliarity = np.array([own.max() for own in distances])
         withheld = map(self._withheld, cases, logits, unfamiliarity)
         return Measured(logits, unfamiliarity, np.array(list(withheld), dtype=object), regions)

@@ -13,7 +13,7 @@ from demur.data.case import CaseCheck, View, ViewCheck
 from demur.errors import ModelError
 from demur.io.images.crops import cut
 from demur.io.images.pixels import Pixels
-from demur.io.loading import load_view
+from demur.io.loading import decoded_once, load_view
 from demur.model.card import ModelCard
 from demur.model.engine import old_formats
 from demur.model.engine.graph import Forward
@@ -70,10 +70,11 @@ def lesions_from(belief: Floats, boxes: Floats, size: Size) -> list[Proposal]:
     `boxes` are shares of the frame, whose `size` is in pixels.
     """
     sides = np.maximum(boxes[:, 2:] - boxes[:, :2], 1e-6)
-    shared = np.clip(
-        np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]), 0, None
+    across, down = (
+        np.maximum(np.minimum.outer(high, high) - np.maximum.outer(low, low), 0)
+        for low, high in zip(boxes.T[:2], boxes.T[2:], strict=True)
     )
-    area, common = sides.prod(axis=1), shared.prod(axis=2)
+    area, common = sides.prod(axis=1), across * down
     alike = (common / (area[:, None] + area - common) >= SAME_LESION) | np.eye(len(area), dtype=bool)
     left, found = belief + 1e-12, list[Proposal]()
     while len(found) < MOST_LESIONS and left.any():
@@ -158,7 +159,7 @@ class LesionFinder:
 
     def _score(self, scorer: Scorer, views: Sequence[View], fingerprint: bool) -> ScoredCase:
         """Where no box is confident, the one lesion is only the best guess. A box on a blank patch is no lesion."""
-        check, candidates, confident = self._candidates(views, fingerprint)
+        check, candidates, confident = self._candidates(list(map(decoded_once, views)), fingerprint)
         crop = partial(crop_piece, crops=list(dict.fromkeys(scorer.crops)), fingerprint=False)
         pieces = [(number, view) for number, candidate in enumerate(candidates) for view in candidate.views]
         scored = zip(candidates, scorer.cases(pieces, crop, on_workers=False), strict=True)

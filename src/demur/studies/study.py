@@ -93,7 +93,7 @@ def unblinded(extra: pd.DataFrame) -> Bools:
 
 def at_each_site(cases: Triaged, site: Words, policy: Policy, settings: PolicySettings) -> Sites | None:
     """The policy's results at the sites that have labels."""
-    has_labels = np.isin(site, site[~cases.unknown])
+    has_labels = np.isin(site, list(set(site[~cases.unknown])))  # NumPy compares text with each value in turn.
     return one_policy_at_each(cases[has_labels], site[has_labels], policy, settings.rule_out.ceiling)
 
 

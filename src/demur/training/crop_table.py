@@ -3,7 +3,7 @@
 import hashlib
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 from demur.data.case import CaseCheck, View, ViewCheck
 from demur.data.cohort import Cohort
 from demur.data.crop import Crop, Tiling
+from demur.data.near_copies import Rings
+from demur.errors import InputError
 from demur.io.images.pixels import Pixels
 from demur.model.networks import Extractor
-from demur.model.scoring import CroppedView, ScoredCase, Scorer, batched, crop_piece, pieces
+from demur.model.scoring import CroppedView, Piece, ScoredCase, Scorer, batched, crop_piece, pieces
 from demur.progress import track
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.nets.heads import token_bytes
+from demur.training.results import Results
 from demur.workers import parallel_map
 
 
@@ -53,7 +56,25 @@ class CropTable:
     checks: Sequence[ViewCheck]
     views: Sequence[View | None]
 
+    def fill(self) -> None:
+        """Cut the crops now, if the checks came from the cache and nothing has needed pixels since."""
+        if self.records.path.exists():
+            return
+
+        def cut_again(row: int) -> NDArray[Any]:
+            view = self.views[row]
+            assert view is not None
+            again = crop_piece((row, view), self.crops, fingerprint=False)
+            pixels, digests = _record_of(again, self.records.dtype)
+            if not np.array_equal(digests, self.digests[row]):
+                raise InputError(f"{view.path} changed while the study ran. Run the same command again.")
+            return pixels
+
+        rows = range(len(self.views))
+        self.records.write(track(parallel_map(cut_again, rows), "Reading images", len(rows)))
+
     def pixels(self, crop: Crop) -> Pixels:
+        self.fill()
         return self.records.read()[f"crop{self.crops.index(crop)}"]
 
     def rows_of(self, cases: Ints) -> tuple[Ints, Ints]:
@@ -75,32 +96,56 @@ class CropTable:
                 place, self.checks[row], {crop: own[row] for crop, own in pixels.items()}, self.views[row]
             )
 
-        return list(scorer.cases(zip(*self.rows_of(cases), strict=True), cropped))
+        scored = scorer.cases(zip(*self.rows_of(cases), strict=True), cropped)
+        return list(track(scored, f"Scoring held-out cases in {scorer.runtime.precision}", len(cases)))
+
+
+def _record_of(view: CroppedView, record: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[np.bytes_]]:
+    """Its crops, which are black if it can't be used, and a digest of each with its box's aspect."""
+    pixels = np.array([tuple(view.crops.values())], record) if view.crops else np.zeros(1, record)
+    aspect = repr(view.check.aspect).encode()
+    digests = [hashlib.sha256(pixels[name].tobytes() + aspect).digest()[:16] for name in record.names or ()]
+    return pixels, np.array(digests, "S16")
+
+
+_Reading = tuple[ViewCheck, Rings | None, NDArray[np.bytes_]]
+"""A view's check, its rings and its crops' digests."""
+
+
+def _read(views: Sequence[Piece], crops: Sequence[Crop], records: Records, results: Results) -> list[_Reading]:
+    """It fills `records` too, unless the cache knows some of the views."""
+
+    def read(rows: Sequence[int]) -> list[_Reading]:
+        readings = list[_Reading]()
+
+        def cropped() -> Iterator[NDArray[Any]]:
+            cut = parallel_map(partial(crop_piece, crops=crops, fingerprint=True), (views[row] for row in rows))
+            for view in track(cut, "Reading images", len(rows)):
+                pixels, digests = _record_of(view, records.dtype)
+                readings.append((view.check, view.check.rings, digests))
+                yield pixels
+
+        records.write(cropped())
+        if len(rows) < len(views):
+            records.path.unlink()
+        return readings
+
+    if len(files := [[view] for _, view in views if isinstance(view, View)]) < len(views):
+        return read(range(len(views)))
+    return results.of(["read", list(map(repr, crops))], files, read)
 
 
 def crop_cohort(
-    cohort: Cohort, crops: Sequence[Crop], tiling: Tiling, scratch: Path
+    cohort: Cohort, crops: Sequence[Crop], tiling: Tiling, scratch: Path, results: Results | None = None
 ) -> tuple[list[CaseCheck], CropTable]:
-    """What was found in each case's files, and its crops. An unusable view's record is black."""
+    """What was found in each case's files, and its crops."""
     crops, views = list(dict.fromkeys(crops)), list(pieces(cohort.views, tiling))
-    names = [f"crop{index}" for index in range(len(crops))]
-    record = np.dtype([(name, np.uint8, crop.shape) for name, crop in zip(names, crops, strict=True)])
-    checks: list[ViewCheck] = []
-    digests: list[list[bytes]] = []
-
-    def filled() -> Iterator[NDArray[Any]]:
-        cut = parallel_map(partial(crop_piece, crops=crops, fingerprint=True), views)
-        for view in track(cut, "Reading images", len(views)):
-            pixels = np.array([tuple(view.crops.values())], record) if view.crops else np.zeros(1, record)
-            checks.append(view.check)
-            aspect = repr(view.check.aspect).encode()
-            digests.append([hashlib.sha256(pixels[name].tobytes() + aspect).digest()[:16] for name in names])
-            yield pixels
-
+    record = np.dtype([(f"crop{index}", np.uint8, crop.shape) for index, crop in enumerate(crops)])
     records = Records(scratch / f"crops-{uuid.uuid4().hex[:8]}.bin", record)
-    records.write(filled())
+    readings = _read(views, crops, records, results or Results())
+    checks, digests = [replace(check, rings=rings) for check, rings, _ in readings], [own[2] for own in readings]
     views_of: list[list[int]] = [[] for _ in cohort.views]
-    for row in sorted(range(len(views)), key=digests.__getitem__):
+    for row in sorted(range(len(views)), key=lambda row: digests[row].tobytes()):
         views_of[views[row][0]].append(row)
     aspect = np.array([check.aspect for check in checks], dtype=np.float32)
     usable = [view if isinstance(view, View) else None for _, view in views]
@@ -113,11 +158,6 @@ class Look(NamedTuple):
 
     extractor: Extractor
     crop: Crop
-    mirrored: bool = False
-
-    def pixels(self, table: CropTable) -> Pixels:
-        pixels = table.pixels(self.crop)
-        return pixels[:, :, ::-1] if self.mirrored else pixels
 
 
 @dataclass(frozen=True)
@@ -147,7 +187,7 @@ class TokenTable:
         """For each look, how many crops must go through the trunk."""
 
         def count(look: Look) -> int:
-            pixels = look.pixels(self.crops)
+            pixels = self.crops.pixels(look.crop)
             return sum(not look.extractor.has(pixels[row]) for row in np.flatnonzero(self.used))
 
         return [(look.extractor, count(look)) for look in self.looks]
@@ -158,7 +198,7 @@ class TokenTable:
         return features + len(self.used) * self.records.dtype.itemsize
 
     def fill(self) -> None:
-        looks = [(look.extractor, look.pixels(self.crops)) for look in self.looks]
+        looks = [(look.extractor, self.crops.pixels(look.crop)) for look in self.looks]
 
         def records_of(rows: list[int]) -> NDArray[Any]:
             records, used = np.zeros(len(rows), self.records.dtype), self.used[rows]

@@ -314,6 +314,6 @@ def _held_out_scores(trainer: Trainer, part: Partition, jobs: Sequence[MemberJob
 def with_given_boxes(trainer: Trainer, parts: Sequence[HeldOut], runtime: Runtime) -> CrossValidation:
     """The study of the cases as they came, scored in `runtime`."""
     if runtime != trainer.runtime:
-        say(f"Scoring the held-out cases in {runtime.precision} too, for its own thresholds.")
+        say(f"Setting thresholds in {runtime.precision} too, for machines that can't run {trainer.runtime.precision}.")
         parts = [own._replace(scores=_held_out_scores(trainer, own.part, own.jobs, runtime)) for own in parts]
     return cross_validate(trainer.cases, trainer.recipe, runtime, parts)

@@ -1,12 +1,14 @@
 """Training for exams: the networks learn from images, and the certificates are set on whole exams."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
-from demur.data.case import CaseCheck, image_cases
+from demur.data.case import CaseCheck, View, image_cases
 from demur.data.checked import CheckedCohort
 from demur.data.cohort import Cohort
 from demur.data.patients import Patients
@@ -15,10 +17,11 @@ from demur.model.explain import Explainer
 from demur.model.finder import LesionFinder
 from demur.model.predictor import Predictor
 from demur.model.runtime import Runtime
-from demur.model.scoring import Scorer
+from demur.model.scoring import ScoredCase, Scorer
 from demur.progress import track
 from demur.stats.arrays import Bools, Ints
 from demur.training.crossval import CrossValidation, Fitted, FittedDistance, HeldOut, OutOfFold, cross_validate
+from demur.training.finder import TrainedFinder
 from demur.training.freeze import inputs_of, network_of
 from demur.training.members import Trainer
 from demur.training.partitions import Partition
@@ -33,6 +36,22 @@ def _predictor(trainer: Trainer, members: HeldOut, finder: LesionFinder | None, 
         scorer = Scorer.of(network, [""] * len(network.trunks), runtime)
     explainer, familiarity = Explainer(network, runtime, []), members.distance.familiarity
     return Predictor(Path(), "", card, explainer, familiarity, scorer, finder, (), trainer.cropped)
+
+
+def _scored(
+    trainer: Trainer, members: HeldOut, finder: TrainedFinder | None, runtime: Runtime, exams: Sequence[Sequence[View]]
+) -> list[ScoredCase]:
+    """How an exam's images are joined depends on the gate's distance, as well as on the networks."""
+
+    def score(missing: Sequence[int]) -> Iterator[ScoredCase]:
+        predictor = _predictor(trainer, members, finder.open(runtime) if finder else None, runtime)
+        doing = f"{members.part.name.capitalize()}, {'searching' if finder else 'scoring'} in {runtime.precision}"
+        return track(predictor.score(exams[exam] for exam in missing), doing, len(missing))
+
+    gate = members.distance.familiarity
+    networks = trainer.identity(members.jobs, runtime), finder and finder.identity
+    distance = hashlib.sha256(gate.mean.tobytes() + gate.whitening.tobytes()).hexdigest()
+    return trainer.results.of([networks, distance, inputs_of(trainer).model_dump(), trainer.cropped], exams, score)
 
 
 @dataclass(frozen=True)
@@ -80,16 +99,14 @@ class TrainingExams:
         parts: Sequence[Partition],
         members: Sequence[HeldOut],
         runtime: Runtime,
-        finders: Iterable[LesionFinder] | None = None,
+        finders: Sequence[TrainedFinder] = (),
     ) -> CrossValidation:
         """The study of these exams as `predict` would score them. With `finders`, every box is hidden."""
         cohort, held_out = self.cases.cohort.without_boxes() if finders else self.cases.cohort, []
-        of_parts: Iterable[LesionFinder | None] = [None] * len(parts) if finders is None else finders
-        for part, own, finder in zip(parts, members, of_parts, strict=True):
+        for part, own, finder in zip_longest(parts, members, finders):
             exams = part.held_out.tolist()
-            scored = _predictor(trainer, own, finder, runtime).score(cohort.views[exam] for exam in exams)
-            doing = f"{part.name.capitalize()}, {'searching' if finder else 'scoring'} in {runtime.precision}"
-            scores = dict(zip(exams, track(scored, doing, len(exams)), strict=True)) if exams else {}
+            scored = _scored(trainer, own, finder, runtime, [cohort.views[exam] for exam in exams])
+            scores = dict(zip(exams, scored, strict=True))
             gate = np.unique(self.exam_of[self.teaches][own.distance.held_out])
             held_out.append(HeldOut(part, own.jobs, FittedDistance(own.distance.familiarity, gate), scores))
         taught = dict(zip(trainer.cases.cohort.cases.id, trainer.cases.class_index.tolist(), strict=True))

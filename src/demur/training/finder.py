@@ -5,11 +5,13 @@ Boxes here are xmin, ymin, xmax, ymax, as shares of the frame's width and height
 """
 
 import hashlib
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -52,6 +54,8 @@ _SPREAD, _LEAST_SPREAD = 1 / 6, 0.4
 """A target's Gaussian has this share of its box's side as its SD, and at least this share of a token's."""
 _IOU_WEIGHT, _L1_WEIGHT = 2.0, 1.5
 _LEAST_SIDE = 1 / 32
+_ENOUGH_TO_SHARE = 2500
+"""Boxed cases, from which a finder can spare a second fold and box nearly as well."""
 Tokens = Sequence[NDArray[np.int8]]
 
 
@@ -152,12 +156,9 @@ def _mirrored(local: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_finder(
-    spec: FinderSpec, frames: Tokens, lesions: Floats, settings: Finding, seed: int, runtime: Runtime, steps_like: int
+    spec: FinderSpec, frames: Tokens, lesions: Floats, settings: Finding, seed: int, runtime: Runtime, steps: int
 ) -> Trained:
-    """`lesions` is `(frames, looks, boxes, 4)`, padded with NaN. Each epoch shows a frame in the next of its looks.
-
-    It takes the steps of `steps_like` frames.
-    """
+    """`lesions` is `(frames, looks, boxes, 4)`, padded with NaN. Each epoch shows a frame in the next of its looks."""
     rng, head = np.random.default_rng(seed), FinderHead(spec, seed).to(runtime.device)
     head.mix.to(memory_format=torch.channels_last)
     all_boxes = torch.tensor(lesions, dtype=torch.float32, device=runtime.device)
@@ -176,9 +177,9 @@ def fit_finder(
             kept = torch.rand(*local.shape[:3], 1, generator=head.generator) >= settings.token_dropout
             logits, proposed = head.conclude(local * (kept / (1 - settings.token_dropout)).to(local))
         on_boxes = _box_loss(logits, proposed, *_targets(boxes, head.centres, spec.grid))
-        return on_boxes + _background_loss(logits, boxes, head.centres, spec.grid)
+        return (on_boxes + _background_loss(logits, boxes, head.centres, spec.grid))[None]
 
-    return fit_one_cycle(head, loss_of, len(lesions), steps_like, settings, rng)
+    return fit_one_cycle([head], loss_of, len(lesions), steps, settings, rng)[0]
 
 
 @dataclass(frozen=True)
@@ -190,20 +191,19 @@ class FinderJob(Job):
     boxes: Floats
     empty_tokens: Records | None
     empty: Ints
-    steps_like: int
-    """It takes as many optimiser steps as so many frames would."""
+    steps: int
 
     @property
     def input_file(self) -> Path:
         return self.tokens.path
 
-    def _train(self, runtime: Runtime) -> Trained:
+    def _train(self, team: Sequence[Self], runtime: Runtime) -> list[Trained]:
         sources = [(self.tokens, self.train.rows), *([(self.empty_tokens, self.empty)] if self.empty_tokens else [])]
         tables = [(records.read()["tokens"], rows) for records, rows in sources]
         tokens = [stored[row] for stored, rows in tables for row in rows]
         boxes = np.concatenate([self.boxes, np.full((len(self.empty), *self.boxes.shape[1:]), np.nan)])
         with one_thread():
-            return fit_finder(self.head, tokens, boxes, self.recipe.finder, self.seed, runtime, self.steps_like)
+            return [fit_finder(self.head, tokens, boxes, self.recipe.finder, self.seed, runtime, self.steps)]
 
 
 @dataclass(frozen=True)
@@ -236,14 +236,22 @@ class FrameSet:
         return rows, np.stack([_in_each_look(own, check, draws) for own, check in zip(boxes, checks, strict=True)])
 
 
-def _sharing_finders(parts: Sequence[Partition]) -> list[Partition]:
-    """With a site left out, every other fold shares a finder, which learns from none of them. The last is its own.
+def _sharing_folds(parts: Sequence[Partition], finders: int) -> list[list[int]]:
+    """For each partition, those that share its finder, when the folds have so many. The final model's is its own."""
+    *folds, final = range(len(parts))
+    return [*(folds[number % finders :: finders] for number in folds), [final]]
 
-    Those folds only set the thresholds that the site is tested with, and no model keeps their finders.
-    """
-    *folds, final = parts
-    shared = [reduce(np.intersect1d, (own.train for own in folds[start::2])) for start in (0, 1)]
-    return [*(replace(part, train=shared[number % 2]) for number, part in enumerate(folds)), final]
+
+def _in_all(parts: Sequence[Partition], numbers: Sequence[int]) -> Ints:
+    """The cases that all of these partitions train on, and so that none of them tests."""
+    return reduce(np.intersect1d, (parts[number].train for number in numbers))
+
+
+class TrainedFinder(NamedTuple):
+    """Opening one takes time, which a study whose boxes are in the cache need not spend."""
+
+    identity: object
+    open: Callable[[Runtime], LesionFinder]
 
 
 @dataclass(frozen=True)
@@ -262,17 +270,17 @@ class FinderTrainer:
             return np.zeros(0, dtype=int)
         return np.unique(self.empty.cases.group, return_inverse=True)[1] % self.trainer.recipe.folds
 
-    def _job(self, part: Partition, empty_cases: Ints) -> FinderJob:
+    def _job(self, name: str, cases: Ints, empty_cases: Ints, steps: int) -> FinderJob:
         recipe, trunk = self.trainer.recipe, self.trunk
-        rows, boxes = self.frames.boxes(part.train[self.frames.cases.cohort.has_box[part.train]])
+        rows, boxes = self.frames.boxes(cases)
         empty = self.empty.rows(empty_cases) if self.empty else empty_cases
         seen = [self.frames.table.content_of(rows, [trunk.spec.crop]), hashlib.sha256(boxes.tobytes()).hexdigest()]
         seen.append(self.empty.table.content_of(empty, [trunk.spec.crop]) if self.empty and len(empty) else "")
         settings = recipe.finder.model_dump(exclude={"min_confidence", "also_from"})
-        identity, steps_like = self.frames.tokens.extractor.identity, round(part.step_share * (len(rows) + len(empty)))
+        identity = self.frames.tokens.extractor.identity
         return FinderJob(
-            name=f"{part.name.capitalize()}, finder",
-            folder=self.trainer.cache.entry("members", "finder", identity, recipe.seed, seen, settings, steps_like),
+            name=f"{name.capitalize()}, finder",
+            folder=self.trainer.cache.entry("members", "finder", identity, recipe.seed, seen, settings, steps),
             recipe=recipe,
             trunk=trunk,
             seed=recipe.seed,
@@ -282,37 +290,62 @@ class FinderTrainer:
             boxes=boxes,
             empty_tokens=self.empty.tokens.records if self.empty else None,
             empty=empty,
-            steps_like=steps_like,
+            steps=steps,
         )
 
-    def train(self, studies: Sequence[Sequence[Partition]]) -> list[list[FinderJob]]:
-        """A finder for each partition. The first study is of every site, and each other leaves one out.
+    def _jobs(self, parts: Sequence[Partition], without_a_site: bool) -> list[FinderJob]:
+        """All of a study's finders take the same steps, as the folds' boxes certify the final finder's.
 
-        Frames without a lesion name no site. They may be the left-out one's, so only the first study learns from them.
+        In a large cohort each pair of folds shares one. Without a site, the folds only set the thresholds that the
+        site is tested with, and share two. Frames without a lesion may be that site's, so are not learned from there.
         """
-        (whole, *without_a_site), every_empty = studies, np.arange(len(self.empty_fold))
-        jobs = [[self._job(part, every_empty[self.empty_fold != fold]) for fold, part in enumerate(whole)]]
-        jobs += [[self._job(part, every_empty[:0]) for part in _sharing_finders(parts)] for parts in without_a_site]
+        has_box, empty_fold = self.frames.cases.cohort.has_box, self.empty_fold[: 0 if without_a_site else None]
+        parts = [replace(part, train=part.train[has_box[part.train]]) for part in parts]
+        frames = len(self.frames.rows(parts[-1].train)) + len(empty_fold)
+        steps = self.trainer.recipe.finder.steps(parts[-1].step_share * frames)
+        folds = len(parts) - 1
+        finders = math.ceil(folds / 2) if folds > 3 and len(parts[-1].train) >= _ENOUGH_TO_SHARE else folds
+        return [
+            self._job(part.name, _in_all(parts, sharing), np.flatnonzero(~np.isin(empty_fold, sharing)), steps)
+            for part, sharing in zip(parts, _sharing_folds(parts, 2 if without_a_site else finders), strict=True)
+        ]
+
+    def train(self, studies: Sequence[Sequence[Partition]]) -> list[list[FinderJob]]:
+        """A finder for each partition. The first study is of every site, and each other leaves one out."""
+        jobs = [self._jobs(parts, without_a_site=number > 0) for number, parts in enumerate(studies)]
         every_job = list({job.folder: job for own in jobs for job in own}.values())
         if left := [job for job in every_job if not job.is_done()]:
-            say(f"Training {len(left)} of {len(every_job)} finders. They take longer than the members did.")
+            say(f"The study needs {len(every_job)} finders, and the cache has {len(every_job) - len(left)} of them.")
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
         return jobs
 
+    @cached_property
+    def _extractors(self) -> dict[Runtime, Extractor]:
+        return {self.trainer.runtime: self.frames.tokens.extractor}
+
     def finder(self, job: FinderJob, runtime: Runtime) -> LesionFinder:
-        settings, extractor = self.trainer.recipe.finder, self.frames.tokens.extractor
-        if runtime != extractor.runtime:
-            extractor = Extractor(self.trunk.frozen(runtime), self.trunk.digest, 1, runtime, self.trainer.cache)
-        head = proposer(job.head, job.head_file)
-        return LesionFinder(extractor, head, settings.min_confidence, settings.also_from)
+        if runtime not in self._extractors:
+            frozen = self.trunk.frozen(runtime)
+            self._extractors[runtime] = Extractor(frozen, self.trunk.digest, 1, runtime, self.trainer.cache)
+        settings, head = self.trainer.recipe.finder, proposer(job.head, job.head_file)
+        return LesionFinder(self._extractors[runtime], head, settings.min_confidence, settings.also_from)
+
+    def trained(self, job: FinderJob) -> TrainedFinder:
+        identity = self.trunk.identity, job.checksums(), self.trainer.recipe.finder.model_dump()
+        return TrainedFinder(identity, partial(self.finder, job))
 
     def _score(
         self, job: FinderJob, members: Sequence[MemberJob], cohort: Cohort, runtime: Runtime
     ) -> list[ScoredCase]:
         """By the path that `predict` takes, from the file onward."""
-        found = self.finder(job, runtime).score(self.trainer.scorer(members, runtime), cohort.without_boxes().views)
-        found = (case.screened(self.trainer.recipe.expects) for case in found)
-        return list(track(found, f"{job.name}, searching in {runtime.precision}", len(cohort)))
+        trainer, finder, frames = self.trainer, self.trained(job), cohort.without_boxes().views
+
+        def search(cases: Sequence[int]) -> Iterator[ScoredCase]:
+            found = finder.open(runtime).score(trainer.scorer(members, runtime), (frames[case] for case in cases))
+            return track(found, f"{job.name}, searching in {runtime.precision}", len(cases))
+
+        found = trainer.results.of([finder.identity, trainer.identity(members, runtime)], frames, search)
+        return [case.screened(trainer.recipe.expects) for case in found]
 
     def with_found_boxes(
         self, parts: Sequence[Partition], jobs: Sequence[FinderJob], members: Sequence[HeldOut], runtime: Runtime

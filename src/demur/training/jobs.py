@@ -1,13 +1,16 @@
-"""One member of one fold as an independent job that reads and writes only the cache, and what jobs will cost."""
+"""One member of one fold as a job that reads and writes only the cache, and what jobs will cost."""
 
 import json
 import shutil
 import timeit
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -27,7 +30,7 @@ from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records, TokenTable
 from demur.training.nets.devices import autocast, exact_arithmetic, training_runtime
 from demur.training.nets.finetune import NetworkRun, finetune, seeded, train_prototypical
-from demur.training.nets.heads import Examples, History, TokenReader, Trained, fit_head, new_head
+from demur.training.nets.heads import Examples, History, TokenHead, TokenReader, Trained, fit_heads, logits_together
 from demur.training.nets.trunk import Trunk
 from demur.training.nets.weights import between_exports, save_graph, save_tensors
 from demur.training.trunks import StoredTrunk
@@ -38,7 +41,7 @@ _RECEIPT = "done"
 _OVERHEAD = 1.25
 """What the timed step leaves out: fetching rows, augmentation, the optimiser and validation."""
 
-_WORTH_TIMING = 5000
+_WORTH_TIMING = 50_000
 """Below so many images shown to a head, the work is over before an estimate is of use."""
 _CHECKPOINT_COPIES = 8
 """Weights, best weights and two Adam moments, in the old checkpoint and in the one replacing it."""
@@ -64,8 +67,14 @@ class Job(ABC):
     @abstractmethod
     def input_file(self) -> Path: ...
 
+    @property
+    def team(self) -> object:
+        """Jobs that share this are trained together."""
+        return self.folder
+
     @abstractmethod
-    def _train(self, runtime: Runtime) -> Trained: ...
+    def _train(self, team: Sequence[Self], runtime: Runtime) -> list[Trained]:
+        """A network for each job of its team, which for most kinds of job is itself alone."""
 
     def _save(self, trained: Trained) -> None:
         for network, file in ((trained.head, self.head_file), (trained.trunk, self.trunk_file)):
@@ -85,48 +94,69 @@ class Job(ABC):
     def checkpoint_file(self) -> Path:
         return self.folder / "checkpoint"
 
-    def _checksums(self) -> dict[str, str]:
+    def checksums(self) -> dict[str, str]:
         results = [*self.folder.glob("[!.]*.safetensors"), *self.folder.glob("[!.]*.onnx")]
         return {file.name: file_digest(file) for file in results}
 
     def is_done(self) -> bool:
         """Whether it has finished, and its files are still as it left them."""
         receipt = read_sealed(self.folder / _RECEIPT)
-        return receipt is not None and json.loads(bytes(receipt))["checksums"] == self._checksums()
+        return receipt is not None and json.loads(bytes(receipt))["checksums"] == self.checksums()
 
     @property
     def history(self) -> History:
         history: History = json.loads(bytes(read_sealed(self.folder / _RECEIPT) or b""))["history"]
         return history
 
-    def run(self) -> None:
-        """Train, unless it is done, on the device that the recipe picks on this machine."""
-        if not self.input_file.exists():
-            raise InputError(
-                f"A worker can't see {self.input_file}. Give {option('cache')} a folder that all machines share."
-            )
-        with claimed(self.folder):
-            if self.is_done():
-                return
-            for scrap in self.folder.glob(".*"):
-                scrap.unlink()
-            with between_exports():
-                with exact_arithmetic(runtime := training_runtime(self.recipe.device, self.recipe.precision)):
-                    trained = self._train(runtime)
-                self._save(trained)
-            receipt = {"history": trained.history, "checksums": self._checksums()}
-            write_sealed(self.folder / _RECEIPT, json.dumps(receipt).encode())
-            self.checkpoint_file.unlink(missing_ok=True)
+    def _finish(self, trained: Trained) -> None:
+        self._save(trained)
+        receipt = {"history": trained.history, "checksums": self.checksums()}
+        write_sealed(self.folder / _RECEIPT, json.dumps(receipt).encode())
+        self.checkpoint_file.unlink(missing_ok=True)
+
+
+def in_teams(jobs: Sequence[Job]) -> list[list[Job]]:
+    teams = defaultdict(list)
+    for job in jobs:
+        teams[job.team].append(job)
+    return list(teams.values())
+
+
+def run_team(team: Sequence[Job]) -> None:
+    """Train the jobs, unless all are done, on the device that the recipe picks on this machine."""
+    first = team[0]
+    if not first.input_file.exists():
+        raise InputError(
+            f"A worker can't see {first.input_file}. Give {option('cache')} a folder that all machines share."
+        )
+    with ExitStack() as stack:
+        for job in team:
+            stack.enter_context(claimed(job.folder))
+        if not (left := [job.folder for job in team if not job.is_done()]):
+            return
+        for scrap in [scrap for folder in left for scrap in folder.glob(".*")]:
+            scrap.unlink()
+        stack.enter_context(between_exports())
+        with exact_arithmetic(runtime := training_runtime(first.recipe.device, first.recipe.precision)):
+            networks = first._train(team, runtime)
+        for job, trained in zip(team, networks, strict=True):
+            if job.folder in left:
+                job._finish(trained)
 
 
 @dataclass(frozen=True)
 class HeadJob(Job):
-    """A light head on a frozen trunk's tokens. It takes the optimiser steps of `steps_like` rows, or else its own."""
+    """A light head on a frozen trunk's tokens. `fold` names all that it and its team learn from."""
 
     head: HeadSpec
     tokens: Records
     aspect: Floats
-    steps_like: int = 0
+    steps: int
+    fold: str
+
+    @property
+    def team(self) -> object:
+        return self.fold
 
     @property
     def input_file(self) -> Path:
@@ -139,13 +169,13 @@ class HeadJob(Job):
     @property
     def images_shown(self) -> int:
         settings = self.recipe.heads
-        return (self.steps_like or len(self.train.rows)) * settings.epochs * (2 if settings.loose_boxes else 1)
+        return self.steps * settings.batch * (2 if settings.loose_boxes else 1)
 
-    def _train(self, runtime: Runtime) -> Trained:
-        nothing = self.train.rows[:0]
+    def _train(self, team: Sequence[Self], runtime: Runtime) -> list[Trained]:
+        nothing, seeds = self.train.rows[:0], [job.seed for job in team]
         examples = Examples(self.tokens.read()["tokens"], self.aspect, *self.train, nothing, nothing, [])
         with one_thread():
-            return fit_head(self.head, examples, self.recipe.heads, self.seed, runtime, self.steps_like)
+            return fit_heads(self.head, examples, self.recipe.heads, seeds, runtime, self.steps)
 
 
 def member_of(job: "HeadJob | FinetuneJob", trunk: int) -> Member:
@@ -191,8 +221,8 @@ class FinetuneJob(NetworkJob):
     def _scores_file(self) -> Path:
         return self.folder / "scores.safetensors"
 
-    def _train(self, runtime: Runtime) -> Trained:
-        return finetune(self.trunk.load(), self.head, self._network_run(runtime))
+    def _train(self, team: Sequence[Self], runtime: Runtime) -> list[Trained]:
+        return [finetune(self.trunk.load(), self.head, self._network_run(runtime))]
 
     def _score(self, runtime: Runtime) -> dict[str, Floats]:
         """By the networks that `predict` runs."""
@@ -231,8 +261,8 @@ class FewShotJob(NetworkJob):
         settings = self.recipe.few_shot
         return settings.episodes * settings.ways * (settings.shots + settings.queries)
 
-    def _train(self, runtime: Runtime) -> Trained:
-        return train_prototypical(self.trunk.load(), self.groups, self._network_run(runtime))
+    def _train(self, team: Sequence[Self], runtime: Runtime) -> list[Trained]:
+        return [train_prototypical(self.trunk.load(), self.groups, self._network_run(runtime))]
 
     def _save(self, trained: Trained) -> None:
         """No model is made of it, so it needs no graph."""
@@ -254,11 +284,13 @@ def _backward(forward: Callable[[], torch.Tensor], runtime: Runtime) -> float:
     return loss.item()  # Waits for an accelerator to finish.
 
 
-def _head_seconds(spec: HeadSpec, runtime: Runtime) -> float:
-    head, rows = new_head(spec).to(runtime.device).train(), np.zeros(32, dtype=int)
+def _head_seconds(spec: HeadSpec, members: int, runtime: Runtime) -> float:
+    """For one head of a team of `members`."""
+    heads, rows = [TokenHead(spec, 0).to(runtime.device).train() for _ in range(members)], np.zeros(32, dtype=int)
     read = TokenReader(np.zeros((1, 1, spec.grid, spec.grid, spec.channels), np.int8), len(rows), runtime)
     aspect = torch.zeros(len(rows), device=runtime.device)
-    return _per_image(lambda: _backward(lambda: head(read(rows, rows), aspect), runtime), len(rows))
+    step = partial(_backward, lambda: logits_together(heads, read(rows, rows, rows > 0), aspect), runtime)
+    return _per_image(step, len(rows) * members)
 
 
 def _tuning_seconds(trunk: Trunk, runtime: Runtime) -> float:
@@ -279,7 +311,8 @@ def _heads_seconds(jobs: Sequence[HeadJob], tokens: Sequence[TokenTable], runtim
     def on_one_worker(_: None) -> float:
         waiting = [(extractor, count) for table in tokens for extractor, count in table.missing if count]
         features = sum(count * _feature_seconds(own) for own, count in waiting)
-        each = {spec: _head_seconds(spec, training) for spec in {job.head for job in jobs}}
+        members = len(in_teams(jobs)[0])
+        each = {spec: _head_seconds(spec, members, training) for spec in {job.head for job in jobs}}
         return features + sum(job.images_shown * each[job.head] for job in jobs)
 
     return next(parallel_map(on_one_worker, [None])) / (worker_count() if runtime.on_cpu else 1)
@@ -318,11 +351,11 @@ def announce(
     if tokens:
         missing = sum(count for own in tokens for _, count in own.missing)
         views = sum(int(own.used.sum()) * len(own.looks) for own in tokens)
-        say(f"{missing} of {views} crops go through the trunk; the cache has the features of {views - missing}.")
+        say(f"Features are needed for {views} crops, and the cache has {views - missing} of them.")
     weights = [job.trunk.file.stat().st_size for job in left if isinstance(job, NetworkJob)]
     disk = sum(own.bytes_to_write for own in tokens) + sum(weights) + _CHECKPOINT_COPIES * max(weights, default=0)
     time, free = _time(left, tokens, runtime) if runtime else "", shutil.disk_usage(cache.root).free
     say(
-        f"Estimate for {len(left)} members: {time}{disk / 1e9:.2f} GB of disk in {cache.root}, where "
+        f"Estimate for {len(left)} members in all folds: {time}{disk / 1e9:.2f} GB of disk in {cache.root}, where "
         f"{free / 1e9:.1f} GB is free."
     )

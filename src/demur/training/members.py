@@ -5,9 +5,8 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,6 +17,7 @@ from demur.data.checked import CheckedCohort
 from demur.data.crop import LooseCrop
 from demur.data.recipe import Recipe
 from demur.errors import DemurError, InputError, option
+from demur.files import content_key
 from demur.model.aggregators import AGGREGATORS
 from demur.model.cache import Cache
 from demur.model.engine import dinov2
@@ -29,10 +29,22 @@ from demur.options import ClusterOptions, TrainOptions
 from demur.progress import track
 from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.crop_table import CropTable, Look, TokenTable
-from demur.training.jobs import FewShotJob, FinetuneJob, HeadJob, Job, LabelledRows, MemberJob, announce, member_of
+from demur.training.jobs import (
+    FewShotJob,
+    FinetuneJob,
+    HeadJob,
+    Job,
+    LabelledRows,
+    MemberJob,
+    announce,
+    in_teams,
+    member_of,
+    run_team,
+)
 from demur.training.nets.backbones import find_backbone
 from demur.training.nets.devices import gpu_count
 from demur.training.partitions import Partition
+from demur.training.results import Results
 from demur.training.trunks import StoredTrunk
 from demur.workers import keep_freed_memory, parallel_map, thread_count, worker_count
 
@@ -55,7 +67,7 @@ def head_spec(recipe: Recipe, trunk: TrunkSpec, classes: int, boxed: bool) -> He
 
 def loose_crops(recipe: Recipe, trunks: Sequence[StoredTrunk]) -> list[LooseCrop]:
     draws = recipe.heads.loose_boxes if recipe.method == "heads" else 0
-    return [crop for trunk in trunks for crop in LooseCrop.of(trunk.spec.crop, draws, recipe.heads.mirror)]
+    return [crop for trunk in trunks for crop in LooseCrop.of(trunk.spec.crop, draws)]
 
 
 def local_runtime(recipe: Recipe, cluster: str | None) -> Runtime:
@@ -124,12 +136,12 @@ def _client(address: str) -> Iterator[Any]:
         yield client
 
 
-def run_on_cluster(jobs: Sequence[Job], address: str) -> Iterator[None]:
-    """Yield as each job ends. The scheduler hands a lost worker's job to another, which resumes it."""
+def run_on_cluster(teams: Sequence[Sequence[Job]], address: str) -> Iterator[None]:
+    """Yield as each team ends. The scheduler hands a lost worker's jobs to another, which resumes them."""
     from distributed import KilledWorker, as_completed
 
     with _client(address) as client:
-        futures = [client.submit(Job.run, job, pure=False) for job in jobs]
+        futures = [client.submit(run_team, team, pure=False) for team in teams]
         for future in as_completed(futures, loop=client.loop):
             try:
                 yield future.result()
@@ -148,6 +160,7 @@ class Trainer:
     cache: Cache
     cluster: str | None = None
     cropped: bool = False
+    results: Results = field(default_factory=Results)
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -178,8 +191,7 @@ class Trainer:
         trunk = stored.frozen(self.runtime)
         own = Extractor(trunk, stored.digest, self.recipe.heads.views, self.runtime, self.cache)
         once = Extractor(trunk, stored.digest, 1, self.runtime, self.cache)
-        more = [Look(once, stored.spec.crop, mirrored=True)] if self.recipe.heads.mirror and own.views == 1 else []
-        more += [Look(once, crop) for crop in loose_crops(self.recipe, [stored]) if crop in self.table.crops]
+        more = [Look(once, crop) for crop in loose_crops(self.recipe, [stored]) if crop in self.table.crops]
         return TokenTable.of(own, self.table, self.cases.row, more)
 
     @cached_property
@@ -191,30 +203,31 @@ class Trainer:
         rows, place = self.table.rows_of(self.cases.row[cases])
         return LabelledRows(rows, self.cases.class_index[cases][place])
 
-    def _folder(self, trunk: StoredTrunk, seed: int, labelled: Sequence[LabelledRows], *settings: object) -> Path:
-        """Named by what the member sees, in the order that it sees it, and not by where that lies."""
+    def _key(self, trunk: StoredTrunk, labelled: Sequence[LabelledRows], *settings: object) -> str:
+        """Of what a member sees, in the order that it sees it, and not of where that lies."""
         crops = [trunk.spec.crop, *loose_crops(self.recipe, [trunk])]
         seen = [(self.table.content_of(rows, crops), _digest(classes)) for rows, classes in labelled]
-        return self.cache.entry(
-            "members", trunk.identity, seed, seen, self.recipe.device, self.recipe.precision, settings
-        )
+        return content_key(trunk.identity, seen, self.recipe.device, self.recipe.precision, settings)
 
     def _job(self, part: Partition, member: int) -> MemberJob:
         recipe, index = self.recipe, member % len(self.trunks)
         trunk, head, seed = self.trunks[index], self._heads[index], recipe.seed_of(member)
         name, train = f"{part.name.capitalize()}, member {member + 1}", self._labelled(part.train)
         if recipe.method == "heads":
-            tokens, steps = self._token_tables[index], round(part.step_share * len(train.rows))
-            depends_on = recipe.heads.model_dump(), head.model_dump(), tokens.extractor.identity, steps
-            folder = self._folder(trunk, seed, [train], *depends_on)
-            return HeadJob(name, folder, recipe, trunk, seed, train, head, tokens.records, self.table.aspect, steps)
+            tokens, steps = self._token_tables[index], recipe.heads.steps(part.step_share * len(train.rows))
+            team = [recipe.seed_of(own) for own in range(index, recipe.members, len(self.trunks))]
+            depends_on = recipe.heads.model_dump(), head.model_dump(), tokens.extractor.identity, steps, team
+            fold = self._key(trunk, [train], *depends_on)
+            folder, aspect = self.cache.entry("members", fold, seed), self.table.aspect
+            return HeadJob(name, folder, recipe, trunk, seed, train, head, tokens.records, aspect, steps, fold)
         # The first member's embeddings make the gate, so it scores every case.
         to_score = self.cases.row if member == 0 else self.cases.row[part.held_out]
         scored_rows, scored_cases = self.table.rows_of(to_score)
         stop, positive = self._labelled(part.stop), self.cases.positive_indices
         settings = recipe.model_dump(include={"finetune", "augment"})
         scored = self.table.content_of(scored_rows, [trunk.spec.crop]), _digest(scored_cases)
-        folder = self._folder(trunk, seed, [train, stop], settings, head.model_dump(), positive, *scored)
+        key = self._key(trunk, [train, stop], settings, head.model_dump(), positive, *scored)
+        folder = self.cache.entry("members", key, seed)
         return FinetuneJob(name, folder, recipe, trunk, seed, train, self.table, stop, positive, head, scored_rows)
 
     def jobs(self, part: Partition) -> list[MemberJob]:
@@ -226,8 +239,8 @@ class Trainer:
         groups = np.full(len(self.table.aspect), -1)
         groups[rows] = self.cases.group[place]
         seed, settings = recipe.seed_of(0), recipe.model_dump(include={"few_shot", "augment"})
-        folder = self._folder(trunk, seed, [train, stop], settings, _digest(groups[np.append(train.rows, stop.rows)]))
-        name = f"{part.name.capitalize()}, member 1"
+        key = self._key(trunk, [train, stop], settings, _digest(groups[np.append(train.rows, stop.rows)]))
+        name, folder = f"{part.name.capitalize()}, member 1", self.cache.entry("members", key, seed)
         return FewShotJob(
             name, folder, recipe, trunk, seed, train, self.table, stop, self.cases.positive_indices, groups
         )
@@ -238,17 +251,21 @@ class Trainer:
         elsewhere = self.cluster not in (None, "local")
         announce(len(jobs), left, self._token_tables, self.cache, None if elsewhere else self.runtime)
         if left:
-            self.run_with(left, self._token_tables, "Training members")
+            self.run_with(
+                jobs, self._token_tables, "Training folds" if self.recipe.method == "heads" else "Training members"
+            )
 
-    def run_with(self, left: Sequence[Job], tables: Sequence[TokenTable], what: str) -> None:
-        """Fill the token `tables`, and then run the jobs that read them."""
+    def run_with(self, jobs: Sequence[Job], tables: Sequence[TokenTable], what: str) -> None:
+        """Fill the token `tables`, and then run the jobs that read them and are not done."""
+        left = [team for team in in_teams(jobs) if not all(job.is_done() for job in team)]
+        self.table.fill()
         for tokens in tables:
             tokens.fill()
         finished: Iterator[None]
         if self.cluster:
             finished = run_on_cluster(left, self.cluster)
         else:
-            finished = parallel_map(Job.run, left) if self.recipe.method == "heads" else map(Job.run, left)
+            finished = parallel_map(run_team, left) if self.recipe.method == "heads" else map(run_team, left)
         for _ in track(finished, what, len(left)):
             pass
 
@@ -277,6 +294,10 @@ class Trainer:
         heads, extractors = frozen_heads(members, [job.head_file for job in jobs]), self._extractors[runtime]
         return Scorer(extractors[: len(jobs)], [own.trunk.spec.crop for own in extractors[: len(jobs)]], heads)
 
+    def identity(self, jobs: Sequence[MemberJob], runtime: Runtime) -> object:
+        """All that these trained members' scores depend on, besides the cases."""
+        return [(job.trunk.identity, job.checksums()) for job in jobs], self.recipe.heads.views, astuple(runtime)
+
     def _as_the_jobs_scored(self, jobs: Sequence[FinetuneJob], cases: Ints, runtime: Runtime) -> Iterator[ScoredCase]:
         rows, place = self.table.rows_of(self.cases.row[cases])
         scores = [job.scores_of(rows, runtime.precision) for job in jobs]
@@ -291,7 +312,11 @@ class Trainer:
         if tuned := [job for job in jobs if isinstance(job, FinetuneJob)]:
             scored = list(self._as_the_jobs_scored(tuned, cases, runtime))
         else:
-            scored = self.table.score(self.scorer(jobs, runtime), self.cases.row[cases])
+            scored = self.results.of(
+                self.identity(jobs, runtime),
+                [self.cases.cohort.views[case] for case in cases],
+                lambda missing: self.table.score(self.scorer(jobs, runtime), self.cases.row[cases[missing]]),
+            )
             if runtime == self.runtime:
                 self._frozen_embeddings[cases] = [case.embeddings[0] for case in scored]
         return [case.as_given(self.needs_box, self.cropped).screened(self.recipe.expects) for case in scored]

@@ -1,6 +1,8 @@
 """A study's pretrained trunks."""
 
 import hashlib
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -88,6 +90,7 @@ def store_trunks(recipe: Recipe, cache: Cache, notices: Notices) -> list[StoredT
     return trunks
 
 
-def store_frame_trunk(recipe: Recipe, size: int, cache: Cache, notices: Notices) -> StoredTrunk:
-    """The first backbone, frozen, for whole frames of `size` px."""
-    return _store(recipe.backbone[0], whole_frame(size), recipe.heads.layers, recipe, cache, notices)
+def store_frame_trunk(recipe: Recipe, members: StoredTrunk, size: int, depths: Sequence[float]) -> StoredTrunk:
+    """The backbone of the `members`' first trunk, for whole frames. `depths` are shares of its deepest layer."""
+    layers = [math.ceil(depth * members.spec.layers[-1]) for depth in depths] or members.spec.layers
+    return _store(recipe.backbone[0], whole_frame(size), layers, recipe, members.cache, members.notices)

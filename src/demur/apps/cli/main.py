@@ -12,6 +12,7 @@ import demur
 from demur import options
 from demur.arguments import Declared, declared
 from demur.errors import DemurError, InputError, flag, on_command_line
+from demur.progress import working
 from demur.workers import keep_freed_memory
 
 BAD_INPUT = 2
@@ -94,7 +95,9 @@ def _add_command(name: str, record: type) -> None:
         leading = [given.pop("model"), *given.pop("inputs")] if name == "predict" else []
         if issubclass(record, options.ClusterOptions):
             keep_freed_memory()
-        if (result := getattr(demur, name)(*leading, **given)) is not None:
+        with working("Loading libraries"):
+            function = getattr(demur, name)
+        if (result := function(*leading, **given)) is not None:
             typer.echo("\n".join(result.summary))
             if result.alarm:
                 raise typer.Exit(ALARM)

@@ -15,9 +15,11 @@ from demur.io.images.varying import varied
 
 _AUTOCONTRAST_PERCENT = 1
 BLANK_SD = 2.5
-_LOOSE_SCALES = ((1.15, 1.5), (0.85, 1.3))
-"""Draws take these ranges in turn. Readers draw too wide more often than too tight."""
-_LOOSE_JITTER = 0.05
+_LOOSE_BOXES = (((1.15, 1.5), 0.05), ((0.75, 1.3), 0.2))
+"""A range of scales, and the most jitter in shape and place. Draws take them in turn.
+
+The first is a reader's box, which is too wide more often than too tight. The second errs as much as found boxes do.
+"""
 
 _FOUND, _GIVEN = "#ff8c1a", "#56b4e9"
 _DASHES = 9
@@ -35,9 +37,10 @@ def region(box: Box, crop: Crop, size: tuple[int, int]) -> tuple[int, int, int, 
 def _jittered(box: Box, draw: int) -> Box:
     """The box as another reader might draw it. The same box and draw always give the same result."""
     rng = np.random.default_rng([zlib.crc32(np.array(box, dtype=float).tobytes()), draw])
-    scale = np.exp(rng.uniform(*np.log(_LOOSE_SCALES[draw % len(_LOOSE_SCALES)])))
+    scales, jitter = _LOOSE_BOXES[draw % len(_LOOSE_BOXES)]
+    scale = np.exp(rng.uniform(*np.log(scales)))
     sides, middle = np.array([box.width, box.height]), np.reshape(box, (2, 2)).mean(axis=0)
-    shape, shift = rng.uniform(-_LOOSE_JITTER, _LOOSE_JITTER, (2, 2))
+    shape, shift = rng.uniform(-jitter, jitter, (2, 2))
     middle, half = middle + shift * sides, scale * (1 + shape) * sides / 2
     return Box(*(middle - half).tolist(), *(middle + half).tolist())
 
@@ -47,8 +50,6 @@ def cut(image: Image.Image, box: Box, crop: Crop) -> Pixels:
     if isinstance(crop, VariedFrame):
         return np.asarray(varied(image, box, crop)).reshape(crop.shape)
     part = image.crop(region(_jittered(box, crop.draw) if isinstance(crop, LooseCrop) else box, crop, image.size))
-    if isinstance(crop, LooseCrop) and crop.mirrored:
-        part = ImageOps.mirror(part)
     if crop.grayscale:
         part = part.convert("L")
     if crop.autocontrast:

@@ -259,6 +259,7 @@ def audit_verdicts(found: Audit) -> list[Verdict]:
         verdicts.append(Verdict("fails", text))
     else:
         verdicts.append(Verdict("holds", f"All {found.cases} cases can be read."))
+    verdicts += [_probe_verdict(probe) for probe in found.shortcuts if probe.suspicious]
     if found.set_aside:
         text = f"{sum(found.set_aside.values())} files or rows are no cases, and were set aside. files.csv says why."
         verdicts.append(Verdict("info", text))
@@ -268,12 +269,12 @@ def audit_verdicts(found: Audit) -> list[Verdict]:
     if near := counts.get("near_duplicate"):
         text = f"{near} cases have near duplicates. Unless they are grouped, copies land on both sides of a split."
         verdicts.append(Verdict("fails", f"{text} The new manifest groups them."))
-    for kind in ("box_clipped", "size_mismatch", "conflicting_labels", "split_leak", "overlap"):
+    for kind in ("overlap", "split_leak", "conflicting_labels", "box_clipped", "size_mismatch"):
         if count := counts.get(kind):
             verdicts.append(Verdict("too_few", f"{MEANINGS[kind]}: {count} {'case' if count == 1 else 'cases'}."))
     if found.against and "overlap" not in counts:
         verdicts.append(Verdict("holds", f"No image or patient id is shared with {found.against}."))
-    return worst_first([*verdicts, *(_probe_verdict(probe) for probe in found.shortcuts if probe.suspicious)])
+    return worst_first(verdicts)
 
 
 def audit_report(

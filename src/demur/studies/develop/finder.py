@@ -19,7 +19,6 @@ from demur.io.images.crops import outlined, region
 from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
-from demur.model.cache import Cache
 from demur.model.decide import Decisions
 from demur.model.networks import Extractor
 from demur.model.runtime import Runtime
@@ -53,7 +52,9 @@ class BoxSearch(NamedTuple):
     empty: Cohort | None
 
 
-def box_search(options: TrainOptions, recipe: Recipe, cohort: Cohort, store: Cache, run: Run) -> BoxSearch | None:
+def box_search(
+    options: TrainOptions, recipe: Recipe, cohort: Cohort, members: StoredTrunk, run: Run
+) -> BoxSearch | None:
     """None unless the recipe finds lesions. The labels of the frames without a lesion play no part."""
     no_lesion, empty = option("no_lesion"), None
     if not recipe.find_lesions:
@@ -73,7 +74,7 @@ def box_search(options: TrainOptions, recipe: Recipe, cohort: Cohort, store: Cac
         )
     if cohort.boxed < _FEWEST_BOXES:
         raise InputError(f"find_lesions needs at least {_FEWEST_BOXES} cases with a box, and there are {cohort.boxed}.")
-    trunk = store_frame_trunk(recipe, recipe.finder.size, store, run.notices)
+    trunk = store_frame_trunk(recipe, members, recipe.finder.size, recipe.finder.depths)
     copies = VariedFrame.of(trunk.spec.crop, min(math.ceil(recipe.finder.varied_frames / cohort.boxed), _MOST_COPIES))
     return BoxSearch(trunk, [trunk.spec.crop, *copies], empty)
 
@@ -90,7 +91,7 @@ def _finder_trainer(
         )
     empty_set = None
     if empty is not None:
-        checks, own_table = crop_cohort(empty, crops, trainer.recipe.slides, table.records.path.parent)
+        checks, own_table = crop_cohort(empty, crops, trainer.recipe.slides, table.records.path.parent, trainer.results)
         bad = [problem for problem in file_problems(empty.cases.id, checks) if problem.problem in UNUSABLE]
         if not skip_bad or len({problem.id for problem in bad}) == len(empty):
             refuse(bad)
@@ -159,7 +160,7 @@ def _found_results(
     ) -> CrossValidation:
         if exams is None:
             return finders.with_found_boxes(parts, jobs, trained, runtime)
-        return exams.cross_validate(trainer, parts, trained, runtime, (finders.finder(job, runtime) for job in jobs))
+        return exams.cross_validate(trainer, parts, trained, runtime, list(map(finders.trained, jobs)))
 
     of_images = [list(map(exams.for_networks, parts)) for parts in studies] if exams else studies
     whole, *without = zip(studies, finders.train(of_images), members, strict=True)

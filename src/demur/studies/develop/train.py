@@ -42,6 +42,7 @@ from demur.training.exams import TrainingExams
 from demur.training.freeze import Networks, freeze, inputs_of, network_of
 from demur.training.members import Trainer, check_resources, loose_crops
 from demur.training.partitions import fold_tests, partitions, plan_sites
+from demur.training.results import Results
 from demur.training.trunks import store_trunks
 
 _HIGHEST_MI = 0.05
@@ -153,12 +154,13 @@ def _develop_on_images(read: Cohort, request: Request, scratch: Path) -> Develop
         raise InputError(
             f"{bags[0]} holds arrays, and no picture. A slide's features need {option('recipe', 'slides')}."
         )
-    search, notices = box_search(options, plan, read, store, run), run.notices
-    read = with_values(read, plan.inputs) if options.per == "image" else read
+    read, notices = with_values(read, plan.inputs) if options.per == "image" else read, run.notices
     trunks = store_trunks(plan, store, notices)
+    search = box_search(options, plan, read, trunks[0], run)
     crops = [trunk.spec.crop for trunk in trunks] + (search.crops if search else [])
     crops += loose_crops(plan, trunks) if read.boxed else []
-    checks, table = crop_cohort(read, crops, plan.slides, scratch)
+    results = Results(store)
+    checks, table = crop_cohort(read, crops, plan.slides, scratch, results)
     if options.per == "image":
         checked = training_cases(read, checks, names(options.positive), plan.seed, options.skip_bad, notices)
         (development, test), exams = set_test_split_aside(checked, plan.test_split, notices), None
@@ -166,7 +168,7 @@ def _develop_on_images(read: Cohort, request: Request, scratch: Path) -> Develop
     else:
         exams, test = training_exams(read, checks, options, plan, notices)
         development, teaching = exams.cases, exams.images.take(exams.teaches)
-    trainer = Trainer(teaching, table, plan, trunks, store, options.cluster, options.cropped)
+    trainer = Trainer(teaching, table, plan, trunks, store, options.cluster, options.cropped, results)
     find = ready_to_find(search, trainer, development, exams, options.skip_bad, run) if search else None
     return _study(trainer, find, development, exams, test, request)
 

@@ -1,11 +1,11 @@
 """The members' heads, and how a light one is trained on cached tokens.
 
 A head takes a feature map and the box's aspect, and gives `(batch, passes, classes)` logits. All its randomness
-comes from a generator of its own, so members can train side by side in threads.
+comes from a generator of its own, so folds can train side by side in threads.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.nn import functional
 from demur.data.recipe import Finding, Heads
 from demur.model.runtime import Runtime
 from demur.model.specs import ASPECT_GAIN, ASPECT_LIMIT, TOKEN_STEPS, HeadSpec
-from demur.stats.arrays import Floats, Ints
+from demur.stats.arrays import Bools, Floats, Ints
 from demur.training.nets.devices import autocast, float_type
 from demur.training.nets.weights import Exportable
 
@@ -79,7 +79,10 @@ class Head(Exportable):
 
 
 class TokenHead(Head):
-    """Reads where things are in the crop, which pooling would lose: the rim of a nodule is not its centre."""
+    """Reads where things are in the crop, which pooling would lose: the rim of a nodule is not its centre.
+
+    It is given the box's aspect because resizing erases the taller-than-wide sign.
+    """
 
     def __init__(self, spec: HeadSpec, seed: int) -> None:
         super().__init__(spec, seed)
@@ -96,11 +99,6 @@ class TokenHead(Head):
         """What the head makes of each token alone."""
         return functional.gelu(self.reduce(features))
 
-    def from_steps(self, steps: Tensor, step: float, aspect: Tensor) -> Tensor:
-        """`forward` in training, on tokens that are `steps * step`. Scaling the weights is less work."""
-        local = functional.gelu(functional.linear(steps, self.reduce.weight * step, self.reduce.bias))
-        return self.conclude(local, aspect)
-
     def conclude(self, local: Tensor, aspect: Tensor) -> Tensor:
         mixed = functional.gelu(self.mix(self.drop_tokens(local).permute(0, 3, 1, 2)))
         logits: Tensor = self.output(self.drop(mixed.permute(0, 2, 3, 1).flatten(1)[:, None])).float()
@@ -109,6 +107,16 @@ class TokenHead(Head):
 
     def forward(self, features: Tensor, aspect: Tensor) -> Tensor:
         return self.conclude(self.local(features), aspect)
+
+
+def logits_together(heads: Sequence[TokenHead], steps: Tensor, aspect: Tensor) -> Tensor:
+    """`(heads, batch, classes)`: each head's `forward` in training, on tokens that are `steps / TOKEN_STEPS`.
+
+    Nearly all of a head's work is its first layer, and one wide product does that for all of them.
+    """
+    weight, bias = torch.cat([own.reduce.weight for own in heads]), torch.cat([own.reduce.bias for own in heads])
+    local = functional.gelu(functional.linear(steps, weight * (1 / TOKEN_STEPS), bias)).chunk(len(heads), dim=-1)
+    return torch.stack([head.conclude(own, aspect)[:, 0] for head, own in zip(heads, local, strict=True)])
 
 
 class PooledHead(Head):
@@ -183,21 +191,24 @@ class TokenReader:
         self._tokens, self._steps = tokens, np.empty((batch, *tokens.shape[2:]), np.int8)
         self._restored = torch.empty(self._steps.shape, dtype=float_type(runtime), device=runtime.device)
 
-    def __call__(self, rows: Ints, views: Ints) -> Tensor:
-        for place, at in enumerate(zip(rows.tolist(), views.tolist(), strict=True)):
-            self._steps[place] = self._tokens[at]
+    def __call__(self, rows: Ints, views: Ints, flipped: Bools) -> Tensor:
+        for place, (row, view, flip) in enumerate(zip(rows.tolist(), views.tolist(), flipped.tolist(), strict=True)):
+            self._steps[place] = self._tokens[row, view, :, :: -1 if flip else 1]
         steps = torch.from_numpy(self._steps[: len(rows)]).to(self._restored.device)
         return self._restored[: len(rows)].copy_(steps)
 
 
-def _loss(logits: Tensor, classes: Tensor, settings: Heads) -> Tensor:
-    """`logits` are `(looks, batch, classes)`. A second look, through a loose box, should agree with the first."""
-    loss = functional.cross_entropy(
-        logits.flatten(0, 1), classes.repeat(len(logits)), label_smoothing=settings.label_smoothing
-    )
-    if len(logits) == 1:
-        return loss
-    return loss + settings.agreement * (logits[0] - logits[1]).var(dim=1).mean()
+def _losses(logits: Tensor, classes: Tensor, settings: Heads) -> Tensor:
+    """Each head's, from `(heads, looks, batch, classes)`. A look through a loose box should agree with the first."""
+    losses = functional.cross_entropy(
+        logits.movedim(3, 1),
+        classes.expand(logits.shape[:3]),
+        reduction="none",
+        label_smoothing=settings.label_smoothing,
+    ).mean(dim=(1, 2))
+    if logits.shape[1] == 1:
+        return losses
+    return losses + settings.agreement * (logits[:, 0] - logits[:, 1]).var(dim=2).mean(dim=1)
 
 
 @dataclass(frozen=True)
@@ -230,57 +241,62 @@ def _one_cycle(progress: float) -> float:
 
 
 def fit_one_cycle(
-    head: Exportable,
-    loss_of: Callable[[Ints, int], Tensor],
+    heads: Sequence[Exportable],
+    losses_of: Callable[[Ints, int], Tensor],
     count: int,
-    steps_like: int,
+    steps: int,
     settings: Heads | Finding,
     rng: np.random.Generator,
-) -> Trained:
-    """Train a light head on `count` examples, for the steps that `steps_like` would take, or else its own.
+) -> list[Trained]:
+    """Train light heads on the same batches of `count` examples. The last epoch may be partial.
 
-    `loss_of` takes a batch of examples' numbers, and the epoch. The last epoch may be partial.
+    `losses_of` takes a batch of examples' numbers and the epoch, and gives each head's loss.
     """
-    optimizer = torch.optim.AdamW(head.parameters(), weight_decay=settings.weight_decay, fused=True)
-    per_epoch, like = math.ceil(count / settings.batch), math.ceil((steps_like or count) / settings.batch)
-    steps = like * max(settings.epochs, math.ceil(settings.min_steps / like))  # Small cohorts get more epochs.
-    epochs, history = steps / per_epoch, []
-    for epoch in range(math.ceil(epochs)):
+    parameters = [own for head in heads for own in head.parameters()]
+    optimizer = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+    per_epoch, by_epoch = math.ceil(count / settings.batch), []
+    for epoch, done in enumerate(range(0, steps, per_epoch)):
         losses = []
-        for step, batch in enumerate(np.array_split(rng.permutation(count), per_epoch)[: steps - epoch * per_epoch]):
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle((epoch + step / per_epoch) / epochs)
-            loss = loss_of(batch, epoch)
-            loss.backward()
+        for step, batch in enumerate(np.array_split(rng.permutation(count), per_epoch)[: steps - done], done):
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * _one_cycle(step / steps)
+            loss = losses_of(batch, epoch)
+            loss.sum().backward()
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.detach())
-        history.append({"epoch": epoch + 1.0, "loss": float(torch.stack(losses).mean())})
-    return Trained(history, head.eval())
+        by_epoch.append(torch.stack(losses).mean(dim=0).tolist())
+    return [
+        Trained([{"epoch": epoch + 1.0, "loss": loss} for epoch, loss in enumerate(losses)], head.eval())
+        for head, losses in zip(heads, zip(*by_epoch, strict=True), strict=True)
+    ]
 
 
-def fit_head(
-    spec: HeadSpec, examples: Examples, settings: Heads, seed: int, runtime: Runtime, steps_like: int = 0
-) -> Trained:
-    """Each epoch shows every image once, in the next of its own views, and beside it in a loose one if there is any.
+def fit_heads(
+    spec: HeadSpec, examples: Examples, settings: Heads, seeds: Sequence[int], runtime: Runtime, steps: int
+) -> list[Trained]:
+    """A head for each seed. They see the same batches, and differ in their first weights and their dropout.
 
-    It takes the optimiser steps of `steps_like` examples, or by default those of its own.
+    Each epoch shows every image once, and beside it a loose view if there is any. Every other epoch it is mirrored.
+    Where no mirror image went through the trunk, its map of tokens is flipped, which teaches as well at no cost.
     """
-    rng, count, views = np.random.default_rng(seed), len(examples.train), 2 if settings.mirror else 1
+    rng, count, views = np.random.default_rng(seeds[0]), len(examples.train), settings.views
     loose_views = examples.inputs.shape[1] - views
-    looks = 2 if loose_views else 1
-    head, first_view = TokenHead(spec, seed).to(runtime.device).train(), rng.integers(views, size=count)
+    looks, first_turn = 2 if loose_views else 1, rng.integers(2, size=count)
+    heads = [TokenHead(spec, seed).to(runtime.device).train() for seed in seeds]
     classes, aspect = (
         torch.from_numpy(a).to(runtime.device) for a in (examples.train_classes, examples.aspect[examples.train])
     )
     read = TokenReader(examples.inputs, looks * settings.batch, runtime)
 
-    def loss_of(batch: Ints, epoch: int) -> Tensor:
-        shown = (first_view[batch] + epoch) % views
+    def losses_of(batch: Ints, epoch: int) -> Tensor:
+        turn = first_turn[batch] + epoch
+        shown, flipped = turn % views, (turn % 2 == 1) & (settings.mirror and views == 1)
         if loose_views:
-            shown = np.append(shown, views + (first_view[batch] + epoch) % loose_views)
-        tokens = read(np.tile(examples.train[batch], looks), shown)
+            shown = np.append(shown, views + turn % loose_views)
+            flipped = np.append(flipped, (rng.random(len(batch)) < 0.5) & settings.mirror)
+        tokens = read(np.tile(examples.train[batch], looks), shown, flipped)
         with autocast(runtime):
-            logits = head.from_steps(tokens, 1 / TOKEN_STEPS, aspect[batch].repeat(looks))[:, 0]
-        return _loss(logits.reshape(looks, len(batch), -1), classes[batch], settings)
+            logits = logits_together(heads, tokens, aspect[batch].repeat(looks))
+        return _losses(logits.unflatten(1, (looks, -1)), classes[batch], settings)
 
-    return fit_one_cycle(head, loss_of, count, steps_like, settings, rng)
+    return fit_one_cycle(heads, losses_of, count, steps, settings, rng)
