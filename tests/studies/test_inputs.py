@@ -54,6 +54,7 @@ def test_offsets_are_those_of_a_logistic_regression():
 
 
 def test_the_gain_is_reported_and_the_saved_model_has_it(study, new, tmp_path):
+    assert "It sees the image, age and Sex alone." in (study.out / "summary.html").read_text()
     added = study.findings["inputs"]
     assert added["gain"]["low"] > 0.05 and added["missing"]["age"] > 0 == added["missing"]["Sex"]
     tested = demur.evaluate(study.out / "model", new, tmp_path / "out").findings

@@ -132,7 +132,7 @@ def test_a_model_that_decides_nothing_says_so_first_and_its_next_step_runs(model
     )
     assert result.summary[0].startswith("The new model decides nothing") and "Its parent decided" in result.summary[0]
     step = result.findings["next_steps"][0]
-    assert result.findings["conclusions"][-1]["text"].endswith(step["command"])
+    assert any(own["text"].endswith(step["command"]) for own in result.findings["conclusions"][:5])
     assert run(*shlex.split(step["command"])[1:]) == 0
     found = json.loads((tmp_path / "site-next/metrics.json").read_text())
     assert found["triage"]["by_case"]["decided"]["value"] == pytest.approx(step["decided"]) and step["decided"] > 0.4

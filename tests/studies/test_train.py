@@ -155,7 +155,7 @@ def test_the_final_heads_take_as_many_steps_as_the_folds_whose_scores_certify_th
     steps, step = Counter(), torch.optim.AdamW.step
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda own: (steps.update([own]), step(own)))
     cross_validated(trainer, partitions(trainer.cases, trainer.recipe, fold_tests(trainer.cases, trainer.recipe)))
-    assert list(steps.values()) == [6 * 8] * 4  # Six epochs of 240 cases, in batches of 32.
+    assert list(steps.values()) == [4 * 8] * 4  # Four epochs of 240 cases, in batches of 32.
 
 
 def test_a_messy_cohort_with_three_classes_lesions_and_a_test_split(rows, tmp_path):

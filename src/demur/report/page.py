@@ -25,7 +25,7 @@ from demur.io.tables.cells import write_csv
 from demur.model.card import RESEARCH_NOTICE
 from demur.report.figures import STYLE
 from demur.report.summary import Summary, icon_array
-from demur.report.text import NONE, Verdict
+from demur.report.text import NONE, Verdict, opening_and_rest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -107,7 +107,7 @@ def save_chart(chart: Chart, folder: Path) -> str:
     with matplotlib.rc_context(STYLE):
         figure = chart.draw()
         with atomic(folder / f"{chart.name}.png") as png:
-            figure.savefig(png, dpi=_PRINT_DPI)
+            figure.savefig(png, dpi=_PRINT_DPI, pil_kwargs={"compress_level": 3})
         figure.set_layout_engine("none")
         with atomic(folder / f"{chart.name}.svg") as svg:
             figure.savefig(svg, metadata={"Date": None, "Creator": None})
@@ -172,8 +172,11 @@ def write_report(report: Report, notices: Sequence[str], folder: Path) -> None:
     environment = Environment(
         loader=PackageLoader("demur.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
+    opening, further = opening_and_rest(report.verdicts)
     html = environment.get_template("report.html.jinja").render(
         report=report,
+        opening=opening,
+        further=further,
         notices=notices,
         sections=sections,
         charts={chart.name: save_chart(chart, folder / "figures") for chart in charts},

@@ -151,7 +151,8 @@ class Summary:
         if adapted := card.certificate.adaptation:
             site = f" of {adapted.site.name}" if adapted.site else ""
             text += f". Its thresholds were then set on {adapted.patients:,} patients{site}"
-        return f"{text}. It sees the {'images' if of_exams else 'image'} alone."
+        seen = in_a_row(["the images" if of_exams else "the image", *card.clinical_inputs])
+        return f"{text}. It sees {seen} alone."
 
 
 @dataclass(frozen=True)

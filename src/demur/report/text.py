@@ -14,6 +14,7 @@ from demur.model.card import ModelCard
 from demur.stats.policy import ppv_condition
 
 NONE = "–"
+MOST_OPENING_VERDICTS = 5
 WHOLE = ("exam", "patient")
 """The units that reports name in place of "case"."""
 METRIC_NAMES = {"sensitivity": "sensitivity", "specificity": "specificity", "npv": "NPV", "ppv": "PPV"}
@@ -230,3 +231,14 @@ class Verdict(NamedTuple):
 
 def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
     return sorted(verdicts, key=lambda verdict: verdict.status != "fails")
+
+
+def opening_and_rest(verdicts: Sequence[Verdict]) -> tuple[list[Verdict], list[Verdict]]:
+    """The few that a report opens with, and the others, each in the order given.
+
+    The first verdict and the first that is no failure always open it. Then come the failures, and then any other.
+    """
+    places = range(len(verdicts))
+    leading = 0, next((at for at in places if verdicts[at].status != "fails"), 0)
+    chosen = sorted(places, key=lambda at: (at not in leading, verdicts[at].status != "fails"))[:MOST_OPENING_VERDICTS]
+    return [verdicts[at] for at in sorted(chosen)], [verdicts[at] for at in places if at not in chosen]

@@ -1,12 +1,12 @@
 """Every verdict, as a sentence. Reports, the console and `metrics.json` all show these and decide nothing."""
 
-from demur.data.performance import Headline, Interval, Performance, Rates, Standing
+from demur.data.performance import Headline, Interval, Performance, Rates, Standing, Triage
 from demur.data.policy import Policy, SiteMap, Tier, TierName
 from demur.errors import option
 from demur.io.sites import FEW_SITES, in_a_row
 from demur.model.card import Certificate, ModelCard
 from demur.report.findings.breakdown import AddedValue, Breakdown, Comparison, ReaderStudy
-from demur.report.findings.performance import FrozenTest, TargetCheck
+from demur.report.findings.performance import FrozenTest, TargetCheck, check_target
 from demur.report.findings.sites import Sites
 from demur.report.findings.study import CohortDescription
 from demur.report.findings.targets import Thresholds
@@ -104,12 +104,12 @@ def label_verdicts(policy: Policy) -> list[Verdict]:
     return verdicts
 
 
-def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
-    """For thresholds that were just set: each tier's backing, and its `rates` on cases that did not set it.
+def policy_verdicts(found: Thresholds, triage: Triage, how: str) -> list[Verdict]:
+    """For thresholds that were just set: each tier's backing, and its `triage` of cases that did not set it.
 
     `how` is the report's word for those cases' figures.
     """
-    verdicts = []
+    verdicts, rates = [], triage.by_case
     for name, tier in found.policy.tiers.items():
         in_tier = rates.share_in(name)
         if tier.threshold is None:
@@ -131,7 +131,11 @@ def policy_verdicts(found: Thresholds, rates: Rates, how: str) -> list[Verdict]:
                 " Its threshold lies on the far side of one half: the target holds for the tier as a whole, not for "
                 "each case in it."
             )
-        verdicts.append(Verdict("holds" if tier.confidence else "info", text))
+        if (check := check_target(tier, triage.by_patient, ceiling=1)).verdict == "fails":
+            seen = f"wrong for {check.observed.of - check.observed.count} of {check.observed.of} patients"
+            verdicts.append(Verdict("fails", f"{TIER_NAMES[name]} misses its target ({seen}). {text}"))
+        else:
+            verdicts.append(Verdict("holds" if tier.confidence else "info", text))
     return [*verdicts, *label_verdicts(found.policy)]
 
 
@@ -191,6 +195,9 @@ def _pooled_verdict(found: Sites) -> Verdict:
 def _at_many_sites(found: Sites) -> list[Verdict]:
     """Counts in place of names."""
     unseen, verdicts = " that the model had not seen" if found.left_out else "", []
+    if found.auroc:
+        text = f"With each case's site left out of training, AUROC is {estimate(found.auroc)}."
+        verdicts.append(Verdict("info", text))
     for name, own in found.targets.items():
         if own.judged:
             text = (
@@ -201,10 +208,6 @@ def _at_many_sites(found: Sites) -> list[Verdict]:
     if off := [site.name for site in found.results if site.calibration.verdict == "fails"]:
         text = f"The calibration fails at {len(off)} of {len(found.results)} sites: {in_a_row(off)}."
         verdicts.append(Verdict("fails", text))
-    if found.auroc:
-        verdicts.append(
-            Verdict("info", f"With each case's site left out of training, AUROC is {estimate(found.auroc)}.")
-        )
     if found.untested:
         why = next(iter(found.untested.values()))
         verdicts.append(Verdict("too_few", f"{in_a_row(list(found.untested))} could not be left out. {why}"))

@@ -38,7 +38,9 @@ def fit_scaling(logits: Floats, classes: Ints, method: CalibrationMethod) -> Sca
         raise FitError("A member's logits are not finite, so its training diverged. Lower the learning rate.")
     if method == "none":
         return Scaling(scale=[1.0] * width, bias=[0.0] * width)
-    flat, onehot = logits.reshape(-1, width).astype(float), np.eye(width)[np.repeat(classes, passes)]
+    # A row for each class, as NumPy sums along a short last axis slowly.
+    flat = np.ascontiguousarray(logits.reshape(-1, width).T, float)
+    onehot = np.arange(width)[:, None] == np.repeat(classes, passes)
     vector = method == "vector"
 
     def unpack(theta: Floats) -> tuple[Floats, Floats]:
@@ -48,10 +50,10 @@ def fit_scaling(logits: Floats, classes: Ints, method: CalibrationMethod) -> Sca
 
     def loss(theta: Floats) -> tuple[float, Floats]:
         scale, bias = unpack(theta)
-        log_probability = log_softmax(flat * scale + bias, axis=1)
+        log_probability = log_softmax(flat * scale[:, None] + bias[:, None], axis=0)
         residual = (np.exp(log_probability) - onehot) / passes
-        by_scale = (residual * flat).sum(axis=0) * scale
-        gradient = np.append(by_scale, residual.sum(axis=0)) if vector else by_scale.sum(keepdims=True)
+        by_scale = (residual * flat).sum(axis=1) * scale
+        gradient = np.append(by_scale, residual.sum(axis=1)) if vector else by_scale.sum(keepdims=True)
         value = -(log_probability * onehot).sum() / passes + _SHRINKAGE * theta @ theta
         return value / cases, (gradient + 2 * _SHRINKAGE * theta) / cases
 

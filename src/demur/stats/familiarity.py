@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from demur.stats.arrays import Floats, Ints
 
@@ -33,7 +34,7 @@ class Familiarity:
         room = (cases + 1) * (square - level**2 / width)
         shrinkage = min(max((square + level**2) / room, 1e-4), 1.0) if room > 0 else 1.0
         shrunk = (1 - shrinkage) * covariance + shrinkage * level * np.eye(width)
-        whitening = np.linalg.inv(np.linalg.cholesky(shrunk)).T / math.sqrt(width)
+        whitening = scipy.linalg.lapack.dtrtri(scipy.linalg.cholesky(shrunk))[0] / math.sqrt(width)
         return cls(mean.astype(np.float32), np.ascontiguousarray(whitening, dtype=np.float32))
 
     def _whitened(self, embeddings: Floats) -> Floats:

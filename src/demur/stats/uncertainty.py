@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import entr, logsumexp
 
-from demur.stats.arrays import Bools, Floats
+from demur.stats.arrays import Bools, Floats, Ints
 
 
 def binary_entropy(probability: Floats) -> Floats:
@@ -53,8 +53,13 @@ class RiskCoverage:
 
     @classmethod
     def of(cls, wrong: Bools, uncertainty: Floats) -> "RiskCoverage":
-        _, level, sizes = np.unique(uncertainty, return_inverse=True, return_counts=True)
-        return cls(np.repeat(np.bincount(level, wrong) / sizes, sizes).cumsum())
+        return cls.of_levels(wrong, np.unique(uncertainty, return_inverse=True)[1])
+
+    @classmethod
+    def of_levels(cls, wrong: Bools, level: Ints) -> "RiskCoverage":
+        """From each case's rank among the distinct scores, so that a resample needs no sorting."""
+        sizes = np.bincount(level)
+        return cls(np.repeat(np.bincount(level, wrong) / np.maximum(sizes, 1), sizes).cumsum())
 
     @property
     def coverage(self) -> Floats:

@@ -1,4 +1,4 @@
-"""`demur demo`: the whole story, on synthetic phantoms."""
+"""`demur demo`: train, test and adapt a model on synthetic phantoms."""
 
 import filecmp
 import os
@@ -12,7 +12,7 @@ from demur.files import make_folder
 from demur.io.phantoms import FIRST_SCANNER, SECOND_SCANNER, write_empty_frames, write_exams, write_phantoms
 from demur.model.loaded import load
 from demur.options import DemoOptions
-from demur.progress import say
+from demur.progress import say, track
 from demur.studies.adapt.adapt import adapt
 from demur.studies.develop.train import train
 from demur.studies.evaluate.evaluate import evaluate
@@ -20,6 +20,7 @@ from demur.studies.folders import METRICS, already_holds, as_folder
 from demur.studies.monitor.monitor import monitor
 from demur.studies.output import Result
 from demur.studies.predict import predict
+from demur.workers import parallel_map
 
 _COHORTS = {
     "synthetic-development": (write_phantoms, 1000, FIRST_SCANNER),
@@ -44,10 +45,12 @@ def _write_cohorts(folder: Path, force: bool) -> list[Path]:
     make_folder(folder)
     with TemporaryDirectory(prefix=".phantoms-", dir=folder) as temporary:
         scratch = Path(temporary)
-        manifests = [
-            write(scratch / name, count, scanner, seed).relative_to(scratch)
-            for seed, (name, (write, count, scanner)) in enumerate(_COHORTS.items())
-        ]
+
+        def write_one(seed: int) -> Path:
+            name, (write, count, scanner) = list(_COHORTS.items())[seed]
+            return write(scratch / name, count, scanner, seed).relative_to(scratch)
+
+        manifests = list(track(parallel_map(write_one, range(len(_COHORTS))), "Generating cohorts", len(_COHORTS)))
         files = sorted(path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file())
         needed = [name for name in files if not _same_file(scratch / name, folder / name)]
         taken = [str(name) for name in needed if os.path.lexists(folder / name)]

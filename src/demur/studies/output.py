@@ -29,7 +29,7 @@ from demur.io.reading import paths_among
 from demur.io.tables.cells import write_csv
 from demur.io.tables.table import key
 from demur.model.card import ModelCard
-from demur.progress import Notices
+from demur.progress import Notices, working
 from demur.studies.folders import METRICS, Output, output_folder
 
 if TYPE_CHECKING:
@@ -115,7 +115,8 @@ class Run:
             report = UnitWords(model.certificate.scope.unit, [own.name for own in named]).report(report)
         if predictions is not None:
             self.write(predictions, "predictions.csv")
-        write_report(report, self.notices, output.staging)
+        with working("Writing the report"):
+            write_report(report, self.notices, output.staging)
         header: dict[str, Any] = {"format": METRICS_FORMAT, "demur": __version__, "command": self.command}
         header["scope"] = scope and scope.model_dump()
         header["boxes"] = scope.boxes if scope and scope.boxes != "none" else None
@@ -145,7 +146,10 @@ class _Destination(Protocol):
 @contextmanager
 def started(command: str, options: _Destination, inputs: Sequence[object], *written: str) -> Iterator[Run]:
     """Hold the output folder, if no result would replace an input. `written` are the files of this command alone."""
-    with output_folder(options.out, paths_among(inputs), options.force, written) as output:
+    with (
+        output_folder(options.out, paths_among(inputs), options.force, written) as output,
+        working(f"Running {command}"),
+    ):
         images, whole, cropped = (getattr(options, name, False) for name in ("images", "whole_images", "cropped"))
         yield Run(command, output, Notices(), images, whole or cropped)
 

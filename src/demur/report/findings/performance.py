@@ -223,8 +223,8 @@ def uncertainty_scores(cases: Triaged) -> dict[UncertaintyScore, Floats]:
     return scores
 
 
-def _areas(wrong: Bools, score: Floats, rows: Ints) -> Floats:
-    curve = RiskCoverage.of(wrong[rows], score[rows])
+def _areas(wrong: Bools, level: Ints, rows: Ints) -> Floats:
+    curve = RiskCoverage.of_levels(wrong[rows], level[rows])
     return np.array([curve.aurc, curve.augrc])
 
 
@@ -235,7 +235,7 @@ def selective(cases: Triaged) -> dict[UncertaintyScore, Areas]:
         return {}
     count = min(_AREA_DRAWS // len(cases), 1000)
     for name, score in uncertainty_scores(cases).items():
-        areas = partial(_areas, cases.wrong, score)
+        areas = partial(_areas, cases.wrong, np.unique(score, return_inverse=True)[1])
         if count >= 200:
             aurc, augrc = bootstrap(areas, cases.patient, count=count)
         else:

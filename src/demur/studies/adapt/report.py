@@ -55,14 +55,15 @@ def adaptation_verdicts(found: AdaptedSite, card: ModelCard) -> list[Verdict]:
     decided = [Verdict("info", f"After adaptation, cross-fitted, {decided_sentence(found)}")] if decides else []
     verdicts = [
         *decided,
+        *policy_verdicts(found, found.triage, "cross-fitted"),
+        *independence_verdicts(found),
+        *next_step_verdicts(found.next_steps),
         *comparison_verdicts(found, Terms.of(card)),
         recalibration_verdict(found.site_map, found.frozen, found),
-        *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
         discrimination_verdict(found),
-        *independence_verdicts(found),
     ]
     first = [] if decides else [_decides_nothing(found.frozen, card)]
-    return [*first, *worst_first(verdicts), *next_step_verdicts(found.next_steps)]
+    return [*first, *worst_first(verdicts)]
 
 
 def adaptation_summary(found: AdaptedSite, card: ModelCard) -> Summary:

@@ -56,10 +56,10 @@ def assessment_report(
         discrimination_verdict(found),
         calibration_verdict(found, "the calibration of the scores as given"),
         *site_verdicts(found.sites),
-        recalibration_verdict(found.site_map, found, found.recalibrated),
-        *policy_verdicts(found, found.triage.by_case, "cross-fitted"),
-        Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
         *independence_verdicts(found),
+        *policy_verdicts(found, found.triage, "cross-fitted"),
+        Verdict("info", f"With such a policy, cross-fitted, {decided_sentence(found)}"),
+        recalibration_verdict(found.site_map, found, found.recalibrated),
     ]
     title = f"What {'a certified' if policy.kind == 'certified' else 'this'} policy would give"
     columns = {"As given": found, "Recalibrated, cross-fitted": found.recalibrated}

@@ -222,7 +222,13 @@ def _test_split_verdicts(test: FrozenTest | None) -> list[Verdict]:
     return [Verdict("info", f"{opening} {discrimination_verdict(test).text}")]
 
 
+def _headline(found: Performance, caveat: str = "") -> Verdict:
+    auroc = discrimination_verdict(found)
+    return Verdict(auroc.status, f"Out of fold, {decided_sentence(found)} {auroc.text} {caveat}".strip())
+
+
 def _found_box_verdicts(found: FoundBoxes | None, unit: Unit) -> list[Verdict]:
+    """The headline comes first."""
     if found is None:
         return []
     placed, empty = found.localisation, found.empty_frames
@@ -241,13 +247,13 @@ def _found_box_verdicts(found: FoundBoxes | None, unit: Unit) -> list[Verdict]:
         if unit in WHOLE:
             covered = ". The certificate counts such stray boxes, and the lesions that are missed, in these cases."
         on_empty = Verdict("info", boxed + covered)
-    overall = discrimination_verdict(found), calibration_verdict(found)
+    calibration = calibration_verdict(found)
     own = [
+        _headline(found),
         *site_verdicts(found.sites)[:-1],
         Verdict("info", finding),
-        Verdict("info", f"out of fold, {decided_sentence(found)} {discrimination_verdict(found).text}"),
-        *policy_verdicts(found, found.triage.by_case, "out of fold"),
-        *(verdict for verdict in overall if verdict.status == "fails"),
+        *policy_verdicts(found, found.triage, "out of fold"),
+        *([calibration] if calibration.status == "fails" else []),
         on_empty,
     ]
     return [Verdict(status, f"With found boxes: {text[0].upper()}{text[1:]}") for status, text in own]
@@ -258,21 +264,23 @@ def development_verdicts(found: Development, terms: Terms, unit: Unit = "image")
     inside = "This is internal validation."
     if found.sites:
         inside = "Out-of-fold figures mix the sites, which can flatter the model."
-    compared = comparison_verdicts(found, terms)
+    compared, sites = comparison_verdicts(found, terms), site_verdicts(found.sites)
+    searched = _found_box_verdicts(found.found_boxes, unit)
     return worst_first(
         [
             *_test_split_verdicts(found.test),
             *(verdict for verdict in compared if verdict.status == "fails"),
-            *site_verdicts(found.sites),
+            *sites[:-1],
             *(verdict for verdict in compared if verdict.status != "fails"),
-            Verdict("info", f"Out of fold, {decided_sentence(found)}"),
-            *policy_verdicts(found, found.triage.by_case, "out of fold"),
-            discrimination_verdict(found, subject="Out of fold, AUROC"),
-            calibration_verdict(found, "the out-of-fold calibration"),
-            *inputs_verdicts(found.inputs),
-            *_found_box_verdicts(found.found_boxes, unit),
+            _headline(found, inside),
+            *searched[:1],
             *independence_verdicts(found),
-            Verdict("info", f"{inside} {advice}"),
+            *policy_verdicts(found, found.triage, "out of fold"),
+            calibration_verdict(found, "the out-of-fold calibration"),
+            *sites[-1:],
+            *inputs_verdicts(found.inputs),
+            *searched[1:],
+            Verdict("info", advice),
         ]
     )
 

@@ -139,7 +139,7 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
         seen = f"Planned patients in it: {tier.in_tier}, counting {tier.errors} of the other class or with no label."
         status: Literal["holds", "too_few"] = "holds" if found.policy.evidence == "exact" else "too_few"
         verdicts.append(Verdict(status, f"{open_tier_sentence(name, tier, found.policy)} {seen}"))
-    verdicts += label_verdicts(found.policy)
+    verdicts += [*label_verdicts(found.policy), *next_step_verdicts(found.next_steps)]
     if found.site_map is None:
         verdicts.append(Verdict("too_few", "Nothing is recalibrated, as one class has too few labels."))
     elif found.strata:
@@ -148,7 +148,7 @@ def planned_verdicts(found: PlannedAdaptation) -> list[Verdict]:
             f"rough: weighted, these labels are worth {found.effective_cases:.0f} random ones. No bound rests on them."
         )
         verdicts.append(Verdict("too_few", text))
-    return [*verdicts, *next_step_verdicts(found.next_steps)]
+    return verdicts
 
 
 def planned_summary(found: PlannedAdaptation, card: ModelCard) -> Summary:
