@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import DATA, check, convnext_epoch_seconds, demur, finish, paper_images_per_second
+from harness import DATA, Run, check, convnext_epoch_seconds, demur, finish, paper_images_per_second
 
 import demur as api
 from demur.io.reading import read_cohort
@@ -35,16 +35,26 @@ def boxes(title: str, found: dict[str, Any], least: dict[str, float]) -> None:
         check(f"{title}: {name}", own["value"], at_least=least.get(name))
 
 
+def cold_and_cached(out: Path, *arguments: object) -> Run:
+    """Train from an empty cache, and then again with another target. Returns the first run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        train = "train", *arguments, "--cache", Path(scratch) / "cache"
+        cold = demur(*train, "--out", out)
+        again = demur(*train, "--out", Path(scratch) / "again", "--set", "policy.rule_out.target=0.98")
+    check("Study with a cold cache, s", cold.seconds)
+    check("Private memory, GiB", cold.peak_gib, at_most=4)
+    check("Second run with other targets, as a share of the first", again.seconds / cold.seconds, at_most=0.1)
+    return cold
+
+
 def thyroid(out: Path) -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        run = demur("train", DATA / "tn5000", "--recipe", "thyroid", *FINDS, "--cache", cache, "--out", out / "thyroid")
+    run = cold_and_cached(out / "thyroid", DATA / "tn5000", "--recipe", "thyroid", *FINDS)
     study = json.loads((out / "thyroid/metrics.json").read_text())
-    figures("Given boxes", study, {})
-    figures("Found boxes", study["found_boxes"], {"auroc": 0.94, "decided": 0.7, "sensitivity": 0.99, "ppv": 0.95})
+    check("Study / ConvNeXt-Tiny epoch", run.seconds / convnext_epoch_seconds(study["cases"]), at_most=0.4)
+    figures("Given boxes", study, {"auroc": 0.945 - 0.003})
+    least = {"auroc": 0.939 - 0.003, "decided": 0.7, "sensitivity": 0.99, "ppv": 0.95}
+    figures("Found boxes", study["found_boxes"], least)
     boxes("Found boxes", study["found_boxes"]["localisation"], {"overlapping": 0.9})
-    check("Study with a cold cache, s", run.seconds)
-    check("Study / ConvNeXt-Tiny epoch", run.seconds / convnext_epoch_seconds(study["cases"]), at_most=0.7)
-    check("Private memory, GiB", run.peak_gib, at_most=4)
 
 
 def speed(out: Path) -> None:
@@ -55,7 +65,7 @@ def speed(out: Path) -> None:
         / demur("predict", out / "thyroid/model", out / "frames.csv", "--out", out / "found.csv", "--force").seconds
     )
     check("Finding and triaging, start-up included, images/s", rate)
-    check("  times the paper's ensemble", rate / paper_images_per_second(), at_least=7)
+    check("  times the paper's ensemble", rate / paper_images_per_second(), at_least=14)
 
 
 def elsewhere(out: Path) -> None:
@@ -71,15 +81,16 @@ def elsewhere(out: Path) -> None:
             )
     for name in ("chest-xray", "lc25000"):
         files = sorted(path for path in (DATA / name).rglob("*") if path.suffix in (".png", ".jpg", ".jpeg"))
-        reasons = model.predict(files[:: len(files) // 200]).reason
-        check(f"{name}: unfamiliar", np.mean(reasons == "unfamiliar"), at_least=1)
+        tiers = model.predict(files[:: len(files) // 200]).tier
+        check(f"{name}: sent to review", np.mean(tiers == "review"), at_least=1)
 
 
 def breast(out: Path) -> None:
-    sites = DATA / "breast/egypt.csv", DATA / "breast/poland.csv"
-    demur(
-        "train", *sites, "--recipe", "breast", *FINDS, "--no-lesion", DATA / "breast/no-lesion", "--out", out / "breast"
-    )
+    study = DATA / "breast/egypt.csv", DATA / "breast/poland.csv", "--recipe", "breast"
+    with tempfile.TemporaryDirectory() as cache:
+        plain = demur("train", *study, "--cache", cache, "--out", out / "breast-given", "--force")
+    run = cold_and_cached(out / "breast", *study, *FINDS, "--no-lesion", DATA / "breast/no-lesion")
+    check("Times the study without a finder", run.seconds / plain.seconds, at_most=4)
     found = json.loads((out / "breast/metrics.json").read_text())["found_boxes"]
     figures("Breast, out of fold", found, {})
     boxes("Breast, out of fold", found["localisation"], {"boxed": 0.85})

@@ -93,7 +93,7 @@ def our_loop(store: Cache) -> Callable[[], float]:
     trainer = Trainer(cases, table, RECIPE, store_trunks(RECIPE, store, notices), store)
     job = trainer.jobs(Partition("all", every, *[every[:0]] * 3))[0]
     tuner = Finetuner(job.trunk.load(), new_head(job.head), RECIPE.finetune, RECIPE.augment, RUNTIME)
-    return lambda: tuner.train_epoch(job.examples(), [], 0)
+    return lambda: tuner.train_epoch(job._network_run(RUNTIME).examples, [], 0)
 
 
 def dropout_cost() -> None:

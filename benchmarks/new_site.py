@@ -35,7 +35,8 @@ def alarm_rate(model: demur.Model, table: pd.DataFrame, size: int) -> float:
 
 
 def unfamiliar_share(model: demur.Model, name: str) -> float:
-    return float(np.mean(model.predict(DATA / name).reason == "unfamiliar"))
+    """Stained tissue may be stopped for its colour first."""
+    return float(np.mean(model.predict(DATA / name).reason.isin(["unfamiliar", "doppler"])))
 
 
 def small_cohort(out: Path) -> None:

@@ -56,7 +56,7 @@ def main(folder: Path, scratch: Path) -> None:
     start_up(folder, views[0], scratch / "one.csv")
     check("The paper's ensemble, images/s", baseline := paper_images_per_second())
     tiers = {}
-    for name, options, least in (("int8", [], 30), ("fp32", ["--device", "cpu", "--precision", "fp32"], None)):
+    for name, options, least in (("int8", [], 40), ("fp32", ["--device", "cpu", "--precision", "fp32"], None)):
         rate = (
             FILES / demur("predict", folder, scratch / "files.csv", "--out", scratch / f"{name}.csv", *options).seconds
         )

@@ -1,4 +1,4 @@
-"""`assess`: its bootstrap against SciPy's, a million rows, and its rule-in tier against MAPIE's.
+"""`assess`: its bootstrap against SciPy's, its time as tables grow, and its rule-in tier against MAPIE's.
 
 python benchmarks/statistics_speed.py RUN/predictions.csv
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import check, demur, finish, seconds
+from harness import Run, check, demur, finish, seconds
 from mapie.risk_control import BinaryClassificationController
 from scipy import special, stats
 from sklearn.metrics import average_precision_score, roc_auc_score
@@ -38,13 +38,22 @@ def bootstrap_speed() -> None:
     check("  times faster than SciPy over scikit-learn", (time.perf_counter() - start) / ours, at_least=15)
 
 
-def million_rows(scratch: Path) -> None:
-    label, score = synthetic(1_000_000)
-    table = pd.DataFrame({"label": label.astype(int), "probability": score, "patient": np.arange(len(label)) * 9 // 10})
-    table.to_csv(scratch / "scores.csv", index=False)
-    run = demur("assess", scratch / "scores.csv", "--out", scratch / "assess")
-    check("A million synthetic rows, s", run.seconds)
-    check("  private memory, GiB", run.peak_gib, at_most=2)
+def assessed(rows: int, scratch: Path) -> Run:
+    """A synthetic table, with two columns that split it into 11 subgroups."""
+    label, score = synthetic(rows)
+    table = pd.DataFrame({"label": label.astype(int), "probability": score, "patient": np.arange(rows) * 9 // 10})
+    table["scanner"], table["sex"] = RNG.choice(list("ABCDEFGHI"), rows), RNG.choice(["F", "M"], rows)
+    table.to_csv(file := scratch / f"{rows}.csv", index=False)
+    return demur("assess", file, "--by", "scanner", "--by", "sex", "--out", scratch / str(rows))
+
+
+def growth(scratch: Path) -> None:
+    small, middle, large = (assessed(rows, scratch) for rows in (400, 20_000, 200_000))
+    check("400 synthetic rows in 11 subgroups, s", small.seconds, at_most=10)
+    check("20,000 rows, s", middle.seconds)
+    check("200,000 rows, s", large.seconds)
+    check("  times 20,000", large.seconds / middle.seconds, at_most=10)
+    check("  private memory, GiB", large.peak_gib, at_most=2)
 
 
 def mapie_threshold(label: np.ndarray, score: np.ndarray) -> float | None:
@@ -76,5 +85,5 @@ if __name__ == "__main__":
     bootstrap_speed()
     against_mapie(Path(sys.argv[1]))
     with tempfile.TemporaryDirectory() as temporary:
-        million_rows(Path(temporary))
+        growth(Path(temporary))
     finish()

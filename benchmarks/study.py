@@ -25,6 +25,7 @@ def main(out: Path, options: list[str]) -> None:
     check("Study / epoch", cold.seconds / epoch, at_most=0.15)
     check("Private memory, GiB", cold.peak_gib, at_most=4)
     check("Second run with other targets, s", again.seconds)
+    check("  as a share of the first", again.seconds / cold.seconds, at_most=0.1)
     check("AUROC", found["metrics"]["auroc"]["value"], at_least=0.945 - 0.003)
     check("ECE", found["metrics"]["ece"]["value"], at_most=0.02)
     check("Brier score", found["metrics"]["brier"]["value"], at_most=0.081)
