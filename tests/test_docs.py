@@ -3,9 +3,9 @@
 import ast
 import inspect
 import json
+import os
 import re
 import shlex
-import shutil
 
 import pandas as pd
 import pytest
@@ -16,6 +16,7 @@ import demur
 from demur.arguments import declared
 from demur.data.recipe import Recipe
 from demur.errors import flag
+from demur.io.phantoms import SECOND_SCANNER, write_exams
 from demur.options import COMMANDS
 from demur.studies.benchmark.suite import Suite
 
@@ -52,7 +53,14 @@ def test_the_demo_the_tutorial_and_the_python_example(tmp_path, monkeypatch):
     assert set(pd.read_csv("demo/train/predictions.csv").tier) == {"rule_out", "review", "rule_in"}
     patients = pd.read_csv("demo/patients.csv")
     assert len(patients) == 12 and patients.images.min() > 1 and {"rule_out", "rule_in"} <= set(patients.tier)
+    answers = pd.read_csv("answers.csv")
+    assert len(answers) == 12 and "no_certificate" not in set(answers.reason)
     assert "synthetic" in (tmp_path / "demo/train/report.html").read_text()
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -60,16 +68,21 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (path or page.name)
         assert target.exists(), path
-        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '[- ]')}$", target.read_text(), re.M | re.I), anchor
+        assert not anchor or anchor in anchors_in(target), anchor
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_phantoms, tmp_path, monkeypatch):
+def test_the_readmes_commands_run_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for source, name in ((phantoms, "cohort.csv"), (shifted_phantoms, "other-site.csv")):
-        shutil.copytree(source.parent / "images", "images", dirs_exist_ok=True)
-        shutil.copy(source, name)
-    shutil.copytree(like_phantoms.parent / "images", "new-cases")
+    cohorts = {
+        "cohort.csv": pd.read_csv(write_exams(tmp_path, 120)),
+        "other-site.csv": pd.read_csv(write_exams(tmp_path, 60, SECOND_SCANNER, seed=2)),
+    }
+    for name, rows in cohorts.items():
+        rows.assign(exam=rows.patient).convert_dtypes().to_csv(name, index=False)
+    for row in pd.read_csv(write_exams(tmp_path / "new", 10, seed=5)).itertuples():
+        image = tmp_path / "new" / row.image
+        os.renames(image, tmp_path / "new-exams" / row.patient / image.name)
     lines = re.findall(r"^    demur (.*)$", (ROOT / "README.md").read_text(), re.M)
     commands = [shlex.split(line, comments=True) for line in lines]
     assert {"audit", "train", "predict", "evaluate", "adapt", "serve"} <= {words[0] for words in commands}
@@ -89,7 +102,12 @@ def test_the_readmes_commands_run_as_written(phantoms, like_phantoms, shifted_ph
 
     for promised in ("audit/report.html", "run/report.html", "external/report.html", "site/model/model.json"):
         assert (tmp_path / promised).is_file()
-    assert pd.read_csv("triage.csv").probability.notna().sum() == len(pd.read_csv(like_phantoms))
+    answers = pd.read_csv("answers.csv")
+    assert len(answers) == 10 and answers.images.min() > 1 and "no_certificate" not in set(answers.reason)
+
+
+def test_the_manual_is_under_twenty_thousand_words():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 20_000
 
 
 def code_in(page):
@@ -128,9 +146,10 @@ def test_every_public_name_and_keyword_shown_exists(page):
 def test_every_recipe_key_shown_exists(page):
     text, recipe = page.read_text().replace("TIER", "rule_in"), set(dotted_keys(Recipe().model_dump()))
     shown = set(re.findall(r"--set ([\w.]+)=", text)) - {"key", *Suite.model_fields}
-    shown |= set(re.findall(r'[`"]((?:crop|heads|finetune|augment|wording|policy\.rule_\w+)\.[\w.]+)[`"=]', text))
+    groups = r"crop|heads|finder|slides|expects|finetune|augment|wording|policy\.(?:rule_\w+|paper)"
+    shown |= set(re.findall(rf'[`"]((?:{groups})\.[\w.]+)[`"=]', text))
     table = re.search(r"^\| Key \| Default \| Meaning \|\n((?:\|.*\n)+)", text, re.M)
-    for row in table[1].splitlines() if table and page.name != "shift.md" else ():
+    for row in table[1].splitlines() if table else ():
         keys = re.findall(r"`([\w.]+)`", row.split("|")[1])
         shown |= {keys[0].rpartition(".")[0] + key if key.startswith(".") else key for key in keys}
     assert {key for key in shown if not key.endswith(".py")} - recipe == set()
