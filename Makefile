@@ -25,8 +25,11 @@ demo: .venv/installed
 # The tests' networks are tiny, so two processes with a thread each beat one with two.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
+# `make test MARKS=` runs the slow tests too, in the same processes, so that they share their trained models.
+MARKS ?= not slow
+
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "$(MARKS)"
 
 test-slow: .venv/installed-dev
 	$(PYTEST) -m slow

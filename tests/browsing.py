@@ -15,24 +15,29 @@ EDGES = ["xmin", "ymin", "xmax", "ymax"]
 MARKUP = "=<img src=x onerror=alert(1)>.png"
 
 
-def pages():
+def browsers():
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+
+
+def pages(browser):
     """Gives a function that opens a page. No page may throw, run a user's text or call another address."""
     faults = []
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
 
-        def open_page(server, fragment="", reader=None, blind=False, context=None, **window):
-            page, own = (context or browser.new_context(**window)).new_page(), (server.address, "data:", "blob:")
-            page.on("pageerror", faults.append)
-            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-            page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
-            page.goto(server.printed + fragment)
-            expect(page.locator("nav a[aria-current]")).to_be_visible()
-            if reader:
-                sign_in(page, reader, blind)
-            return page
+    def open_page(server, fragment="", reader=None, blind=False, context=None, **window):
+        page, own = (context or browser.new_context(**window)).new_page(), (server.address, "data:", "blob:")
+        page.on("pageerror", faults.append)
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
+        page.goto(server.printed + fragment)
+        expect(page.locator("nav a[aria-current]")).to_be_visible()
+        if reader:
+            sign_in(page, reader, blind)
+        return page
 
-        yield open_page
+    yield open_page
+    for context in browser.contexts:
+        context.close()
     assert not faults, faults
 
 

@@ -70,11 +70,18 @@ def workspace(model, tmp_path):
         yield own
 
 
+@pytest.fixture(scope="module")
+def chromium():
+    from browsing import browsers
+
+    yield from browsers()
+
+
 @pytest.fixture
-def visit():
+def visit(chromium):
     from browsing import pages
 
-    yield from pages()
+    yield from pages(chromium)
 
 
 @pytest.fixture(scope="session")

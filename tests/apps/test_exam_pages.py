@@ -16,6 +16,7 @@ from servers import Server
 
 import demur
 from demur.files import file_digest
+from demur.io.phantoms import write_phantoms
 from demur.report.text import REASONS
 
 pytestmark = IN_A_BROWSER
@@ -191,14 +192,16 @@ def test_exams_are_read_by_keyboard_and_their_export_is_adapted_on(visit, serve,
     )
 
 
-def test_standing_asks_before_it_unblinds_names_its_cases_and_holds_or_fails(visit, serve, model, new_rows, rows):
+def test_standing_asks_before_it_unblinds_names_its_cases_and_holds_or_fails(visit, serve, model, rows, tmp_path):
+    new_rows = pd.read_csv(write_phantoms(tmp_path, 200, seed=5))
+    new_rows["image"] = [str(tmp_path / image) for image in new_rows.image]
     table = pd.concat(
         [new_rows, rows[:1].assign(id="seen", patient="x"), rows[:1].assign(image="gone.png", patient="y")]
     )
     page = visit(server := serve(table, model=model.path), "#standing")
     expect(page.locator("#page-standing")).to_be_hidden()
     sign_in(page, "Ada", blind=True)
-    expect(open_page(page, "Worklist")).to_contain_text("121 triaged")
+    expect(open_page(page, "Worklist")).to_contain_text("201 triaged")
     assert not re.search("benign|malignant", page.locator("#rows").inner_text())
     standing = open_page(page, "Standing")
     for text in ("hidden while you label blind", "1 case that the model was trained", "1 case whose image is missing"):
@@ -213,8 +216,8 @@ def test_standing_asks_before_it_unblinds_names_its_cases_and_holds_or_fails(vis
     server.kill()
 
     wrong = new_rows.assign(label=new_rows.label.map({"benign": "malignant", "malignant": "benign"}))
-    page = visit(serve(wrong, model=model.path), reader="Ada")
-    expect(page.locator("#list-status")).to_contain_text("120 triaged")
+    page = visit(serve(wrong[:60], model=model.path), reader="Ada")
+    expect(page.locator("#list-status")).to_contain_text("60 triaged")
     expect(open_page(page, "Standing").locator(".verdict.fails").first).to_contain_text("fails")
 
 

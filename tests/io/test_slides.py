@@ -62,8 +62,8 @@ def test_a_slide_gets_no_tier_from_a_model_that_rules_out_its_tiles(tmp_path):
     slide, rng, rows = write_slide(tmp_path / "slide.tif", 0.5), np.random.default_rng(0), []
     for number in range(160):
         tile = np.asarray(slides.read_tile(slide, Tile(896 + rng.integers(448), rng.integers(448), 448, 224))).copy()
-        if malignant := number % 2:
-            tile[60:160, 60:160] //= 3
+        malignant = number % 2  # The classes overlap a little, so that the threshold lies well above most benign tiles.
+        tile[60:160, 60:160] = tile[60:160, 60:160] * (rng.uniform(0.3, 0.7) if malignant else rng.uniform(0.65, 1))
         rows.append({"image": save(tmp_path / "tiles" / f"{number}.png", tile), "label": malignant, "patient": number})
     tiles = pd.DataFrame(rows)
     model = demur.load(demur.train(tiles, tmp_path / "run", overrides=TWO_FOLDS).out / "model")
