@@ -74,7 +74,8 @@ _steps: list[_Step] = []
 def _break_silences(step: _Step, ended: threading.Event) -> None:
     while not ended.wait(_SHORTEST_SILENCE / 8):
         allowed = min(max((monotonic() - step.started) / 10, _SHORTEST_SILENCE), _LONGEST_SILENCE)
-        if _steps[-1:] == [step] and monotonic() - max(_last_said, _steps[0].started) > allowed:
+        steps = _steps.copy()  # Another thread may end them meanwhile.
+        if steps[-1:] == [step] and monotonic() - max(_last_said, steps[0].started) > allowed:
             say(step.news())
 
 

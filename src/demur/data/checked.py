@@ -12,7 +12,7 @@ import pandas as pd
 
 from demur.data.case import UNUSABLE, CaseCheck
 from demur.data.cohort import Cohort, Problem
-from demur.data.labels import class_names, listed, positive_classes
+from demur.data.labels import amount, class_names, listed, positive_classes
 from demur.data.near_copies import NearCopies, Rings, near_copies
 from demur.data.patients import Marks, Numbers, Patients, find_patients, key_order
 from demur.errors import InputError, option
@@ -229,7 +229,7 @@ def usable_cases(
     if not skip_bad:
         refuse(bad)
     elif bad:
-        notices.add(f"{len(bad_ids)} bad cases are left out, and listed in the report.")
+        notices.add(f"Left out, and listed in the report: {amount(len(bad_ids), 'bad case')}.")
     everything = CheckedCohort.of(cohort, checks, {}, seed)
     checked = replace(everything.take(~everything.cohort.cases.id.isin(bad_ids).to_numpy()), left_out=bad)
     minor = [problem for problem in found if problem.problem not in UNUSABLE]

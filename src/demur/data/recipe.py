@@ -82,7 +82,7 @@ class Finding(Strict):
     """
 
     size: Annotated[int, Field(ge=28, le=2048)] = 224
-    depths: list[Share] = Field(default_factory=list)
+    depths: list[Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=list)
     """The layers that it reads, as shares of the deepest that the members read. Empty is the members' own."""
     width: Count = 64
     varied_frames: Natural = 1700

@@ -11,18 +11,18 @@ from demur.data.performance import Performance, Record
 from demur.data.policy import TierName
 from demur.io.sites import in_a_row
 from demur.model.card import ModelCard, Named, Source, Unit
-from demur.report.findings.performance import FrozenTest
-from demur.report.findings.sites import Sites, badness
-from demur.report.findings.study import Study
-from demur.report.text import WHOLE, Terms, Verdict, claim, label_scope, percent, ppv_caveat, share, worst_first
-from demur.report.verdicts import (
+from demur.report.comparison_verdicts import (
     added_in_words,
     against_the_reader,
-    discrimination_verdict,
     opening_against,
     runs_backwards,
     standing_against,
 )
+from demur.report.findings.performance import FrozenTest
+from demur.report.findings.sites import Sites, badness
+from demur.report.findings.study import Study
+from demur.report.text import WHOLE, Terms, Verdict, claim, label_scope, percent, ppv_caveat, share, worst_first
+from demur.report.verdicts import discrimination_verdict
 
 PATIENTS = 1000
 _LOWER_PREVALENCES = (0.3, 0.1, 0.02, 0.005, 0.001)

@@ -5,6 +5,7 @@ import pandas as pd
 from demur.data.performance import Performance
 from demur.data.policy import Gate
 from demur.model.card import ModelCard
+from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, subgroup_section
 from demur.report.findings.performance import FrozenTest, Triaged
 from demur.report.findings.study import Study
@@ -15,7 +16,6 @@ from demur.report.sections import CROSS_FITTED, outcome_blocks, outcome_section,
 from demur.report.summary import MOST_RESULTS, Summary, Tested, result_in_words, sources_in_words, summary_of
 from demur.report.text import TIER_NAMES, Terms, Verdict, share, worst_first
 from demur.report.verdicts import (
-    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     frozen_verdicts,

@@ -4,6 +4,7 @@ import pandas as pd
 
 from demur.data.performance import Headline, Performance
 from demur.model.card import Named
+from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, sites_section, subgroup_section
 from demur.report.findings.performance import Triaged
 from demur.report.findings.study import Study
@@ -21,7 +22,6 @@ from demur.report.sections import (
 from demur.report.text import Terms, Verdict, worst_first
 from demur.report.verdicts import (
     calibration_verdict,
-    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     independence_verdicts,

@@ -13,6 +13,7 @@ from demur.data.policy import PolicySettings
 from demur.data.recipe import Recipe
 from demur.model.card import ModelCard, Unit
 from demur.report import figures
+from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, sites_section, subgroup_section
 from demur.report.findings.performance import FrozenTest, Triaged, confusion_at, rates
 from demur.report.findings.study import Study
@@ -31,7 +32,6 @@ from demur.report.summary import Summary, Tested, faults_in_words, summary_of, t
 from demur.report.text import NONE, WHOLE, Terms, Verdict, number, percent, share, worst_first
 from demur.report.verdicts import (
     calibration_verdict,
-    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     failures,

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from demur.data.performance import Performance
 from demur.data.policy import Policy
 from demur.model.card import ModelCard, Named
+from demur.report.comparison_verdicts import comparison_verdicts
 from demur.report.comparisons import comparison_section, sites_section, subgroup_section
 from demur.report.figures import BLUE, GREY, ORANGE, panels
 from demur.report.findings.performance import FrozenTest, Triaged
@@ -21,7 +22,6 @@ from demur.report.summary import Summary, Tested, sources_in_words, summary_of, 
 from demur.report.text import NONE, TIER_NAMES, Terms, Verdict, goal_in_words, worst_first
 from demur.report.verdicts import (
     calibration_verdict,
-    comparison_verdicts,
     decided_sentence,
     discrimination_verdict,
     frozen_verdicts,
