@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import read, save, texture
+from scipy.ndimage import gaussian_filter1d
 
 from demur.data import near_copies
 from demur.data.case import CaseCheck
@@ -126,3 +127,23 @@ def test_a_coco_video_is_one_group(tmp_path):
     images = [{"id": at, "file_name": f"{at}.png", "video_id": video} for at, video in enumerate([0, 0, 1])]
     (tmp_path / "coco.json").write_text(json.dumps({"images": images, "categories": []}))
     assert patient_groups(read(tmp_path / "coco.json", columns={"label": "object"}).keys).tolist() == [0, 0, 1]
+
+
+def test_the_best_correlation_is_that_of_trying_every_turn_flip_and_zoom():
+    """The search also tries half turns, so it may do a little better on unrelated pictures."""
+    rng = np.random.default_rng(0)
+    one = rng.normal(size=(3, near_copies.RINGS, near_copies.ANGLES))
+    other = np.stack([np.roll(one[0], (3, 7), (0, 1)), np.roll(one[1, :, ::-1], (-8, 40), (0, 1)), one[0]])
+    noisy = other + rng.normal(0, 0.5, other.shape)
+    one, other = (gaussian_filter1d(own, 1, mode="wrap").astype(np.float16) for own in (one, noisy))
+
+    def correlations(first, second):
+        for zoom in range(-8, 9):
+            here, there = first[max(zoom, 0) : 32 + min(zoom, 0)], second[max(-zoom, 0) : 32 + min(-zoom, 0)]
+            for turned in (np.roll(there[:, ::side], turn, 1) for side in (1, -1) for turn in range(96)):
+                yield np.vdot(here, turned) / np.linalg.norm(here) / np.linalg.norm(turned)
+
+    weight = np.sqrt(near_copies._RADII)[:, None]
+    expected = [max(correlations(*pair)) for pair in zip(one * weight, other * weight, strict=True)]
+    assert min(expected[:2]) > 0.85 and expected[2] < 0.2
+    assert near_copies._best_correlation(one, other) == pytest.approx(expected, abs=0.005)

@@ -8,6 +8,7 @@ what a picture is of, and most of a cohort is of the same thing.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import scipy
@@ -26,9 +27,12 @@ _RADII = (_SIDE / 2 - 1) / 1.04 ** np.arange(RINGS)[::-1]
 _TURNS = np.linspace(0, 2 * np.pi, ANGLES, endpoint=False)
 _POINTS = (_SIDE - 1) / 2 + np.stack([np.outer(_RADII, np.sin(_TURNS)), np.outer(_RADII, np.cos(_TURNS))])
 _MAX_ZOOM_RINGS = 8
+_ZOOMS = np.arange(-_MAX_ZOOM_RINGS, _MAX_ZOOM_RINGS + 1)
 _HARMONICS = 17
 _SHORTLIST = 8
 _BLOCK = 256
+_PAIRS_AT_ONCE = 16
+"""Few enough for their spectra to stay in a core's cache."""
 _ALL_PAIRS, _CELL, _CUTS = 20_000, 1024, 8
 
 Rings = NDArray[np.float16]
@@ -114,22 +118,24 @@ def _shortlist(pictures: Rings) -> Numbers:
     return np.unique(np.sort(pairs[rank < _SHORTLIST], axis=1), axis=0)
 
 
+def _energies(stack: NDArray[np.floating[Any]]) -> NDArray[np.floating[Any]]:
+    """`(pictures, zooms)`: the sum of squares of the rings that each zoom leaves opposite another picture's."""
+    ring = np.arange(RINGS)[:, None]
+    return np.asarray(np.square(stack).sum(axis=2) @ ((ring >= _ZOOMS) & (ring < RINGS + _ZOOMS)))
+
+
 def _best_correlation(one: Rings, other: Rings) -> NDArray[np.float32]:
-    """For stacks of pairs: the highest correlation over every rotation, flip and zoom."""
-    weight = np.sqrt(_RADII, dtype=np.float32)[:, None]
+    """For stacks of pairs: the highest correlation over every rotation, flip and zoom.
+
+    One Fourier transform gives it for all turns and zooms at once. Empty rings keep the zooms from wrapping round.
+    """
+    weight, padded = np.sqrt(_RADII, dtype=np.float32)[:, None], RINGS + _MAX_ZOOM_RINGS
     first, second = one * weight, other * weight
-    spectra = [scipy.fft.rfft(stack) for stack in (first, second)]
-    energies = [np.square(stack).sum(axis=2) for stack in (first, second)]
-    flips = np.stack([spectra[1].conj(), spectra[1]])
-    best = np.zeros(len(one), dtype=np.float32)
-    for shift in range(-_MAX_ZOOM_RINGS, _MAX_ZOOM_RINGS + 1):
-        here, there = (slice(max(shift, 0), RINGS + min(shift, 0)), slice(max(-shift, 0), RINGS + min(-shift, 0)))
-        products = (spectra[0][:, here] * flips[:, :, there]).sum(axis=2)
-        peak = scipy.fft.irfft(products, 2 * ANGLES).max(axis=(0, 2)) * 2
-        best = np.maximum(
-            best, peak / (np.sqrt(energies[0][:, here].sum(axis=1) * energies[1][:, there].sum(axis=1)) + 1e-6)
-        )
-    return best
+    ours, theirs = (scipy.fft.rfft2(stack, (padded, ANGLES)) for stack in (first, second))
+    flips = np.stack([theirs.conj(), theirs[:, -np.arange(padded)]])
+    products = scipy.fft.ifft(ours * flips, axis=2)[:, :, _ZOOMS]
+    peaks = scipy.fft.irfft(products, 2 * ANGLES).max(axis=(0, 3)) * 2
+    return np.asarray((peaks / (np.sqrt(_energies(first) * _energies(second)[:, ::-1]) + 1e-6)).max(axis=1))
 
 
 def _usual_scores(pairs: Numbers, scores: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -147,7 +153,7 @@ def near_copies(by_digest: Mapping[str, Rings]) -> NearCopies:
         return {}
     pictures = np.array([by_digest[digest] for digest in digests])
     pairs = _shortlist(pictures)
-    blocks = np.array_split(pairs, len(pairs) // 64 + 1)
+    blocks = np.array_split(pairs, len(pairs) // _PAIRS_AT_ONCE + 1)
     aligned = parallel_map(lambda block: _best_correlation(pictures[block[:, 0]], pictures[block[:, 1]]), blocks)
     scores = np.concatenate(list(track(aligned, "Looking for near copies", len(blocks))))
     matched = scores >= np.clip(_STANDS_OUT * _usual_scores(pairs, scores)[pairs].max(axis=1), _LEAST, _SURE)
