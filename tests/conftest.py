@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from contextlib import closing, nullcontext
@@ -33,6 +34,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     # The longest test starts first, so that no worker is left waiting for it at the end.
     items.sort(key=lambda item: not item.name.startswith("test_the_demo_the_tutorial"))
+
+
+def pytest_collection_finish():
+    """The libraries are loaded by now, and the garbage collector would search them again in every test."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

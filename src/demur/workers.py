@@ -1,6 +1,7 @@
 """The threads that decode images and run networks, and their memory. They share the CPU with torch, if loaded."""
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -131,3 +132,18 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_MMAP_MAX, 0)
+
+
+@contextmanager
+def never_collected() -> Iterator[None]:
+    """Spare the garbage collector what is made inside, such as libraries that stay loaded until the process ends.
+
+    Searching torch's modules again and again costs a command seconds. Like `keep_freed_memory`, it is not for code
+    that runs in someone else's program.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -8,7 +8,6 @@ import hashlib
 import os
 import re
 import shutil
-import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,8 +27,8 @@ _SEAL_BYTES = 32
 _GENERATION = 2
 """Raised when entries change their meaning within one version of demur."""
 _ENTRY_NAME = re.compile(r"[0-9a-f]{24}")
-_PLACES = {"features": "features/*/*"} | {kind: f"{kind}/*" for kind in ("members", "results", "trunks", "graphs")}
-_DEAD = ("crops/*", "tokens/*")
+_PLACES = {"features": "features/*"} | {kind: kind for kind in ("members", "results", "trunks", "graphs")}
+_DEAD = ("crops", "tokens")
 """Release 0.1 kept patients' pixels there. Nothing reads them."""
 
 
@@ -37,7 +36,7 @@ class Entry(NamedTuple):
     used: float
     size: int
     kind: str
-    path: Path
+    path: os.DirEntry[str]
 
 
 def cache_key(*inputs: object) -> str:
@@ -81,14 +80,13 @@ def _limit_in_bytes() -> int:
     return round(float(text) * 1e9)
 
 
-def _entry_at(path: Path, kind: str) -> Entry:
-    status = path.stat()
-    parts = [file.stat() for file in path.iterdir()] if stat.S_ISDIR(status.st_mode) else [status]
-    return Entry(status.st_mtime, sum(own.st_size for own in parts), kind, path)
+def _entry_at(path: os.DirEntry[str], kind: str) -> Entry:
+    size = sum(file.stat().st_size for file in os.scandir(path)) if path.is_dir() else path.stat().st_size
+    return Entry(path.stat().st_mtime, size, kind, path)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
+def _remove(entry: PathLike) -> None:
+    if (path := Path(entry)).is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
@@ -111,8 +109,10 @@ class Cache:
     def feature_file(self, key: str) -> Path:
         return self.root / "features" / key[:2] / key
 
-    def _named_by_us(self, pattern: str) -> Iterator[Path]:
-        return (path for path in self.root.glob(pattern) if _ENTRY_NAME.fullmatch(path.name))
+    def _named_by_us(self, folders: str) -> list[os.DirEntry[str]]:
+        """The entries in the folders that match. Every run lists all the features, for which `Path` is too slow."""
+        listings = (os.scandir(folder) for folder in self.root.glob(folders) if folder.is_dir())
+        return [own for listing in listings for own in listing if _ENTRY_NAME.fullmatch(own.name)]
 
     def entries(self) -> list[Entry]:
         """The least recently used first."""
@@ -126,7 +126,7 @@ class Cache:
     def running_since(self) -> float | None:
         """When the oldest run that is using the cache began. Dead runs' scratch folders are removed."""
         starts = []
-        for scratch in self._named_by_us("runs/*"):
+        for scratch in map(Path, self._named_by_us("runs")):
             try:
                 with claimed(scratch).acquire(timeout=0):
                     _remove(scratch)

@@ -13,7 +13,7 @@ from demur import options
 from demur.arguments import Declared, declared
 from demur.errors import DemurError, InputError, flag, on_command_line
 from demur.progress import working
-from demur.workers import keep_freed_memory
+from demur.workers import keep_freed_memory, never_collected
 
 BAD_INPUT = 2
 ALARM = 3
@@ -95,7 +95,7 @@ def _add_command(name: str, record: type) -> None:
         leading = [given.pop("model"), *given.pop("inputs")] if name == "predict" else []
         if issubclass(record, options.ClusterOptions):
             keep_freed_memory()
-        with working("Loading libraries"):
+        with working("Loading libraries"), never_collected():
             function = getattr(demur, name)
         if (result := function(*leading, **given)) is not None:
             typer.echo("\n".join(result.summary))

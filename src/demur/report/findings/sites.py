@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
-from scipy.stats import norm
+from scipy.special import expit, logit, ndtri
 
 from demur.data.performance import Interval, Number, Record
 from demur.data.policy import Policy, TierName
@@ -89,7 +88,7 @@ def _on_scale(site: SiteResult, metric: str) -> OnScale | None:
         with np.errstate(divide="ignore"):
             value, low, high = (float(scale.there(own)) for own in (found.value, found.low, found.high))
         if np.isfinite([value, low, high]).all() and low < high:
-            return OnScale(estimate=value, variance=((high - low) / (2 * norm.ppf(0.975))) ** 2)
+            return OnScale(estimate=value, variance=((high - low) / (2 * ndtri(0.975))) ** 2)
     patients = site.triage.by_patient.prevalence
     if metric != "auroc" or patients.count in (0, patients.of):
         return None
