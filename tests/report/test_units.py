@@ -2,6 +2,8 @@
 
 import pytest
 
+from demur.report.figures import flow
+from demur.report.page import Chart, Report, Section
 from demur.report.units import UnitWords
 
 
@@ -17,3 +19,9 @@ from demur.report.units import UnitWords
 )
 def test_cases_become_the_unit_and_names_stay(unit, text, reworded):
     assert UnitWords(unit, ["Old cases", "cases"]).text(text) == reworded
+
+
+def test_a_charts_axes_name_the_unit():
+    chart = Chart("flow", "Each step takes cases.", lambda: flow([("review", "Review", 2, 3)]))
+    report = UnitWords("exam").report(Report("Title", "Subject", [], [Section("Flow", [chart])]))
+    assert report.sections[0].blocks[0].draw().axes[0].get_xlabel() == "Exams"

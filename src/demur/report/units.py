@@ -1,12 +1,17 @@
 """Reports are written about cases. Where a case is an exam or a patient, this puts that word in its place."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from demur.model.card import Unit
 from demur.report.page import Block, Bullets, Chart, Report, Section, Table
 from demur.report.text import WHOLE, Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _CASE = r"(?<![\w/.-])(?P<article>[Aa] )?(?P<word>[Cc]ase)(?P<plural>s?)(?![\w/-]|\.\w)"
 _OF_ANOTHER_UNIT = "the model's own cases", "kind of case"
@@ -39,6 +44,12 @@ class UnitWords:
     def _verdict(self, verdict: Verdict) -> Verdict:
         return verdict._replace(text=self.text(verdict.text))
 
+    def _figure(self, draw: Callable[[], "Figure"]) -> "Figure":
+        figure = draw()
+        for axis in figure.axes:
+            axis.set(xlabel=self.text(axis.get_xlabel()), ylabel=self.text(axis.get_ylabel()))
+        return figure
+
     def _block(self, block: Block) -> Block:
         """A table's cells stay, as they may be the user's ids."""
         if isinstance(block, str):
@@ -49,6 +60,8 @@ class UnitWords:
             return Bullets(list(map(self.text, block.items)))
         if isinstance(block, Table) and not self._sets_them_apart(" ".join(block.header)):
             block = replace(block, header=list(map(self.text, block.header)))
+        if isinstance(block, Chart):
+            block = replace(block, draw=partial(self._figure, block.draw))
         return replace(block, caption=self.text(block.caption)) if isinstance(block, Table | Chart) else block
 
     def report(self, report: Report) -> Report:
