@@ -1,6 +1,5 @@
 """A recipe: every choice that `train` makes. The defaults here are the recipe `fast`."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
@@ -70,10 +69,6 @@ class Heads(Strict):
         """Passes through the trunk for a new case."""
         return 2 if self.mirror and self.average_mirror else 1
 
-    def steps(self, images: float) -> int:
-        """Optimiser steps for so many training images. A small cohort gets more epochs."""
-        return max(self.epochs * math.ceil(images / self.batch), self.min_steps)
-
 
 class Finding(Strict):
     """The finder. A frame's best box needs `min_confidence`, and each further lesion `also_from`.
@@ -95,10 +90,6 @@ class Finding(Strict):
     channel_dropout: Rate = 0.3
     min_confidence: Share = 0.4
     also_from: Share = 0.25
-
-    def steps(self, frames: float) -> int:
-        """Optimiser steps for so many training frames. A small cohort gets more epochs."""
-        return max(self.epochs * math.ceil(frames / self.batch), self.min_steps)
 
 
 class Augment(Strict):

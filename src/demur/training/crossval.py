@@ -21,7 +21,7 @@ from demur.model.decide import Calibration, Decider, Decisions, Measured, lesion
 from demur.model.exams import joined_case
 from demur.model.runtime import Runtime
 from demur.model.scoring import ScoredCase, commonest_kind
-from demur.progress import say
+from demur.progress import say, working
 from demur.stats import drift
 from demur.stats.arrays import Floats, Ints
 from demur.stats.calibration import fit_members, fit_offsets
@@ -249,6 +249,7 @@ def _with_values(scores: Scores, cases: CheckedCohort) -> Scores:
     return {case: replace(own, values=cases.cohort.views[case][0].values) for case, own in scores.items()}
 
 
+@working("Calibrating, and setting thresholds")
 def cross_validate(
     cases: CheckedCohort,
     recipe: Recipe,

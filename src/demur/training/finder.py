@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -44,7 +44,7 @@ from demur.training.freeze import FrozenFinder
 from demur.training.jobs import Job, LabelledRows, MemberJob
 from demur.training.members import Trainer
 from demur.training.nets.devices import autocast, float_type
-from demur.training.nets.heads import Trained, example_map, fit_one_cycle, initialise
+from demur.training.nets.heads import Trained, example_map, fit_one_cycle, initialise, step_count
 from demur.training.nets.weights import Exportable
 from demur.training.partitions import Partition
 from demur.training.trunks import StoredTrunk
@@ -302,7 +302,7 @@ class FinderTrainer:
         has_box, empty_fold = self.frames.cases.cohort.has_box, self.empty_fold[: 0 if without_a_site else None]
         parts = [replace(part, train=part.train[has_box[part.train]]) for part in parts]
         frames = len(self.frames.rows(parts[-1].train)) + len(empty_fold)
-        steps = self.trainer.recipe.finder.steps(parts[-1].step_share * frames)
+        steps = step_count(self.trainer.recipe.finder, parts[-1].step_share * frames)
         folds = len(parts) - 1
         finders = math.ceil(folds / 2) if folds > 3 and len(parts[-1].train) >= _ENOUGH_TO_SHARE else folds
         return [
@@ -319,16 +319,9 @@ class FinderTrainer:
             self.trainer.run_with(left, [own.tokens for own in (self.frames, self.empty) if own], "Training finders")
         return jobs
 
-    @cached_property
-    def _extractors(self) -> dict[Runtime, Extractor]:
-        return {self.trainer.runtime: self.frames.tokens.extractor}
-
     def finder(self, job: FinderJob, runtime: Runtime) -> LesionFinder:
-        if runtime not in self._extractors:
-            frozen = self.trunk.frozen(runtime)
-            self._extractors[runtime] = Extractor(frozen, self.trunk.digest, 1, runtime, self.trainer.cache)
-        settings, head = self.trainer.recipe.finder, proposer(job.head, job.head_file)
-        return LesionFinder(self._extractors[runtime], head, settings.min_confidence, settings.also_from)
+        settings, frames = self.trainer.recipe.finder, self.trainer.extractor(self.trunk, runtime)
+        return LesionFinder(frames, proposer(job.head, job.head_file), settings.min_confidence, settings.also_from)
 
     def trained(self, job: FinderJob) -> TrainedFinder:
         identity = self.trunk.identity, job.checksums(), self.trainer.recipe.finder.model_dump()

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,14 +15,14 @@ import numpy as np
 
 from demur.addresses import refuse_clear_text
 from demur.data.checked import CheckedCohort
-from demur.data.crop import LooseCrop
+from demur.data.crop import Crop, LooseCrop
 from demur.data.recipe import Recipe
 from demur.errors import DemurError, InputError, option
 from demur.files import content_key
 from demur.model.aggregators import AGGREGATORS
 from demur.model.cache import Cache
 from demur.model.engine import dinov2
-from demur.model.networks import Extractor, frozen_heads
+from demur.model.networks import Extractor, FrozenTrunk, frozen_heads
 from demur.model.runtime import INT8, PLAIN, Runtime
 from demur.model.scoring import ScoredCase, Scorer, ViewScore, into_cases
 from demur.model.specs import HeadSpec, TrunkSpec
@@ -43,6 +44,7 @@ from demur.training.jobs import (
 )
 from demur.training.nets.backbones import find_backbone
 from demur.training.nets.devices import gpu_count
+from demur.training.nets.heads import step_count
 from demur.training.partitions import Partition
 from demur.training.results import Results
 from demur.training.trunks import StoredTrunk
@@ -181,17 +183,25 @@ class Trainer:
         return ~self.cases.cohort.has_box & (self.needs_box and not self.cropped)
 
     @cached_property
+    def _opened(self) -> dict[tuple[Path, Crop, Runtime], FrozenTrunk]:
+        return {}
+
+    def extractor(self, trunk: StoredTrunk, runtime: Runtime, views: int = 1) -> Extractor:
+        """A trunk is opened once for each runtime."""
+        if (key := (trunk.file, trunk.spec.crop, runtime)) not in self._opened:
+            self._opened[key] = trunk.frozen(runtime)
+        return Extractor(self._opened[key], trunk.digest, views, runtime, self.cache)
+
+    @cached_property
     def _token_tables(self) -> list[TokenTable]:
         """One for each frozen trunk."""
         if self.recipe.method != "heads":
             return []
         return [self._token_table(trunk) for trunk in self.trunks]
 
-    def _token_table(self, stored: StoredTrunk) -> TokenTable:
-        trunk = stored.frozen(self.runtime)
-        own = Extractor(trunk, stored.digest, self.recipe.heads.views, self.runtime, self.cache)
-        once = Extractor(trunk, stored.digest, 1, self.runtime, self.cache)
-        more = [Look(once, crop) for crop in loose_crops(self.recipe, [stored]) if crop in self.table.crops]
+    def _token_table(self, trunk: StoredTrunk) -> TokenTable:
+        own, once = self.extractor(trunk, self.runtime, self.recipe.heads.views), self.extractor(trunk, self.runtime)
+        more = [Look(once, crop) for crop in loose_crops(self.recipe, [trunk]) if crop in self.table.crops]
         return TokenTable.of(own, self.table, self.cases.row, more)
 
     @cached_property
@@ -214,7 +224,7 @@ class Trainer:
         trunk, head, seed = self.trunks[index], self._heads[index], recipe.seed_of(member)
         name, train = f"{part.name.capitalize()}, member {member + 1}", self._labelled(part.train)
         if recipe.method == "heads":
-            tokens, steps = self._token_tables[index], recipe.heads.steps(part.step_share * len(train.rows))
+            tokens, steps = self._token_tables[index], step_count(recipe.heads, part.step_share * len(train.rows))
             team = [recipe.seed_of(own) for own in range(index, recipe.members, len(self.trunks))]
             depends_on = recipe.heads.model_dump(), head.model_dump(), tokens.extractor.identity, steps, team
             fold = self._key(trunk, [train], *depends_on)
@@ -279,20 +289,13 @@ class Trainer:
         """Those that the model is certified in: its own, and fp32, which every machine can run."""
         return list(dict.fromkeys([self.runtime, Runtime(self.runtime.device, "fp32")]))
 
-    @cached_property
-    def _extractors(self) -> dict[Runtime, list[Extractor]]:
-        return {self.runtime: [tokens.extractor for tokens in self._token_tables]}
-
     def scorer(self, jobs: Sequence[MemberJob], runtime: Runtime) -> Scorer:
         """For trained heads."""
-        if runtime not in self._extractors:
-            views = self.recipe.heads.views
-            self._extractors[runtime] = [
-                Extractor(own.frozen(runtime), own.digest, views, runtime, self.cache) for own in self.trunks
-            ]
-        members = [member_of(job, number % len(self.trunks)) for number, job in enumerate(jobs)]
-        heads, extractors = frozen_heads(members, [job.head_file for job in jobs]), self._extractors[runtime]
-        return Scorer(extractors[: len(jobs)], [own.trunk.spec.crop for own in extractors[: len(jobs)]], heads)
+        trunks = self.trunks[: len(jobs)]
+        extractors = [self.extractor(trunk, runtime, self.recipe.heads.views) for trunk in trunks]
+        members = [member_of(job, number % len(trunks)) for number, job in enumerate(jobs)]
+        heads = frozen_heads(members, [job.head_file for job in jobs])
+        return Scorer(extractors, [trunk.spec.crop for trunk in trunks], heads)
 
     def identity(self, jobs: Sequence[MemberJob], runtime: Runtime) -> object:
         """All that these trained members' scores depend on, besides the cases."""

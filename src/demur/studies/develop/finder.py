@@ -20,7 +20,6 @@ from demur.io.reading import Purpose, read_cohort
 from demur.io.rows import ReadOptions
 from demur.io.slides import is_slide
 from demur.model.decide import Decisions
-from demur.model.networks import Extractor
 from demur.model.runtime import Runtime
 from demur.options import TrainOptions
 from demur.progress import Notices
@@ -52,10 +51,8 @@ class BoxSearch(NamedTuple):
     empty: Cohort | None
 
 
-def box_search(
-    options: TrainOptions, recipe: Recipe, cohort: Cohort, members: StoredTrunk, run: Run
-) -> BoxSearch | None:
-    """None unless the recipe finds lesions. The labels of the frames without a lesion play no part."""
+def frames_without_a_lesion(options: TrainOptions, recipe: Recipe, cohort: Cohort, run: Run) -> Cohort | None:
+    """Read those that were given, and refuse a study that can't teach a finder. Their labels play no part."""
     no_lesion, empty = option("no_lesion"), None
     if not recipe.find_lesions:
         if options.no_lesion is None:
@@ -74,6 +71,10 @@ def box_search(
         )
     if cohort.boxed < _FEWEST_BOXES:
         raise InputError(f"find_lesions needs at least {_FEWEST_BOXES} cases with a box, and there are {cohort.boxed}.")
+    return empty
+
+
+def box_search(recipe: Recipe, cohort: Cohort, members: StoredTrunk, empty: Cohort | None) -> BoxSearch:
     trunk = store_frame_trunk(recipe, members, recipe.finder.size, recipe.finder.depths)
     copies = VariedFrame.of(trunk.spec.crop, min(math.ceil(recipe.finder.varied_frames / cohort.boxed), _MOST_COPIES))
     return BoxSearch(trunk, [trunk.spec.crop, *copies], empty)
@@ -84,7 +85,7 @@ def _finder_trainer(
 ) -> FinderTrainer:
     """`known` are the hashes of all the cohort's pictures."""
     (trunk, crops, empty), table = search, trainer.table
-    extractor = Extractor(trunk.frozen(trainer.runtime), trunk.digest, 1, trainer.runtime, trainer.cache)
+    extractor = trainer.extractor(trunk, trainer.runtime)
     if unboxed := len(cases) - len(trainer.cases):
         notices.add(
             f"{unboxed} cases have no box. They train no network, but help to set the thresholds for found boxes."

@@ -16,7 +16,7 @@ from demur.model.predictor import Predictor
 from demur.model.runtime import Runtime
 from demur.model.table import table_in_input_order
 from demur.options import TrainOptions
-from demur.progress import say
+from demur.progress import say, working
 from demur.report.findings.breakdown import Questions
 from demur.report.findings.performance import FrozenTest, Triaged, frozen_test, headline
 from demur.report.findings.targets import capacity
@@ -91,6 +91,7 @@ def _test_final_model(test: CheckedCohort, runtime: Runtime, request: Request) -
     return frozen_test(scored.triaged(scored.decisions), scored.certificate)
 
 
+@working("Working out the figures and their intervals")
 def publish(model: Developed, request: Request) -> Result:
     recipe, run, card, finding = request.recipe, request.run, model.card, model.finding
     study, tested, cases, _ = model.given

@@ -19,10 +19,17 @@ from demur.model.predictor import RANDOM_WEIGHTS
 from demur.model.runtime import Runtime
 from demur.model.table import IMAGE_TABLE
 from demur.options import TrainOptions
-from demur.progress import say
+from demur.progress import say, working
 from demur.report.findings.study import sources_of
 from demur.studies.develop.exams import check_teaching, images_table, training_exams
-from demur.studies.develop.finder import FOUND_FILES, FindBoxes, box_search, ready_to_find, with_found_cases
+from demur.studies.develop.finder import (
+    FOUND_FILES,
+    FindBoxes,
+    box_search,
+    frames_without_a_lesion,
+    ready_to_find,
+    with_found_cases,
+)
 from demur.studies.develop.report import Panel, training_section
 from demur.studies.develop.results import (
     SITE_PREDICTIONS,
@@ -155,8 +162,10 @@ def _develop_on_images(read: Cohort, request: Request, scratch: Path) -> Develop
             f"{bags[0]} holds arrays, and no picture. A slide's features need {option('recipe', 'slides')}."
         )
     read, notices = with_values(read, plan.inputs) if options.per == "image" else read, run.notices
-    trunks = store_trunks(plan, store, notices)
-    search = box_search(options, plan, read, trunks[0], run)
+    empty = frames_without_a_lesion(options, plan, read, run)
+    with working("Preparing the pretrained network"):
+        trunks = store_trunks(plan, store, notices)
+        search = box_search(plan, read, trunks[0], empty) if plan.find_lesions else None
     crops = [trunk.spec.crop for trunk in trunks] + (search.crops if search else [])
     crops += loose_crops(plan, trunks) if read.boxed else []
     results = Results(store)

@@ -240,6 +240,11 @@ def _one_cycle(progress: float) -> float:
     return (1 + math.cos(math.pi * (progress - _WARM_UP) / (1 - _WARM_UP))) / 2
 
 
+def step_count(settings: Heads | Finding, examples: float) -> int:
+    """Optimiser steps for so many training examples. A small cohort gets more epochs."""
+    return max(settings.epochs * math.ceil(examples / settings.batch), settings.min_steps)
+
+
 def fit_one_cycle(
     heads: Sequence[Exportable],
     losses_of: Callable[[Ints, int], Tensor],
