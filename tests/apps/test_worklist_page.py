@@ -21,11 +21,10 @@ SAME = "Yes, the same"
 
 @pytest.fixture(scope="module")
 def model(phantoms, tmp_path_factory):
-    """Its classes are called 0 and 1. It runs in the engine, so that each server starts without torch."""
-    settings = TINY | {"backbone": "dinov2-small", "crop.size": 56}
+    """Its classes are called 0 and 1."""
     out, numbers = tmp_path_factory.mktemp("numbered"), {"benign": 0, "malignant": 1}
     with without_figures():
-        demur.train(phantoms, out, recipe="thyroid", overrides=settings, label_map=numbers)
+        demur.train(phantoms, out, recipe="thyroid", overrides=TINY, label_map=numbers)
     return demur.load(out / "model")
 
 
