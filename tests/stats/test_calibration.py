@@ -75,6 +75,13 @@ def test_distance_matches_scikit_learns_shrunk_covariance():
     assert Familiarity.fit(points[:50]).distance(points[50:]) == pytest.approx(expected, rel=1e-4)
 
 
+def test_the_case_that_sets_a_cutoff_is_within_it_when_measured_alone():
+    embeddings = np.random.default_rng(0).normal(size=(600, 384))
+    familiarity, held_out = Familiarity.fit(embeddings[:300]), embeddings[300:]
+    for in_a_batch, embedding in zip(familiarity.distance(held_out), held_out, strict=True):
+        assert familiarity.distance(embedding[None])[0] <= cutoff(np.array([in_a_batch]), 0.99)
+
+
 def test_cutoff_keeps_its_share_of_new_cases():
     rng = np.random.default_rng(0)
     assert np.mean([cutoff(rng.random(300), 0.99) for _ in range(500)]) == pytest.approx(0.99, abs=0.001)

@@ -12,6 +12,8 @@ SITE_CAP = 1.5
 """A site may raise the cut-off to this multiple of the one set in development, and no further."""
 NO_LESION_LEEWAY = 1.5
 """Normal tissue is unlike any lesion, so a frame without one is unfamiliar only past this multiple of the cut-off."""
+_ROOM_FOR_ROUNDING = 1 + 1e-5
+"""A distance rounds otherwise alone than in a batch. The case that sets a cut-off must stay within it either way."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,14 @@ def cutoff(held_out: Floats, keep: float) -> float:
     The distances must be of cases that the gate was not fitted on, or the cut-off is too low.
     """
     rank = min(math.ceil((len(held_out) + 1) * keep), len(held_out))
-    return float(np.sort(held_out)[rank - 1])
+    return float(np.sort(held_out)[rank - 1]) * _ROOM_FOR_ROUNDING
 
 
 def site_cutoff(distances: Floats, keep: float, development: float) -> float:
     """The cut-off for a site. Distances past the cap are ignored, so junk images can't raise it."""
-    plausible = distances[distances <= SITE_CAP * development]
-    return max(development, cutoff(plausible, keep)) if len(plausible) else development
+    cap = SITE_CAP * development
+    plausible = distances[distances <= cap]
+    return float(np.clip(cutoff(plausible, keep), development, cap)) if len(plausible) else development
 
 
 def nearest_neighbour_distance(embeddings: Floats, training: Floats) -> Floats:
