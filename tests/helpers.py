@@ -37,6 +37,7 @@ TINY = {
     "heads.loose_boxes": 0,
     "heads.width": 16,
     "heads.hidden": 16,
+    "heads.epochs": 4,
     "heads.min_steps": 60,
     "heads.learning_rate": 4e-3,
     "members": 2,
