@@ -46,7 +46,7 @@ assert torch.get_num_threads() == 2
 """
 HOSTING = """
 import ctypes, logging, os, random, sys, threading, warnings
-import numpy as np, onnx, onnxscript, torch, torch._dynamo, demur
+import numpy as np, onnx, onnxscript, scipy.stats, torch, torch._dynamo, demur
 import demur.studies.export, demur.studies.develop.train
 
 cohort, out = sys.argv[1:]
