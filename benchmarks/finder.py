@@ -52,7 +52,7 @@ def thyroid(out: Path) -> None:
     study = json.loads((out / "thyroid/metrics.json").read_text())
     check("Study / ConvNeXt-Tiny epoch", run.seconds / convnext_epoch_seconds(study["cases"]), at_most=0.4)
     figures("Given boxes", study, {"auroc": 0.945 - 0.003})
-    least = {"auroc": 0.939 - 0.003, "decided": 0.7, "sensitivity": 0.99, "ppv": 0.95}
+    least = {"auroc": 0.94, "decided": 0.7, "sensitivity": 0.99, "ppv": 0.95}
     figures("Found boxes", study["found_boxes"], least)
     boxes("Found boxes", study["found_boxes"]["localisation"], {"overlapping": 0.9})
 
@@ -81,8 +81,9 @@ def elsewhere(out: Path) -> None:
             )
     for name in ("chest-xray", "lc25000"):
         files = sorted(path for path in (DATA / name).rglob("*") if path.suffix in (".png", ".jpg", ".jpeg"))
-        tiers = model.predict(files[:: len(files) // 200]).tier
-        check(f"{name}: sent to review", np.mean(tiers == "review"), at_least=1)
+        answers = model.predict(files[:: len(files) // 200])
+        check(f"{name}: unfamiliar", np.mean(answers.reason == "unfamiliar"), at_least=1)
+        check(f"{name}: sent to review", np.mean(answers.tier == "review"), at_least=1)
 
 
 def breast(out: Path) -> None:

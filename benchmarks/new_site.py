@@ -35,8 +35,7 @@ def alarm_rate(model: demur.Model, table: pd.DataFrame, size: int) -> float:
 
 
 def unfamiliar_share(model: demur.Model, name: str) -> float:
-    """Stained tissue may be stopped for its colour first."""
-    return float(np.mean(model.predict(DATA / name).reason.isin(["unfamiliar", "doppler"])))
+    return float(np.mean(model.predict(DATA / name).reason == "unfamiliar"))
 
 
 def small_cohort(out: Path) -> None:
