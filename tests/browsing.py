@@ -64,11 +64,11 @@ def noted(page, note):
 
 
 def drop(page, *paths):
-    """As the operating system does it, so that the page gets real folders."""
+    """As the operating system does it, so that the page gets real folders. It lets go on reaching another element."""
     expect(page.locator("#worklist")).to_be_visible()
     session, data = page.context.new_cdp_session(page), {"items": [], "dragOperationsMask": 1}
-    for kind in ("dragEnter", "dragOver", "drop"):
-        event = {"type": kind, "x": 500, "y": 300, "data": data | {"files": list(map(str, paths))}}
+    for kind, x in (("dragEnter", 100), ("dragOver", 100), ("drop", 500)):
+        event = {"type": kind, "x": x, "y": 300, "data": data | {"files": list(map(str, paths))}}
         session.send("Input.dispatchDragEvent", event)
 
 

@@ -30,12 +30,14 @@ export function takeFiles(receiver) {
     };
   }
   document.onpaste = (event) => receive(named(event.clipboardData.files));
-  document.ondragover =
+  // Without dragenter, a drop is refused if it comes just as the pointer reaches another element.
+  document.ondragenter =
+    document.ondragover =
     document.ondragleave =
     document.ondrop =
       (event) => {
         event.preventDefault();
-        document.body.classList.toggle("dragging", event.type === "dragover");
+        document.body.classList.toggle("dragging", ["dragenter", "dragover"].includes(event.type));
         if (event.type === "drop") dropped(event.dataTransfer).then(receive).catch(report);
       };
 }
