@@ -1,5 +1,6 @@
 import gc
 import json
+import random
 import shutil
 from contextlib import closing, nullcontext
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
-from helpers import ROOT, TINY, TINY_FINDER, empty_phantom, without_figures
+from helpers import ORDER_SEED, ROOT, TINY, TINY_FINDER, empty_phantom, without_figures
 from hypothesis import settings
 from PIL import Image
 
@@ -47,6 +48,11 @@ def _own_cache(tmp_path_factory):
         patch.setenv("DEMUR_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded_order():
+    random.seed(ORDER_SEED)
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,8 @@ from demur.training.trunks import store_trunks
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("DEMUR_DATA", ROOT.parent / "shared" / "data"))
+ORDER_SEED = int(os.environ.get("DEMUR_ORDER_SEED", "0"))
+"""Seeds the random order in which a workspace adds its cases. Tests must pass with any."""
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real data is absent; set DEMUR_DATA")
 
 TINY = {

@@ -9,6 +9,9 @@ import threading
 import time
 
 import httpx
+from helpers import ORDER_SEED
+
+_SEEDED_DEMUR = f"import random, runpy; random.seed({ORDER_SEED}); runpy.run_module('demur', run_name='__main__')"
 
 
 def free_port():
@@ -33,7 +36,7 @@ class Server:
         self.start()
 
     def start(self):
-        command = [sys.executable, "-m", "demur", "serve", self.model, "--port", self.port, *self.options]
+        command = [sys.executable, "-c", _SEEDED_DEMUR, "serve", self.model, "--port", self.port, *self.options]
         self.process = subprocess.Popen(
             list(map(str, command)), stderr=subprocess.PIPE, text=True, env=self._environment
         )

@@ -82,3 +82,13 @@ def test_whatever_would_unblind_asks_first_and_is_recorded(three, route):
     assert not ada.get("cases/1")["was_seen"]
     ada.answering(True, route, **body)
     assert [is_blind(ada.label(number, "benign"), "Ada") for number in (1, 2, 3)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("read", "hidden"), [(2, False), (3, True)])
+def test_an_export_opens_the_verdicts_only_if_it_unblinded_every_case_that_they_count(three, read, hidden, tmp_path):
+    for number in (1, 2, 3):
+        Reader(three, "Cy").label(number, "malignant")
+    ada = Reader(three)
+    ada.label(read, "malignant")
+    ada.export(tmp_path / "labels.csv")
+    assert ada.asked and ada.get("standing")["hidden"] is hidden

@@ -92,8 +92,10 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
     assert tested.probability["c3"] == pytest.approx(
         model.predict(table.image["c3"], box=[80, 60, 150, 120]).probability[0]
     )
-    ada.get_by_role("link", name="Standing").click()
-    expect(ada.locator("#page-standing")).to_contain_text("however often you look")
+    bo.get_by_role("link", name="Standing").click()
+    press(bo, "Show the verdicts")
+    press(bo, "Go on")
+    expect(bo.locator("#page-standing")).to_contain_text("however often you look")
 
 
 def test_keys_do_what_they_say(visit, site, tmp_path):
