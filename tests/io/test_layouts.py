@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from demur.data.patients import CaseKey, patient_groups, split
 from demur.errors import InputError
-from demur.training.nets.finetune import draw_episode
+from demur.training.nets.few_shot import draw_episode
 
 
 def write(path, text):

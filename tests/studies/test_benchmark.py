@@ -12,7 +12,7 @@ from demur.data.boxes import Box
 from demur.data.crop import Crop
 from demur.errors import InputError
 from demur.io.images.crops import region
-from demur.training.nets.finetune import Episode, episode_logits
+from demur.training.nets.few_shot import Episode, episode_logits
 
 SUITE = """
 test = 0.15

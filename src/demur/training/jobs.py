@@ -29,7 +29,8 @@ from demur.progress import duration, say
 from demur.stats.arrays import Floats, Ints
 from demur.training.crop_table import CropTable, Records, TokenTable
 from demur.training.nets.devices import autocast, exact_arithmetic, training_runtime
-from demur.training.nets.finetune import NetworkRun, finetune, seeded, train_prototypical
+from demur.training.nets.few_shot import train_prototypical
+from demur.training.nets.finetune import NetworkRun, finetune, seeded
 from demur.training.nets.heads import Examples, History, TokenHead, TokenReader, Trained, fit_heads, logits_together
 from demur.training.nets.trunk import Trunk
 from demur.training.nets.weights import between_exports, save_graph, save_tensors

@@ -61,7 +61,7 @@ from demur.studies.output import Result, Run, started
 from demur.training.crossval import Fitted, HeldOut, cross_validate, fit_distance, train_members, with_given_boxes
 from demur.training.freeze import network_of
 from demur.training.members import Trainer, check_resources
-from demur.training.nets.finetune import draw_episode, embed_crops, episode_logits
+from demur.training.nets.few_shot import draw_episode, embed_crops, episode_logits
 from demur.training.nets.trunk import Trunk
 from demur.training.partitions import Partition
 from demur.training.trunks import store_trunks
