@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from harness import DATA, Run, check, convnext_epoch_seconds, demur, finish, paper_images_per_second
+from harness import DATA, check, cold_and_cached, convnext_epoch_seconds, demur, finish, paper_images_per_second
 
 import demur as api
 from demur.io.reading import read_cohort
@@ -33,18 +33,6 @@ def figures(title: str, found: dict[str, Any], least: dict[str, float]) -> None:
 def boxes(title: str, found: dict[str, Any], least: dict[str, float]) -> None:
     for name, own in found.items():
         check(f"{title}: {name}", own["value"], at_least=least.get(name))
-
-
-def cold_and_cached(out: Path, *arguments: object) -> Run:
-    """Train from an empty cache, and then again with another target. Returns the first run."""
-    with tempfile.TemporaryDirectory() as scratch:
-        train = "train", *arguments, "--cache", Path(scratch) / "cache"
-        cold = demur(*train, "--out", out)
-        again = demur(*train, "--out", Path(scratch) / "again", "--set", "policy.rule_out.target=0.98")
-    check("Study with a cold cache, s", cold.seconds)
-    check("Private memory, GiB", cold.peak_gib, at_most=4)
-    check("Second run with other targets, as a share of the first", again.seconds / cold.seconds, at_most=0.1)
-    return cold
 
 
 def thyroid(out: Path) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,19 @@ def demur(*arguments: object) -> Run:
     if child.returncode:
         sys.exit(f"demur {arguments[0]} failed")
     return Run(time.perf_counter() - start, peak / GIB)
+
+
+def cold_and_cached(out: Path, *arguments: object) -> Run:
+    """Train from an empty cache, and then again with another target. Returns the first run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        train = "train", *arguments, "--cache", Path(scratch) / "cache"
+        cold = demur(*train, "--out", out)
+        again = demur(*train, "--out", Path(scratch) / "again", "--set", "policy.rule_out.target=0.98")
+    check("Study with a cold cache, s", cold.seconds)
+    check("Private memory, GiB", cold.peak_gib, at_most=4)
+    check("Second run with other targets, s", again.seconds)
+    check("  as a share of the first", again.seconds / cold.seconds, at_most=0.1)
+    return cold
 
 
 @dataclass(frozen=True)

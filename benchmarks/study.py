@@ -7,25 +7,17 @@ It leaves the study in OUT/run, which other benchmarks take as their input.
 
 import json
 import sys
-import tempfile
 from pathlib import Path
 
-from harness import DATA, check, convnext_epoch_seconds, demur, finish
+from harness import DATA, check, cold_and_cached, convnext_epoch_seconds, finish
 
 
 def main(out: Path, options: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        train = ["train", DATA / "tn5000", "--recipe", "thyroid", "--cache", cache, "--force", *options]
-        cold = demur(*train, "--out", out / "run")
-        again = demur(*train, "--out", out / "other-targets", "--set", "policy.rule_out.target=0.98")
+    cold = cold_and_cached(out / "run", DATA / "tn5000", "--recipe", "thyroid", "--force", *options)
     found = json.loads((out / "run" / "metrics.json").read_text())
     epoch, rates = convnext_epoch_seconds(found["cases"]), found["triage"]["by_case"]
     check("ConvNeXt-Tiny epoch, s", epoch)
-    check("Study with a cold cache, s", cold.seconds)
     check("Study / epoch", cold.seconds / epoch, at_most=0.15)
-    check("Private memory, GiB", cold.peak_gib, at_most=4)
-    check("Second run with other targets, s", again.seconds)
-    check("  as a share of the first", again.seconds / cold.seconds, at_most=0.1)
     check("AUROC", found["metrics"]["auroc"]["value"], at_least=0.945 - 0.003)
     check("ECE", found["metrics"]["ece"]["value"], at_most=0.02)
     check("Brier score", found["metrics"]["brier"]["value"], at_most=0.081)
