@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from helpers import run
@@ -52,6 +53,12 @@ def test_flags_become_keywords(parsed):
 def test_predict_takes_several_inputs_and_a_box(parsed):
     positional, keywords = parsed("predict", "m", "a.png", "b.png", "--box", "1,2,3,4.5", "--out", "o.csv")
     assert list(map(str, positional)) == ["m", "a.png", "b.png"] and keywords["box"] == [1, 2, 3, 4.5]
+
+
+def test_interrupted_training_says_how_to_carry_on(monkeypatch, capsys):
+    monkeypatch.setitem(vars(demur), "train", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("demur.apps.cli.main.keep_freed_memory", lambda: None)
+    assert run("train", "c.csv", "--out", "o") == 130 and "same command again" in capsys.readouterr().err
 
 
 def test_the_token_may_come_from_the_environment(parsed, monkeypatch):

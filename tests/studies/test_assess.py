@@ -134,3 +134,9 @@ def test_a_label_that_is_missing_or_not_blind_counts_against_its_tier(tmp_path, 
     assert result.findings["policy"]["rule_out"]["threshold"] is None and result.findings["policy"]["unknown"] == 40
     assert result.findings["cases"] == 800 - missing and len(result.findings["left_out"]) == missing
     assert pd.read_csv(result.out / "predictions.csv").label.isna().sum() == missing
+
+
+def test_words_among_the_numbers_of_a_subgroup_column_are_named(tmp_path):
+    table = pd.DataFrame({"label": [0, 1] * 25, "probability": 0.5, "age": [*map(str, range(20, 68)), ">89", "45 y"]})
+    with pytest.raises(InputError, match="cells with '45 y', '>89'"):
+        demur.assess(table, tmp_path, by="age")

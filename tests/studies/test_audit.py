@@ -64,6 +64,7 @@ def test_every_problem_at_once_and_a_manifest_that_trains(rows, tmp_path):
         "exact_duplicate": "c6 c7",
         "conflicting_labels": "c6 c7",
         "near_duplicate": "c8 c9",
+        "relabelled_copy": "c8 c9",
         "overlap": "c10",
     }
     suspicious = {probe["probe"]: probe["suspicious"] for probe in result.findings["shortcuts"]}
@@ -72,6 +73,17 @@ def test_every_problem_at_once_and_a_manifest_that_trains(rows, tmp_path):
     group = cohort.cases.set_index("id").patient
     assert len(cohort) == 112 and "c6" not in group and group.c8 == group.c9 and "=B" in set(cohort.extra.scanner)
     assert demur.train(result.out / "manifest.csv", tmp_path / "run", overrides=TINY).findings["patients"] == 111
+
+
+@pytest.mark.parametrize(("label", "flagged"), [("benign", []), ("", []), ("malignant", ["c0", "c1"])])
+def test_a_near_copy_with_another_label_is_named(rows, tmp_path, label, flagged):
+    table = rows[:20].assign(id=[f"c{at}" for at in range(20)])
+    table.loc[1, "image"] = str(save(tmp_path / "again.jpg", np.asarray(Image.open(table.image[0]))))
+    table.loc[:1, "label"] = "benign", label
+    result = demur.audit(table, tmp_path / "audit")
+    listed = pd.read_csv(result.out / "findings.csv")
+    assert listed.id[listed.problem == "relabelled_copy"].tolist() == flagged
+    assert ("another label" in " ".join(result.summary)) == bool(flagged)
 
 
 def test_it_needs_no_labels_but_refuses_a_cohort_of_nothing_usable(tmp_path):

@@ -12,7 +12,7 @@ import demur
 from demur import options
 from demur.arguments import Declared, declared
 from demur.errors import DemurError, InputError, flag, on_command_line
-from demur.progress import working
+from demur.progress import say, working
 from demur.workers import keep_freed_memory, never_collected
 
 BAD_INPUT = 2
@@ -93,11 +93,17 @@ def _add_command(name: str, record: type) -> None:
             if value is not None and (parsed_as := wanted[keyword].takes.parsed_as) in _CONVERTED:
                 given[keyword] = _CONVERTED[parsed_as][1](keyword, value)
         leading = [given.pop("model"), *given.pop("inputs")] if name == "predict" else []
-        if issubclass(record, options.ClusterOptions):
+        if trains := issubclass(record, options.ClusterOptions):
             keep_freed_memory()
         with working("Loading libraries"), never_collected():
             function = getattr(demur, name)
-        if (result := function(*leading, **given)) is not None:
+        try:
+            result = function(*leading, **given)
+        except KeyboardInterrupt:
+            if trains:
+                say("Stopping, once the work in hand ends. Run the same command again to carry on.")
+            raise
+        if result is not None:
             typer.echo("\n".join(result.summary))
             if result.alarm:
                 raise typer.Exit(ALARM)

@@ -63,7 +63,12 @@ def levels(extra: pd.DataFrame, name: str) -> pd.Categorical:
         if names:
             return pd.Categorical([names.get(q, _MISSING) for q in quarter], [*names.values(), _MISSING])
     if len(set(cells)) > _MAX_LEVELS:
-        raise InputError(f"{option('by', name)}: it has {len(set(cells))} values, and the limit is {_MAX_LEVELS}.")
+        words = sorted(cell for cell in set(cells) if as_numbers([cell]) is None)
+        mostly_numbers = f" To cut it at its quartiles, correct or empty the cells with {listed(words)}."
+        raise InputError(
+            f"{option('by', name)}: it has {len(set(cells))} values, and the limit is {_MAX_LEVELS}."
+            + mostly_numbers * (0 < len(words) < len(set(cells)) / 2)
+        )
     return pd.Categorical([cell or _MISSING for cell in cells], [*sorted(set(cells) - {"", _MISSING}), _MISSING])
 
 

@@ -22,7 +22,7 @@ from demur.data.checked import (
 )
 from demur.data.cohort import Cohort, Problem, SetAside
 from demur.data.crop import Crop
-from demur.data.labels import class_key, class_names, positive_classes
+from demur.data.labels import amount, class_key, class_names, positive_classes
 from demur.data.patients import Patients
 from demur.data.performance import Record, Standing
 from demur.data.recipe import Recipe
@@ -65,6 +65,7 @@ MEANINGS = {
     "size_mismatch": "The annotation states another image size",
     "exact_duplicate": "Identical pixels appear more than once",
     "near_duplicate": "A flipped, rotated or re-encoded copy exists",
+    "relabelled_copy": "A near copy has another label, so check both",
     "conflicting_labels": "The same box has two labels",
     "split_leak": "A patient or a copy is in two splits",
     "overlap": "Also in the other cohort",
@@ -261,15 +262,16 @@ def audit_verdicts(found: Audit) -> list[Verdict]:
         verdicts.append(Verdict("holds", f"All {found.cases} cases can be read."))
     verdicts += [_probe_verdict(probe) for probe in found.shortcuts if probe.suspicious]
     if found.set_aside:
-        text = f"{sum(found.set_aside.values())} files or rows are no cases, and were set aside. files.csv says why."
+        text = f"Files or rows that are not cases were set aside: {sum(found.set_aside.values())}. files.csv says why."
         verdicts.append(Verdict("info", text))
     if found.identical_groups:
-        text = f"{counts['exact_duplicate']} cases fall into {found.identical_groups} groups of identical images."
+        groups = amount(found.identical_groups, "group")
+        text = f"{counts['exact_duplicate']} cases fall into {groups} of identical images."
         verdicts.append(Verdict("too_few", text))
     if near := counts.get("near_duplicate"):
         text = f"{near} cases have near duplicates. Unless they are grouped, copies land on both sides of a split."
         verdicts.append(Verdict("fails", f"{text} The new manifest groups them."))
-    for kind in ("overlap", "split_leak", "conflicting_labels", "box_clipped", "size_mismatch"):
+    for kind in ("overlap", "split_leak", "conflicting_labels", "relabelled_copy", "box_clipped", "size_mismatch"):
         if count := counts.get(kind):
             verdicts.append(Verdict("too_few", f"{MEANINGS[kind]}: {count} {'case' if count == 1 else 'cases'}."))
     if found.against and "overlap" not in counts:

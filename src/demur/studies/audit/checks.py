@@ -174,6 +174,7 @@ def find_copies(survey: Survey, other: Survey | None) -> Copies:
         links = near_copies(rings_by_digest([*survey.cases.checks, *other.cases.checks]))
     problems, identical_groups = _identical(survey, cases_of)
     keys, near = [list(check.fingerprints) for check in survey.cases.checks], []
+    labels = survey.cohort.cases.label.tolist()
     for case, digests in enumerate(survey.digests):
         twins = [
             (score, twin)
@@ -188,6 +189,10 @@ def find_copies(survey: Survey, other: Survey | None) -> Copies:
             near.append((case, closest, score))
             detail = f"{ids[case]} matches {ids[closest]} once aligned (correlation {score:.2f})."
             problems.append(Problem(ids[case], "near_duplicate", detail))
+        matched = (number for _, twin in twins for number in cases_of[twin])
+        if labels[case] and (unlike := sorted({own for own in matched if labels[own] not in ("", labels[case])})):
+            detail = f"{ids[case]} ({labels[case]}) is a near copy of {ids[unlike[0]]} ({labels[unlike[0]]})."
+            problems.append(Problem(ids[case], "relabelled_copy", detail))
     group = patient_groups(survey.cohort.keys, keys)
     problems += _across_splits(survey, group) + (_shared(survey, other, links) if other else [])
     return Copies(problems, identical_groups, near, group)
