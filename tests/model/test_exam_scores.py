@@ -8,15 +8,18 @@ import pandas as pd
 import pytest
 from helpers import empty_phantom, run
 from scipy.special import logit
+from sklearn.metrics import roc_auc_score
 
 import demur
 from demur.data.case import CaseCheck, Part, View, ViewCheck
-from demur.data.policy import Scaling
+from demur.data.policy import PolicySettings, Scaling
+from demur.io.phantoms import write_empty_frames
 from demur.model.aggregators import FOR_EXAMS
 from demur.model.card import Scope
 from demur.model.decide import Calibration, lesion_distances
 from demur.model.exams import joined_case
 from demur.model.scoring import Instance, ScoredCase
+from demur.stats.chosen import Answers, Strata, fit_planned
 from demur.stats.familiarity import Familiarity
 
 WIDTH, EDGES = 200, ["xmin", "ymin", "xmax", "ymax"]
@@ -153,3 +156,43 @@ def test_an_exams_boxes_decide_it_and_its_other_frames_are_ordinary(model, new_r
         and exam.deciding_image[0] == table.image.iloc[0]
     )
     assert model.predict(table[1:], per="patient").reason[0] == "no_box"
+
+
+@pytest.fixture
+def with_missed_cancers(exams, tmp_path):
+    """Twenty more exams, of an empty frame each. Half are labelled as cancers."""
+    names = [f"empty-{at}" for at in range(20)]
+    images = sorted(map(str, write_empty_frames(tmp_path / "empty", len(names), seed=7).iterdir()))
+    more = pd.DataFrame({"image": images, "patient": names, "exam": names, "label": ["benign", "malignant"] * 10})
+    return pd.concat([exams, more], ignore_index=True)
+
+
+def test_an_exam_with_nothing_found_has_no_probability_and_counts_in_the_ranking_alone(
+    finder_model, with_missed_cancers, tmp_path
+):
+    tested = demur.evaluate(finder_model, with_missed_cancers, tmp_path / "test", per="exam")
+    table = tested.predictions
+    lowest, found = table[table.ranked_lowest == 1], table[table.ranked_lowest == 0]
+    assert lowest.label.sum() >= 5 and lowest.id.str.startswith("empty").all() and found.probability.notna().all()
+    assert lowest[["probability", "member_1", "entropy"]].isna().all(axis=None) and set(lowest.predicted_class) == {""}
+    assert any("no probability" in notice for notice in tested.findings["notices"])
+    assessed = demur.assess(tested.out / "predictions.csv", tmp_path / "assess")
+    assert assessed.predictions.probability.isna().tolist() == table.probability.isna().tolist()
+    auroc = roc_auc_score(table.label, table.probability.fillna(0))
+    for own in (tested.findings, assessed.findings):
+        assert own["cases"] == len(table) and own["nothing_found"] == len(lowest)
+        assert own["metrics"]["auroc"]["value"] == pytest.approx(auroc)
+        assert own["metrics"]["brier"]["value"] == pytest.approx(np.mean((found.probability - found.label) ** 2))
+
+
+@pytest.mark.parametrize("strata", [None, Strata(cuts=(0.3, 0.7), chances=(0.3, 0.4, 0.3), pool=(900, 900, 900))])
+def test_exams_with_nothing_found_do_not_bend_a_sites_recalibration(strata):
+    rng = np.random.default_rng(0)
+    score = np.append(np.full(60, 1e-4), rng.uniform(0.02, 0.98, 2000))
+    lowest = score == 1e-4
+    label = rng.random(len(score)) < np.where(lowest, 0.5, score)
+
+    def slope(**marks):
+        return fit_planned(Answers(score, label, ~label, **marks), strata, PolicySettings(), "exact").site_map.slope
+
+    assert slope() < 0.6 and slope(nothing_found=lowest) == pytest.approx(1, abs=0.12)

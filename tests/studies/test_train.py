@@ -19,6 +19,7 @@ from demur.data.policy import RuleIn
 from demur.errors import InputError
 from demur.model.loaded import predictor_of
 from demur.stats.certify import choose_tier
+from demur.stats.policy import fit_policy
 from demur.training.partitions import fold_tests, partition, partitions
 
 COLUMNS = (
@@ -73,6 +74,19 @@ def test_an_option_from_the_table_reuses_the_members_and_gives_its_row(trained, 
         row["threshold"],
         row["decided"],
     )
+
+
+def test_no_figure_counts_a_tier_that_only_the_folds_opened(trained, phantoms, tmp_path, monkeypatch):
+    def closed_on_all_cases(basis, *more):
+        policy = fit_policy(basis, *more)
+        return policy.without("errors", "rule_in") if len(basis) == 360 else policy
+
+    monkeypatch.setattr("demur.training.crossval.fit_policy", closed_on_all_cases)
+    result = demur.train(phantoms, tmp_path, recipe="thyroid", overrides=TINY)
+    before, after = trained.predictions.tier, result.predictions.tier
+    assert (before == "rule_in").any() and after.equals(before.replace("rule_in", "review"))
+    assert result.findings["triage"]["by_case"]["rule_in"]["count"] == 0
+    assert result.findings["policies"]["paper"] == trained.findings["policies"]["paper"]
 
 
 def test_shuffled_labels_give_chance_and_close_both_tiers(rows, tmp_path):

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from demur import __version__
 from demur.addresses import is_loopback, refuse_clear_text
 from demur.apps.dicom_node.settings import NodeSettings, Tls, node_settings
-from demur.apps.web import Admission, Guard, explanation, on_a_worker, read_form, scored_upload, shown_answer
+from demur.apps.web import Admission, Guard, explanation, on_a_worker, read_form, scored_upload
 from demur.apps.workbench import routes
 from demur.apps.workbench.merging import open_cohort
 from demur.apps.workbench.workspace import Workspace, own_token
@@ -39,6 +39,7 @@ from demur.model.exams import set_aside_notices
 from demur.model.loaded import predictor_of
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
+from demur.model.table import answer_for
 from demur.options import ServeOptions
 from demur.progress import Notices, say
 from demur.report.model_card import card_rows
@@ -192,7 +193,7 @@ def _row(predictor: Predictor, views: Sequence[View], score: ScoredCase, cropped
     case = {"id": views[0].path.stem, "image": views[0].path.name, "label": None, "patient": ""}
     if len(predictor.card.classes) > 2:
         case["class"] = ""
-    return case | shown_answer(predictor, views, score, cropped_option) | {"explanation": None}
+    return case | answer_for(predictor, views, score, cropped_option) | {"explanation": None}
 
 
 def predict_case(predictor: Predictor, views: Sequence[View], with_explanation: bool) -> dict[str, Any]:
@@ -219,7 +220,7 @@ def predict_exam(predictor: Predictor, files: Sequence[View]) -> dict[str, Any]:
     _refuse_several_exams(files)
     views = [replace(view, part=Part("exam", str(place), view.path.name, "")) for place, view in enumerate(files)]
     (exam,) = predictor.score([views], on_workers=False)
-    answer = shown_answer(predictor, views, exam, "")
+    answer = answer_for(predictor, views, exam, "")
     answer["notices"] += set_aside_notices([exam])
     images = [_row(predictor, [view], part, "") for view, part in zip(files, exam.parts, strict=True)]
     return answer | {"deciding_image": predictor.decide([exam]).region[0].image, "images": images}

@@ -32,7 +32,7 @@ from demur.io.tables.cells import Upload
 from demur.io.tables.covariates import named_values
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
-from demur.model.table import Answer, answer_for, as_answered
+from demur.model.table import Answer, as_answered
 from demur.report.slides import background, heat, is_at_hand, top_tiles
 from demur.workers import workers
 
@@ -47,7 +47,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
 }
 
-_ESTIMATES = ("probability", "member_", "mutual_information", "variance", "entropy")
 
 IDLE_SECONDS = 20.0
 _BYTES_IN_HAND = 2**30
@@ -146,19 +145,6 @@ def scored_upload(predictor: Predictor, views: Sequence[View]) -> ScoredCase:
         if kind in UNUSABLE and kind != "blank":
             raise LimitError(detail) if kind == "too_large" else InputError(detail)
     return case
-
-
-def shown_answer(predictor: Predictor, views: Sequence[View], case: ScoredCase, cropped_option: str) -> Answer:
-    """An exam or a cine in which nothing was found has a lowest rank, which must not pass for a probability."""
-    answer = answer_for(predictor, views, case, cropped_option)
-    if not (case.parts and case.no_lesion == "no_lesion_found"):
-        return answer
-    notices = [*answer["notices"], "No lesion was found, so there is no probability."]
-    return (
-        answer
-        | {name: None for name in answer if name.startswith(_ESTIMATES)}
-        | {"predicted_class": "", "notices": notices}
-    )
 
 
 def _png_uri(image: Image.Image) -> str:

@@ -78,6 +78,8 @@ class Headline(Record):
     metrics: Metrics
     calibration: CalibrationVerdict
     scored_cases: int
+    nothing_found: int = 0
+    """Exams in which no lesion was found. They count in the ranking, and not in the calibration."""
     resamples: int
     undefined: list[str]
 

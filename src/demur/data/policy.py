@@ -129,6 +129,15 @@ class Policy(Strict):
     def tiers(self) -> dict[TierName, Tier]:
         return {"rule_out": self.rule_out, "rule_in": self.rule_in}
 
+    def without(self, because: ClosedBecause | None, *names: TierName) -> "Policy":
+        """With those tiers closed."""
+        shut = {"threshold": None, "lower_bound": None, "closed_because": because, "in_tier": 0, "errors": 0}
+        return self.model_copy(update={str(name): self.tiers[name].model_copy(update=shut) for name in names})
+
+    def within(self, deployed: "Policy") -> "Policy":
+        """A fold's policy, less any tier that it opened by luck and that the `deployed` one has closed."""
+        return self.without(None, *(name for name, tier in deployed.tiers.items() if not tier.is_open))
+
     @property
     def backing(self) -> Evidence:
         """The evidence behind whatever bounds there are."""

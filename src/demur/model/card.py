@@ -119,9 +119,7 @@ class Certificate(Strict):
 
     def without(self, because: ClosedBecause, *names: TierName) -> "Certificate":
         """With those tiers closed."""
-        shut = {"threshold": None, "lower_bound": None, "closed_because": because, "in_tier": 0, "errors": 0}
-        tiers = {str(name): self.policy.tiers[name].model_copy(update=shut) for name in names}
-        return self.model_copy(update={"policy": self.policy.model_copy(update=tiers)})
+        return self.model_copy(update={"policy": self.policy.without(because, *names)})
 
     def closed(self) -> "Certificate":
         """Out of force, with no threshold left in it."""

@@ -42,6 +42,8 @@ class Region(NamedTuple):
     view: View | None = None
     tiles: tuple[int, ...] = (0, 0, 0)
     """How many of a slide's are scored, blurred and marked with pen."""
+    nothing_found: bool = False
+    """Its frames show no lesion, so the case has the lowest rank in place of a probability."""
 
     @property
     def image(self) -> str:
@@ -82,6 +84,10 @@ class Measured(PerCase):
         """Of each case's deciding lesion, and NaN where that is unknown."""
         return np.array([np.nan if own is None else own.size_mm for own in self.region])
 
+    @property
+    def nothing_found(self) -> Bools:
+        return np.array([own is not None and own.nothing_found for own in self.region], dtype=bool)
+
     def stopped_by(self, cutoff: float | None) -> Words:
         """The first reason that sends each case to review whatever its probability, or an empty string."""
         leeway = np.where(self.withheld == "no_lesion_found", NO_LESION_LEEWAY, 1)
@@ -110,6 +116,7 @@ class Decisions(PerCase):
     reason: Words
     region: Words
     size_mm: Floats
+    nothing_found: Bools
     lesions: Words
     """Where a case has several: each one's box and own answer, as JSON."""
 
@@ -136,7 +143,7 @@ def _region(case: ScoredCase, place: int) -> Region:
     view, confidence = instance.view, instance.confidence if case.boxes == "found" else np.nan
     tiles = tuple(map(sum, zip((0, 0, 0), *(own.tiles for own in case.check.views), strict=True)))
     if case.no_lesion or not (view and instance.check):
-        return Region("none", confidence=confidence, tiles=tiles)
+        return Region("none", confidence=confidence, tiles=tiles, nothing_found=case.nothing_found)
     of_lesion = (own.check for own in case.instances if own.lesion == instance.lesion)
     size = max((own.size_mm for own in of_lesion if own and own.size_mm), default=np.nan)
     if case.boxes == "found":
@@ -171,7 +178,7 @@ class Calibration:
 
     def _aggregate(self, case: ScoredCase) -> Aggregate:
         logits = self._instance_logits(case)
-        if case.parts and case.no_lesion == "no_lesion_found":
+        if case.nothing_found:
             is_positive = np.isin(np.arange(logits.shape[2]), self.positive)
             return Aggregate(np.broadcast_to((is_positive - 0.5) * _NOTHING_FOUND, logits.shape[1:]), 0)
         if not np.isfinite(logits).all():
@@ -275,6 +282,7 @@ class Decider:
             reason=reason,
             region=cases.region,
             size_mm=cases.size_mm,
+            nothing_found=cases.nothing_found,
             lesions=np.array(list(map(self._each_lesion, cases.region, cases.withheld)), dtype=object),
         )
 

@@ -216,6 +216,8 @@ class Predictor:
                     f"This model has no certificate for {certificate.scope}, so those get a probability and go to "
                     f"review. Its certificates are for {covered}. {way_on}."
                 )
+        if any(case.nothing_found for case in decidable):
+            notices.append("Where no frame shows a lesion, there is no probability, and the case ranks lowest.")
         return notices
 
     def read(

@@ -104,6 +104,11 @@ class ScoredCase:
         return "cine" if self.check.middle_frame else "image"
 
     @property
+    def nothing_found(self) -> bool:
+        """An exam or a cine with no lesion in any frame. Unlike such an image, it may get a tier."""
+        return bool(self.parts) and self.no_lesion == "no_lesion_found"
+
+    @property
     def kind(self) -> tuple[Unit, Boxes]:
         return self.unit, self.boxes
 

@@ -37,7 +37,17 @@ def _box_columns(decisions: Decisions) -> dict[str, NDArray[Any]]:
     }
 
 
+def _estimates_only(decisions: Decisions) -> Decisions:
+    """A case in which nothing was found has a lowest rank, which must not pass for a probability."""
+    figures = "probability", "by_class", "members", "mutual_information", "variance", "entropy"
+    shown = {name: getattr(decisions, name).copy() for name in figures}
+    for values in shown.values():
+        values[decisions.nothing_found] = np.nan
+    return replace(decisions, **shown, predicted_class=np.where(decisions.nothing_found, "", decisions.predicted_class))
+
+
 def answer_columns(decisions: Decisions, card: ModelCard) -> dict[str, NDArray[Any]]:
+    decisions = _estimates_only(decisions)
     columns: dict[str, NDArray[Any]] = {
         "probability": decisions.probability,
         "predicted_class": decisions.predicted_class,
@@ -100,6 +110,8 @@ def _table(
     if fold is not None:
         front["fold"] = fold
     table = pd.concat([front, pd.DataFrame(answer_columns(decisions, card))], axis=1)
+    if card.finds_lesions:
+        table["ranked_lowest"] = decisions.nothing_found.astype(int)
     if len(card.classes) > 2:
         table["class"] = cases.label
     return table

@@ -65,6 +65,8 @@ def metrics_table(columns: Mapping[str, Headline]) -> Table:
         f"With 95% intervals from {results[0].resamples:,} bootstrap resamples of patients. ECE is of the "
         f"{results[0].calibration.ece_variant}; its interval allows for its upward bias."
     )
+    if lowest := results[0].nothing_found:
+        caption += f" Cases with no lesion found ({lowest:,}) rank lowest, and are left out of the calibration."
     return Table(caption, ["Metric", "How to read it", *columns], rows, 2)
 
 
@@ -82,13 +84,13 @@ def performance_section(
     if defined:
         caption = "The closer a curve runs to the top, the better the model ranks positives above negatives."
         blocks.append(Chart("roc_and_precision", caption, partial(figures.roc_and_precision, scored, found.metrics)))
-    if len(scored):
-        kept = {title: probability[cases.has_score] for title, probability in curves.items()}
+    if (estimated := cases.has_estimate).any():
+        kept = {title: probability[estimated] for title, probability in curves.items()}
         caption = (
             "Points on the diagonal mean that probabilities match what happened. Bars are 95% intervals over cases; "
             "the grey numbers count them."
         )
-        blocks.append(Chart("reliability", caption, partial(figures.reliability, scored.label, kept)))
+        blocks.append(Chart("reliability", caption, partial(figures.reliability, cases.label[estimated], kept)))
         caption = "Where each outcome's probabilities fall. Cases between the two thresholds go to review."
         blocks.append(Chart("risk_distribution", caption, partial(figures.risk_distribution, scored, policy)))
     if defined:
@@ -159,9 +161,11 @@ def _rates_table(caption: str, columns: Mapping[str, Rates]) -> Table:
     return Table(caption, ["", *columns], rows)
 
 
-def outcome_blocks(found: Performance, terms: Terms, beside: Mapping[str, Performance]) -> list[Block]:
+def outcome_blocks(
+    found: Performance, terms: Terms, beside: Mapping[str, Performance], title: str = "Here"
+) -> list[Block]:
     """A table counts cases or patients, never both."""
-    tiers, results = found.triage.tiers, {"Here": found, **beside}
+    tiers, results = found.triage.tiers, {title: found, **beside}
     each_is_a_patient = all(own.triage.by_patient.decided.of == own.cases for own in results.values())
     rows = [
         [

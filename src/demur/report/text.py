@@ -60,7 +60,7 @@ _EVIDENCE = {
     "empirical": "Empirical: the thresholds met their targets on these cases, and no confidence bound backs them.",
 }
 BIOPSIED = "that current care biopsies"
-LABELLED_ALIKE = "This covers only cases that get a label as these did: if only biopsied lesions had one, only those."
+LABELLED_ALIKE = "If only biopsied lesions were labelled, the guarantee covers only lesions that would be biopsied."
 
 
 def number(value: float | None, digits: int = 3) -> str:

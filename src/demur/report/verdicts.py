@@ -110,9 +110,6 @@ def policy_verdicts(found: Thresholds, triage: Triage, how: str) -> list[Verdict
         in_tier = rates.share_in(name)
         if tier.threshold is None:
             verdicts.append(Verdict("closed", " ".join(found.closed[name])))
-            if in_tier.count:
-                text = f"The {share(in_tier.value)} of cases that it took there will go to review."
-                verdicts.append(Verdict("closed", f"It did open in some folds. {text}"))
             continue
         text = open_tier_sentence(name, tier, found.policy)
         if in_tier.count:

@@ -17,7 +17,7 @@ so that the planner's simulated sites go through the very code that certifies a 
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -215,6 +215,11 @@ class Answers(PerCase):
     score: Floats
     positive: Bools
     negative: Bools
+    nothing_found: Bools = field(default_factory=lambda: np.zeros(0, dtype=bool), kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not len(self.nothing_found):
+            object.__setattr__(self, "nothing_found", np.zeros(len(self.score), dtype=bool))
 
     @property
     def known(self) -> Bools:
@@ -261,10 +266,13 @@ def fit_planned(answers: Answers, strata: Strata | None, settings: PolicySetting
     """`strata` is None for a plain random sample. Either way, a missing label counts against its tier."""
     answers = answers[np.argsort(answers.score, kind="stable")]
     known, log_odds = answers.known, logit(answers.score)
-    cases = replace(Scored.of_patients(answers.positive, answers.score), unknown=~known)
+    cases = replace(
+        Scored.of_patients(answers.positive, answers.score), unknown=~known, nothing_found=answers.nothing_found
+    )
     if strata is None:
         return fit_site(cases, log_odds, settings.model_copy(update={"kind": "certified"}), evidence)
-    site_map = fit_site_map(answers.positive[known], log_odds[known], answers.weights(strata)[known])
+    mapped = known & ~answers.nothing_found
+    site_map = fit_site_map(answers.positive[mapped], log_odds[mapped], answers.weights(strata)[mapped])
     out, into = (_chosen_tier(answers, strata, goal, site_map) for goal in settings.goals.values())
     policy = Policy(
         kind="certified",

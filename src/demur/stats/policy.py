@@ -41,11 +41,15 @@ class WithSizes(WithLabels):
     """Cases with the size of the lesion that decides each. It is NaN where unknown, as it is by default."""
 
     size_mm: Floats = field(default_factory=lambda: np.zeros(0), kw_only=True)
+    nothing_found: Bools = field(default_factory=lambda: np.zeros(0, dtype=bool), kw_only=True)
+    """An exam with no lesion. Its probability is only the lowest rank, so it says nothing of the calibration."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not len(self.size_mm):
             object.__setattr__(self, "size_mm", np.full(len(self.label), np.nan))
+        if not len(self.nothing_found):
+            object.__setattr__(self, "nothing_found", np.zeros(len(self.label), dtype=bool))
 
 
 @dataclass(frozen=True)
@@ -275,7 +279,7 @@ def fit_site(cases: Scored, log_odds: Floats, settings: PolicySettings, evidence
 
     The map comes from the labelled cases that the policy will act on: junk that a gate stops must not bend it.
     """
-    passed = ~cases.stopped & ~cases.unknown
+    passed = ~cases.stopped & ~cases.unknown & ~cases.nothing_found
     site_map = fit_site_map(cases.label[passed], log_odds[passed])
     return SiteFit(site_map, fit_policy(cases, settings, evidence, even_odds(site_map), site_map=site_map))
 

@@ -66,6 +66,10 @@ class Fitted:
         calibration = replace(self.decider.calibration, covariates=None)
         return replace(self, decider=replace(self.decider, calibration=calibration))
 
+    def within(self, final: "Fitted") -> "Fitted":
+        """So that out-of-fold figures count no tier that the saved model never gives."""
+        return replace(self, decider=replace(self.decider, policy=self.decider.policy.within(final.decider.policy)))
+
     def decide(self, cases: Ints) -> Decisions:
         return self.decider.decide(self.measure([self.scores[case] for case in cases]))
 
@@ -290,7 +294,8 @@ def cross_validate(
         limit = cutoffs[number] if recipe.policy.familiarity_gate else None
         decider = Decider(cases.classes, calibration, limit, policy)
         fitted.append(Fitted(part, jobs, distance, cutoffs[number], decider, basis, seen[number]))
-    return CrossValidation(cases, fitted[:-1], fitted[-1])
+    *folds, final = fitted
+    return CrossValidation(cases, [fold.within(final) for fold in folds], final)
 
 
 def train_members(trainer: Trainer, studies: Sequence[Sequence[Partition]]) -> list[list[HeldOut]]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import Field
 
-from demur.apps.web import shown_answer
 from demur.apps.workbench.cases import FrozenRecord
 from demur.data.boxes import Box
 from demur.data.case import UNUSABLE, View, image_cases
@@ -16,7 +15,7 @@ from demur.model.decide import Decider
 from demur.model.exams import joined_case
 from demur.model.predictor import Predictor
 from demur.model.scoring import ScoredCase
-from demur.model.table import Answer
+from demur.model.table import Answer, answer_for
 
 _ESTIMATES = ("probability", "predicted_class", "member_", "mutual_information", "variance", "entropy", "lesions")
 
@@ -91,7 +90,7 @@ def _fault(case: ScoredCase) -> str:
 
 def _answer(predictor: Predictor, views: Sequence[View], case: ScoredCase) -> Answer:
     """Its tier may be provisional, so it is never sent."""
-    answer, certificate = shown_answer(predictor, views, case, ""), tested_certificate(predictor, *case.kind)
+    answer, certificate = answer_for(predictor, views, case, ""), tested_certificate(predictor, *case.kind)
     provisional = certificate.in_force and not predictor.certificate_for(*case.kind).in_force
     if provisional:
         tested = Decider.of(predictor.card, certificate).decide(predictor.measure([case], certificate))

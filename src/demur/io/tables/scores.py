@@ -21,7 +21,19 @@ from demur.io.tables.patient_ids import read_identifiers
 from demur.io.tables.table import TextTable, read_table
 from demur.progress import Notices
 
-_ROLES = ("label", "probability", "member_", "id", "image", "patient", "group", "fold", "split", "reason")
+_ROLES = (
+    "label",
+    "probability",
+    "member_",
+    "id",
+    "image",
+    "patient",
+    "group",
+    "fold",
+    "split",
+    "reason",
+    "ranked_lowest",
+)
 _UNSCORED = ("blank", "unreadable")
 _REPEAT_NUMBER = re.compile(r"(?<=.)#\d+$")
 _Values = NDArray[np.float64]
@@ -31,7 +43,8 @@ _Values = NDArray[np.float64]
 class ScoreTable:
     """Cases in key order. `cases` has the text columns id, label, patient, fold, reason and site.
 
-    Unscored cases carry NaN. A case with an empty label stays, and is among the `problems` too.
+    Its column ranked_lowest marks demur's exams with no lesion, which get the lowest score. Other unscored cases
+    carry NaN. A case with an empty label stays, and is among the `problems` too.
     """
 
     cases: pd.DataFrame
@@ -138,6 +151,9 @@ def read_scores(
     cases["patient"] = pd.Series(given.patients, dtype=object)
     cases["id"] = [name or f"row {number}" for name, number in zip(given.ids, table.rows, strict=True)]
     cases["label"] = unify(table.text("label"), options.label_map)
+    cases["ranked_lowest"] = np.isnan(score) & (pd.to_numeric(table.text("ranked_lowest"), errors="coerce") == 1)
+    for values in [score] if members is None else [score, members]:
+        values[cases.ranked_lowest] = np.nanmin(values, initial=0)
     rows, problems = _rows_to_use(table, cases, score, options.split)
     cases["site"], notes = "", Notices(quiet=True)
     if site:

@@ -75,7 +75,7 @@ class Triaged(WithSizes):
             independent=cases.patients.independent,
             probability=decisions.probability,
             log_odds=logit(decisions.probability),
-            ranking=decisions.probability,
+            ranking=np.where(decisions.nothing_found, 0, decisions.probability),
             mutual_information=decisions.mutual_information,
             variance=decisions.variance,
             stopped_by=decisions.stopped_by,
@@ -84,10 +84,12 @@ class Triaged(WithSizes):
             unblinded=np.zeros(len(cases), dtype=bool),
             unknown=cases.unlabelled,
             size_mm=decisions.size_mm,
+            nothing_found=decisions.nothing_found,
         )
 
     def with_probability(self, probability: Floats) -> "Triaged":
-        return replace(self, probability=probability, log_odds=logit(probability), ranking=probability)
+        ranking = np.where(self.nothing_found, 0, probability)
+        return replace(self, probability=probability, log_odds=logit(probability), ranking=ranking)
 
     @property
     def has_score(self) -> Bools:
@@ -97,6 +99,11 @@ class Triaged(WithSizes):
     def scored(self) -> "Triaged":
         """The cases that have both a score and a known label."""
         return (self if self.has_score.all() else self[self.has_score]).labelled
+
+    @property
+    def has_estimate(self) -> Bools:
+        """The cases that the calibration is judged on."""
+        return self.has_score & ~self.nothing_found & ~self.unknown
 
     @property
     def units(self) -> "Triaged":
@@ -117,6 +124,7 @@ class Triaged(WithSizes):
             self.independent,
             unknown=unknown,
             size_mm=self.size_mm,
+            nothing_found=self.nothing_found,
             patient=counted_patients(self.patient, self.attributed, self.stopped_by),
         )
 
@@ -177,19 +185,21 @@ def headline(cases: Triaged) -> Headline:
     cases, estimates = cases.scored, dict.fromkeys(Metrics.model_fields, _UNDEFINED)
     if len(cases):
         estimates |= metrics.discrimination(cases.label, cases.ranking, cases.patient)
-        estimates |= metrics.calibration(cases.label, cases.probability, cases.log_odds, cases.patient)
+    if len(estimated := cases[cases.has_estimate]):
+        estimates |= metrics.calibration(estimated.label, estimated.probability, estimated.log_odds, estimated.patient)
     found = Metrics(**{name: Interval.of_estimate(estimate) for name, estimate in estimates.items()})
-    prevalence = float(cases.label.mean()) if len(cases) else np.nan
+    prevalence = float(estimated.label.mean()) if len(estimated) else np.nan
     calibration = CalibrationVerdict(
         verdict=calibration_standing(found),
         ece_variant=ECE_VARIANT,
-        ece_floor=ece_floor(cases.probability) if len(cases) else None,
+        ece_floor=ece_floor(estimated.probability) if len(estimated) else None,
         brier_of_prevalence=prevalence * (1 - prevalence),
     )
     return Headline(
         metrics=found,
         calibration=calibration,
         scored_cases=len(cases),
+        nothing_found=int(cases.nothing_found.sum()),
         resamples=resample_count(len(cases)),
         undefined=_why_undefined(cases, found),
     )

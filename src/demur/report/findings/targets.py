@@ -321,13 +321,8 @@ class SiteStudy:
                 probability[test] = expit(log_odds[test])
             own = cases[test]
             tier[test], reason[test] = assign(
-                fit.policy, own.probability, own.mutual_information, own.stopped_by, own.size_mm
+                fit.policy.within(self.fit.policy), own.probability, own.mutual_information, own.stopped_by, own.size_mm
             )
-        for name in (name for name, own in self.fit.policy.tiers.items() if not own.is_open):
-            # A tier that opened by luck in one fold is closed in the policy that will be used.
-            reason[tier == name], tier[tier == name] = "tier_closed", "review"
-        if not self.fit.policy.rule_in.is_open:
-            reason[reason == "too_small"] = "tier_closed"
         return replace(cases, probability=probability, log_odds=log_odds, tier=tier, reason=reason)
 
 

@@ -127,7 +127,9 @@ def _cross_fitted_table(site: ScoredCohort, card: ModelCard, renewal: _Renewal, 
     order = np.argsort(np.concatenate([np.flatnonzero(test) for test, _ in study.folds]))
     decisions = replace(Decisions.joined(by_fold)[order], tier=adapted.tier, reason=adapted.reason)
     table, before = table_in_input_order(site.cases, decisions, card, study.fold), frozen[site.cases.input_order]
-    return table.assign(frozen_probability=before.probability, frozen_tier=before.tier)
+    return table.assign(
+        frozen_probability=np.where(before.nothing_found, np.nan, before.probability), frozen_tier=before.tier
+    )
 
 
 def _evidence(site: ScoredCohort, request: _Request) -> Evidence:
@@ -177,7 +179,7 @@ def _from_a_plan(site: ScoredCohort, plan: Plan, request: _Request) -> Result:
     settings = planned_settings(plan, options.overrides, notices)
     as_planned = plan.known_to_be_new and is_on_the_ladder(settings, plan.settings)
     evidence = site_evidence(plan.source, as_planned, plan.independent or options.independent, notices)
-    study = PlannedStudy.of(plan, site.cases, places, settings, evidence)
+    study = PlannedStudy.of(plan, site, places, settings, evidence)
     scope = plan.scope or site.scope
     before = site.card.certificate_for(scope.unit, scope.boxes, scope.arithmetic)
     certificate = study.certificate(before, scope, request.parent.id, site.cases.fingerprints)

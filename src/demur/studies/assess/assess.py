@@ -55,6 +55,7 @@ def as_given(scores: ScoreTable, positive: list[str]) -> Triaged:
         reason=stopped_by,
         unblinded=unblinded(scores.extra),
         unknown=(cases.label == "").to_numpy(),
+        nothing_found=cases.ranked_lowest.to_numpy(),
     )
 
 
@@ -117,6 +118,10 @@ def _table(scores: ScoreTable, given: Triaged, recalibrated: Triaged) -> pd.Data
         reason=given.reason,
         recalibrated_probability=recalibrated.probability,
     )
+    if given.nothing_found.any():
+        table.loc[given.nothing_found, "probability":"entropy"] = np.nan
+        table.loc[given.nothing_found, "recalibrated_probability"] = np.nan
+        table["ranked_lowest"] = given.nothing_found.astype(int)
     if np.isfinite(given.size_mm).any():
         table["size_mm"] = given.size_mm
     if scores.cases.site.any():

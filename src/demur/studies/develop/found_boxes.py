@@ -81,7 +81,8 @@ def found_sections(
     by_site = (_localisation_row(f"{name}, left out", own) for name, own in found.localisation_by_site.items())
     blocks: list[Block] = [
         "Every given box was hidden, and each case got its box from a network that was trained outside its fold. "
-        "Found boxes have their own calibration, gate and thresholds, so these bounds cover that network's errors.",
+        "Found boxes have their own calibration, gate and thresholds, so these bounds cover that network's errors. "
+        "Sections that do not name found boxes are of given boxes.",
         Table(
             "Against the given boxes. IoU is the area that two boxes share, over the area that they cover.",
             [
@@ -93,7 +94,7 @@ def found_sections(
             [_localisation_row("Out of fold", found.localisation), *by_site],
         ),
         metrics_table({"Found boxes": found, "Given boxes": given}),
-        *outcome_blocks(found, terms, {"Given boxes": given}),
+        *outcome_blocks(found, terms, {"Given boxes": given}, "Found boxes"),
         *evidence_blocks(found.policy),
     ]
     if empty := found.empty_frames:

@@ -11,6 +11,7 @@ from PIL import Image
 from demur.data.performance import Headline, Number, Performance, PolicyRates, Record
 from demur.data.policy import PolicySettings
 from demur.data.recipe import Recipe
+from demur.errors import option
 from demur.model.card import ModelCard, Unit
 from demur.report import figures
 from demur.report.comparison_verdicts import comparison_verdicts
@@ -247,9 +248,11 @@ def _found_box_verdicts(found: FoundBoxes | None, unit: Unit) -> list[Verdict]:
         if unit in WHOLE:
             covered = ". The certificate counts such stray boxes, and the lesions that are missed, in these cases."
         on_empty = Verdict("info", boxed + covered)
-    calibration = calibration_verdict(found)
+    calibration, caveat = calibration_verdict(found), ""
+    if not empty and unit not in WHOLE and found.policy.rule_in.is_open:
+        caveat = f"The model rules a frame in only with {option('each_has_lesion', True)}."
     own = [
-        _headline(found),
+        _headline(found, caveat),
         *site_verdicts(found.sites)[:-1],
         Verdict("info", finding),
         *policy_verdicts(found, found.triage, "out of fold"),

@@ -40,7 +40,8 @@ def _mistakes(
         view, case = regions[row].placed(cohort.views[row][0]), cohort.cases.iloc[row]
         if shown := run.crop_to_show(view, crop):
             tier = getattr(predictor.card.wording, cases.tier[row])
-            caption = f"{case.id}: {case.label}, p = {cases.probability[row]:.2f}. {tier}."
+            answer = "no lesion found" if cases.nothing_found[row] else f"p = {cases.probability[row]:.2f}"
+            caption = f"{case.id}: {case.label}, {answer}. {tier}."
             pictures.append((shown, caption))
     return pictures
 

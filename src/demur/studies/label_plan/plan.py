@@ -233,13 +233,13 @@ def _first_round(scored: ScoredCohort, cases_read: int, options: PlanOptions, ru
     return run.publish(found, planning_report(found, card), card=card)
 
 
-def _labelled_so_far(scored: ScoredCohort, source: CohortSource, options: PlanOptions, run: Run) -> CheckedCohort:
+def _labelled_so_far(scored: ScoredCohort, source: CohortSource, options: PlanOptions, run: Run) -> ScoredCohort:
     """A plan wrote this list, so the options for the pool's own columns and folders do not apply."""
     as_written = replace(options, split=None, columns=None, image_dir=None, mask_dir=None, class_level=None)
     cohort = scored.predictor.read([source], as_written, run.notices, positive=[])
     run.output.spare(cohort.files)
     outcome = cohort_outcome(cohort, scored.card, PositiveOptions())
-    return score_cohort(scored.predictor, cohort, outcome, options.cache, run.notices).cases
+    return score_cohort(scored.predictor, cohort, outcome, options.cache, run.notices)
 
 
 def _with_labels(table: pd.DataFrame, made: Plan, labelled: CheckedCohort, places: Ints) -> pd.DataFrame:
@@ -271,14 +271,14 @@ def _further_round(scored: ScoredCohort, before: Plan, source: CohortSource, opt
     pool = _Pool.of(scored, before.gate)
     _check_can_continue(before, pool, options)
     labelled = _labelled_so_far(scored, source, options, run)
-    places = places_in_plan(labelled, before)
+    places = places_in_plan(labelled.cases, before)
     so_far = PlannedStudy.of(before, labelled, places, before.settings, "exact")
     place_of = {content: place for place, content in enumerate(pool.contents)}
     drawn = np.array([place_of[case.content] for case in before.cases])
     new, last = pool.planner.draw_more(before.rounds, drawn, options.labels, before.settings)
     grown = {"earlier": before.rounds, "strata": last.strata, "cases": [*before.cases, *pool.planned_cases(new)]}
     made = before.model_copy(update=grown).as_stored()
-    table = _with_labels(pool.to_label(np.concatenate([drawn, new]), made, options, run), made, labelled, places)
+    table = _with_labels(pool.to_label(np.concatenate([drawn, new]), made, options, run), made, labelled.cases, places)
     found = FurtherRound(
         model=scored.predictor.id,
         cohort=before.source.name,

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from demur.data.checked import CheckedCohort
 from demur.data.policy import Evidence, Policy, PolicySettings, TierName
 from demur.data.settings import Overrides
 from demur.errors import InputError, flag, option
@@ -36,7 +35,7 @@ from demur.studies.label_plan.next_step import (
     from_chosen_labels,
 )
 from demur.studies.label_plan.stored import Plan
-from demur.studies.scored import renewed
+from demur.studies.scored import ScoredCohort, renewed
 from demur.studies.study import changed_policy, unblinded
 
 _FUTURES = 100
@@ -82,13 +81,15 @@ class PlannedStudy:
 
     @classmethod
     def of(
-        cls, plan: Plan, cases: CheckedCohort, places: Ints, settings: PolicySettings, evidence: Evidence
+        cls, plan: Plan, scored: ScoredCohort, places: Ints, settings: PolicySettings, evidence: Evidence
     ) -> "PlannedStudy":
         """`places` has each case's place in the plan. A row that is gone has no label."""
-        positive, negative = np.zeros((2, len(plan.cases)), dtype=bool)
+        cases, (positive, negative, nothing_found) = scored.cases, np.zeros((3, len(plan.cases)), dtype=bool)
         known = ~cases.unlabelled & ~unblinded(cases.cohort.extra)
         positive[places], negative[places] = cases.label & known, ~cases.label & known
-        answers = Answers(np.array([case.score for case in plan.cases]), positive, negative)
+        nothing_found[places] = [case.nothing_found for case in scored.scores]
+        score = np.array([case.score for case in plan.cases])
+        answers = Answers(score, positive, negative, nothing_found=nothing_found)
         if not answers.known.any():
             raise InputError("No label was given blind, so none can count toward a bound.")
         fit = fit_rounds(answers, plan.rounds, settings, plan.settings, evidence)
