@@ -92,7 +92,7 @@ def performance_section(
         )
         blocks.append(Chart("reliability", caption, partial(figures.reliability, cases.label[estimated], kept)))
         caption = "Where each outcome's probabilities fall. Cases between the two thresholds go to review."
-        blocks.append(Chart("risk_distribution", caption, partial(figures.risk_distribution, scored, policy)))
+        blocks.append(Chart("risk_distribution", caption, partial(figures.risk_distribution, cases[estimated], policy)))
     if defined:
         caption = "Decision curve: the model is of use at the risks where its line is above both others."
         blocks.append(Chart("decision_curve", caption, partial(figures.decision_curve, scored)))

@@ -97,8 +97,9 @@ class Triaged(WithSizes):
 
     @property
     def scored(self) -> "Triaged":
-        """The cases that have both a score and a known label."""
-        return (self if self.has_score.all() else self[self.has_score]).labelled
+        """The cases that have both a score and a known label. Those with nothing found count as a risk of 0."""
+        cases = (self if self.has_score.all() else self[self.has_score]).labelled
+        return replace(cases, probability=np.where(cases.nothing_found, 0, cases.probability))
 
     @property
     def has_estimate(self) -> Bools:
