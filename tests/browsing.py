@@ -1,18 +1,27 @@
 """Headless Chromium, and the steps that the page's tests share."""
 
+import os
 import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from servers import wait_until
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
-expect.set_options(timeout=30_000)
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 IN_A_BROWSER = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")]
 EDGES = ["xmin", "ymin", "xmax", "ymax"]
 MARKUP = "=<img src=x onerror=alert(1)>.png"
+LAG_MS = int(os.environ.get("DEMUR_LAG_MS", "0"))
+# Holds up each request and each answer by a random time, mostly short, so that they overtake each other.
+LAGGING_FETCH = """{
+    const [send, lag] = [fetch, () => new Promise((resume) => setTimeout(resume, %d * Math.random() ** 3))];
+    window.fetch = (...request) => lag().then(() => send(...request)).finally(lag);
+}"""
 
 
 def browsers():
@@ -26,9 +35,12 @@ def pages(browser):
 
     def open_page(server, fragment="", reader=None, blind=False, context=None, **window):
         page, own = (context or browser.new_context(**window)).new_page(), (server.address, "data:", "blob:")
+        page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", faults.append)
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
+        if LAG_MS:
+            page.add_init_script(LAGGING_FETCH % LAG_MS)
         page.goto(server.printed + fragment)
         expect(page.locator("nav a[aria-current]")).to_be_visible()
         if reader:
@@ -56,6 +68,18 @@ def go_to(page, name):
 def saved(page, keys=""):
     page.keyboard.type(keys)
     expect(page.locator("#saved")).to_have_text("Saved")
+
+
+def holding(page, address):
+    """The list that such requests join from now on. Each waits until it is continued."""
+    held = []
+    page.route(address, lambda route: held.append(route))
+    return held
+
+
+def wait_in(page, condition):
+    """Playwright hands over a page's events only while it is being called."""
+    wait_until(lambda: page.wait_for_timeout(1) or condition())
 
 
 def noted(page, note):

@@ -52,6 +52,10 @@ class Server:
     def get(self, path, **query):
         return self.client.get(path, params=query).raise_for_status().json()
 
+    def wait_for_triage(self):
+        """A case is drawn again when its answer comes, which can take a button from under a test's click."""
+        wait_until(lambda: (counts := self.get("state")["counts"])["triaged"] + counts["failed"] == counts["entries"])
+
     def kill(self):
         self.process.kill()
         self.process.wait()

@@ -8,7 +8,22 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from browsing import EDGES, IN_A_BROWSER, downloaded, drag, drop, expect, exported, go_to, noted, press, saved, sign_in
+from browsing import (
+    EDGES,
+    IN_A_BROWSER,
+    downloaded,
+    drag,
+    drop,
+    expect,
+    exported,
+    go_to,
+    holding,
+    noted,
+    press,
+    saved,
+    sign_in,
+    wait_in,
+)
 from dicom_tools import ultrasound
 from helpers import empty_phantom
 from PIL import Image
@@ -33,6 +48,7 @@ def serve(finder_model, tmp_path):
             table = tmp_path / "cohort.csv"
         cohort = [] if table is None else ["--cohort", table]
         started.append(Server(model, "--workspace", tmp_path / f"work-{len(started)}", *cohort, *options))
+        started[-1].wait_for_triage()
         return started[-1]
 
     yield serve
@@ -138,7 +154,7 @@ def test_one_case_shows_every_lesion_gives_a_cines_reason_and_goes_dark_with_bli
     open_page(page, "Worklist")
     drop(page, cine)
     expect(page.locator("#list-tier")).to_contain_text(reason)
-    page.get_by_label("Blind", exact=True).check()
+    page.get_by_label("Blind", exact=True).click()
     expect(page.locator("#list-tier")).to_contain_text("Blind labelling")
     one_case = open_page(page, "One case")
     page.set_input_files("#case-file", tmp_path / "pair.png")
@@ -266,3 +282,18 @@ def test_a_pathology_table_is_previewed_and_joined(visit, serve, new_rows, empty
         ["malignant", "biopsy", ""],
         ["", "", "conflict"],
     ]
+
+
+def test_choices_made_while_a_preview_is_on_its_way_all_count(visit, serve, new_rows, tmp_path):
+    page = visit(serve(new_rows[:2].drop(columns="label")), reader="Ada")
+    results = {"MRN": new_rows.patient[:2], "Histology": ["Carcinoma", "Colloid"], "Source": "biopsy"}
+    pd.DataFrame(results).to_csv(tmp_path / "pathology.csv", index=False)
+    page.set_input_files("#join-file", tmp_path / "pathology.csv")
+    expect(page.get_by_role("dialog")).to_be_visible()
+    held = holding(page, "**/join")
+    page.get_by_label("Carcinoma").select_option("malignant")
+    page.get_by_label("Colloid").select_option("benign")
+    wait_in(page, lambda: len(held) == 2)
+    for request in held:
+        request.continue_()
+    expect(page.get_by_role("button", name="Label 2 cases")).to_be_enabled()

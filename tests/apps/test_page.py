@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from browsing import EDGES, IN_A_BROWSER, MARKUP, downloaded, drag, expect, press
+from browsing import EDGES, IN_A_BROWSER, MARKUP, downloaded, drag, expect, holding, press, wait_in
 from helpers import save, save_dicom, texture
 from servers import Server
 
@@ -98,12 +98,13 @@ def test_a_cine_by_keyboard_and_then_an_error(visit, server, tmp_path):
 
 def test_frames_follow_the_slider_and_a_box_belongs_to_the_frame_on_screen(visit, server, tmp_path):
     page = opened(visit(server), save_dicom(tmp_path / "cine", np.stack([texture(seed) for seed in range(9)])))
-    slider, held = page.locator(".frame:visible"), []
+    slider = page.locator(".frame:visible")
     slide = "(slider, frame) => { slider.value = frame; slider.dispatchEvent(new Event('input')); }"
     slider.evaluate(slide, 2)
     expect(page.locator("output:visible")).to_contain_text("2 (0 to 8)")
-    page.route("**/preview", lambda route: held.append(route))
+    held = holding(page, "**/preview")
     slider.fill("7")
+    wait_in(page, lambda: held)
     drag(page, [10, 10, 90, 80], (128, 96))
     held[0].continue_()
     assert json.loads(downloaded(page, "Download JSON"))["frame"] == 2

@@ -9,9 +9,23 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from browsing import EDGES, IN_A_BROWSER, MARKUP, drag, expect, exported, go_to, noted, press, saved, sign_in
+from browsing import (
+    EDGES,
+    IN_A_BROWSER,
+    MARKUP,
+    drag,
+    expect,
+    exported,
+    go_to,
+    holding,
+    noted,
+    press,
+    saved,
+    sign_in,
+    wait_in,
+)
 from helpers import ROOT, TINY, without_figures
-from servers import Server, wait_until
+from servers import Server
 
 import demur
 
@@ -38,6 +52,7 @@ def cohort(like_phantoms, tmp_path):
 @pytest.fixture
 def site(model, cohort, tmp_path):
     with Server(model.path, "--workspace", tmp_path / "work", "--cohort", cohort) as server:
+        server.wait_for_triage()
         yield server
 
 
@@ -101,7 +116,7 @@ def test_a_whole_sitting(visit, site, model, tmp_path):
 def test_keys_do_what_they_say(visit, site, tmp_path):
     page = visit(site, reader="Ada")
     page.get_by_label("Order").select_option("id")
-    expect(page.get_by_role("listbox").get_by_role("option").nth(2)).to_contain_text("c2")
+    expect(page.locator("#rows .name")).to_have_text([f"c{at}" for at in range(12)])
     go_to(page, "c0")
     press(page, "benign (0)")
     page.keyboard.press("ArrowDown")
@@ -113,6 +128,32 @@ def test_keys_do_what_they_say(visit, site, tmp_path):
     table = exported(page, tmp_path / "all.csv")
     assert table.label[table.label != ""].to_dict() == {"c0": "0", "c1": "1", "c2": "0"}
     assert table.label_withheld["c10"] == "removed"
+
+
+def test_keys_work_as_soon_as_a_case_is_open_and_its_picture_takes_no_focus(visit, site):
+    page = visit(site)
+    pictures = holding(page, "**/views/*")
+    sign_in(page, "Ada")
+    expect(page.locator("#place")).to_have_text("1 of 12")
+    page.keyboard.type("1")
+    page.get_by_label("Search").focus()
+    wait_in(page, lambda: pictures)
+    pictures[0].continue_()
+    expect(page.locator("#labels [aria-pressed=true]")).to_contain_text("malignant")
+    expect(page.get_by_label("Search")).to_be_focused()
+
+
+def test_a_blind_reader_sees_nothing_of_the_last_readers_list_while_their_own_loads(visit, site):
+    page = visit(site, reader="Ada")
+    expect(page.locator("#rows")).to_contain_text("%")
+    held = holding(page, "**/order?*")
+    press(page, "Ada")
+    sign_in(page, "Bo", blind=True)
+    wait_in(page, lambda: held)
+    assert page.locator("#rows").inner_text() == ""
+    page.unroute_all()
+    expect(page.locator("#rows .name")).to_have_count(12)
+    assert "%" not in page.locator("#rows").inner_text()
 
 
 def test_two_patients_files_of_one_name_and_two_tabs(visit, plain, rows, tmp_path):
@@ -209,7 +250,7 @@ def test_every_label_that_was_shown_as_saved_survives_a_kill(visit, site):
     )
     expect(page.locator("#place")).to_have_text("1 of 12")
     page.keyboard.type("1j" * 12)
-    wait_until(lambda: page.wait_for_timeout(1) or len(answered) >= 3)
+    wait_in(page, lambda: len(answered) >= 3)
     site.kill()
     expect(page.locator("#trouble")).to_be_visible()
     site.start()
@@ -301,7 +342,7 @@ def test_labels_in_words_do_not_conflict_with_a_model_whose_classes_are_numbers(
         server.model = model.path
         server.start()
         page = visit(server, reader="Ada")
-        expect(page.locator("#list")).to_be_focused()
+        expect(page.locator("#place")).to_have_text("1 of 1")
         saved(page, "1")
         expect(page.locator("#rows .label")).to_have_text("malignant (1)")
         assert exported(page, tmp_path / "all.csv").label.tolist() == ["1"]

@@ -54,6 +54,17 @@ export const post = (path, body = {}) => call(`page/${path}`, JSON.stringify(bod
 export const upload = (path, fields) => call(`page/${path}`, form(Object.entries(fields)));
 export const model = () => call("v1/model");
 
+let statesAsked = 0;
+let newest = { turn: 0 };
+
+// Answers can overtake each other. One that comes late gives way, as it may be from before a change of reader.
+export async function state() {
+  const turn = ++statesAsked;
+  const answer = await get("state");
+  if (turn > newest.turn) newest = { turn, answer };
+  return newest.answer;
+}
+
 // Puts each of the server's questions to the user, and sends the request again. Null if they cancel.
 export async function postAsking(path, body = {}, answers = {}) {
   try {

@@ -45,18 +45,18 @@ function table(title, header, rows) {
   );
 }
 
-// `change(settings)` asks for a new preview.
+// `change(settings)` asks for a new preview. Choices that are made before it comes add up.
 function choices(model, preview, source, change) {
   const { headers, columns, classes } = preview;
   const listed = (none, names, text = (name) => name) => [["", none], ...names.map((name) => [name, text(name)])];
   const ofColumns = Object.entries(ROLES).map(([role, title]) =>
     choice(title, listed("(no column)", headers), columns[role], (own) =>
-      change({ columns: { ...columns, [role]: own } }),
+      change({ columns: Object.assign(columns, { [role]: own }) }),
     ),
   );
   const known = listed("(no label)", model.classes, (name) => className(model, name));
   const ofResults = Object.entries(classes).map(([result, label]) =>
-    choice(result, known, label, (own) => change({ classes: { ...classes, [result]: own } })),
+    choice(result, known, label, (own) => change({ classes: Object.assign(classes, { [result]: own }) })),
   );
   const ofSource = choice("Source of other rows", listed("(choose)", model.label_sources), source, (own) =>
     change({ source: own }),

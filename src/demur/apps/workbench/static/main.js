@@ -28,7 +28,7 @@ function showTrouble(text) {
 
 async function pulse(worklist, oneCase, currentPage) {
   try {
-    const state = await api.get("state");
+    const state = await api.state();
     showTrouble(state.trouble);
     oneCase.keepUp(state);
     if (byId("welcome").hidden) await (currentPage() === "node" ? showNode() : worklist.keepUp(state));
@@ -55,7 +55,7 @@ async function openWorklist(model, stateCall) {
 }
 
 async function start() {
-  const stateCall = api.get("state");
+  const stateCall = api.state();
   stateCall.catch(() => {});
   const model = Object.assign(...(await Promise.all([api.model(), api.get("about")])));
   byId("model-name").textContent = `${model.name} (${model.id.slice(0, 8)})`;

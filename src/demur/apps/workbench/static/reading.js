@@ -40,6 +40,10 @@ export class Reading {
     window.addEventListener("beforeunload", (event) => this.#unsaved && event.preventDefault());
   }
 
+  get number() {
+    return this.#open?.number;
+  }
+
   get busy() {
     return this.viewer.stage.dragging;
   }
@@ -131,7 +135,7 @@ export class Reading {
   }
 
   // Changes go in the order in which they were made, each to the case that was open at the time.
-  #change(path, body = {}, number = this.#open?.number) {
+  #change(path, body = {}, number = this.number) {
     const open = this.#open;
     if (!open) return;
     this.#unsaved++;
@@ -146,7 +150,7 @@ export class Reading {
       const shown = await (body.image ? api.upload(`${route}?seen=${seen}`, body) : api.post(route, { ...body, seen }));
       this.failures.delete(open.number);
       await this.#take(open, shown);
-      if (this.#open?.number === open.number && this.#open !== open) this.open(open.number);
+      if (this.number === open.number && this.#open !== open) this.open(open.number);
     } catch (error) {
       this.failures.set(open.number, error.message);
       showError(`${open.shown?.details.id ?? "A case"}: ${error.message}`);

@@ -68,21 +68,29 @@ export class Worklist {
 
   async #begin() {
     const { show = "all", sort = this.state.has_node ? "newest" : "tier", place = null } = recalled();
-    this.reading.close("");
+    this.#empty();
     this.list.current = place;
     this.#touched = place !== null;
     byId("show").value = show;
     byId("sort").value = sort;
-    this.#show(await api.get("state"));
+    this.#show(await api.state());
     byId("worklist").hidden = false;
-    await this.#sort(true);
-    this.started = true;
     byId("list").focus();
+    this.started = true;
+    await this.#sort();
+  }
+
+  // The next reader may be blind, so nothing that was shown stays while their own list is on its way.
+  #empty() {
+    this.#sorting++;
+    this.list.setOrder([]);
+    this.reading.close("");
+    this.#showPlace();
   }
 
   async #changeReader() {
     this.started = false;
-    this.reading.close("");
+    this.#empty();
     await askForReader(this.state);
     await this.#begin();
   }
@@ -124,15 +132,13 @@ export class Worklist {
     if (turn !== this.#sorting) return;
     byId("resort").hidden = true;
     const kept = this.#touched && order.includes(this.list.current);
-    const rows = this.list.setOrder(order).catch(report);
+    const number = kept ? this.list.current : order[0];
+    this.list.setOrder(order).catch(report);
     if (!order.length) {
       this.list.select(null);
       this.reading.close(this.state.counts.entries ? "No case fits the search and the filter." : EMPTY);
-      byId("place").textContent = "";
-    } else if (reopen || !(kept || order[0] === this.list.current))
-      await this.#open(kept ? this.list.current : order[0]);
-    else this.#showPlace();
-    await rows;
+    } else if (reopen || number !== this.reading.number) this.#open(number);
+    this.#showPlace();
   }
 
   #showPlace() {
@@ -143,14 +149,14 @@ export class Worklist {
   #open(number) {
     this.list.select(number);
     this.#showPlace();
-    return this.reading.open(number);
+    this.reading.open(number);
   }
 
   #choose(number) {
     this.#touched = true;
     remember({ place: number });
     byId("worklist").classList.remove("listing");
-    if (number !== this.list.current) this.#open(number);
+    if (number !== this.reading.number) this.#open(number);
   }
 
   #step(by) {
@@ -181,7 +187,7 @@ export class Worklist {
     if (this.list.current !== null) remember({ place: this.list.current });
     // If this fails, the next pulse says so.
     api
-      .get("state")
+      .state()
       .then((state) => this.keepUp(state))
       .catch(() => {});
   }
@@ -204,7 +210,7 @@ export class Worklist {
     if (!blind && (await ask(warning, { "": "Stay blind", yes: "Show the answers" })) !== "yes")
       return this.#show(this.state);
     await api.post("reader", { blind });
-    this.#show(await api.get("state"));
+    this.#show(await api.state());
     return this.#sort(true);
   }
 
@@ -225,7 +231,8 @@ export class Worklist {
     await addFiles(files);
     remember({ place: null });
     this.#touched = false;
-    this.#show(await api.get("state"));
-    await this.#sort(true);
+    this.#show(await api.state());
+    await this.#sort();
+    await this.reading.refresh();
   }
 }
