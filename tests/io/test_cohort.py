@@ -76,6 +76,15 @@ def test_its_options_stay_and_new_ones_are_refused(tmp_path):
         read(cohort, split="a", mpp=0.5)
 
 
+@pytest.mark.parametrize(
+    ("patients", "counted"),
+    [([""] * 4, "no patient ids"), (["a", "a", "", ""], "1 patient and 2 cases with no patient")],
+)
+def test_an_exam_without_a_patient_id_is_not_counted_as_a_patient(tmp_path, patients, counted):
+    cohort = read(site(tmp_path / "north", patient=patients, exam=["E1", "E1", "E2", "E3"]))
+    assert f"4 cases, {counted}," in repr(cohort)
+
+
 def test_its_questions_stop_what_rests_on_labels(tmp_path):
     cohort = read(site(tmp_path / "north", patient=["ANONYMOUS"] * 4))
     assert "1 open question" in repr(cohort) and len(read(cohort)) == 4

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,13 +66,14 @@ def _classes_in_words(labels: Sequence[str], positive: Collection[str], known: C
 
 def counts_in_words(
     labels: Sequence[str],
-    patients: Sequence[object],
+    keys: Sequence[CaseKey],
+    identified: Marks,
     boxes: int | None,
     positive: Collection[str],
     known: Collection[str] = (),
 ) -> str:
-    """The numbers of cases, patients, boxes and classes. A case's patient is false where it has none."""
-    named, unnamed = len(set(filter(None, patients))), sum(not patient for patient in patients)
+    """The numbers of cases, patients, boxes and classes. An exam or a group without a patient id is no patient."""
+    named, unnamed = len({(key.source, key.patient) for key in compress(keys, identified)}), int((~identified).sum())
     who = amount(named, "patient") if named else "no patient ids"
     if named and unnamed:
         who += f" and {amount(unnamed, 'case')} with no patient"
@@ -126,9 +128,8 @@ class Cohort:
 
     def describe(self, positive: Collection[str] = (), known: Collection[str] = ()) -> str:
         """Its numbers of cases, patients and boxes, and of each class."""
-        patients = [(key.source, key.patient) if key.patient else None for key in self.keys]
         boxes = sum(view.box is not None for views in self.views for view in views)
-        return counts_in_words(self.cases.label.tolist(), patients, boxes, positive, known)
+        return counts_in_words(self.cases.label.tolist(), self.keys, self.identified, boxes, positive, known)
 
     def take(self, rows: Any) -> "Cohort":
         kept = np.arange(len(self))[rows]

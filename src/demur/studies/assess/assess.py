@@ -160,8 +160,8 @@ def assess(options: AssessOptions) -> Result:
         if least := settings.rule_in.min_size_mm:
             keep.append("size_mm")
         read, cohort, said = _read(tables, naming, reading, options.logits, keep, seed, names(options.positive))
-        patients, place = [own.patient and (own.source, own.patient) for own in read.keys], read.cases.site.to_numpy()
-        counts = counts_in_words(read.cases.label.tolist(), patients, None, names(options.positive))
+        place = read.cases.site.to_numpy()
+        counts = counts_in_words(read.cases.label.tolist(), read.keys, read.identified, None, names(options.positive))
         notices.tell(f"Read {cohort} as a table of scores: {counts}.")
         if place.any():
             notices.tell(sites_in_words(place.tolist()))
