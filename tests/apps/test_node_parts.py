@@ -141,10 +141,10 @@ def test_an_oversized_instance_and_an_idle_connection_are_cut_off(workspace, row
     node, caller = Node(workspace, NodeSettings("127.0.0.1", 0, "DEMUR")), AE()
     for sop_class in (uid.UltrasoundImageStorage, uid.UltrasoundMultiFrameImageStorage):
         caller.add_requested_context(sop_class, uid.ExplicitVRLittleEndian)
+    sent = [ultrasound(tmp_path / f"{at}.dcm", rows.image[:frames]) for at, frames in enumerate([1, 1, 3])]
     try:
         with socket.create_connection(("127.0.0.1", node.port), 60) as idle:
             association = caller.associate("127.0.0.1", node.port)
-            sent = [ultrasound(tmp_path / f"{at}.dcm", rows.image[:frames]) for at, frames in enumerate([1, 1, 3])]
             assert [association.send_c_store(file).get("Status") for file in sent] == [0, 0, None]
             assert idle.recv(1) in (b"", b"\x07")
         assert wait_until(lambda: node.state()["troubles"]) and node.state()["received"] == 2

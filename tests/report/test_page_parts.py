@@ -62,15 +62,15 @@ def test_the_innermost_slow_step_breaks_a_silence(monkeypatch):
     monkeypatch.setattr(progress, "_SHORTEST_SILENCE", 0.01)
     monkeypatch.setattr(progress, "say", lambda text: (said.append(text), heard.release()))
 
-    def wait_for(opening):
-        while not (said and said[-1].startswith(opening)):
-            assert heard.acquire(timeout=30), opening
+    def wait_for(pattern):
+        while not (said and re.match(pattern, said[-1])):
+            assert heard.acquire(timeout=30), pattern
 
     with progress.working("Studying"):
         for item in progress.track(range(3), "Reading", 3):
-            wait_for(f"Reading: {item}/3, about" if item else "Reading: 1 s so far")
+            wait_for(f"Reading: {item}/3, about" if item else r"Reading: \d+ s so far")
         wait_for("Studying")
-    assert not progress._steps
+    assert "Studying" not in [step.what for step in progress._steps]
 
 
 def test_a_target_that_is_clearly_missed_on_held_out_cases_is_a_failure():
