@@ -2,8 +2,10 @@
 
 import io
 import socket
+from contextlib import closing
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from dicom_tools import answered, ultrasound
 from pydicom import dcmread, uid
@@ -18,6 +20,7 @@ from demur.apps.dicom_node.outbox import Outbox
 from demur.apps.dicom_node.settings import Archive, Caller, NodeSettings
 from demur.apps.workbench.workspace import Workspace
 from demur.errors import InputError
+from demur.io.phantoms import write_empty_frames
 from demur.model.loaded import predictor_of
 
 
@@ -164,6 +167,23 @@ def test_the_alarm_waits_for_a_block_of_patients_and_rings_for_other_images(
     assert statuses == ["too_few", "holds", "fails"]
     words = watch.verdicts()[0].text
     assert "Most of their frames showed no lesion" in words and "Ask whether" in words and "unfamiliarity" not in words
+
+
+def test_exams_with_no_lesion_raise_no_alarm_where_the_reference_has_as_many(finder_model, new_rows, tmp_path):
+    empty = sorted(write_empty_frames(tmp_path / "empty", 50, seed=7).iterdir())
+    images = [own for pair in zip(new_rows.image[:50], empty, strict=True) for own in pair]
+    names = [f"P{at}" for at in range(100)]
+    files = [ultrasound(tmp_path / f"{name}.dcm", [image], name) for name, image in zip(names, images, strict=True)]
+    labels = [own for label in new_rows.label[:50] for own in (label, "benign")]
+    exams = pd.DataFrame({"image": files, "patient": names, "exam": names, "label": labels})
+    site = demur.adapt(finder_model, exams, tmp_path / "site", per="exam").out / "model"
+    monitored = demur.monitor(site, exams, tmp_path / "monitor", per="exam")
+    assert monitored.predictions.ranked_lowest.sum() > 40 and not monitored.findings["alarm"]
+    with closing(Workspace(predictor_of(demur.load(site)), tmp_path / "work")) as workspace:
+        for file in files:
+            receive(workspace, file)
+        triaged(workspace)
+        assert [own.status for own in DriftWatch(workspace).verdicts()] == ["holds", "info"]
 
 
 def test_an_image_that_comes_again_after_its_pixels_were_deleted_is_stored(workspace, rows, tmp_path):

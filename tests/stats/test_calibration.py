@@ -110,6 +110,15 @@ def test_alarm_rate(size, shift, lowest, highest):
     assert lowest <= np.mean([any(test.alarm for test in tests) for tests in trials]) <= highest
 
 
+@pytest.mark.parametrize("tie", [0.12345674, 0.123456749, 0.123456751])
+def test_tied_probabilities_raise_no_alarm_against_their_stored_selves(tie):
+    same = batch(np.random.default_rng(0), 500)
+    same.probability[:] = np.maximum(same.probability - 0.5, tie)
+    reference = drift.summarise(same, 0.5)
+    assert [test.effect for test in drift.drift_tests(reference, same)] == [0] * 5
+    assert drift.DriftDetector(reference).add(same) == []
+
+
 def test_em_recovers_a_changed_prevalence():
     rng = np.random.default_rng(0)
     feature = rng.normal(np.where(rng.random(20000) < 0.2, 1, -1))

@@ -66,6 +66,11 @@ class Batch(PerCase):
         return tiers | {"stopped": int(self.stopped.sum())}
 
 
+def _rounded(values: Floats) -> list[float]:
+    """The finite ones, to the digits that a reference is stored with."""
+    return [float(f"{value:.7g}") for value in values[np.isfinite(values)]]
+
+
 def summarise(
     batch: Batch, prevalence: float, probabilities: Floats | None = None, images: Sequence[int] = ()
 ) -> Reference:
@@ -77,7 +82,7 @@ def summarise(
     def kept(values: Floats) -> list[float]:
         values = values[np.isfinite(values)]
         ranks = np.linspace(0, len(values) - 1, min(len(values), _MAX_REFERENCE_VALUES)).round().astype(int)
-        return [float(f"{value:.7g}") for value in np.sort(values)[ranks]]
+        return _rounded(np.sort(values)[ranks])
 
     return Reference(
         unfamiliarity=kept(batch.unfamiliarity),
@@ -89,22 +94,27 @@ def summarise(
     )
 
 
+def _distributions(reference: Reference, batch: Batch, images: Sequence[int]) -> dict[str, tuple[list[float], Floats]]:
+    """The reference's values and the batch's, rounded alike. Exams with no lesion all tie, and must stay tied."""
+    both = {
+        "unfamiliarity": (reference.unfamiliarity, batch.unfamiliarity),
+        "probability": (reference.probability, batch.probability),
+    }
+    if reference.images and any(images):
+        both["images"] = reference.images, np.array(images, dtype=float)
+    return {name: (known, np.array(_rounded(values))) for name, (known, values) in both.items()}
+
+
 def drift_tests(reference: Reference, batch: Batch, images: Sequence[int] = ()) -> list[DriftTest]:
     """Compare a batch with the reference. An exam's score grows with its number of `images`, so that is tested too.
 
     The tests share the false-alarm rate equally (Bonferroni), so it covers all of them together.
     """
-    distributions = {
-        "unfamiliarity": (reference.unfamiliarity, batch.unfamiliarity),
-        "probability": (reference.probability, batch.probability),
-    }
-    if reference.images and any(images):
-        distributions["images"] = reference.images, np.array(images, dtype=float)
-    counts = batch.counts
+    distributions, counts = _distributions(reference, batch, images), batch.counts
     level = FALSE_ALARM_RATE / (len(distributions) + len(counts))
     tests = []
-    for name, (known, values) in distributions.items():
-        if len(scored := values[np.isfinite(values)]):
+    for name, (known, scored) in distributions.items():
+        if len(scored):
             # SciPy warns when it moves from the exact p-value to the asymptotic one.
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 result = scipy.stats.ks_2samp(known, scored)
@@ -135,15 +145,11 @@ def _shares(reference: Reference, batch: Batch, images: Sequence[int]) -> Iterat
     """For each watched share: its count and its total in the reference, and then in the batch."""
     for name, count in batch.counts.items():
         yield name, np.array([reference.counts[name], reference.patients, count, len(batch)])
-    for name, known, values in (
-        ("unfamiliarity", reference.unfamiliarity, batch.unfamiliarity),
-        ("probability", reference.probability, batch.probability),
-        ("images", reference.images, np.array(images, dtype=float)),
-    ):
+    for name, (known, values) in _distributions(reference, batch, images).items():
         if len(known):
             median = known[(len(known) - 1) // 2]
             above = len(known) - bisect_right(known, median)
-            yield name, np.array([above, len(known), np.sum(values > median), np.isfinite(values).sum()])
+            yield name, np.array([above, len(known), np.sum(values > median), len(values)])
 
 
 class DriftDetector:

@@ -72,9 +72,13 @@ class DriftWatch:
         return list(map(StoredResult.model_validate_json, stored))
 
     def _batch(self, rows: Sequence[int]) -> Batch:
-        answers = [own.answer for own in self._results(rows) if own.answer]
+        answered = [(own.answer, own.unused) for own in self._results(rows) if own.answer]
+        answers = [answer for answer, _ in answered]
         unfamiliarity = np.array([own["unfamiliarity"] for own in answers], dtype=float)
         probability = np.array([own["probability"] for own in answers], dtype=float)
+        # An exam with no lesion is stored without a probability, but a model's reference holds it, ranked lowest.
+        has_empty_frames = np.array(["no_lesion_found" in unused.values() for _, unused in answered], dtype=bool)
+        probability[np.isnan(probability) & has_empty_frames] = 0
         tiers = np.array([own["tier"] for own in answers], dtype=object)
         return Batch(unfamiliarity, probability, tiers, np.array([own["reason"] in GATE_REASONS for own in answers]))
 
