@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 import demur
 from demur.data.case import CaseCheck, Part, View, ViewCheck
 from demur.data.policy import PolicySettings, Scaling
+from demur.errors import InputError
 from demur.io.phantoms import write_empty_frames
 from demur.model.aggregators import FOR_EXAMS
 from demur.model.card import Scope
@@ -183,6 +184,15 @@ def test_an_exam_with_nothing_found_has_no_probability_and_counts_in_the_ranking
         assert own["cases"] == len(table) and own["nothing_found"] == len(lowest)
         assert own["metrics"]["auroc"]["value"] == pytest.approx(auroc)
         assert own["metrics"]["brier"]["value"] == pytest.approx(np.mean((found.probability - found.label) ** 2))
+
+
+def test_assess_reads_a_formatted_mark_of_the_lowest_rank_or_names_its_column(tmp_path):
+    rows = [f"{at % 2};0,{at + 10};0,00" for at in range(40)] + ["1;;1,00"] * 5
+    (table := tmp_path / "saved.csv").write_text("\n".join(["label;probability;ranked_lowest", *rows]))
+    assert demur.assess(table, tmp_path / "out").findings["nothing_found"] == 5
+    table.write_text(table.read_text().replace("1,00", "WAHR"))
+    with pytest.raises(InputError, match="ranked_lowest is 'WAHR'"):
+        demur.assess(table, tmp_path / "again", skip_bad=True)
 
 
 @pytest.mark.parametrize("strata", [None, Strata(cuts=(0.3, 0.7), chances=(0.3, 0.4, 0.3), pool=(900, 900, 900))])

@@ -151,7 +151,8 @@ def read_scores(
     cases["patient"] = pd.Series(given.patients, dtype=object)
     cases["id"] = [name or f"row {number}" for name, number in zip(given.ids, table.rows, strict=True)]
     cases["label"] = unify(table.text("label"), options.label_map)
-    cases["ranked_lowest"] = np.isnan(score) & (pd.to_numeric(table.text("ranked_lowest"), errors="coerce") == 1)
+    marks = _column(table, "ranked_lowest", logits=True) if "ranked_lowest" in table.roles else 0
+    cases["ranked_lowest"] = np.isnan(score) & (marks == 1)
     for values in [score] if members is None else [score, members]:
         values[cases.ranked_lowest] = np.nanmin(values, initial=0)
     rows, problems = _rows_to_use(table, cases, score, options.split)
