@@ -70,16 +70,26 @@ def saved(page, keys=""):
     expect(page.locator("#saved")).to_have_text("Saved")
 
 
-def holding(page, address):
-    """The list that such requests join from now on. Each waits until it is continued."""
-    held = []
-    page.route(address, lambda route: held.append(route))
-    return held
-
-
 def wait_in(page, condition):
     """Playwright hands over a page's events only while it is being called."""
     wait_until(lambda: page.wait_for_timeout(1) or condition())
+
+
+class Hold:
+    """Holds up a page's requests to an address, from now until `release`."""
+
+    def __init__(self, page, address):
+        self._page, self._held, self._released = page, [], False
+        page.route(address, lambda route: route.continue_() if self._released else self._held.append(route))
+
+    def wait_for_one(self):
+        wait_in(self._page, lambda: self._held)
+
+    def release(self):
+        self.wait_for_one()
+        self._released = True
+        for route in self._held:
+            route.continue_()
 
 
 def noted(page, note):

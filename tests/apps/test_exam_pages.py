@@ -11,18 +11,17 @@ import pytest
 from browsing import (
     EDGES,
     IN_A_BROWSER,
+    Hold,
     downloaded,
     drag,
     drop,
     expect,
     exported,
     go_to,
-    holding,
     noted,
     press,
     saved,
     sign_in,
-    wait_in,
 )
 from dicom_tools import ultrasound
 from helpers import empty_phantom
@@ -290,10 +289,8 @@ def test_choices_made_while_a_preview_is_on_its_way_all_count(visit, serve, new_
     pd.DataFrame(results).to_csv(tmp_path / "pathology.csv", index=False)
     page.set_input_files("#join-file", tmp_path / "pathology.csv")
     expect(page.get_by_role("dialog")).to_be_visible()
-    held = holding(page, "**/join")
+    held = Hold(page, "**/join")
     page.get_by_label("Carcinoma").select_option("malignant")
     page.get_by_label("Colloid").select_option("benign")
-    wait_in(page, lambda: len(held) == 2)
-    for request in held:
-        request.continue_()
+    held.release()
     expect(page.get_by_role("button", name="Label 2 cases")).to_be_enabled()

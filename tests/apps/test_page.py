@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from browsing import EDGES, IN_A_BROWSER, MARKUP, downloaded, drag, expect, holding, press, wait_in
+from browsing import EDGES, IN_A_BROWSER, MARKUP, Hold, downloaded, drag, expect, press
 from helpers import save, save_dicom, texture
 from servers import Server
 
@@ -102,11 +102,11 @@ def test_frames_follow_the_slider_and_a_box_belongs_to_the_frame_on_screen(visit
     slide = "(slider, frame) => { slider.value = frame; slider.dispatchEvent(new Event('input')); }"
     slider.evaluate(slide, 2)
     expect(page.locator("output:visible")).to_contain_text("2 (0 to 8)")
-    held = holding(page, "**/preview")
+    held = Hold(page, "**/preview")
     slider.fill("7")
-    wait_in(page, lambda: held)
+    held.wait_for_one()
     drag(page, [10, 10, 90, 80], (128, 96))
-    held[0].continue_()
+    held.release()
     assert json.loads(downloaded(page, "Download JSON"))["frame"] == 2
     expect(slider).to_have_value("2")
     expect(page.locator("output:visible")).to_contain_text("2 (0 to 8)")

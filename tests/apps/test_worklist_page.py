@@ -13,11 +13,11 @@ from browsing import (
     EDGES,
     IN_A_BROWSER,
     MARKUP,
+    Hold,
     drag,
     expect,
     exported,
     go_to,
-    holding,
     noted,
     press,
     saved,
@@ -132,13 +132,12 @@ def test_keys_do_what_they_say(visit, site, tmp_path):
 
 def test_keys_work_as_soon_as_a_case_is_open_and_its_picture_takes_no_focus(visit, site):
     page = visit(site)
-    pictures = holding(page, "**/views/*")
+    pictures = Hold(page, "**/views/*")
     sign_in(page, "Ada")
     expect(page.locator("#place")).to_have_text("1 of 12")
     page.keyboard.type("1")
     page.get_by_label("Search").focus()
-    wait_in(page, lambda: pictures)
-    pictures[0].continue_()
+    pictures.release()
     expect(page.locator("#labels [aria-pressed=true]")).to_contain_text("malignant")
     expect(page.get_by_label("Search")).to_be_focused()
 
@@ -146,14 +145,63 @@ def test_keys_work_as_soon_as_a_case_is_open_and_its_picture_takes_no_focus(visi
 def test_a_blind_reader_sees_nothing_of_the_last_readers_list_while_their_own_loads(visit, site):
     page = visit(site, reader="Ada")
     expect(page.locator("#rows")).to_contain_text("%")
-    held = holding(page, "**/order?*")
+    held = Hold(page, "**/order?*")
     press(page, "Ada")
     sign_in(page, "Bo", blind=True)
-    wait_in(page, lambda: held)
-    assert page.locator("#rows").inner_text() == ""
-    page.unroute_all()
+    held.wait_for_one()
+    assert page.locator("#rows").inner_text() == "" and "review" not in page.locator("#list-status").inner_text()
+    held.release()
     expect(page.locator("#rows .name")).to_have_count(12)
     assert "%" not in page.locator("#rows").inner_text()
+
+
+def test_labels_on_their_way_stay_their_readers_and_are_in_the_export(visit, site, tmp_path):
+    page = visit(site, reader="Ada")
+    expect(page.locator("#place")).to_have_text("1 of 12")
+    held = Hold(page, "**/label")
+    page.keyboard.type("1j0j1")
+    press(page, "Ada")
+    page.get_by_label("Your name").fill("Bo")
+    page.get_by_label("Label blind").check()
+    press(page, "Start reading")
+    held.release()
+    expect(page.locator("#list-tier")).to_contain_text("Blind labelling")
+    table = exported(page, tmp_path / "all.csv", unblinding=True)
+    assert table.loc[table.label != "", ["labelled_by", "labelled_blind"]].values.tolist() == [["Ada", "no"]] * 3
+
+
+def test_labels_on_their_way_stay_blind_when_the_answers_are_shown(visit, site, tmp_path):
+    page = visit(site, reader="Ada", blind=True)
+    expect(page.locator("#place")).to_have_text("1 of 12")
+    held = Hold(page, "**/label")
+    page.keyboard.type("1j0j1")
+    page.get_by_label("Blind", exact=True).click()
+    press(page, "Show the answers")
+    held.release()
+    expect(page.locator("#list-status")).to_contain_text("for review")
+    table = exported(page, tmp_path / "all.csv")
+    assert table.labelled_blind[table.label != ""].tolist() == ["yes"] * 3
+
+
+def test_a_drop_moves_no_key_to_a_case_that_the_reader_has_not_seen(visit, site, rows, tmp_path):
+    page = visit(site, reader="Ada")
+    page.get_by_label("Order").select_option("id")
+    expect(page.locator("#rows .name")).to_have_text([f"c{at}" for at in range(12)])
+    go_to(page, "c5")
+    held = Hold(page, "**/drop")
+    page.set_input_files("#list-files", shutil.copy(rows.image[0], tmp_path / "later-1.png"))
+    held.wait_for_one()
+    page.keyboard.type("j")
+    held.release()
+    expect(page.locator("#place")).to_have_text("7 of 13")
+
+    held = Hold(page, "**/views/*")
+    page.set_input_files("#list-files", shutil.copy(rows.image[1], tmp_path / "later-2.png"))
+    expect(page.locator("#place")).to_have_text("1 of 14")
+    page.keyboard.type("1")
+    expect(page.get_by_role("alert")).to_contain_text("moved to another case")
+    held.release()
+    assert set(exported(page, tmp_path / "all.csv").label) == {""}
 
 
 def test_two_patients_files_of_one_name_and_two_tabs(visit, plain, rows, tmp_path):

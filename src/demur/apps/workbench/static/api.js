@@ -9,10 +9,10 @@ const NO_ANSWER = "The server did not answer, so nothing was saved. Is it still 
 // Sent with every call. The stamp names the model and the workspace that this page was opened on.
 export const caller = { name: "", stamp: "" };
 
-function headers(body) {
+function headers(body, reader) {
   const token = sessionStorage.getItem("demur-token");
   return {
-    "Demur-Reader": encodeURIComponent(caller.name),
+    "Demur-Reader": encodeURIComponent(reader),
     "Demur-Stamp": caller.stamp,
     ...(token ? { Authorization: `Bearer ${token}` } : {}),
     ...(typeof body === "string" ? { "Content-Type": "application/json" } : {}),
@@ -25,11 +25,13 @@ export function startAgain() {
   return new Promise(() => {});
 }
 
-async function call(path, body) {
+async function call(path, body, reader = caller.name) {
   for (let tries = 1; ; tries++) {
-    const response = await fetch(path, { method: body ? "POST" : "GET", body, headers: headers(body) }).catch(() => {
-      throw new Error(NO_ANSWER);
-    });
+    const response = await fetch(path, { method: body ? "POST" : "GET", body, headers: headers(body, reader) }).catch(
+      () => {
+        throw new Error(NO_ANSWER);
+      },
+    );
     if (response.ok) return response.json();
     if (response.status === 412) return startAgain();
     if (response.status !== 503 || tries === BUSY_TRIES) {
@@ -50,9 +52,22 @@ function form(entries) {
 const given = (query) => (Array.isArray(query) ? query : Object.entries(query)).filter(([, value]) => value !== null);
 
 export const get = (path, query = {}) => call(`page/${path}?${new URLSearchParams(given(query))}`);
-export const post = (path, body = {}) => call(`page/${path}`, JSON.stringify(body));
-export const upload = (path, fields) => call(`page/${path}`, form(Object.entries(fields)));
+export const post = (path, body = {}, reader) => call(`page/${path}`, JSON.stringify(body), reader);
+export const upload = (path, fields, reader) => call(`page/${path}`, form(Object.entries(fields)), reader);
 export const model = () => call("v1/model");
+
+let changes = Promise.resolve();
+
+// Changes go in the order in which they were made. `send(reader)` gets the name of the reader who made it.
+export function inTurn(send) {
+  const reader = caller.name;
+  const sent = changes.then(() => send(reader));
+  changes = sent.catch(() => {});
+  return sent;
+}
+
+// For what must follow the labels that are still on their way, such as an export or the end of blindness.
+export const postInTurn = (path, body) => inTurn((reader) => post(path, body, reader));
 
 let statesAsked = 0;
 let newest = { turn: 0 };
@@ -68,7 +83,7 @@ export async function state() {
 // Puts each of the server's questions to the user, and sends the request again. Null if they cancel.
 export async function postAsking(path, body = {}, answers = {}) {
   try {
-    return await post(path, { ...body, answers });
+    return await postInTurn(path, { ...body, answers });
   } catch (error) {
     if (!error.key) throw error;
     const answer = await ask(error.message, { "": "Cancel", ...(error.no && { no: error.no }), yes: error.yes });

@@ -34,7 +34,7 @@ export function askForReader(state) {
     form.onsubmit = (event) => {
       event.preventDefault();
       takeName(name.value);
-      api.post("reader", { blind: blind.checked }).then(() => {
+      api.postInTurn("reader", { blind: blind.checked }).then(() => {
         form.hidden = true;
         done();
       }, report);

@@ -8,12 +8,12 @@ import { foundBoxes, showHeadline } from "./result.js";
 import { Strip } from "./strip.js";
 import { Viewer } from "./viewer.js";
 
+const MOVED = "The list moved to another case just then, so nothing was changed.";
 const frameOf = (open) => open.shown.frames.find((own) => own.place === open.place) ?? open.shown.frames[0];
 
 export class Reading {
-  // The open case: { number, place, shown, ready }. `shown` is what the server last said of it.
+  // The open case: { number, place, shown, unseen, ready }. `shown` is what the server last said of it.
   #open = null;
-  #changes = Promise.resolve();
   #unsaved = 0;
 
   // `failures` has, for each case whose last change was not saved, the reason.
@@ -64,8 +64,10 @@ export class Reading {
     for (const own of byId("labels").children) Object.assign(own, { ariaPressed: "false", disabled: !this.#open });
   }
 
-  open(number) {
-    const open = { number, place: null, shown: null };
+  // A case that takes another's place unasked is `unseen` until it is drawn. A key until then was meant for the other.
+  open(number, { unasked = false } = {}) {
+    const unseen = unasked && this.#open !== null && number !== this.number;
+    const open = { number, place: null, shown: null, unseen };
     this.#open = open;
     this.#blank("…", "");
     open.ready = api.get(`cases/${number}`).then((shown) => {
@@ -107,6 +109,7 @@ export class Reading {
   #draw(open) {
     if (open !== this.#open || !open.shown) return;
     const { shown } = open;
+    open.unseen = false;
     byId("list-name").textContent = namesOf(shown.details, shown.is_exam || shown.details.date).join(" · ");
     byId("label-heading").textContent = shown.is_exam ? "The exam's label" : "Reference label";
     headline(byId("list-tier"), this.model, shown);
@@ -134,20 +137,23 @@ export class Reading {
     this.#change(`views/${view}/${what}`, body, number);
   }
 
-  // Changes go in the order in which they were made, each to the case that was open at the time.
+  // Each change goes to the case that was open at the time.
   #change(path, body = {}, number = this.number) {
     const open = this.#open;
     if (!open) return;
+    if (open.unseen) return showError(MOVED);
     this.#unsaved++;
     byId("saved").textContent = "Saving…";
-    this.#changes = this.#changes.then(() => this.#send(open, `cases/${number}/${path}`, body));
+    api.inTurn((reader) => this.#send(open, `cases/${number}/${path}`, body, reader));
   }
 
-  async #send(open, route, body) {
+  async #send(open, route, body, reader) {
     try {
       await open.ready;
       const seen = open.shown.revision;
-      const shown = await (body.image ? api.upload(`${route}?seen=${seen}`, body) : api.post(route, { ...body, seen }));
+      const shown = await (body.image
+        ? api.upload(`${route}?seen=${seen}`, body, reader)
+        : api.post(route, { ...body, seen }, reader));
       this.failures.delete(open.number);
       await this.#take(open, shown);
       if (this.number === open.number && this.#open !== open) this.open(open.number);

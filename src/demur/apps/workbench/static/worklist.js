@@ -68,7 +68,11 @@ export class Worklist {
 
   async #begin() {
     const { show = "all", sort = this.state.has_node ? "newest" : "tier", place = null } = recalled();
-    this.#empty();
+    // This reader may be blind, so nothing of the last one's stays while their own list is on its way.
+    this.#sorting++;
+    this.list.setOrder([]);
+    this.reading.close("");
+    this.#showPlace();
     this.list.current = place;
     this.#touched = place !== null;
     byId("show").value = show;
@@ -80,19 +84,12 @@ export class Worklist {
     await this.#sort();
   }
 
-  // The next reader may be blind, so nothing that was shown stays while their own list is on its way.
-  #empty() {
-    this.#sorting++;
-    this.list.setOrder([]);
-    this.reading.close("");
-    this.#showPlace();
-  }
-
   async #changeReader() {
     this.started = false;
-    this.#empty();
+    this.#starting = null;
+    byId("worklist").hidden = true;
     await askForReader(this.state);
-    await this.#begin();
+    await this.start();
   }
 
   #show(state) {
@@ -137,7 +134,7 @@ export class Worklist {
     if (!order.length) {
       this.list.select(null);
       this.reading.close(this.state.counts.entries ? "No case fits the search and the filter." : EMPTY);
-    } else if (reopen || number !== this.reading.number) this.#open(number);
+    } else if (reopen || number !== this.reading.number) this.#open(number, { unasked: true });
     this.#showPlace();
   }
 
@@ -146,10 +143,10 @@ export class Worklist {
     byId("place").textContent = place ? `${count(place)} of ${count(this.list.order.length)}` : "";
   }
 
-  #open(number) {
+  #open(number, how) {
     this.list.select(number);
     this.#showPlace();
-    this.reading.open(number);
+    this.reading.open(number, how);
   }
 
   #choose(number) {
@@ -209,7 +206,7 @@ export class Worklist {
     const warning = "Once you have seen the model's answers, no later label of yours on these cases counts as blind.";
     if (!blind && (await ask(warning, { "": "Stay blind", yes: "Show the answers" })) !== "yes")
       return this.#show(this.state);
-    await api.post("reader", { blind });
+    await api.postInTurn("reader", { blind });
     this.#show(await api.state());
     return this.#sort(true);
   }
@@ -222,15 +219,16 @@ export class Worklist {
       }))
     )
       return;
-    await api.post("clear");
+    await api.postInTurn("clear");
     await this.#begin();
   }
 
   async add(files) {
     await this.start();
-    await addFiles(files);
+    // The list's first case will open, unless the reader goes on working meanwhile.
     remember({ place: null });
     this.#touched = false;
+    await addFiles(files);
     this.#show(await api.state());
     await this.#sort();
     await this.reading.refresh();
