@@ -184,24 +184,34 @@ def test_labels_on_their_way_stay_blind_when_the_answers_are_shown(visit, site, 
 
 
 def test_a_drop_moves_no_key_to_a_case_that_the_reader_has_not_seen(visit, site, rows, tmp_path):
-    page = visit(site, reader="Ada")
-    page.get_by_label("Order").select_option("id")
-    expect(page.locator("#rows .name")).to_have_text([f"c{at}" for at in range(12)])
-    go_to(page, "c5")
-    held = Hold(page, "**/drop")
-    page.set_input_files("#list-files", shutil.copy(rows.image[0], tmp_path / "later-1.png"))
-    held.wait_for_one()
-    page.keyboard.type("j")
-    held.release()
-    expect(page.locator("#place")).to_have_text("7 of 13")
+    page, files = (
+        visit(site, reader="Ada"),
+        [shutil.copy(rows.image[at], tmp_path / f"new-{at}.png") for at in range(2)],
+    )
+    expect(page.locator("#rows .name")).to_have_count(12)
+    name = page.locator("#rows .name").last.inner_text()
+    upload = Hold(page, "**/drop")
+    page.set_input_files("#list-files", files[0])
+    upload.wait_for_one()
+    go_to(page, name)
+    upload.release()
+    expect(page.locator("#place")).to_have_text(re.compile("1[23] of 13"))
 
-    held = Hold(page, "**/views/*")
-    page.set_input_files("#list-files", shutil.copy(rows.image[1], tmp_path / "later-2.png"))
+    pictures = Hold(page, "**/views/*")
+    page.set_input_files("#list-files", files[1])
     expect(page.locator("#place")).to_have_text("1 of 14")
     page.keyboard.type("1")
     expect(page.get_by_role("alert")).to_contain_text("moved to another case")
-    held.release()
+    pictures.release()
     assert set(exported(page, tmp_path / "all.csv").label) == {""}
+
+
+def test_a_drop_leaves_a_blind_readers_case_open(visit, site, rows, tmp_path):
+    page = visit(site, reader="Ada", blind=True)
+    expect(page.locator("#place")).to_have_text("1 of 12")
+    saved(page, "1j1")
+    add(page, shutil.copy(rows.image[0], tmp_path / "new.png"), "1 case added")
+    expect(page.locator("#place")).to_have_text("2 of 13")
 
 
 def test_two_patients_files_of_one_name_and_two_tabs(visit, plain, rows, tmp_path):

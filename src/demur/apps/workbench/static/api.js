@@ -26,12 +26,11 @@ export function startAgain() {
 }
 
 async function call(path, body, reader = caller.name) {
+  const request = { method: body ? "POST" : "GET", body, headers: headers(body, reader) };
   for (let tries = 1; ; tries++) {
-    const response = await fetch(path, { method: body ? "POST" : "GET", body, headers: headers(body, reader) }).catch(
-      () => {
-        throw new Error(NO_ANSWER);
-      },
-    );
+    const response = await fetch(path, request).catch(() => {
+      throw new Error(NO_ANSWER);
+    });
     if (response.ok) return response.json();
     if (response.status === 412) return startAgain();
     if (response.status !== 503 || tries === BUSY_TRIES) {

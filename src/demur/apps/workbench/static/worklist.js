@@ -112,9 +112,13 @@ export class Worklist {
     }
   }
 
+  get #sortedByModel() {
+    return byId("sort").selectedOptions[0].matches(".by-model");
+  }
+
   // What the order depends on, other than labels.
   get #progress() {
-    const byModel = byId("sort").selectedOptions[0].className || byId("show").value !== "all";
+    const byModel = this.#sortedByModel || byId("show").value !== "all";
     return `${this.state.counts.entries},${byModel ? this.state.counts.triaged + this.state.counts.failed : ""}`;
   }
 
@@ -225,9 +229,11 @@ export class Worklist {
 
   async add(files) {
     await this.start();
-    // The list's first case will open, unless the reader goes on working meanwhile.
-    remember({ place: null });
-    this.#touched = false;
+    // The most urgent case will open, unless the reader goes on working meanwhile.
+    if (this.#sortedByModel) {
+      remember({ place: null });
+      this.#touched = false;
+    }
     await addFiles(files);
     this.#show(await api.state());
     await this.#sort();
