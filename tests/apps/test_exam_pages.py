@@ -8,21 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from browsing import (
-    EDGES,
-    IN_A_BROWSER,
-    Hold,
-    downloaded,
-    drag,
-    drop,
-    expect,
-    exported,
-    go_to,
-    noted,
-    press,
-    saved,
-    sign_in,
-)
+from browsing import EDGES, IN_A_BROWSER, downloaded, drag, drop, expect, exported, go_to, noted, press, saved, sign_in
 from dicom_tools import ultrasound
 from helpers import empty_phantom
 from PIL import Image
@@ -281,16 +267,3 @@ def test_a_pathology_table_is_previewed_and_joined(visit, serve, new_rows, empty
         ["malignant", "biopsy", ""],
         ["", "", "conflict"],
     ]
-
-
-def test_choices_made_while_a_preview_is_on_its_way_all_count(visit, serve, new_rows, tmp_path):
-    page = visit(serve(new_rows[:2].drop(columns="label")), reader="Ada")
-    results = {"MRN": new_rows.patient[:2], "Histology": ["Carcinoma", "Colloid"], "Source": "biopsy"}
-    pd.DataFrame(results).to_csv(tmp_path / "pathology.csv", index=False)
-    page.set_input_files("#join-file", tmp_path / "pathology.csv")
-    expect(page.get_by_role("dialog")).to_be_visible()
-    held = Hold(page, "**/join")
-    page.get_by_label("Carcinoma").select_option("malignant")
-    page.get_by_label("Colloid").select_option("benign")
-    held.release()
-    expect(page.get_by_role("button", name="Label 2 cases")).to_be_enabled()

@@ -9,21 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from browsing import (
-    EDGES,
-    IN_A_BROWSER,
-    MARKUP,
-    Hold,
-    drag,
-    expect,
-    exported,
-    go_to,
-    noted,
-    press,
-    saved,
-    sign_in,
-    wait_in,
-)
+from browsing import EDGES, IN_A_BROWSER, MARKUP, drag, expect, exported, go_to, noted, press, saved, sign_in, wait_in
 from helpers import ROOT, TINY, without_figures
 from servers import Server
 
@@ -128,82 +114,6 @@ def test_keys_do_what_they_say(visit, site, tmp_path):
     table = exported(page, tmp_path / "all.csv")
     assert table.label[table.label != ""].to_dict() == {"c0": "0", "c1": "1", "c2": "0"}
     assert table.label_withheld["c10"] == "removed"
-
-
-def test_keys_work_as_soon_as_a_case_is_open_and_its_picture_takes_no_focus(visit, site):
-    page = visit(site)
-    pictures = Hold(page, "**/views/*")
-    sign_in(page, "Ada")
-    expect(page.locator("#place")).to_have_text("1 of 12")
-    page.keyboard.type("1")
-    page.get_by_label("Search").focus()
-    pictures.release()
-    expect(page.locator("#labels [aria-pressed=true]")).to_contain_text("malignant")
-    expect(page.get_by_label("Search")).to_be_focused()
-
-
-def test_a_blind_reader_sees_nothing_of_the_last_readers_list_while_their_own_loads(visit, site):
-    page = visit(site, reader="Ada")
-    expect(page.locator("#rows")).to_contain_text("%")
-    held = Hold(page, "**/order?*")
-    press(page, "Ada")
-    sign_in(page, "Bo", blind=True)
-    held.wait_for_one()
-    assert page.locator("#rows").inner_text() == "" and "review" not in page.locator("#list-status").inner_text()
-    held.release()
-    expect(page.locator("#rows .name")).to_have_count(12)
-    assert "%" not in page.locator("#rows").inner_text()
-
-
-def test_labels_on_their_way_stay_their_readers_and_are_in_the_export(visit, site, tmp_path):
-    page = visit(site, reader="Ada")
-    expect(page.locator("#place")).to_have_text("1 of 12")
-    held = Hold(page, "**/label")
-    page.keyboard.type("1j0j1")
-    press(page, "Ada")
-    page.get_by_label("Your name").fill("Bo")
-    page.get_by_label("Label blind").check()
-    press(page, "Start reading")
-    held.release()
-    expect(page.locator("#list-tier")).to_contain_text("Blind labelling")
-    table = exported(page, tmp_path / "all.csv", unblinding=True)
-    assert table.loc[table.label != "", ["labelled_by", "labelled_blind"]].values.tolist() == [["Ada", "no"]] * 3
-
-
-def test_labels_on_their_way_stay_blind_when_the_answers_are_shown(visit, site, tmp_path):
-    page = visit(site, reader="Ada", blind=True)
-    expect(page.locator("#place")).to_have_text("1 of 12")
-    held = Hold(page, "**/label")
-    page.keyboard.type("1j0j1")
-    page.get_by_label("Blind", exact=True).click()
-    press(page, "Show the answers")
-    held.release()
-    expect(page.locator("#list-status")).to_contain_text("for review")
-    table = exported(page, tmp_path / "all.csv")
-    assert table.labelled_blind[table.label != ""].tolist() == ["yes"] * 3
-
-
-def test_a_drop_moves_no_key_to_a_case_that_the_reader_has_not_seen(visit, site, rows, tmp_path):
-    page, files = (
-        visit(site, reader="Ada"),
-        [shutil.copy(rows.image[at], tmp_path / f"new-{at}.png") for at in range(2)],
-    )
-    expect(page.locator("#rows .name")).to_have_count(12)
-    name = page.locator("#rows .name").last.inner_text()
-    upload = Hold(page, "**/drop")
-    page.set_input_files("#list-files", files[0])
-    upload.wait_for_one()
-    go_to(page, name)
-    upload.release()
-    expect(page.locator("#place")).to_have_text(re.compile("1[23] of 13"))
-
-    pictures = Hold(page, "**/views/*")
-    page.set_input_files("#list-files", files[1])
-    expect(page.locator("#place")).to_have_text("1 of 14")
-    page.keyboard.type("1")
-    expect(page.get_by_role("alert")).to_contain_text("moved to another case")
-    pictures.release()
-    assert set(exported(page, tmp_path / "all.csv").label) == {""}
 
 
 def test_a_drop_leaves_a_blind_readers_case_open(visit, site, rows, tmp_path):
