@@ -311,6 +311,7 @@ def test_labels_in_words_do_not_conflict_with_a_model_whose_classes_are_numbers(
         server.start()
         page = visit(server, reader="Ada")
         expect(page.locator("#place")).to_have_text("1 of 1")
+        expect(page.locator("#list")).to_be_focused()
         saved(page, "1")
         expect(page.locator("#rows .label")).to_have_text("malignant (1)")
         assert exported(page, tmp_path / "all.csv").label.tolist() == ["1"]

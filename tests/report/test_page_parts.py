@@ -66,11 +66,12 @@ def test_the_innermost_slow_step_breaks_a_silence(monkeypatch):
         while not (said and re.match(pattern, said[-1])):
             assert heard.acquire(timeout=30), pattern
 
+    of_other_tests = set(progress._steps)
     with progress.working("Studying"):
         for item in progress.track(range(3), "Reading", 3):
             wait_for(f"Reading: {item}/3, about" if item else r"Reading: \d+ s so far")
         wait_for("Studying")
-    assert "Studying" not in [step.what for step in progress._steps]
+    assert set(progress._steps) <= of_other_tests
 
 
 def test_a_target_that_is_clearly_missed_on_held_out_cases_is_a_failure():
